@@ -1,0 +1,34 @@
+"""The ops of the ONNX domain `kvplug`. Importing this registers them with the onnx package."""
+
+from typing import Any
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.ops.checks import check_call, naming
+from kvplug.ops.merge_attention import MERGE_ATTENTION
+from kvplug.ops.onnx_schema import register_with_onnx
+from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
+from kvplug.ops.schema import DOMAIN, OPSET, Op, TensorSpec
+from kvplug.ops.xqa_attention import XQA_ATTENTION
+
+__all__ = ["DOMAIN", "OPSET", "reference"]
+
+OPS = {op.name: op for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MERGE_ATTENTION)}
+
+for _op in OPS.values():
+    register_with_onnx(_op)
+
+
+def find_op(name: str) -> Op:
+    if name not in OPS:
+        raise KvplugError(f"This release of kvplug has no op {name}. It has: {', '.join(OPS)}.")
+    return OPS[name]
+
+
+def reference(op_name: str, /, *inputs: Array, **attributes: Any) -> list[Array]:
+    """Run an op's NumPy definition, in float64, and return its outputs. No input is changed."""
+    op = find_op(op_name)
+    call = check_call(op, [TensorSpec(array.dtype, array.shape) for array in inputs], attributes)
+    with naming(op):
+        outputs = op.reference(call, *inputs)
+    return [output.astype(spec.dtype, copy=False) for output, spec in zip(outputs, call.outputs, strict=True)]

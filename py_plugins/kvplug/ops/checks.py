@@ -1,0 +1,189 @@
+"""Checks of types, shapes and attributes against a schema, and the shape rule that follows from it.
+
+plugins/ort/call.cpp applies the same rules where there is no Python.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from kvplug.dtypes import FLOAT32, QUANTISED_RANGE, DType
+from kvplug.errors import KvplugError
+from kvplug.ops.schema import ACTIVATION, CACHE, Attribute, Call, Dim, Op, Size, Tensor, TensorSpec
+
+TENSORRT_ATTRIBUTES = ("plugin_namespace", "plugin_version")
+
+
+@contextmanager
+def naming(op: Op) -> Iterator[None]:
+    """Start the message of any refusal with the op's name."""
+    try:
+        yield
+    except KvplugError as error:
+        raise KvplugError(f"{op.name}: {error}") from None
+
+
+def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Call:
+    """Refuse a wrong use of `op`. Sizes that are symbolic or unknown pass."""
+    with naming(op):
+        attributes = _read_attributes(op, given)
+        inputs = _name_inputs(op, specs, attributes)
+        tensors = [tensor for tensor in op.inputs if tensor.name in inputs]
+        types = _bind_types(tensors, inputs)
+        sizes = _bind_sizes(tensors, inputs, attributes)
+        for attribute in op.attributes:
+            _check_list(attribute, attributes[attribute.name], inputs, sizes)
+        for tensor in tensors:
+            if tensor.strided_by:
+                _check_placement(tensor, inputs[tensor.name], attributes, sizes)
+        outputs = [
+            TensorSpec(types.get(out.group.name, out.group.dtypes[0]), tuple(sizes.get(dim.name) for dim in out.dims))
+            for out in op.outputs
+            if not out.present_if or attributes[out.present_if]
+        ]
+        call = Call(inputs, attributes, sizes, outputs)
+        if op.extra_check:
+            op.extra_check(call)
+        return call
+
+
+def _read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    names = [attribute.name for attribute in op.attributes]
+    if unknown := set(given) - {*names, *TENSORRT_ATTRIBUTES}:
+        raise KvplugError(f"there is no attribute {min(unknown)}. The op takes: {', '.join(names) or 'none'}.")
+    return {attribute.name: _read_attribute(attribute, given.get(attribute.name)) for attribute in op.attributes}
+
+
+def _read_attribute(attribute: Attribute, value: Any) -> Any:
+    name, kind = attribute.name, attribute.kind
+    if value is None:
+        return (attribute.default,) if attribute.lengths and attribute.default is not None else attribute.default
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    items = list(value) if is_list else [value]
+    number = Integral if kind is int else Real
+    if is_list != bool(attribute.lengths) or not all(isinstance(item, number) for item in items):
+        raise KvplugError(f"attribute {name} is {value!r}, but must be of type {attribute.kind_name}.")
+    low, high = attribute.range
+    for item in items:
+        if not low <= item <= high:
+            raise KvplugError(f"attribute {name} holds {item}, but must be from {low:.10g} to {high:.10g}.")
+    return tuple(map(kind, items)) if is_list else kind(value)
+
+
+def _name_inputs(op: Op, specs: Sequence[TensorSpec], attributes: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    if len(specs) > len(op.inputs):
+        raise KvplugError(f"there are {len(specs)} inputs, but the op takes at most {len(op.inputs)}.")
+    for index, tensor in enumerate(op.inputs):
+        present = index < len(specs)
+        if tensor.present_if and present != bool(attributes[tensor.present_if]):
+            state = "given" if present else "missing"
+            raise KvplugError(f"{tensor.name} is {state}, but {tensor.present_if} is {attributes[tensor.present_if]}.")
+        if tensor.required and not present:
+            raise KvplugError(f"{tensor.name} is missing.")
+    return {tensor.name: spec for tensor, spec in zip(op.inputs, specs, strict=False)}
+
+
+def _bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> dict[str, DType]:
+    first: dict[str, str] = {}
+    for tensor in tensors:
+        dtype = inputs[tensor.name].dtype
+        if dtype not in tensor.group.dtypes:
+            allowed = " or ".join(map(str, tensor.group.dtypes))
+            raise KvplugError(f"{tensor.name} is {dtype}, but must be {allowed}.")
+        other = first.setdefault(tensor.group.name, tensor.name)
+        if dtype != inputs[other].dtype:
+            raise KvplugError(f"{tensor.name} is {dtype}, but must have the type of {other}, {inputs[other].dtype}.")
+    types = {group: inputs[name].dtype for group, name in first.items()}
+    activation, cache = types[ACTIVATION.name], types.get(CACHE.name)
+    if cache is not None and activation not in (cache, FLOAT32) and cache not in QUANTISED_RANGE:
+        raise KvplugError(
+            f"{first[CACHE.name]} is {cache}, but under a {activation} {first[ACTIVATION.name]} "
+            f"it must be {activation}, int8 or float8_e4m3fn."
+        )
+    return types
+
+
+def _bind_sizes(
+    tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec], attributes: Mapping[str, Any]
+) -> dict[str, Size]:
+    sizes: dict[str, Size] = {}
+    sources: dict[str, str] = {}
+    for tensor in tensors:
+        shape, dims = inputs[tensor.name].shape, tensor.dims
+        for dim in dims:
+            if attributes.get(dim.name) is not None:
+                sizes[dim.name], sources[dim.name] = attributes[dim.name], f"attribute {dim.name}"
+        if shape is None:
+            continue
+        found = f"{tensor.name} has shape {list(shape)}"
+        if tensor.strided_by and attributes[f"{tensor.strided_by}_strides"] and shape:
+            shape, dims = shape[:1], dims[:1]
+        if len(shape) != len(dims):
+            raise KvplugError(f"{found}, but must be {tensor.layout}.")
+        for dim, extent in zip(dims, shape, strict=True):
+            if not isinstance(extent, int):
+                if not dim.plus and sizes.get(dim.name) is None:
+                    sizes[dim.name] = extent
+                continue
+            size, known = extent - dim.plus, sizes.get(dim.name)
+            if not dim.minimum <= size <= dim.maximum:
+                raise KvplugError(
+                    f"{found}, but must be {tensor.layout} with {dim.name} from {dim.minimum} to {dim.maximum}."
+                )
+            if isinstance(known, int) and known != size:
+                raise KvplugError(
+                    f"{found}, but must be {tensor.layout} with {dim.name} = {known}, as in {sources[dim.name]}."
+                )
+            if not isinstance(known, int):
+                sizes[dim.name], sources[dim.name] = size, tensor.name
+    return sizes
+
+
+def _check_list(attribute: Attribute, values: Any, inputs: Mapping[str, TensorSpec], sizes: Mapping[str, Size]) -> None:
+    if values is None:
+        return
+    lengths = [sizes.get(length.name) if isinstance(length, Dim) else length for length in attribute.lengths]
+    if lengths and all(isinstance(length, int) for length in lengths) and len(values) not in lengths:
+        needed = " or ".join(
+            f"{size} ({length})" if isinstance(length, Dim) else str(size)
+            for length, size in zip(attribute.lengths, lengths, strict=True)
+        )
+        raise KvplugError(f"attribute {attribute.name} has {len(values)} values, but needs {needed}.")
+    if attribute.scales in inputs:
+        dtype = inputs[attribute.scales].dtype
+        for scale in np.atleast_1d(np.asarray(values, np.float32)):
+            if scale <= 0:
+                raise KvplugError(f"attribute {attribute.name} holds {scale:g}, but must be positive.")
+            if scale != 1 and dtype not in QUANTISED_RANGE:
+                raise KvplugError(
+                    f"attribute {attribute.name} holds {scale:g}, but must be 1: {attribute.scales} is {dtype}."
+                )
+
+
+def _check_placement(
+    tensor: Tensor, spec: TensorSpec, attributes: Mapping[str, Any], sizes: Mapping[str, Size]
+) -> None:
+    strides_name, offset_name = f"{tensor.strided_by}_strides", f"{tensor.strided_by}_offset"
+    strides, offset = attributes[strides_name], attributes[offset_name]
+    if strides is None:
+        if offset:
+            raise KvplugError(f"attribute {offset_name} needs {strides_name}.")
+        return
+    if strides[2] != 1:
+        raise KvplugError(f"attribute {strides_name} ends in {strides[2]}, but must end in 1.")
+    for dim in tensor.dims:
+        if dim.name in attributes and attributes[dim.name] is None:
+            raise KvplugError(f"attribute {strides_name} needs {dim.name}.")
+    extents = [sizes.get(dim.name) for dim in tensor.dims] + list(spec.shape or [None])
+    known = [extent for extent in extents if isinstance(extent, int)]
+    if len(known) == len(extents):
+        tokens, heads, size, *buffer = known
+        reach = offset + (tokens - 1) * strides[0] + (heads - 1) * strides[1] + size
+        if tokens and reach > math.prod(buffer):
+            raise KvplugError(
+                f"{tensor.name} has {math.prod(buffer)} elements, but {strides_name} and {offset_name} reach {reach}."
+            )

@@ -1,0 +1,149 @@
+"""The terms in which an op is declared.
+
+One declaration gives the ONNX schema, shape inference, the checks in Python and in the native
+library, and the reference page.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, Array, DType
+
+DOMAIN = "kvplug"
+OPSET = 1
+INT32_MAX = 2**31 - 1
+FLOAT32_MAX = (2 - 2**-23) * 2**127
+
+Size = int | str | None  # known, symbolic or unknown
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its values. `shape` is None if the rank is unknown."""
+
+    dtype: DType
+    shape: tuple[Size, ...] | None
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A size that every tensor naming it shares. An attribute of the same name also sets it."""
+
+    name: str
+    minimum: int = 0
+    maximum: int = INT32_MAX
+    plus: int = 0
+
+    def __add__(self, extra: int) -> "Dim":
+        return replace(self, plus=self.plus + extra)
+
+    def __str__(self) -> str:
+        return f"{self.name}+{self.plus}" if self.plus else self.name
+
+
+@dataclass(frozen=True)
+class TypeGroup:
+    """Tensors of one group share a type."""
+
+    name: str
+    dtypes: tuple[DType, ...]
+
+
+ACTIVATION = TypeGroup("activation", (FLOAT32, FLOAT16, BFLOAT16))
+CACHE = TypeGroup("cache", (FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8))
+INDEX = TypeGroup("index", (INT32,))
+LSE = TypeGroup("lse", (FLOAT32,))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    group: TypeGroup
+    dims: tuple[Dim, ...]
+    doc: str
+    optional: bool = False
+    # The attribute that says whether the tensor is there.
+    present_if: str = ""
+    # "k" if the attributes k_strides and k_offset can place the tensor inside a larger buffer.
+    strided_by: str = ""
+
+    @property
+    def required(self) -> bool:
+        return not (self.optional or self.present_if)
+
+    @property
+    def layout(self) -> str:
+        return f"[{', '.join(map(str, self.dims))}]"
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: type[int] | type[float]
+    doc: str
+    default: float | None = None
+    minimum: float | None = None
+    maximum: float | None = None
+    # Makes the attribute a list: the lengths that it may have.
+    lengths: tuple[int | Dim, ...] = ()
+    # The input whose stored values it scales: it is positive, and 1 unless that input is quantised.
+    scales: str = ""
+
+    @property
+    def kind_name(self) -> str:
+        return self.kind.__name__ + ("s" if self.lengths else "")
+
+    @property
+    def range(self) -> tuple[float, float]:
+        limit = INT32_MAX if self.kind is int else FLOAT32_MAX
+        return -limit if self.minimum is None else self.minimum, limit if self.maximum is None else self.maximum
+
+
+@dataclass(frozen=True)
+class Call:
+    """A use of an op whose types, shapes and attributes have been checked."""
+
+    inputs: Mapping[str, TensorSpec]
+    attributes: Mapping[str, Any]  # with defaults; None if absent
+    sizes: Mapping[str, Size]
+    outputs: Sequence[TensorSpec]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    doc: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    # (call, **inputs) -> outputs. It refuses bad index values.
+    reference: Callable[..., list[Array]]
+    attributes: tuple[Attribute, ...] = ()
+    # What the declaration cannot express.
+    extra_check: Callable[[Call], None] | None = None
+
+
+TOKENS = Dim("tokens")
+BATCH = Dim("batch")
+NUM_HEADS = Dim("num_heads", minimum=1)
+KV_HEADS = Dim("kv_heads", minimum=1)
+PAGES = (Dim("num_blocks"), Dim("block_size", minimum=1), KV_HEADS)
+
+
+def flag(name: str, default: int, doc: str) -> Attribute:
+    return Attribute(name, int, doc, default=default, minimum=0, maximum=1)
+
+
+def cache_scales(name: str, cache: str) -> Attribute:
+    doc = f"`real = stored * scale` for `{cache}`: one value, or one a KV head."
+    return Attribute(name, float, doc, default=1.0, lengths=(1, KV_HEADS), scales=cache)
+
+
+def placement(prefix: str, tensor: str) -> tuple[Attribute, Attribute]:
+    strides = (
+        f"(token, head, 1), in elements. With it `{tensor}` is any buffer whose first dimension is `tokens`, "
+        f"and element `(t, h, d)` is at `{prefix}_offset + t * strides[0] + h * strides[1] + d`."
+    )
+    return (
+        Attribute(f"{prefix}_strides", int, strides, minimum=0, lengths=(3,)),
+        Attribute(f"{prefix}_offset", int, f"In elements. Needs `{prefix}_strides`.", default=0, minimum=0),
+    )
