@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvplug LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
+  message(FATAL_ERROR "kvplug builds with GCC or Clang on Linux or macOS. On Windows, use WSL.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(plugins)
+add_compile_options(-Wall -Wextra -Wno-psabi)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # False alarms in GCC 12's own string and AVX-512 headers.
+  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
+
+add_library(kvplug_ort MODULE
+  plugins/cpu/attention.cpp
+  plugins/cpu/attention_plan.cpp
+  plugins/cpu/cache_write.cpp
+  plugins/cpu/dispatch.cpp
+  plugins/cpu/merge.cpp
+  plugins/cpu/visibility.cpp
+  plugins/ort/attributes.cpp
+  plugins/ort/call.cpp
+  plugins/ort/custom_op.cpp
+  plugins/ort/indices.cpp
+  plugins/ort/inference.cpp
+  plugins/ort/library.cpp
+  plugins/ort/ops.cpp)
+if(NOT APPLE)
+  # ONNX Runtime unloads the library with the session options, which a session can outlive.
+  target_link_options(kvplug_ort PRIVATE "LINKER:-z,nodelete")
+endif()
+
+# One source, built for each instruction set.
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kernels_${isa} OBJECT plugins/cpu/simd/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE KVPLUG_ISA=${isa} KVPLUG_${upper})
+  target_compile_options(kernels_${isa} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(kvplug_ort PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+option(KVPLUG_PORTABLE_ONLY "Leave out the AVX2 and AVX-512 kernels" OFF)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT KVPLUG_PORTABLE_ONLY)
+  target_compile_definitions(kvplug_ort PRIVATE KVPLUG_X86)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx2 -mfma -mf16c)
+endif()
+
+install(TARGETS kvplug_ort LIBRARY DESTINATION kvplug)

@@ -1,0 +1,151 @@
+// Runs an attention plan: feeds each task to its kernel, and joins a block's splits into its output rows.
+#include "cpu/attention.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "cpu/aligned_buffer.h"
+#include "cpu/attention_plan.h"
+
+namespace kvplug::cpu {
+namespace {
+
+constexpr double kLog2E = 1.4426950408889634;
+
+int padded(int64_t size) { return int((size + kRowPadding - 1) / kRowPadding * kRowPadding); }
+
+// What one split of a block's keys gives, as in Pass.
+struct Partial {
+  float *maxima, *sums, *weighted;
+
+  static int64_t floats(const Attention& attention, const RowBlock& block) {
+    return padded(block.heads * block.rows) * 2 + int64_t(block.heads) * block.rows * padded(attention.values.size);
+  }
+
+  Partial(const Attention& attention, const RowBlock& block, float* partials, int64_t split)
+      : maxima(partials + split * floats(attention, block)),
+        sums(maxima + padded(block.heads * block.rows)),
+        weighted(sums + padded(block.heads * block.rows)) {}
+};
+
+// Calls visit(index in the block, token, KV head, query head) for each of a block's rows.
+template <class Visit>
+void for_each_row(const Attention& attention, const RowBlock& block, Visit visit) {
+  const int64_t group = attention.group(), first_token = attention.sequences.cu_seqlens_q[block.sequence];
+  int64_t index = 0;
+  for (int64_t kv_head = block.first_head; kv_head < block.first_head + block.heads; ++kv_head) {
+    for (int64_t row = block.first_row; row < block.first_row + block.rows; ++row) {
+      visit(index++, first_token + row / group, kv_head, kv_head * group + row % group);
+    }
+  }
+}
+
+PagedRows paged_rows(const Cache& cache, const Sequences& sequences, const RowBlock& block) {
+  return {cache.row(0, block.first_head),
+          sequences.blocks(block.sequence),
+          cache.block_size,
+          cache.kv_heads * cache.head_bytes(),
+          int(cache.size),
+          padded(cache.size)};
+}
+
+void run_split(const Kernels& kernels, const Attention& attention, const Visibility& visibility, const RowBlock& block,
+               int64_t split, const Partial& partial) {
+  thread_local AlignedBuffer query_buffer, scratch;
+  const int64_t size = attention.keys.size, stride = padded(size);
+  float* queries = query_buffer.reserve(block.heads * block.rows * stride);
+  std::vector<RowMask> masks(block.rows);
+  for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
+    float* query = queries + index * stride;
+    kernels.widen(attention.query.type, attention.query.row(token, head), query, size);
+    const float factor = float(kLog2E * attention.scale * attention.keys.scale(kv_head));
+    for (int64_t d = 0; d < size; ++d) query[d] *= factor;
+    std::fill(query + size, query + stride, 0.0f);
+    if (index < block.rows) masks[index] = visibility[token];
+  });
+
+  const int64_t begin = block.begin + split * block.split_keys;
+  const Pass pass{queries,
+                  masks.data(),
+                  block.heads,
+                  block.rows,
+                  attention.keys.type,
+                  paged_rows(attention.keys, attention.sequences, block),
+                  paged_rows(attention.values, attention.sequences, block),
+                  begin,
+                  std::min(block.end, begin + block.split_keys),
+                  float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
+                  partial.maxima,
+                  partial.sums,
+                  partial.weighted};
+  block.kernel->run(pass, scratch.reserve(block.kernel->scratch_floats(pass)));
+}
+
+char* output_row(const Attention& attention, int64_t row) {
+  return static_cast<char*>(attention.output) + row * attention.values.size * element_bytes(attention.query.type);
+}
+
+void join_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
+  const int64_t size = attention.values.size, stride = padded(size);
+  std::vector<float> total(size);
+  for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
+    // The sink joins here: inside a split it would be counted once for each split.
+    const double sink = attention.sinks ? kLog2E * attention.sinks[head] : -INFINITY;
+    double maximum = sink;
+    for (int64_t split = 0; split < block.splits; ++split) {
+      maximum = std::max<double>(maximum, Partial(attention, block, partials, split).maxima[index]);
+    }
+    double sum = attention.sinks ? std::exp2(sink - maximum) : 0;
+    std::fill(total.begin(), total.end(), 0.0f);
+    for (int64_t split = 0; split < block.splits; ++split) {
+      const Partial partial(attention, block, partials, split);
+      const float weight = std::exp2(float(partial.maxima[index] - maximum));
+      sum += weight * partial.sums[index];
+      for (int64_t d = 0; d < size; ++d) total[d] += weight * partial.weighted[index * stride + d];
+    }
+    const float factor = float(attention.values.scale(kv_head) / sum);
+    for (float& value : total) value = sum == 0 ? 0 : value * factor;
+    const int64_t row = token * attention.heads + head;
+    kernels.narrow(attention.query.type, total.data(), output_row(attention, row), size, 1);
+    if (attention.lse) attention.lse[row] = float((maximum + std::log2(sum)) / kLog2E);
+  });
+}
+
+void clear_padding(const Attention& attention) {
+  const int64_t first = attention.sequences.cu_seqlens_q[attention.sequences.batch] * attention.heads;
+  const int64_t end = attention.tokens * attention.heads;
+  std::fill(output_row(attention, first), output_row(attention, end), 0);
+  if (attention.lse) std::fill(attention.lse + first, attention.lse + end, -INFINITY);
+}
+
+}  // namespace
+
+void attend(const Runner& runner, const Attention& attention) {
+  const Visibility visibility(attention);
+  const AttentionPlan plan = plan_attention(attention, visibility, runner.kernels);
+
+  // The splits of a block meet in shared memory. A block of one split needs none.
+  std::vector<int64_t> offsets{0};
+  for (const RowBlock& block : plan.blocks) {
+    offsets.push_back(offsets.back() + (block.splits > 1 ? block.splits * Partial::floats(attention, block) : 0));
+  }
+  AlignedBuffer shared_buffer;
+  float* shared = shared_buffer.reserve(offsets.back());
+  std::vector<std::atomic<int64_t>> finished(plan.blocks.size());
+
+  runner.parallel_for(plan.tasks.size(), [&](int64_t index) {
+    thread_local AlignedBuffer own;
+    const Task& task = plan.tasks[index];
+    const RowBlock& block = plan.blocks[task.block];
+    float* partials = block.splits > 1 ? shared + offsets[task.block] : own.reserve(Partial::floats(attention, block));
+    run_split(runner.kernels, attention, visibility, block, task.split,
+              Partial(attention, block, partials, task.split));
+    if (++finished[task.block] == block.splits) join_splits(runner.kernels, attention, block, partials);
+  });
+  clear_padding(attention);
+}
+
+}  // namespace kvplug::cpu

@@ -1,0 +1,77 @@
+#include "cpu/attention_plan.h"
+
+#include <algorithm>
+
+namespace kvplug::cpu {
+namespace {
+
+// A sequence is cut into about this many tasks, if it is long enough.
+constexpr int64_t kTasksWanted = 16;
+// Decode takes as many KV heads at once as fill a memory page; more would push its tiles out of the L2 cache.
+constexpr int64_t kDecodeRowBytes = 4096;
+// Prefill's queries and sums stay in the L2 cache, beside a tile of keys and values.
+constexpr int64_t kPrefillFloats = 48 * 1024;
+constexpr int64_t kPrefillRowUnit = 48;  // whole panels on every instruction set
+constexpr int64_t kSplitUnit = 128;      // whole tiles in both kernels
+constexpr int64_t kMostDecodeSplitKeys = 2048;
+
+int64_t divide_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
+
+// The size of the fewest equal parts of `total` that are at most `most`.
+int64_t even_part(int64_t total, int64_t most) { return divide_up(total, divide_up(total, most)); }
+
+void plan_sequence(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t sequence,
+                   std::vector<RowBlock>& blocks) {
+  const int64_t group = attention.group(), kv_heads = attention.keys.kv_heads;
+  const int64_t rows = attention.sequences.queries(sequence) * group;
+  const bool decode = rows <= kernels.most_decode_rows;
+
+  int64_t block_heads = 1, block_rows = rows;
+  if (decode) {
+    const int64_t head_bytes = std::max(attention.keys.head_bytes(), attention.values.head_bytes());
+    block_heads = even_part(kv_heads, kDecodeRowBytes / head_bytes);
+  } else {
+    const int64_t units = kPrefillFloats / (attention.keys.size + attention.values.size) / kPrefillRowUnit;
+    block_rows = even_part(divide_up(rows, kPrefillRowUnit), std::clamp<int64_t>(units, 1, 8)) * kPrefillRowUnit;
+  }
+  const int64_t splits_wanted = divide_up(kTasksWanted, divide_up(kv_heads, block_heads) * divide_up(rows, block_rows));
+
+  for (int64_t row = 0; row < rows; row += block_rows) {
+    const int64_t end_row = std::min(rows, row + block_rows), first_token = attention.sequences.cu_seqlens_q[sequence];
+    int64_t begin = INT64_MAX, end = 0;
+    for (int64_t i = row / group; i < divide_up(end_row, group); ++i) {
+      begin = std::min(begin, visibility[first_token + i].begin);
+      end = std::max(end, visibility[first_token + i].end);
+    }
+    // Each split pays for a set of partial results, which for prefill's many rows needs more keys to be worth it.
+    int64_t split_keys = std::max(divide_up(end - begin, splits_wanted), decode ? kSplitUnit : 8 * kSplitUnit);
+    if (decode) split_keys = std::min(split_keys, kMostDecodeSplitKeys);
+    split_keys = divide_up(split_keys, kSplitUnit) * kSplitUnit;
+    const int64_t splits = std::max<int64_t>(1, divide_up(end - begin, split_keys));
+    for (int64_t head = 0; head < kv_heads; head += block_heads) {
+      blocks.push_back({decode ? &kernels.decode : &kernels.prefill, sequence, head, row,
+                        int(std::min(block_heads, kv_heads - head)), int(end_row - row), begin, end, splits,
+                        split_keys});
+    }
+  }
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels) {
+  AttentionPlan plan;
+  for (int64_t sequence = 0; sequence < attention.sequences.batch; ++sequence) {
+    if (attention.sequences.queries(sequence)) plan_sequence(attention, visibility, kernels, sequence, plan.blocks);
+  }
+  for (int64_t index = 0; index < int64_t(plan.blocks.size()); ++index) {
+    const RowBlock& block = plan.blocks[index];
+    for (int64_t split = 0; split < block.splits; ++split) {
+      const int64_t keys = std::min(block.split_keys, block.end - block.begin - split * block.split_keys);
+      plan.tasks.push_back({index, split, keys * block.heads * block.rows});
+    }
+  }
+  std::stable_sort(plan.tasks.begin(), plan.tasks.end(), [](const Task& a, const Task& b) { return a.cost > b.cost; });
+  return plan;
+}
+
+}  // namespace kvplug::cpu

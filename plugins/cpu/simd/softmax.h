@@ -1,0 +1,55 @@
+// What decode and prefill both do to scores: cap, mask and exponentiate.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/convert.h"
+
+namespace kvplug::cpu {
+namespace {
+
+constexpr float kHidden = -__builtin_inff();
+// A running maximum starts finite, so that a hidden score minus it is -inf and not NaN.
+constexpr float kNoMaximum = -__FLT_MAX__;
+
+// 2^x for x <= 0, to 2e-7. Tiny results become 0, which keeps slow subnormals out of the products after it.
+KVPLUG_INLINE Floats exp2(Floats x) {
+  constexpr float rounder = 0x1.8p23f + 127;  // leaves round(x), biased like an exponent, in the low bits
+  const Floats shifted = x + rounder;
+  const Floats f = x - (shifted - rounder);
+  const Floats fraction =
+      ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
+  return Floats(~(x < -100.0f) & Ints(fraction * Floats(Words(shifted) << 23)));
+}
+
+// cap * tanh(score / cap)
+KVPLUG_INLINE Floats soft_cap(Floats score, float cap) {
+  const Floats x = score / cap, square = x * x;
+  const Floats e = exp2(absolute(x) * -2.88539008f);
+  const Floats far = Floats(Words(cap * (1.0f - e) / (1.0f + e)) | (Words(score) & 0x80000000));
+  // Near 0, 1 - e cancels, and a large cap would magnify the error.
+  const Floats series = (((62.0f / 2835 * square - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3) * square;
+  return square < 0.09f ? score + score * series : far;
+}
+
+KVPLUG_INLINE void cap_scores(float* scores, int count, float cap) {
+  if (cap == 0) return;
+  for (int i = 0; i < count; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
+}
+
+// Hides those of the keys [first, first + count) that a row does not see. Its scores are `stride` apart.
+KVPLUG_INLINE void mask_scores(const RowMask& mask, int64_t first, int count, float* scores, int stride) {
+  const int64_t end = first + count;
+  for (int64_t key = first; key < smaller(mask.begin, end); ++key) scores[(key - first) * stride] = kHidden;
+  for (int64_t key = larger(first, mask.solid_end); key < end; ++key) {
+    const int64_t j = key - mask.solid_end;
+    const bool shown = key < mask.end && (mask.tree_bits[j / 32] >> j % 32 & 1) && mask.depths[j] >= mask.least_depth;
+    if (!shown) scores[(key - first) * stride] = kHidden;
+  }
+}
+
+KVPLUG_INLINE void fill(float* values, int64_t count, float value) {
+  for (int64_t i = 0; i < count; ++i) values[i] = value;
+}
+
+}  // namespace
+}  // namespace kvplug::cpu

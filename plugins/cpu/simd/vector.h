@@ -1,0 +1,117 @@
+// Vectors of the instruction set that this file is being compiled for. Arithmetic uses the compiler's vector
+// extensions; intrinsics appear only where they generate poor code.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
+#include <immintrin.h>
+#endif
+
+#define KVPLUG_INLINE inline __attribute__((always_inline))
+// Register tiles must be unrolled, or they live in memory.
+#define KVPLUG_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvplug::cpu {
+namespace {  // every build of these headers keeps its own copy
+
+// KVPLUG_WIDE gives the portable build AVX-512's shapes, so that they can be tested on any CPU.
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_WIDE)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(KVPLUG_AVX2)
+constexpr int kLanes = 8, kAccumulators = 12;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef float Quad __attribute__((vector_size(16)));
+
+template <class Vector>
+KVPLUG_INLINE Vector read(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+KVPLUG_INLINE void write(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+KVPLUG_INLINE Floats splat(float x) { return x - Floats{}; }
+
+template <class T>
+KVPLUG_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+KVPLUG_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
+
+// Combines the vector's 128-bit parts.
+template <class Combine>
+KVPLUG_INLINE Quad fold(Floats x, Combine combine) {
+  Quad parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  Quad result = parts[0];
+  KVPLUG_UNROLL for (int i = 1; i < kLanes / 4; ++i) result = combine(result, parts[i]);
+  return result;
+}
+
+KVPLUG_INLINE Quad fold_sum(Floats x) {
+  return fold(x, [](Quad a, Quad b) { return a + b; });
+}
+
+KVPLUG_INLINE float lane_sum(Floats x) {
+  const Quad q = fold_sum(x);
+  return (q[0] + q[1]) + (q[2] + q[3]);
+}
+
+KVPLUG_INLINE float lane_max(Floats x) {
+  const Quad q = fold(x, [](Quad a, Quad b) { return larger(a, b); });
+  return larger(larger(q[0], q[1]), larger(q[2], q[3]));
+}
+
+// In each 128-bit part: {a0 + a1, a2 + a3, b0 + b1, b2 + b3}.
+KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
+#if defined(KVPLUG_AVX512)
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
+#elif defined(KVPLUG_AVX2)
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+#else
+  Floats even{}, odd{};
+  KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) {
+    const int pair = i / 4 * 4 + i % 2 * 2;
+    even[i] = i % 4 < 2 ? a[pair] : b[pair];
+    odd[i] = i % 4 < 2 ? a[pair + 1] : b[pair + 1];
+  }
+  return even + odd;
+#endif
+}
+
+KVPLUG_INLINE Quad lane_sums(const Floats (&x)[4]) {
+  return fold_sum(add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3])));
+}
+
+// Calls visit with `count`, which is from 1 to Most, as a compile-time constant.
+template <int Most, class Visit>
+KVPLUG_INLINE void with_constant(int count, Visit&& visit) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, visit);
+  }
+  visit(std::integral_constant<int, Most>{});
+}
+
+}  // namespace
+}  // namespace kvplug::cpu

@@ -1,0 +1,53 @@
+// The library's entry points.
+#include "ort/custom_op.h"
+#include "ort/schemas.gen.h"
+
+#define KVPLUG_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace kvplug::ort {
+namespace {
+
+// Sessions keep pointers to the domain and its ops, so both last as long as the process.
+Domain* create_domain() {
+  Domain* domain;
+  expect(CreateCustomOpDomain("kvplug", &domain));
+  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::ReshapeAndCache(), reshape_and_cache)));
+  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::XQAAttention(), xqa_attention)));
+  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::MergeAttention(), merge_attention)));
+  return domain;
+}
+
+void register_once(SessionOptions* options) {
+  // A domain added twice stops the session from loading.
+  constexpr const char* mark = "kvplug.registered";
+  int registered;
+  expect(HasSessionConfigEntry(options, mark, &registered));
+  if (registered) return;
+  static Domain* const domain = create_domain();
+  expect(AddCustomOpDomain(options, domain));
+  expect(AddSessionConfigEntry(options, mark, "1"));
+}
+
+}  // namespace
+
+KVPLUG_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+  const void* const* table = base->get_api(kApiVersion);
+  api_table = table ? table : base->get_api(1);
+  return guarded("kvplug", [&] {
+    if (!table) refuse("ONNX Runtime ", base->get_version(), " is too old. Install 1.20 or later.");
+    register_once(options);
+  });
+}
+
+KVPLUG_EXPORT const char* kvplug_available_cpu_kernels() { return cpu::available_kernels(); }
+
+// Null if KVPLUG_CPU_ISA names kernels that this CPU cannot run.
+KVPLUG_EXPORT const char* kvplug_selected_cpu_kernels() {
+  try {
+    return cpu::select_kernels().name;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+}  // namespace kvplug::ort

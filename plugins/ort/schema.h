@@ -1,0 +1,50 @@
+// The terms of py_plugins/kvplug/ops/schema.py, in which schemas.gen.h declares each op.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/element_type.h"
+
+namespace kvplug::ort {
+
+struct Dim {
+  std::string name;
+  int64_t minimum, maximum, plus;
+};
+
+struct TypeGroup {
+  std::string name;
+  std::vector<ElementType> types;
+};
+
+struct TensorSchema {
+  std::string name;
+  TypeGroup group;
+  std::vector<Dim> dims;
+  bool required;
+  std::string present_if;
+  std::string strides, offset;  // the attributes that can place it in a larger buffer
+};
+
+struct AttributeSchema {
+  std::string name;
+  bool is_float;
+  std::optional<double> fallback;
+  double minimum, maximum;
+  // A list may have this many values, or as many as this dimension. Neither: it is no list.
+  size_t fixed_length;
+  std::string length_dim;
+  std::string scales;
+
+  bool is_list() const { return fixed_length || !length_dim.empty(); }
+};
+
+struct OpSchema {
+  std::string name;
+  std::vector<TensorSchema> inputs, outputs;
+  std::vector<AttributeSchema> attributes;
+};
+
+}  // namespace kvplug::ort

@@ -1,0 +1,41 @@
+"""The native library that holds the ops."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import kvplug
+from kvplug.errors import KvplugError
+
+
+def library_path() -> Path:
+    """The custom-op library, for ONNX Runtime's `RegisterCustomOpsLibrary` in any language."""
+    # An editable install keeps the sources and the built library in different folders.
+    for folder in kvplug.__path__:
+        if (path := Path(folder, "libkvplug_ort.so")).is_file():
+            return path
+    raise KvplugError("kvplug's native library is not built. Install the package: pip install '.[cpu]'")
+
+
+def available_kernels() -> list[str]:
+    """The instruction sets whose kernels this CPU runs, best first."""
+    return _ask("kvplug_available_cpu_kernels").split()
+
+
+def selected_kernels() -> str:
+    """The instruction set that a new session will use."""
+    if name := _ask("kvplug_selected_cpu_kernels"):
+        return name
+    raise KvplugError(
+        f"KVPLUG_CPU_ISA is '{os.environ.get('KVPLUG_CPU_ISA')}', "
+        f"but this CPU runs only these kernels: {' '.join(available_kernels())}."
+    )
+
+
+def _ask(name: str) -> str:
+    try:
+        function = getattr(ctypes.CDLL(str(library_path())), name)
+    except OSError as error:
+        raise KvplugError(f"kvplug's native library does not load ({error}). Reinstall the package.") from error
+    function.restype = ctypes.c_char_p
+    return bytes(function() or b"").decode()
