@@ -7,10 +7,14 @@ namespace {
 
 // A sequence is cut into about this many tasks, if it is long enough.
 constexpr int64_t kTasksWanted = 16;
+// Up to this many rows a KV head, copying tiles out of the cache costs prefill more than its faster products save.
+constexpr int64_t kMostDecodeRows = 32;
 // Decode takes as many KV heads at once as fill a memory page; more would push its tiles out of the L2 cache.
 constexpr int64_t kDecodeRowBytes = 4096;
-// Prefill's queries and sums stay in the L2 cache, beside a tile of keys and values.
-constexpr int64_t kPrefillFloats = 48 * 1024;
+// Prefill copies each tile once for a block's rows, so a block is as large as the caches hold, and as leaves
+// enough blocks to share out.
+constexpr int64_t kPrefillFloats = 192 * 1024;
+constexpr int64_t kPrefillBlocksWanted = 64;
 constexpr int64_t kPrefillRowUnit = 48;  // whole panels on every instruction set
 constexpr int64_t kSplitUnit = 128;      // whole tiles in both kernels
 constexpr int64_t kMostDecodeSplitKeys = 2048;
@@ -24,15 +28,17 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
                    std::vector<RowBlock>& blocks) {
   const int64_t group = attention.group(), kv_heads = attention.keys.kv_heads;
   const int64_t rows = attention.sequences.queries(sequence) * group;
-  const bool decode = rows <= kernels.most_decode_rows;
+  const bool decode = rows <= kMostDecodeRows;
 
   int64_t block_heads = 1, block_rows = rows;
   if (decode) {
     const int64_t head_bytes = std::max(attention.keys.head_bytes(), attention.values.head_bytes());
     block_heads = even_part(kv_heads, kDecodeRowBytes / head_bytes);
   } else {
-    const int64_t units = kPrefillFloats / (attention.keys.size + attention.values.size) / kPrefillRowUnit;
-    block_rows = even_part(divide_up(rows, kPrefillRowUnit), std::clamp<int64_t>(units, 1, 8)) * kPrefillRowUnit;
+    const int64_t units = divide_up(rows, kPrefillRowUnit);
+    const int64_t fitting = kPrefillFloats / (attention.keys.size + attention.values.size) / kPrefillRowUnit;
+    const int64_t most = std::clamp<int64_t>(std::min(fitting, units * kv_heads / kPrefillBlocksWanted), 3, 16);
+    block_rows = even_part(units, most) * kPrefillRowUnit;
   }
   const int64_t splits_wanted = divide_up(kTasksWanted, divide_up(kv_heads, block_heads) * divide_up(rows, block_rows));
 

@@ -53,7 +53,6 @@ struct Kernels {
   const char* name;
   PassKernel decode;   // few rows, any number of heads
   PassKernel prefill;  // many rows, one head
-  int most_decode_rows;
   void (*widen)(ElementType type, const void* stored, float* values, int64_t count);
   // Rounds to nearest even. Quantised types store values / scale, saturated.
   void (*narrow)(ElementType type, const float* values, void* stored, int64_t count, float scale);

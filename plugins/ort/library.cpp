@@ -41,6 +41,8 @@ KVPLUG_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* 
 
 KVPLUG_EXPORT const char* kvplug_available_cpu_kernels() { return cpu::available_kernels(); }
 
+KVPLUG_EXPORT uint32_t kvplug_cache_copies() { return cache_copies; }
+
 // Null if KVPLUG_CPU_ISA names kernels that this CPU cannot run.
 KVPLUG_EXPORT const char* kvplug_selected_cpu_kernels() {
   try {

@@ -25,6 +25,7 @@ void reshape_and_cache(const Call& call, const Host& host) {
       host.warn_once(
           "ReshapeAndCache copies the whole cache on every run. To update it in place, use I/O binding, "
           "and bind each cache's output to the buffer of its input.");
+      ++cache_copies;
       std::memmove(output, cache.data, bytes);
     }
     cache.data = output;

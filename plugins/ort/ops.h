@@ -11,6 +11,9 @@ struct Host {
   std::function<void(const char* message)> warn_once;
 };
 
+// How often ReshapeAndCache could not work in place, in runs made by this thread.
+inline thread_local uint32_t cache_copies = 0;
+
 using Compute = void (*)(const Call&, const Host&);
 
 void reshape_and_cache(const Call& call, const Host& host);

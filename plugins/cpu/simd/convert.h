@@ -138,8 +138,8 @@ KVPLUG_INLINE void with_type(ElementType type, Visit&& visit) {
 }
 
 void widen(ElementType type, const void* stored, float* values, int64_t count) {
-  with_type(type, [&](auto element) {
-    const auto* from = static_cast<const decltype(element)*>(stored);
+  with_type(type, [&]<class T>(T) {
+    const auto* from = static_cast<const T*>(stored);
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) store(values + i, load(from + i));
     if (i < count) store_first(values + i, load_first(from + i, count - i), count - i);
@@ -147,10 +147,10 @@ void widen(ElementType type, const void* stored, float* values, int64_t count) {
 }
 
 void narrow(ElementType type, const float* values, void* stored, int64_t count, float scale) {
-  with_type(type, [&](auto element) {
-    auto* to = static_cast<decltype(element)*>(stored);
+  with_type(type, [&]<class T>(T) {
+    auto* to = static_cast<T*>(stored);
     // A true division: multiplying by the reciprocal rounds some values to the other side of a tie.
-    const auto scaled = [&](Floats x) { return sizeof element == 1 ? x / scale : x; };
+    const auto scaled = [&](Floats x) { return sizeof(T) == 1 ? x / scale : x; };
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) store(to + i, scaled(load(values + i)));
     if (i < count) store_first(to + i, scaled(load_first(values + i, count - i)), count - i);

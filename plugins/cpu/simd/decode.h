@@ -1,5 +1,8 @@
 // Attention for a few query rows, where reading the cache is the cost. Rows are used where they lie: each comes
 // from memory once for its whole head group, and the KV heads of a position are read together, as they are stored.
+//
+// A tile is read as four streams, one through each of its quarters. Memory serves several streams much faster
+// than one, and four rows at a time are also what fills the registers.
 #pragma once
 
 #include "cpu/simd/pages.h"
@@ -9,110 +12,129 @@ namespace kvplug::cpu {
 namespace {
 namespace decode {
 
-constexpr int kKeys = 32;
-constexpr int kMostRows = kAccumulators / 4;
-using Tile = RowTile<kKeys>;
+constexpr int kKeys = 64;
+constexpr int kStreams = 4;
+constexpr int kMostRows = kAccumulators / kStreams;
+// How many rows ahead each stream prefetches. At a tile's end that is the next tile, and so the next block.
+constexpr int kAhead = 2;
 
-// scores[r][0..3] = queries[r] · the four keys
-template <int Rows, class T>
-KVPLUG_INLINE void score_four(const float* queries, const PagedRows& cache, const T* const (&keys)[4], float* scores) {
-  Floats sums[Rows][4] = {};
-  const auto accumulate = [&](int d, auto load_key) {
-    Floats query[Rows];
-    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) query[r] = load(queries + r * cache.padded_size + d);
-    KVPLUG_UNROLL for (int k = 0; k < 4; ++k) {
-      const Floats key = load_key(keys[k] + d);
-      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] += query[r] * key;
-    }
-  };
-  int d = 0;
-  for (; d + kLanes <= cache.size; d += kLanes) accumulate(d, [](const T* at) { return load(at); });
-  if (d < cache.size) accumulate(d, [&](const T* at) { return load_first(at, cache.size - d); });
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) write(scores + r * kKeys, lane_sums(sums[r]));
-}
+// A tile's keys in the order of reading, which is also the order of their scores.
+struct Order {
+  int count, quarter;
 
-// weighted[r][0 .. Vectors * kLanes) += the sum over the tile of weights[r][k] * value k, from `offset` elements in
-template <int Rows, int Vectors, class T, class Load>
-KVPLUG_INLINE void weigh(const float* weights, const Tile& tile, int64_t offset, float* weighted, int stride,
-                         Load load_value, Prefetcher& ahead) {
-  Floats sums[Rows][Vectors];
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(weighted + r * stride + v * kLanes);
-  }
-  for (int k = 0; k < tile.count; ++k) {
-    if (k % 8 == 0) ahead.step();
-    const T* row = reinterpret_cast<const T*>(tile.rows[k]) + offset;
-    Floats weight[Rows];
-    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * kKeys + k]);
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats value = load_value(row + v * kLanes);
-      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += weight[r] * value;
-    }
-  }
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) store(weighted + r * stride + v * kLanes, sums[r][v]);
+  Order(int64_t first, int64_t end) : count(int(smaller<int64_t>(kKeys, end - first))), quarter((count + 3) / 4) {}
+  int slots() const { return kStreams * quarter; }
+  int slot(int key) const { return key % quarter * kStreams + key / quarter; }
+};
+
+// Fills kKeys slots. Spare ones repeat the last row: they get no weight, but what lies past it could be NaN.
+void locate_streams(const PagedRows& cache, int64_t first, int64_t end, const char** slots) {
+  RowTile<kKeys> tile;
+  tile.locate(cache, first, end);
+  const Order order(first, end);
+  for (int slot = 0; slot < kKeys; ++slot) {
+    slots[slot] = tile.rows[smaller(slot % kStreams * order.quarter + slot / kStreams, tile.count - 1)];
   }
 }
 
-int row_groups(const Pass& pass) { return (pass.rows + kMostRows - 1) / kMostRows; }
+// One head of four cache rows, met by one group of query rows.
+template <class T>
+struct Visit {
+  const char* const* slots;
+  int size;
+  int64_t head_start;                     // in bytes
+  int64_t prefetch_start, prefetch_step;  // this group's share of the rows ahead, so that requests flow evenly
 
-// Calls visit(first row, constant count) for groups of nearly equal size that fit the registers.
-template <class Visit>
-KVPLUG_INLINE void for_row_groups(const Pass& pass, Visit&& visit) {
-  const int size = (pass.rows + row_groups(pass) - 1) / row_groups(pass);
-  for (int row = 0; row < pass.rows; row += size) {
-    with_constant<kMostRows>(smaller(size, pass.rows - row), [&](auto count) { visit(row, count); });
+  // Calls body(d, row) for each vector of the head, where row(i) loads it from the i-th stream.
+  template <class Body>
+  KVPLUG_INLINE void sweep(Body body) const {
+    constexpr int line = kLineBytes / sizeof(T);
+    const T* rows[kStreams];
+    const char* ahead[kStreams];
+    KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) {
+      rows[i] = reinterpret_cast<const T*>(slots[i] + head_start);
+      ahead[i] = slots[kAhead * kStreams + i];
+    }
+    int64_t d = 0;
+    for (int64_t at = head_start + prefetch_start; d + line <= size; d += line, at += prefetch_step) {
+      KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) prefetch(ahead[i] + at);
+      KVPLUG_UNROLL for (int v = 0; v < line; v += kLanes) {
+        body(d + v, [&](int i) { return in_register(load(rows[i] + d + v)); });
+      }
+    }
+    for (; d + kLanes <= size; d += kLanes) body(d, [&](int i) { return in_register(load(rows[i] + d)); });
+    if (d < size) body(d, [&](int i) { return load_first(rows[i] + d, size - d); });
+  }
+};
+
+// Calls step(visit, first slot, first row among all heads' rows, constant row count), in the order of memory.
+template <class T, class Step>
+KVPLUG_INLINE void walk_tile(const Pass& pass, int size, const char* const* slots, int count, Step step) {
+  const int heads = pass.heads, rows = pass.rows;
+  const int groups = (rows + kMostRows - 1) / kMostRows, group_rows = (rows + groups - 1) / groups;
+  const int64_t head_bytes = size * sizeof(T), prefetch_step = (kLineBytes + groups - 1) / groups;
+  const int64_t share = head_bytes / groups;
+  for (int slot = 0; slot < count; slot += kStreams) {
+    for (int head = 0; head < heads; ++head) {
+      Visit<T> visit{slots + slot, size, head * head_bytes, 0, prefetch_step};
+      for (int row = 0; row < rows; row += group_rows, visit.prefetch_start += share) {
+        with_constant<kMostRows>(smaller(group_rows, rows - row),
+                                 [&](auto constant) { step(visit, slot, int64_t(head * rows + row), constant); });
+      }
+    }
   }
 }
 
 template <class T>
-void score_tile(const Pass& pass, const Tile& keys, const Tile& next, float* scores) {
-  const PagedRows cache = pass.keys;
-  Prefetcher ahead(next, pass.heads * pass.values.size * sizeof(T), pass.heads * row_groups(pass) * (kKeys / 4));
-  for (int head = 0; head < pass.heads; ++head) {
-    for_row_groups(pass, [&](int row, auto rows) {
-      const int at = head * pass.rows + row;
-      for (int k = 0; k < keys.count; k += 4) {
-        const T* four[4];
-        KVPLUG_UNROLL for (int i = 0; i < 4; ++i) {
-          four[i] = reinterpret_cast<const T*>(keys.rows[smaller(k + i, keys.count - 1)]) + head * cache.size;
-        }
-        ahead.step();
-        score_four<rows>(pass.queries + at * cache.padded_size, cache, four, scores + at * kKeys + k);
+KVPLUG_KERNEL void score_tile(const Pass& pass, const char* const* keys, int count, float* scores) {
+  const float* queries = pass.queries;
+  const int64_t stride = pass.keys.padded_size;
+  walk_tile<T>(pass, pass.keys.size, keys, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
+    Floats sums[Rows][kStreams] = {};
+    visit.sweep([&](int64_t d, auto load_key) {
+      Floats query[Rows];
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) query[r] = in_register(load(queries + (row + r) * stride + d));
+      KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) {
+        const Floats key = load_key(i);
+        KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r][i] += query[r] * key;
       }
     });
-  }
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) write(scores + (row + r) * kKeys + slot, lane_sums(sums[r]));
+  });
 }
 
 template <class T>
-void weigh_tile(const Pass& pass, const Tile& values, const Tile& next, const float* weights) {
-  const int size = pass.values.size, stride = pass.values.padded_size;
-  const int steps = pass.heads * row_groups(pass) * larger(1, size / (4 * kLanes)) * (kKeys / 8);
-  Prefetcher ahead(next, pass.heads * pass.keys.size * sizeof(T), steps);
-  for (int head = 0; head < pass.heads; ++head) {
-    for_row_groups(pass, [&](int row, auto rows) {
-      const int at = head * pass.rows + row;
-      const auto columns = [&](int d, auto vectors, auto load_value) {
-        weigh<rows, vectors, T>(weights + at * kKeys, values, head * size + d, pass.weighted + at * stride + d, stride,
-                                load_value, ahead);
-      };
-      const auto whole = [](const T* from) { return load(from); };
-      int d = 0;
-      for (; d + 4 * kLanes <= size; d += 4 * kLanes) columns(d, std::integral_constant<int, 4>{}, whole);
-      for (; d + kLanes <= size; d += kLanes) columns(d, std::integral_constant<int, 1>{}, whole);
-      const auto tail = [&](const T* from) { return load_first(from, size - d); };
-      if (d < size) columns(d, std::integral_constant<int, 1>{}, tail);
+KVPLUG_KERNEL void weigh_tile(const Pass& pass, const char* const* values, int count, const float* weights) {
+  float* weighted = pass.weighted;
+  const int64_t stride = pass.values.padded_size;
+  const int size = pass.values.size;
+  walk_tile<T>(pass, size, values, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
+    Floats weight[Rows][kStreams];
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+      KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) weight[r][i] = splat(weights[(row + r) * kKeys + slot + i]);
+    }
+    visit.sweep([&](int64_t d, auto load_value) {
+      Floats sums[Rows];
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = load(weighted + (row + r) * stride + d);
+      KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) {
+        const Floats value = load_value(i);
+        KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r] += weight[r][i] * value;
+      }
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) store(weighted + (row + r) * stride + d, sums[r]);
     });
-  }
+  });
 }
 
 // Turns the tile's scores into weights under each row's running maximum. `sums` holds a vector a row.
-void softmax_tile(const Pass& pass, int64_t first, int count, float* scores, float* sums) {
+void softmax_tile(const Pass& pass, int64_t first, Order order, float* scores, float* sums) {
   cap_scores(scores, pass.heads * pass.rows * kKeys, pass.softcap);
   for (int head = 0, at = 0; head < pass.heads; ++head) {
     for (int row = 0; row < pass.rows; ++row, ++at, scores += kKeys, sums += kLanes) {
-      mask_scores(pass.masks[row], first, count, scores, 1);
-      fill(scores + count, kKeys - count, kHidden);
+      const auto hide = [&](int key) { scores[order.slot(key)] = kHidden; };
+      for_unseen_keys(pass.masks[row], first, order.count, hide);
+      for (int key = order.count; key < order.slots(); ++key) hide(key);
+      fill(scores + order.slots(), kKeys - order.slots(), kHidden);
+
       Floats best = load(scores), sum = load(sums);
       KVPLUG_UNROLL for (int k = kLanes; k < kKeys; k += kLanes) best = larger(best, load(scores + k));
       float& maximum = pass.maxima[at];
@@ -144,19 +166,21 @@ void run(const Pass& pass, float* scratch) {
   fill(pass.maxima, rows, kNoMaximum);
   fill(pass.weighted, int64_t(rows) * pass.values.padded_size, 0);
 
-  with_type(pass.cache_type, [&](auto element) {
-    using T = decltype(element);
-    Tile keys, values;
-    keys.locate(pass.keys, pass.begin, pass.end);
-    Prefetcher(keys, pass.heads * pass.keys.size * sizeof(T), 1).step();
-    for (int64_t first = pass.begin; first < pass.end; first += kKeys) {
-      values.locate(pass.values, first, pass.end);
-      score_tile<T>(pass, keys, values, scores);
-      softmax_tile(pass, first, keys.count, scores, sums);
-      keys.locate(pass.keys, first + kKeys, pass.end);
-      weigh_tile<T>(pass, values, keys, scores);
-    }
-  });
+  // One list, so that prefetching runs on from the keys into the values, and from those into the next keys.
+  const char* slots[3 * kKeys];
+  const char **keys = slots, **values = slots + kKeys, **next_keys = slots + 2 * kKeys;
+  if (pass.begin < pass.end) locate_streams(pass.keys, pass.begin, pass.end, next_keys);
+  for (int64_t first = pass.begin; first < pass.end; first += kKeys) {
+    const Order order(first, pass.end);
+    std::memcpy(keys, next_keys, kKeys * sizeof *keys);
+    locate_streams(pass.values, first, pass.end, values);
+    if (first + kKeys < pass.end) locate_streams(pass.keys, first + kKeys, pass.end, next_keys);
+    with_type(pass.cache_type, [&]<class T>(T) {
+      score_tile<T>(pass, keys, order.slots(), scores);
+      softmax_tile(pass, first, order, scores, sums);
+      weigh_tile<T>(pass, values, order.slots(), scores);
+    });
+  }
   for (int row = 0; row < rows; ++row) pass.sums[row] = lane_sum(load(sums + row * kLanes));
 }
 

@@ -9,7 +9,6 @@
 
 namespace kvplug::cpu {
 
-KVPLUG_TABLE(KVPLUG_ISA, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, 2 * kLanes,
-             widen, narrow);
+KVPLUG_TABLE(KVPLUG_ISA, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen, narrow);
 
 }  // namespace kvplug::cpu

@@ -40,7 +40,7 @@ KVPLUG_INLINE void multiply(Floats (&tile)[kStrip][Vectors], const float* scalar
                             const float* panel, int depth) {
   _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i, scalars += along, panel += kPanel) {
     Floats rows[Vectors];
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) rows[v] = load(panel + v * kLanes);
+    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load(panel + v * kLanes));
     KVPLUG_UNROLL for (int s = 0; s < kStrip; ++s) {
       const Floats scalar = splat(scalars[s * across]);
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] += scalar * rows[v];
@@ -56,8 +56,8 @@ KVPLUG_INLINE void store_tile(float* to, const Floats (&tile)[kStrip][Vectors]) 
 }
 
 template <int Vectors>
-__attribute__((noinline)) void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
-                                     Prefetcher& ahead) {
+KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
+                         Prefetcher& ahead) {
   const int stride = tile_stride(pass.keys);
   for (int k = 0; k < count; k += kStrip) {
     ahead.step();
@@ -90,8 +90,8 @@ KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats 
 }
 
 template <int Vectors>
-__attribute__((noinline)) void weigh(const Pass& pass, const Panel& panel, const float* values, int count,
-                                     const float* weights, const Floats (&shrink)[Vectors], Prefetcher& ahead) {
+KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* values, int count, const float* weights,
+                         const Floats (&shrink)[Vectors], Prefetcher& ahead) {
   for (int d = 0; d < pass.values.size; d += kStrip) {
     ahead.step();
     float* weighted = panel.weighted + d * kPanel;
@@ -176,13 +176,15 @@ void run(const Pass& pass, float* scratch) {
       if (count <= 0) continue;
 
       const Panel panel(pass, scratch + at.panels, row);
-      with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&](auto vectors) {
-        score<vectors>(pass, panel, keys + skipped * tile_stride(pass.keys), count, scores, next_keys);
+      with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&]<int Vectors>(Constant<Vectors>) {
+        score<Vectors>(pass, panel, keys + skipped * tile_stride(pass.keys), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
-        for (int r = 0; r < rows; ++r) mask_scores(masks[r], from, count, scores + r, kPanel);
-        Floats shrink[vectors];
-        softmax<vectors>(panel, count, scores, shrink);
-        weigh<vectors>(pass, panel, values + skipped * tile_stride(pass.values), count, scores, shrink, next_values);
+        for (int r = 0; r < rows; ++r) {
+          for_unseen_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kHidden; });
+        }
+        Floats shrink[Vectors];
+        softmax<Vectors>(panel, count, scores, shrink);
+        weigh<Vectors>(pass, panel, values + skipped * tile_stride(pass.values), count, scores, shrink, next_values);
       });
     }
   }

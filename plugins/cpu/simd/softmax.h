@@ -36,14 +36,15 @@ KVPLUG_INLINE void cap_scores(float* scores, int count, float cap) {
   for (int i = 0; i < count; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
 }
 
-// Hides those of the keys [first, first + count) that a row does not see. Its scores are `stride` apart.
-KVPLUG_INLINE void mask_scores(const RowMask& mask, int64_t first, int count, float* scores, int stride) {
+// Calls hide(key - first) for those of the keys [first, first + count) that a row does not see.
+template <class Hide>
+KVPLUG_INLINE void for_unseen_keys(const RowMask& mask, int64_t first, int count, Hide hide) {
   const int64_t end = first + count;
-  for (int64_t key = first; key < smaller(mask.begin, end); ++key) scores[(key - first) * stride] = kHidden;
+  for (int64_t key = first; key < smaller(mask.begin, end); ++key) hide(int(key - first));
   for (int64_t key = larger(first, mask.solid_end); key < end; ++key) {
     const int64_t j = key - mask.solid_end;
     const bool shown = key < mask.end && (mask.tree_bits[j / 32] >> j % 32 & 1) && mask.depths[j] >= mask.least_depth;
-    if (!shown) scores[(key - first) * stride] = kHidden;
+    if (!shown) hide(int(key - first));
   }
 }
 

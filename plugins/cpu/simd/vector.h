@@ -11,6 +11,8 @@
 #endif
 
 #define KVPLUG_INLINE inline __attribute__((always_inline))
+// A hot loop nest: all of it inlined, and with the registers to itself.
+#define KVPLUG_KERNEL __attribute__((noinline, flatten))
 // Register tiles must be unrolled, or they live in memory.
 #define KVPLUG_UNROLL _Pragma("GCC unroll 16")
 
@@ -46,6 +48,14 @@ KVPLUG_INLINE void write(void* to, Vector vector) {
 }
 
 KVPLUG_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// GCC would rather load a value again for each multiplication that uses it, and the load ports cannot keep up.
+KVPLUG_INLINE Floats in_register(Floats x) {
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 template <class T>
 KVPLUG_INLINE T larger(T a, T b) {
@@ -104,13 +114,16 @@ KVPLUG_INLINE Quad lane_sums(const Floats (&x)[4]) {
   return fold_sum(add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3])));
 }
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
 // Calls visit with `count`, which is from 1 to Most, as a compile-time constant.
 template <int Most, class Visit>
 KVPLUG_INLINE void with_constant(int count, Visit&& visit) {
   if constexpr (Most > 1) {
     if (count < Most) return with_constant<Most - 1>(count, visit);
   }
-  visit(std::integral_constant<int, Most>{});
+  visit(Constant<Most>{});
 }
 
 }  // namespace
