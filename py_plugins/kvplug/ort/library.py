@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import cache
 from pathlib import Path
 
 import kvplug
@@ -32,10 +33,20 @@ def selected_kernels() -> str:
     )
 
 
+def cache_copies() -> int:
+    """How often ReshapeAndCache could not work in place, in runs made by this thread."""
+    return int(_library().kvplug_cache_copies())
+
+
 def _ask(name: str) -> str:
-    try:
-        function = getattr(ctypes.CDLL(str(library_path())), name)
-    except OSError as error:
-        raise KvplugError(f"kvplug's native library does not load ({error}). Reinstall the package.") from error
+    function = getattr(_library(), name)
     function.restype = ctypes.c_char_p
     return bytes(function() or b"").decode()
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library_path()))
+    except OSError as error:
+        raise KvplugError(f"kvplug's native library does not load ({error}). Reinstall the package.") from error

@@ -1,0 +1,101 @@
+"""A model folder: the files in it, and its manifest."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvplug.errors import KvplugError
+from kvplug.ops.schema import CACHE
+
+FORMAT_VERSION = 1
+
+MANIFEST = "kvplug.json"
+MODEL = "model.onnx"
+WEIGHTS = "model.onnx.data"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+SOURCE_LOGITS = "source_logits.npz"
+# Anything else in a folder is the user's.
+OWN_FILES = (MANIFEST, MODEL, WEIGHTS, TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS)
+
+# Also in the ONNX file's metadata, for tools that are given that file alone.
+MAX_CONTEXT_KEY = "kvplug.max_context"
+
+CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
+
+
+def cache_output(name: str) -> str:
+    return f"{name}.out"
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """A cache input of the model: `[num_blocks, block_size, kv_heads, head_size]`."""
+
+    name: str
+    dtype: str
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model_type: str
+    layers: int
+    heads: int
+    vocab_size: int
+    max_context: int
+    caches: list[CacheInfo]
+    stop_tokens: list[int]
+    # The chat template's variables, such as bos_token.
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(cache.kv_heads * cache.head_size * CACHE_TYPES[cache.dtype].itemsize for cache in self.caches)
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not is_model_folder(folder):
+        raise KvplugError(f"{folder} is not a model folder: it has no {MANIFEST}. Make one with `kvplug export`.")
+    try:
+        fields = json.loads(path.read_bytes())
+        version = _count(fields, "format_version")
+        if version > FORMAT_VERSION:
+            raise KvplugError(
+                f"{folder} is in format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade kvplug."
+            )
+        return Manifest(
+            model_type=str(fields["model_type"]),
+            **{name: _count(fields, name) for name in ("layers", "heads", "vocab_size", "max_context")},
+            caches=[_cache_info(cache) for cache in fields["caches"]],
+            stop_tokens=[int(token) for token in fields["stop_tokens"]],
+            special_tokens=dict(fields["special_tokens"]),
+        )
+    except KeyError as error:
+        raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
+    except (OSError, TypeError, ValueError) as error:
+        raise KvplugError(f"{path} cannot be read: {error}") from None
+
+
+def _count(fields: Mapping[str, Any], name: str) -> int:
+    if type(value := fields[name]) is not int or value < 1:
+        raise ValueError(f"{name} is {value!r}, but must be a positive integer.")
+    return value
+
+
+def _cache_info(fields: Mapping[str, Any]) -> CacheInfo:
+    if fields["dtype"] not in CACHE_TYPES:
+        raise ValueError(f"a cache's dtype is {fields['dtype']!r}, but must be one of {', '.join(CACHE_TYPES)}.")
+    return CacheInfo(str(fields["name"]), fields["dtype"], _count(fields, "kv_heads"), _count(fields, "head_size"))

@@ -1,0 +1,55 @@
+"""An exported model on ONNX Runtime, run step by step over caches that stay in place."""
+
+from pathlib import Path
+
+import numpy as np
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, cache_output, read_manifest
+from kvplug.memory import aligned_zeros
+from kvplug.ort.binding import bind
+from kvplug.ort.library import cache_copies
+from kvplug.ort.session import create_session, plain_errors, quiet_options
+from kvplug.step import Step, check_step
+
+
+class OrtModel:
+    """The weights. Any number of pools, in any threads, can share them."""
+
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        self.manifest = read_manifest(folder)
+        self.session = create_session(folder / MODEL, quiet_options(threads))
+        listed = {*Step._fields, *(cache.name for cache in self.manifest.caches)}
+        if odd := listed ^ {tensor.name for tensor in self.session.get_inputs()}:
+            raise KvplugError(f"{MODEL} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
+
+
+class OrtPool:
+    """A model with caches of its own."""
+
+    def __init__(self, model: OrtModel, num_blocks: int, block_size: int) -> None:
+        self.model, self.num_blocks, self.block_size = model, num_blocks, block_size
+        self.caches = {
+            cache.name: aligned_zeros(
+                (num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype]
+            )
+            for cache in model.manifest.caches
+        }
+        self._binding = model.session.io_binding()
+        bind(self._binding, self.caches, {cache_output(name): cache for name, cache in self.caches.items()})
+
+    def run(self, step: Step) -> Array:
+        """The logits of the step's `logit_rows`. A bad step changes no cache."""
+        check_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
+        copies = cache_copies()
+        with plain_errors("The model failed"):
+            bind(self._binding, step._asdict(), {"logits": logits})
+            self.model.session.run_with_iobinding(self._binding)
+        if cache_copies() != copies:
+            raise KvplugError(
+                "The model copies a whole cache on every step. Each cache must go from the graph's input straight "
+                "to ReshapeAndCache, and from there straight to the graph's output."
+            )
+        return logits

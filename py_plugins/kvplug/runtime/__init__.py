@@ -1,0 +1,1 @@
+"""Text generation over an exported model. `kvplug.LLM` is the way in."""

@@ -1,0 +1,62 @@
+"""Rendering messages with a model's chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvplug.errors import KvplugError
+
+Message = Mapping[str, str]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        # A template comes with a downloaded model, so it runs in a sandbox.
+        self._environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        self._environment.filters["tojson"] = _to_json
+        self._source = source
+        self._variables = {
+            **special_tokens,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+
+    def render(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._template.render(self._variables, messages=messages)
+        except Exception as error:  # the template's own expressions can raise anything
+            raise KvplugError(f"The model's chat template failed: {error}") from error
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        return self._environment.from_string(self._source)

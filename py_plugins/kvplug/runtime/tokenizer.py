@@ -1,0 +1,84 @@
+"""From prompts to tokens, and from tokens to text."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from kvplug.errors import KvplugError
+from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
+from kvplug.runtime.chat import ChatTemplate, Message
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, special_tokens: Mapping[str, str]) -> None:
+        self._path = folder / TOKENIZER
+        self._tokenizer = self._load()
+        self._plain: tokenizers.Tokenizer | None = None
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._control = {token: entry.content for token, entry in added.items() if entry.special}
+        self.template = None
+        if (path := folder / CHAT_TEMPLATE).is_file():
+            self.template = ChatTemplate(path.read_text(encoding="utf-8-sig", errors="replace"), special_tokens)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(_valid(text)).ids)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Control tokens come from the template alone: in a message, `<|im_end|>` is just text."""
+        if self.template is None:
+            raise KvplugError("The model has no chat template, so it takes plain text only.")
+        hidden = {
+            control: str(secrets.randbits(128))
+            for control in sorted(self._control.values(), key=len, reverse=True)
+            if any(control in message["content"] for message in messages)
+        }
+        masked = [{**message, "content": _replace(message["content"], hidden)} for message in messages]
+        text = _valid(self.template.render(masked))
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        if not hidden:
+            return list(encoding.ids)
+
+        revealed = {mask: control for control, mask in hidden.items()}
+        tokens, start = [], 0
+        for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._control and self._control[token] in text[begin:end]:
+                tokens += [*self._encode_plain(_replace(text[start:begin], revealed)), token]
+                start = end
+        return tokens + self._encode_plain(_replace(text[start:], revealed))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if self._plain is None:
+            plain = self._load()
+            plain.encode_special_tokens = True
+            self._plain = plain
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def _load(self) -> tokenizers.Tokenizer:
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # tokenizers raises the bare class
+            raise KvplugError(f"{self._path} cannot be read: {error}") from error
+        # Some files ask for these, which would cut a long prompt short in silence.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+
+def _replace(text: str, replacements: Mapping[str, str]) -> str:
+    if not replacements:
+        return text
+    return re.sub("|".join(map(re.escape, replacements)), lambda match: replacements[match[0]], text)
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise KvplugError("The prompt is not valid Unicode. Was it read in the wrong encoding?") from None
+    return text
