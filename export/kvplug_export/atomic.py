@@ -1,0 +1,102 @@
+"""Outputs that appear whole or not at all."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvplug.errors import KvplugError
+from kvplug.folder import MANIFEST, OWN_FILES, is_model_folder
+
+AT_FDCWD, RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """A path to write. It becomes `target` if the block ends well."""
+    target = target.resolve()
+    if target.is_dir():
+        raise KvplugError(f"{target} is a folder, but the output is a file.")
+    with _staging(target) as staged:
+        yield staged
+        _flush(staged)
+        staged.replace(target)
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """An empty folder to fill. It becomes `target` if the block ends well, and inherits the user's own files there."""
+    target = target.resolve()
+    _check_replaceable(target)
+    with _staging(target) as staged:
+        staged.mkdir()
+        yield staged
+        for path in staged.iterdir():
+            _flush(path)
+        if not target.exists():
+            staged.rename(target)
+            return
+        _check_replaceable(target)
+        shutil.copytree(
+            target,
+            staged,
+            symlinks=True,
+            ignore=lambda folder, _: OWN_FILES if Path(folder) == target else (),
+            copy_function=_link_or_copy,
+            dirs_exist_ok=True,
+        )
+        _exchange(staged, target)
+
+
+def _check_replaceable(target: Path) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise KvplugError(f"{target} is a file, but the output is a folder.")
+    if not is_model_folder(target) and any(target.iterdir()):
+        raise KvplugError(f"{target} is not empty and has no {MANIFEST}, so it is left alone. Choose another output.")
+    if target.is_mount() or Path.cwd().is_relative_to(target):
+        raise KvplugError(
+            f"The output is replaced as a whole, which cannot be done to {target}: it is a mount point or holds the "
+            "current folder. Name a folder inside it."
+        )
+
+
+@contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    """Beside the target, since only a rename within one file system is atomic."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".kvplug-", dir=target.parent, ignore_cleanup_errors=True) as folder:
+            yield Path(folder, target.name)
+    except OSError as error:
+        raise KvplugError(f"Cannot write {target}: {error.strerror or error}") from error
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
+
+
+def _exchange(staged: Path, target: Path) -> None:
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and swap(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
+        return
+    # Where the system cannot swap, the old folder steps aside for a moment.
+    aside = staged.with_name(staged.name + ".old")
+    try:
+        target.rename(aside)
+        staged.rename(target)
+    finally:
+        if not target.exists():
+            aside.rename(target)

@@ -1,0 +1,98 @@
+"""From a transformers model to a model folder that has been checked against it."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+
+import kvplug
+from kvplug.errors import KvplugError, require
+from kvplug.folder import MAX_CONTEXT_KEY, SOURCE_LOGITS, Manifest
+from kvplug.ort.library import selected_kernels
+from kvplug.ort.model import OrtModel
+from kvplug.ort.session import runtime
+from kvplug_export.atomic import staged_folder
+from kvplug_export.onnx_files import save_in_folder
+from kvplug_export.probe import Probe, probe_sequences
+
+
+def export(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    progress: Callable[[str], object] = lambda stage: None,
+) -> float:
+    """Export a transformers model, given by its Hugging Face id or its folder, to the model folder `output`.
+
+    Returns the largest difference between the two models' logits. If that is too large, or anything else fails,
+    `output` stays as it was. `progress` is called with the name of each stage.
+    """
+    # What the final check needs is asked for now, not after minutes of work.
+    runtime()
+    selected_kernels()
+    with staged_folder(Path(output)) as folder:
+        progress("Loading the model")
+        for module in ("torch", "transformers"):
+            require(module, "Exporting a model", extra="export")
+        probe = _write_model(os.fspath(model), folder, progress)
+
+        progress("Checking the export against its source")
+        error = probe.largest_error(OrtModel(folder))
+        if not error <= probe.tolerance:
+            raise KvplugError(
+                f"{model} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
+                f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce."
+            )
+        probe.write(folder / SOURCE_LOGITS)
+    return error
+
+
+def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> Probe:
+    """The source model lives only as long as this call, so that it is gone before the export is loaded."""
+    from kvplug_export import tracing
+    from kvplug_export.source import Source, first_line
+
+    source = Source(name)
+    sequences = probe_sequences(source.config.vocab_size, source.max_context, source.window)
+    try:
+        with _quiet():
+            layers = tracing.survey_layers(source.model)
+            logits = source.tail_logits(sequences)
+            progress("Tracing it to ONNX")
+            traced = tracing.trace(source.model, layers)
+    except Exception as error:  # the model's own code runs here, and can raise anything
+        raise source.refusal(first_line(error.__cause__ or error)) from error
+
+    progress("Writing the model")
+    traced.producer_name, traced.producer_version = "kvplug", kvplug.__version__
+    traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
+    save_in_folder(traced, folder)
+    source.write_tokenizer(folder)
+    Manifest(
+        model_type=source.config.model_type,
+        layers=len(layers),
+        heads=layers[0].heads,
+        vocab_size=logits.shape[1],
+        max_context=source.max_context,
+        caches=tracing.cache_infos(layers),
+        stop_tokens=source.stop_tokens,
+        special_tokens=source.special_tokens,
+    ).write(folder)
+    return Probe(sequences, np.arange(logits.shape[1]), logits)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The tracer warns of much that does not concern the user, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,1 @@
+"""Our ops, spelled in standard ONNX: one file an op."""

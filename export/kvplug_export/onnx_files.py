@@ -1,0 +1,54 @@
+"""Reading and writing ONNX files."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from kvplug.errors import KvplugError
+from kvplug.folder import MODEL, WEIGHTS
+
+# Protobuf's limit is 2 GiB, and the graph needs some room beside the weights.
+MAX_SINGLE_FILE_WEIGHTS = 2**31 - 2**26
+
+
+def model_file(path: Path) -> Path:
+    """The ONNX file that a folder or a file stands for."""
+    file = path / MODEL if path.is_dir() else path
+    if not file.is_file():
+        raise KvplugError(f"There is no ONNX file at {file}.")
+    return file
+
+
+def load_model(path: Path) -> ir.Model:
+    """External weights stay on disk until they are used."""
+    try:
+        model = ir.load(path, format="protobuf")
+    except (OSError, DecodeError) as error:
+        raise KvplugError(f"{path} is not a readable ONNX file: {error}") from error
+    if not model.graph.outputs:
+        raise KvplugError(f"{path} is not an ONNX model: it has no outputs.")
+    return model
+
+
+def weight_files(model: ir.Model) -> set[Path]:
+    """The files that hold the model's external weights. Each is checked to be all there."""
+    files = set()
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            file = Path(tensor.path)
+            if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+                raise KvplugError(f"{file}, which holds the model's weights, is missing or cut short.")
+            files.add(file.resolve())
+    return files
+
+
+def save_in_folder(model: ir.Model, folder: Path) -> None:
+    ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=1024)
+
+
+def save_single_file(model: ir.Model, path: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    if size > MAX_SINGLE_FILE_WEIGHTS:
+        raise KvplugError(f"The weights take {size / 2**30:.1f} GiB, too much for one ONNX file. Write to a folder.")
+    ir.save(ir.external_data.load_to_model(model), path, format="protobuf")

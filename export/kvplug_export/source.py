@@ -1,0 +1,134 @@
+"""The transformers model that is being exported."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
+from kvplug_export.probe import CHUNK, TAIL
+
+TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        """Refuses what it can from the configuration alone, before any weights are downloaded."""
+        self.name = name
+        self.config = _load_config(name)
+        if reason := _obstacle(self.config):
+            raise self.refusal(reason)
+        self.tokenizer = _load_tokenizer(name)
+        self.model = _load_model(name)
+
+    def refusal(self, reason: str) -> KvplugError:
+        return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")
+
+    @property
+    def max_context(self) -> int:
+        return int(self.config.max_position_embeddings)
+
+    @property
+    def window(self) -> int:
+        """The longest reach of any local attention that takes effect within the context."""
+        reaches = [getattr(self.config, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
+        return max((reach for reach in reaches if reach < self.max_context), default=0)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        tokens = self.model.generation_config.eos_token_id
+        if tokens is None and self.tokenizer is not None:
+            tokens = self.tokenizer.eos_token_id
+        return [] if tokens is None else np.atleast_1d(tokens).tolist()
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        tokens = {} if self.tokenizer is None else self.tokenizer.special_tokens_map
+        return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+    @torch.no_grad()
+    def tail_logits(self, sequences: Sequence[Array]) -> Array:
+        """In chunks, since eager attention's memory grows with the square of its input."""
+        tails = []
+        for sequence in sequences:
+            cache, parts = None, []
+            for chunk in torch.from_numpy(sequence)[None].split(CHUNK, dim=1):
+                output = self.model(chunk, cache=cache, use_cache=True, logits_to_keep=TAIL)
+                cache = output.cache
+                parts.append(output.logits[0])
+            tails.append(torch.cat(parts)[-TAIL:].numpy())
+        return np.concatenate(tails)
+
+    def write_tokenizer(self, folder: Path) -> None:
+        if self.tokenizer is None:
+            return
+        (folder / TOKENIZER).write_text(self.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+        if self.tokenizer.chat_template:
+            (folder / CHAT_TEMPLATE).write_text(self.tokenizer.get_chat_template(), encoding="utf-8")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _load_config(name: str) -> Any:
+    if Path(name).is_file():
+        raise KvplugError(f"{name} is a file, but a transformers model is a folder or a Hugging Face id.")
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise KvplugError(f"{name} is not a transformers model: it has no config.json.")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        found = Path(name).is_dir() or not isinstance(error, OSError)
+        what = "cannot be loaded" if found else "is not a folder, and cannot be had from the Hugging Face hub"
+        raise KvplugError(f"{name} {what}: {first_line(error)}") from error
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a decoder-only language model."
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return "it is an encoder, not a decoder-only language model."
+    if config.get_text_config() is not config:
+        return "it is not a text-only model."
+    if not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+        return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised."
+    if not getattr(config, "max_position_embeddings", None):
+        return "its configuration gives no context length."
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in (rope, *rope.values())):
+        return "LongRoPE would make one sequence's logits depend on its neighbours in a batch."
+    return None
+
+
+def _load_tokenizer(name: str) -> Any:
+    if Path(name).is_dir() and not any(Path(name, file).exists() for file in TOKENIZER_FILES):
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise KvplugError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise KvplugError(f"The tokenizer of {name} has no {TOKENIZER} form.")
+    return tokenizer
+
+
+def _load_model(name: str) -> Any:
+    try:
+        # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error
+    if missing := report["missing_keys"]:
+        raise KvplugError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}.")
+    return model.eval()
