@@ -1,0 +1,1 @@
+"""The `kvplug` command, and the Polygraphy extension."""

@@ -1,0 +1,3 @@
+from kvplug_cli.main import main
+
+main()

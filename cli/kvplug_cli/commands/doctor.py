@@ -1,0 +1,80 @@
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import numpy as np
+import typer
+
+import kvplug
+from kvplug.errors import KvplugError
+from kvplug.ort.library import available_kernels, library_path, selected_kernels
+from kvplug.ort.session import plain_errors, runtime
+from kvplug_cli.bench.contestants import kvplug_ops
+from kvplug_cli.bench.workload import Workload
+from kvplug_cli.models import cache_folder
+from kvplug_cli.output import JsonFlag, print_json, print_table, printable
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Say what runs here, and why the rest does not. Fails if models cannot run."""
+    needed = {"library": lambda: str(library_path()), "kernels": _kernels, "onnxruntime": _runtime, "ops": _try_ops}
+    optional = {"export": _export, "polygraphy": _polygraphy, "cache": lambda: str(cache_folder())}
+    findings = {name: _examine(probe) for name, probe in (needed | optional).items()}
+    healthy = all(findings[name][0] for name in needed)
+    if as_json:
+        checks = {name: {"ok": ok, "detail": detail} for name, (ok, detail) in findings.items()}
+        print_json({"version": kvplug.__version__, "ok": healthy, "checks": checks})
+    else:
+        print(f"kvplug {kvplug.__version__}, Python {platform.python_version()}, {platform.machine()}")
+        print_table([[name, "ok" if ok else "no", printable(detail)] for name, (ok, detail) in findings.items()])
+    if not healthy:
+        raise typer.Exit(1)
+
+
+def _examine(probe: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, probe()
+    except KvplugError as error:
+        return False, str(error)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _kernels() -> str:
+    return f"{selected_kernels()} (this CPU runs: {', '.join(available_kernels())})"
+
+
+def _runtime() -> str:
+    version = str(runtime().__version__)
+    if _version("onnxruntime") and _version("onnxruntime-gpu"):
+        return f"{version}, but onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, and install one"
+    return version
+
+
+def _try_ops() -> str:
+    work = Workload(heads=4, kv_heads=2, size=32, context=40, queries=1)
+    with plain_errors("The ops do not run"):
+        output = kvplug_ops(work, copies=1, threads=1)[0]()
+    indices = [np.array(values, np.int32) for values in ([[0]], [work.context], [0, 1])]
+    (expected,) = kvplug.ops.reference("XQAAttention", work.query, work.keys[None], work.values[None], *indices)
+    if not np.allclose(output, expected, atol=1e-5):
+        raise KvplugError("A decode step differs from the reference. Try KVPLUG_CPU_ISA=portable, and report this.")
+    return "a decode step on the CPU equals the reference"
+
+
+def _export() -> str:
+    versions = {package: _version(package) for package in ("torch", "transformers")}
+    if missing := [package for package, version in versions.items() if not version]:
+        raise KvplugError(f"Exporting needs {' and '.join(missing)}. Install kvplug with its 'export' extra.")
+    return ", ".join(f"{package} {version}" for package, version in versions.items())
+
+
+def _polygraphy() -> str:
+    if not _version("polygraphy") or not metadata.entry_points(group="polygraphy.run.plugins", name="kvplug"):
+        raise KvplugError("Polygraphy, or kvplug's extension of it, is not installed. Reinstall kvplug with pip.")
+    return f"{_version('polygraphy')}, with --kvplug-ort and --kvplug-lowered"

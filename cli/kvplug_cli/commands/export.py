@@ -1,0 +1,20 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvplug_cli.models import export_quietly
+from kvplug_cli.output import JsonFlag, print_json, printable
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, or the folder of a transformers model.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to write.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Export a transformers model with kvplug's ops, and check it against its source."""
+    error = export_quietly(model, output)
+    if as_json:
+        print_json({"output": str(output), "largest_logit_error": error})
+    else:
+        print(printable(f"Exported {model} to {output}. Its logits are within {error:.1e} of the source's."))

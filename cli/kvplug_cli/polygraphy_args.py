@@ -1,0 +1,76 @@
+"""The flags that kvplug adds to `polygraphy run`. Every run of that command imports this, so it imports little."""
+
+from typing import Any
+
+from polygraphy.logger import G_LOGGER
+from polygraphy.tools.args import DataLoaderArgs, ModelArgs, OnnxLoadArgs
+from polygraphy.tools.args.base import BaseRunnerArgs
+from polygraphy.tools.script import Script, make_invocable
+
+PACKAGE = "kvplug_cli.polygraphy"
+
+
+class _RunnerArgs(BaseRunnerArgs):
+    runner: str
+
+    def add_to_script_impl(self, script: Script) -> None:
+        loading = self.arg_groups[OnnxLoadArgs]
+        if loading.must_use_onnx_loader():
+            model = loading.add_to_script(script, serialize_model=True)
+        else:
+            model = self.arg_groups[ModelArgs].path
+        script.add_import(imports=[self.runner], frm=PACKAGE)
+        script.add_runner(make_invocable(self.runner, model))
+        # Polygraphy has no hook for a default data loader, and asks for its own after the runners are added.
+        if (data := self.arg_groups[DataLoaderArgs]).is_using_random_data():
+            data.add_to_script_impl = self._add_step_loader
+
+    def _add_step_loader(self, script: Script) -> Any:
+        model, data = self.arg_groups[ModelArgs], self.arg_groups[DataLoaderArgs]
+        if data.val_range:
+            G_LOGGER.warning("--val-range is ignored: kvplug's runners need inputs that make a valid step.")
+        shapes = {name: list(entry.shape) for name, entry in model.input_shapes.items()}
+        script.add_import(imports=["StepLoader"], frm=PACKAGE)
+        return script.set_data_loader(
+            make_invocable(
+                "StepLoader", model.path, seed=data.seed, iterations=data.iterations, input_shapes=shapes or None
+            )
+        )
+
+
+class OrtRunnerArgs(_RunnerArgs):
+    """
+    kvplug Inference: running kvplug's ops on ONNX Runtime.
+
+    Depends on:
+
+        - ModelArgs
+        - OnnxLoadArgs
+        - DataLoaderArgs
+    """
+
+    runner = "KvplugOrtRunner"
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "ONNX Runtime with kvplug's kernels", "kvplug-ort"
+
+
+class LoweredRunnerArgs(_RunnerArgs):
+    """
+    kvplug Lowered Inference: running kvplug's ops as standard ONNX ops, on stock ONNX Runtime.
+
+    Depends on:
+
+        - ModelArgs
+        - OnnxLoadArgs
+        - DataLoaderArgs
+    """
+
+    runner = "KvplugLoweredRunner"
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "ONNX Runtime with kvplug's ops lowered to standard ones", "kvplug-lowered"
+
+
+def argument_groups() -> list[BaseRunnerArgs]:
+    return [OrtRunnerArgs(), LoweredRunnerArgs()]
