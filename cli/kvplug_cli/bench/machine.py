@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from kvplug.ort.library import read_memory
+
 # The caches that a decode contestant rotates through, so that they come from memory as a model's layers do.
 ROTATED_BYTES = 400 * 2**20
-STREAMS = 4
 
 
 def cpu_name() -> str:
@@ -31,5 +32,5 @@ def resident_bytes() -> int | None:
 
 def memory_reader(pool: ThreadPoolExecutor, threads: int) -> Callable[[], object]:
     """A run that reads ROTATED_BYTES once and does next to nothing else."""
-    parts = np.array_split(np.ones(ROTATED_BYTES // 4, np.int32), threads)
-    return lambda: list(pool.map(np.max, parts))
+    parts = np.array_split(np.ones(ROTATED_BYTES // 8, np.int64), threads)
+    return lambda: list(pool.map(read_memory, parts))

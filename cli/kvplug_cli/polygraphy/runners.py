@@ -17,8 +17,8 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
 from kvplug.dtypes import Array
-from kvplug.folder import MODEL, cache_output
-from kvplug.ort.binding import numpy_type, run_bound
+from kvplug.folder import MODEL
+from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.session import create_session, plain_errors, quiet_options, stock_session
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_export.lowering.graph import lower_model
@@ -59,11 +59,9 @@ class _BindingRunner(BaseRunner):
             tensor.name: np.array(util.array.to_numpy(feed_dict[tensor.name]), numpy_type(tensor.type), order="C")
             for tensor in self._session.get_inputs()
         }
-        names = {tensor.name for tensor in self._session.get_outputs()}
-        caches = {cache_output(name): array for name, array in inputs.items() if cache_output(name) in names}
         start = time.perf_counter()
         with plain_errors(f"{self.name} failed"):
-            outputs = run_bound(self._session, inputs, caches)
+            outputs = run_in_place(self._session, inputs)
         self.inference_time = time.perf_counter() - start
         return {name: array.astype(exchange_type(array.dtype), copy=False) for name, array in outputs.items()}
 

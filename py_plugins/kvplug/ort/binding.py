@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError
+from kvplug.folder import cache_output
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding, OrtValue
@@ -42,6 +43,14 @@ def run_bound(session: InferenceSession, inputs: Mapping[str, Array], outputs: M
     session.run_with_iobinding(binding)
     results = {**outputs, **dict(zip(allocated, map(_copy, binding.get_outputs()), strict=False))}
     return {name: results[name] for name in names}
+
+
+def run_in_place(session: InferenceSession, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """All the session's outputs. One named `X.out` is written into the input `X`."""
+    names = {output.name for output in session.get_outputs()}
+    return run_bound(
+        session, inputs, {cache_output(name): inputs[name] for name in inputs if cache_output(name) in names}
+    )
 
 
 def _copy(value: OrtValue) -> Array:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import kvplug
+from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 
 
@@ -36,6 +37,11 @@ def selected_kernels() -> str:
 def cache_copies() -> int:
     """How often ReshapeAndCache could not work in place, in runs made by this thread."""
     return int(_library().kvplug_cache_copies())
+
+
+def read_memory(array: Array) -> None:
+    """Pull a dense array through this core's caches at full speed, without the GIL."""
+    _library().kvplug_read_memory(ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.nbytes // 8))
 
 
 def _ask(name: str) -> str:
