@@ -25,7 +25,9 @@ def native_tensor(tensor: Tensor) -> str:
     dims = braces(braces([quoted(dim.name), dim.minimum, dim.maximum, dim.plus]) for dim in tensor.dims)
     placement = [quoted(tensor.strided_by and f"{tensor.strided_by}_{part}") for part in ("strides", "offset")]
     required = str(tensor.required).lower()
-    return braces([quoted(tensor.name), group, dims, required, quoted(tensor.present_if), *placement])
+    return braces(
+        [quoted(tensor.name), group, dims, required, quoted(tensor.present_if), *placement, quoted(tensor.updates)]
+    )
 
 
 def native_attribute(attribute: Attribute) -> str:

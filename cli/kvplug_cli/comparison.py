@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from polygraphy.comparator import Comparator, CompareFunc
+from polygraphy.comparator import Comparator, SimpleCompareFunc
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
@@ -34,7 +34,7 @@ def compare_with_lowered(model: Path, reference: Path, atol: float, rtol: float,
             names, reference_names = (set(steps[0].keys()) for steps in results.values())
             if odd := names ^ reference_names:
                 raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
-            compare = CompareFunc.simple(atol=atol, rtol=rtol, infinities_compare_equal=True)
+            compare = SimpleCompareFunc(atol=atol, rtol=rtol, infinities_compare_equal=True)
             verdicts = [compare(ours, lowered) for ours, lowered in zip(*results.values(), strict=True)]
     except PolygraphyException as error:
         raise KvplugError(str(error)) from error

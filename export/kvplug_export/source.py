@@ -97,7 +97,8 @@ def _obstacle(config: Any) -> str | None:
         return "it is an encoder, not a decoder-only language model."
     if config.get_text_config() is not config:
         return "it is not a text-only model."
-    if not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not architecture.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
     if getattr(config, "quantization_config", None):
         return "its weights are quantised."
@@ -124,11 +125,12 @@ def _load_tokenizer(name: str) -> Any:
 def _load_model(name: str) -> Any:
     try:
         # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error
+    model, report = loaded
     if missing := report["missing_keys"]:
         raise KvplugError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}.")
     return model.eval()

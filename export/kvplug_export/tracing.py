@@ -18,13 +18,15 @@ from kvplug.step import Segment, Step, pack_step
 
 ONNX_OPSET = 21
 IMPLEMENTATION = "kvplug"
-STEP_DIMS = Step(
-    *({0: "tokens"},) * 3,
-    block_table={0: "batch", 1: "table_width"},
-    seq_lens={0: "batch"},
-    cu_seqlens_q={0: "bounds"},
-    logit_rows={0: "rows"},
-)
+STEP_DIMS = {
+    "input_ids": {0: "tokens"},
+    "position_ids": {0: "tokens"},
+    "slot_mapping": {0: "tokens"},
+    "block_table": {0: "batch", 1: "table_width"},
+    "seq_lens": {0: "batch"},
+    "cu_seqlens_q": {0: "bounds"},
+    "logit_rows": {0: "rows"},
+}
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def trace(model: Any, layers: Sequence[Layer]) -> ir.Model:
         ([*map(torch.from_numpy, example)], [torch.zeros(6, 11, cache.kv_heads, cache.head_size) for cache in caches]),
         input_names=[*Step._fields, *(cache.name for cache in caches)],
         output_names=["logits", *(cache_output(cache.name) for cache in caches)],
-        dynamic_shapes=(list(STEP_DIMS), [{0: "num_blocks", 1: "block_size"}] * len(caches)),
+        dynamic_shapes=([STEP_DIMS[name] for name in Step._fields], [{0: "num_blocks", 1: "block_size"}] * len(caches)),
         opset_version=ONNX_OPSET,
         verbose=False,
     )

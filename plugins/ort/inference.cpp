@@ -61,6 +61,7 @@ void infer_outputs(const OpSchema& schema, const InferContext* context) {
   std::map<std::string, Extent> extents;
   for (const auto& [name, value] : integers) extents[name].size = value;
 
+  std::map<std::string, std::pair<ElementType, std::vector<Extent>>> inputs;
   size_t count;
   expect(ShapeInferContext_GetInputCount(context, &count));
   for (size_t i = 0; i < std::min(count, schema.inputs.size()); ++i) {
@@ -73,7 +74,9 @@ void infer_outputs(const OpSchema& schema, const InferContext* context) {
     if (strided ? found.shape.empty() : found.shape.size() != tensor.dims.size()) continue;  // unknown reads as rank 0
     std::vector<const char*> symbols(found.shape.size(), "");
     expect(GetSymbolicDimensions(info, symbols.data(), symbols.size()));
+    inputs[tensor.name].first = found.type;
     for (size_t axis = 0; axis < (strided ? 1 : symbols.size()); ++axis) {
+      inputs[tensor.name].second.push_back({found.shape[axis], symbols[axis]});
       Extent& extent = extents[tensor.dims[axis].name];
       const bool says_more = extent.size < 0 && (found.shape[axis] >= 0 || extent.symbol.empty());
       if (says_more && !tensor.dims[axis].plus) extent = {found.shape[axis], symbols[axis]};
@@ -83,6 +86,11 @@ void infer_outputs(const OpSchema& schema, const InferContext* context) {
   for (size_t i = 0; i < schema.outputs.size(); ++i) {
     const TensorSchema& tensor = schema.outputs[i];
     if (!tensor.present_if.empty() && !integers[tensor.present_if]) continue;
+    // A cache keeps its own form even if that is wrong. Otherwise ONNX Runtime would blame the buffer bound to it.
+    if (const auto same = inputs.find(tensor.updates); same != inputs.end()) {
+      set_output(context, i, same->second.first, same->second.second);
+      continue;
+    }
     std::vector<Extent> shape;
     for (const Dim& dim : tensor.dims) shape.push_back(extents[dim.name]);
     set_output(context, i, types.emplace(tensor.group.name, tensor.group.types[0]).first->second, shape);

@@ -44,7 +44,9 @@ KVPLUG_EXPORT const char* kvplug_available_cpu_kernels() { return cpu::available
 
 KVPLUG_EXPORT uint32_t kvplug_cache_copies() { return cache_copies; }
 
-KVPLUG_EXPORT uint64_t kvplug_read_memory(const uint64_t* words, int64_t count) { return cpu::read_memory(words, count); }
+KVPLUG_EXPORT uint64_t kvplug_read_memory(const uint64_t* words, int64_t count) {
+  return cpu::read_memory(words, count);
+}
 
 // Null if KVPLUG_CPU_ISA names kernels that this CPU cannot run.
 KVPLUG_EXPORT const char* kvplug_selected_cpu_kernels() {

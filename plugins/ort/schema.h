@@ -26,6 +26,7 @@ struct TensorSchema {
   bool required;
   std::string present_if;
   std::string strides, offset;  // the attributes that can place it in a larger buffer
+  std::string updates;
 };
 
 struct AttributeSchema {

@@ -35,9 +35,9 @@ def lower_model(model: ir.Model) -> int:
         nodes = [node for node in graph if node.domain == DOMAIN]
 
     # The builder calls its constants const_*, as it would have in a model that it built itself.
-    for name, value in list(graph.initializers.items()):
-        if name.startswith("const_") and not value.is_graph_input():
-            value.name = f"source.{name}"
+    for key, value in list(graph.initializers.items()):
+        if key.startswith("const_") and not value.is_graph_input():
+            value.name = f"source.{key}"
     builder = GraphBuilder(graph)
     builder.push_module("lowered")
     for node in nodes:

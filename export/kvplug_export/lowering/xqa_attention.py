@@ -85,7 +85,7 @@ def lower(
 
 
 def _softmax_terms(op: Builder, scores: ir.Value, sinks: ir.Value | None) -> tuple[Any, Any, Any]:
-    """The numerators, the denominator and lse. ONNX's Softmax has no sinks, and gives NaN for a row that is all -inf."""
+    """The numerators, the denominator and lse. Softmax has no sinks, and gives NaN for a row that is all -inf."""
     shift = op.ReduceMax(scores, [3])
     if sinks is not None:
         shift = op.Max(shift, sinks)

@@ -70,8 +70,15 @@ RESHAPE_AND_CACHE = Op(
         Tensor("value_cache", CACHE, (*PAGES, VALUE_SIZE), "The paged values.", present_if="has_value"),
     ),
     outputs=(
-        Tensor("key_cache_out", CACHE, (*PAGES, KEY_SIZE), "`key_cache`, written."),
-        Tensor("value_cache_out", CACHE, (*PAGES, VALUE_SIZE), "`value_cache`, written.", present_if="has_value"),
+        Tensor("key_cache_out", CACHE, (*PAGES, KEY_SIZE), "`key_cache`, written.", updates="key_cache"),
+        Tensor(
+            "value_cache_out",
+            CACHE,
+            (*PAGES, VALUE_SIZE),
+            "`value_cache`, written.",
+            present_if="has_value",
+            updates="value_cache",
+        ),
     ),
     attributes=(
         flag("has_value", 1, "0: there is no `value`, and one cache is written."),

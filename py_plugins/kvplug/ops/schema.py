@@ -66,6 +66,8 @@ class Tensor:
     present_if: str = ""
     # "k" if the attributes k_strides and k_offset can place the tensor inside a larger buffer.
     strided_by: str = ""
+    # The input whose buffer an output may share.
+    updates: str = ""
 
     @property
     def required(self) -> bool:

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint format generate bench install clean
+
+demo: $(INSTALLED)
+	$(BIN)/kvplug doctor
+	$(BIN)/kvplug export $(MODEL) -o models/demo
+	$(BIN)/kvplug compare models/demo
+	$(BIN)/kvplug generate models/demo "Why is the sky blue?" --max-new-tokens 64
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+# After a change to a schema.
+generate: $(INSTALLED)
+	$(BIN)/python tools/generate.py
+
+bench: $(INSTALLED)
+	$(BIN)/kvplug bench --threads 1
+	$(BIN)/kvplug bench
+
+install: $(INSTALLED)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/requirements: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(INSTALLED): .venv/requirements pyproject.toml CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install --quiet --editable '.[cpu,export]'
+	touch $@

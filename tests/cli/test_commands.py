@@ -1,0 +1,125 @@
+import json
+import shutil
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import kvplug
+from kvplug_cli import models
+from kvplug_cli.bench import contestants, suite
+from kvplug_cli.bench.workload import Workload
+from kvplug_cli.main import app
+from kvplug_cli.output import printable
+from support.models import set_attribute
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def run_json(*arguments, status=0):
+    result = run(*arguments, "--json")
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def test_export_lower_and_compare(llama_source, tmp_path):
+    assert run_json("export", llama_source, "-o", tmp_path / "out")["largest_logit_error"] < 1e-4
+    assert run_json("lower", tmp_path / "out", "-o", tmp_path / "plain.onnx")["nodes_lowered"] == 4
+    report = run_json("compare", tmp_path / "out", "--reference", tmp_path / "plain.onnx")
+    assert report["passed"]
+    assert [(check["name"], check["against"], check["outputs"]) for check in report["checks"]] == [
+        ("prefill", "lowered", 5),
+        ("decode", "lowered", 5),
+        ("mixed", "lowered", 5),
+        ("sequences", "source", 1),
+    ]
+
+
+@pytest.mark.parametrize("name, value", [("scale", 0.35), ("window", 50), ("softcap", 30.0), ("causal", 0)])
+def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
+    set_attribute(llama_copy, name, value)
+    result = run("compare", llama_copy)
+    assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs from the source model's.\n")
+    assert "FAILED" in result.stdout
+
+    (llama_copy / "source_logits.npz").unlink()
+    report = run_json("compare", llama_copy, "--reference", llama, status=1)
+    assert report["checks"][0]["failed_outputs"] == ["logits"]
+
+
+def test_generate_prints_the_answers_in_order(llama):
+    prompts = ["[bold]one[/bold]", "two"]
+    first, second = kvplug.LLM(llama).generate(prompts, max_new_tokens=9, temperature=1.0, seed=5)
+    options = ["-n", 9, "--temperature", 1, "--seed", 5]
+    expected = f"> {prompts[0]}\n{first.text}\n\n> two\n{second.text}\n"
+    assert run("generate", llama, *prompts, *options).stdout == printable(expected)
+    assert run("generate", llama / "model.onnx", "two", *options).stdout == printable(second.text) + "\n"
+    assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **vars(second)}]
+
+
+def test_escape_codes_do_not_reach_the_terminal():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+def test_a_source_is_exported_on_first_use_and_again_when_it_changes(llama, llama_source, tmp_path, monkeypatch):
+    source, exports = shutil.copytree(llama_source, tmp_path / "source"), []
+    monkeypatch.setattr(models, "export_quietly", lambda model, output: exports.append(shutil.copytree(llama, output)))
+    for name in (source, source, "someone/model", "someone/model"):
+        run_json("generate", name, "Hi", "-n", 1)
+    assert len(exports) == 2
+    (source / "model.safetensors").write_text("retrained")
+    run_json("generate", source, "Hi", "-n", 1)
+    assert len(exports) == 3
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["generate", "{llama}", "x" * 300], "prompt 0 has 303 tokens, but the model's context is 200"),
+        (["generate", "{llama}", "x", "--threads", "0"], "threads is 0"),
+        (["generate", "{tmp}/absent", "x"], "absent does not exist"),
+        (["generate", "{tmp}", "x"], "is not a model folder"),
+        (["compare", "{llama}/kvplug.json"], "not a readable ONNX file"),
+        (["compare", "{llama}", "--reference", "{tmp}/absent"], "no ONNX file at"),
+        (["lower", "{tmp}", "-o", "{tmp}/out"], "no ONNX file at"),
+        (["export", "{tmp}/absent", "-o", "{tmp}/out"], "is not a folder"),
+        (["bench", "--shape", "9/2/64"], "HEADS must be a multiple"),
+        (["bench", "--shape", "big"], "HEADS/KV_HEADS/SIZE"),
+    ],
+)
+def test_a_failure_is_one_plain_line(llama, tmp_path, arguments, words):
+    arguments = [argument.format(llama=llama, tmp=tmp_path) for argument in arguments]
+    result = run(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert words in result.stderr
+    assert words in run_json(*arguments, status=1)["error"]
+
+
+def test_doctor_says_what_runs_and_why_not(monkeypatch):
+    assert all(check["ok"] for check in run_json("doctor")["checks"].values())
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = run("doctor")
+    assert result.exit_code == 1
+    assert "pip install onnxruntime" in result.stdout
+
+
+def test_bench_times_every_contestant():
+    arguments = ["bench", "--shape", "4/2/64", "--context", 8192, "--prefill", 40, "--rounds", 1]
+    report = run_json(*arguments)
+    decode, prefill = report["races"]
+    assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]
+    assert list(decode["milliseconds"]) == [*prefill["milliseconds"], "torch SDPA, group folded"]
+    ours, *peers = decode["milliseconds"].values()
+    assert decode["speedup"] == pytest.approx(min(peers) / ours)
+    assert "of memory's" in run(*arguments).stdout
+
+
+def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
+    def doubled(*arguments):
+        return [lambda: 2 * contestants.kvplug_ops(*arguments)[0]()]
+
+    monkeypatch.setattr(suite, "kvplug_ops", doubled)
+    with pytest.raises(kvplug.KvplugError, match="different outputs"):
+        suite.race(Workload(2, 1, 16, 8, 8), threads=1, rounds=1)

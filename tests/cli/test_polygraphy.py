@@ -1,0 +1,121 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from polygraphy.comparator import RunResults
+
+from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
+from kvplug.folder import read_manifest
+from kvplug.step import Step, check_step
+from kvplug_cli.comparison import compare_with_lowered
+from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
+from kvplug_export import lower
+from support.backends import described, make_model, one_node_model
+from support.models import set_attribute
+from support.steps import attention_inputs, merge_inputs, write_inputs
+
+TOLERANCE = ["--atol", "1e-3"]
+
+
+def polygraphy(*arguments):
+    command = [Path(sys.executable).with_name("polygraphy"), "run", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.parametrize("options", [[], ["--input-shapes", "input_ids:[90]", "--seed", "4"]], ids=["plain", "shapes"])
+def test_our_kernels_match_the_lowered_model(llama, options):
+    result = polygraphy(llama / "model.onnx", "--kvplug-ort", "--kvplug-lowered", *TOLERANCE, *options)
+    assert result.returncode == 0, result.stdout
+    assert "Passed: 3/3 iterations" in result.stdout
+
+
+def test_saved_steps_replay_on_polygraphys_own_runner_and_expose_a_wrong_attribute(llama_copy, tmp_path):
+    inputs, outputs = tmp_path / "inputs.json", tmp_path / "outputs.json"
+    saved = polygraphy(llama_copy / "model.onnx", "--kvplug-ort", "--save-inputs", inputs, "--save-outputs", outputs)
+    assert saved.returncode == 0, saved.stdout
+    replay = ["--load-inputs", inputs, "--load-outputs", outputs, *TOLERANCE]
+    lower(llama_copy, tmp_path / "plain.onnx")
+    assert "Passed: 3/3" in polygraphy(tmp_path / "plain.onnx", "--onnxrt", *replay).stdout
+
+    set_attribute(llama_copy, "scale", 0.3)
+    wrong = polygraphy(llama_copy / "model.onnx", "--kvplug-ort", *replay)
+    assert wrong.returncode == 1
+    assert "Passed: 0/3" in wrong.stdout
+
+
+def test_a_generated_script_runs(llama, tmp_path):
+    script = tmp_path / "compare.py"
+    polygraphy(
+        llama / "model.onnx", "--kvplug-ort", "--kvplug-lowered", "--iterations", "4", *TOLERANCE, "--gen", script
+    )
+    assert "Passed: 4/4" in subprocess.check_output([sys.executable, script], text=True)
+
+
+def test_marking_all_outputs_shows_our_nodes_and_keeps_the_logits(llama, tmp_path):
+    file, saved = llama / "model.onnx", tmp_path / "outputs.json"
+    result = polygraphy(file, "--kvplug-ort", "--onnx-outputs", "mark", "all", "--save-outputs", saved)
+    assert result.returncode == 0, result.stdout
+    marked = RunResults.load(str(saved))[0][1][0]
+    nodes = onnx.load(file).graph.node
+    assert {name for node in nodes if node.domain == "kvplug" for name in node.output} <= set(marked.keys())
+    with KvplugOrtRunner(llama) as runner:
+        np.testing.assert_allclose(marked["logits"], runner.infer(next(iter(StepLoader(llama))))["logits"], atol=1e-4)
+
+
+def test_an_error_has_no_traceback(tmp_path):
+    (tmp_path / "text.onnx").write_text("not a model")
+    result = polygraphy(tmp_path / "text.onnx", "--kvplug-ort")
+    assert result.returncode == 1
+    assert "not a readable ONNX file" in result.stdout
+    assert "Traceback" not in result.stdout
+
+
+def test_the_loader_makes_a_valid_prefill_decode_and_mixed_step(llama):
+    kinds = []
+    for feed in StepLoader(llama):
+        step = Step(**{name: feed[name] for name in Step._fields})
+        check_step(step, read_manifest(llama), *feed["key_cache.0"].shape[:2])
+        counts = np.diff(step.cu_seqlens_q)
+        kinds.append((bool((counts > 1).any()), bool((step.seq_lens > counts).any())))
+    assert kinds == [(True, False), (False, True), (True, True)]
+
+
+def test_the_loader_follows_its_seed_and_a_runner_leaves_the_feed_alone(llama):
+    first, again, other = (next(iter(StepLoader(llama, seed=seed))) for seed in (1, 1, 2))
+    with KvplugOrtRunner(llama) as runner:
+        assert not np.array_equal(runner.infer(first)["key_cache.0.out"], again["key_cache.0"])
+    np.testing.assert_equal(first, again)
+    assert not np.array_equal(first["input_ids"], other["input_ids"])
+
+
+def symbolic_model():
+    """With names of its own for every input and size."""
+    inputs = dict(zip("qkvtnc", attention_inputs([9]).values(), strict=True))
+    shapes = [["T", "H", "D"], ["N", "S", "G", "D"], ["N", "S", "G", "E"], [None, None], [None], [None]]
+    node = onnx.helper.make_node("XQAAttention", list(inputs), ["o"], domain="kvplug", window=5)
+    return make_model(
+        [node], [described(*item, shape) for item, shape in zip(inputs.items(), shapes, strict=True)], "o"
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        symbolic_model(),
+        one_node_model("XQAAttention", attention_inputs([9, 40], [3, 40], cache=FLOAT8), return_lse=1),
+        one_node_model("XQAAttention", attention_inputs([9]) | {"tree_mask": np.zeros((1, 2), np.int32)}),
+        one_node_model("ReshapeAndCache", write_inputs(dtype=BFLOAT16, cache=INT8), k_scales=[0.1]),
+        one_node_model("MergeAttention", merge_inputs()),
+    ],
+    ids=["symbolic", "fp8", "tree", "write", "merge"],
+)
+def test_any_graph_with_our_ops_can_be_compared(model, tmp_path):
+    onnx.save(model, file := tmp_path / "node.onnx")
+    checks = compare_with_lowered(file, file, atol=1e-4, rtol=0, seed=0)
+    assert [check.failed_outputs for check in checks] == [[]] * 3
+    with KvplugOrtRunner(file) as runner:
+        for feed in StepLoader(file):
+            assert next(iter(runner.infer(feed).values())).any()

@@ -1,0 +1,77 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kvplug.ort.library import available_kernels
+from support import backends
+
+ROOT = Path(__file__).parent.parent
+# "wide" is the portable source with AVX-512's vector width and register tiles, which any CPU can run.
+KERNELS = ["avx512", "avx2", "portable", "wide"]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def wide_library():
+    cmake, build = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", ROOT / "build/wide"
+    options = ["-DKVPLUG_PORTABLE_ONLY=ON", "-DCMAKE_CXX_FLAGS=-DKVPLUG_WIDE"]
+    subprocess.run([cmake, "-S", ROOT, "-B", build, *options], check=True)
+    subprocess.run([cmake, "--build", build, "--parallel", "4"], check=True)
+    return build / "libkvplug_ort.so"
+
+
+def _backend(request, monkeypatch):
+    name = request.param
+    if name in ("lowered", "reference"):
+        return getattr(backends, name)
+    if name == "wide":
+        monkeypatch.delenv("KVPLUG_CPU_ISA", raising=False)
+        return backends.native(request.getfixturevalue("wide_library"))
+    if name not in available_kernels():
+        pytest.skip(f"this CPU has no {name}")
+    monkeypatch.setenv("KVPLUG_CPU_ISA", name)
+    return backends.native()
+
+
+kernels = pytest.fixture(_backend, params=KERNELS, name="kernels")
+# What is compared with the reference.
+backend = pytest.fixture(_backend, params=[*KERNELS, "lowered"], name="backend")
+# What is compared with values that the test works out itself.
+any_backend = pytest.fixture(_backend, params=[*KERNELS, "lowered", "reference"], name="any_backend")
+
+
+@pytest.fixture(scope="session")
+def llama_source(tmp_path_factory):
+    from support.models import GROUPED, byte_tokenizer, save_model
+
+    folder = save_model(tmp_path_factory.mktemp("source"), "llama", **GROUPED)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(llama_source, tmp_path_factory):
+    """A small exported model. Tests that change it take `llama_copy`."""
+    from kvplug_export import export
+
+    folder = tmp_path_factory.mktemp("exports") / "llama modèle"
+    export(llama_source, folder)
+    return folder
+
+
+@pytest.fixture
+def llama_copy(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,127 @@
+import json
+import shutil
+
+import onnx
+import pytest
+import transformers
+from safetensors.torch import load_file, save_file
+
+import kvplug
+from kvplug import KvplugError
+from kvplug.ops.onnx_schema import tensor_spec
+from kvplug_export import export, tracing
+from support.models import GROUPED, contents, greedy, load_source, save_model
+
+
+def test_the_graph_has_the_documented_interface(llama):
+    onnx.checker.check_model(llama / "model.onnx", full_check=True)
+    model = onnx.load(llama / "model.onnx", load_external_data=False)
+    specs = {value.name: tensor_spec(value.type) for value in (*model.graph.input, *model.graph.output)}
+    caches = [f"{side}_cache.{layer}" for layer in (0, 1) for side in ("key", "value")]
+    assert {name: (spec.dtype.name, *spec.shape) for name, spec in specs.items()} == {
+        "input_ids": ("int64", "tokens"),
+        "position_ids": ("int64", "tokens"),
+        "slot_mapping": ("int32", "tokens"),
+        "block_table": ("int32", "batch", "table_width"),
+        "seq_lens": ("int32", "batch"),
+        "cu_seqlens_q": ("int32", "bounds"),
+        "logit_rows": ("int64", "rows"),
+        "logits": ("float32", "rows", 259),
+        **{name + end: ("float32", "num_blocks", "block_size", 2, 8) for name in caches for end in ("", ".out")},
+    }
+    for cache in caches:
+        assert [node.op_type for node in model.graph.node if cache in node.input] == ["ReshapeAndCache"]
+        assert [node.op_type for node in model.graph.node if f"{cache}.out" in node.input] == ["XQAAttention"]
+    assert {node.domain for node in model.graph.node} == {"", "kvplug"}
+    assert not model.functions
+
+
+def test_an_export_holds_no_local_path(llama, llama_source):
+    for data in contents(llama).values():
+        assert b"site-packages" not in data
+        assert str(llama_source.parent).encode() not in data
+
+
+@pytest.mark.parametrize(
+    "model_type, settings",
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "max_position_embeddings": 40}),
+        ("mistral", {**GROUPED, "sliding_window": 9}),
+        ("qwen3", {**GROUPED, "head_dim": 16}),
+        ("gemma2", {**GROUPED, "head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 0.5}),
+        ("llama", {**GROUPED, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_greedy_tokens_equal_the_sources(tmp_path, model_type, settings):
+    source, prompt = save_model(tmp_path / "source", model_type, **settings), list(range(3, 23))
+    export(source, tmp_path / "out")
+    (answer,) = kvplug.LLM(tmp_path / "out").generate([prompt], max_new_tokens=16, stop_tokens=[])
+    assert answer.tokens == greedy(load_source(source), prompt, 16)[0]
+
+
+def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_path, llama_copy, monkeypatch):
+    source = save_model(tmp_path / "source", "mistral", **GROUPED, sliding_window=600, max_position_embeddings=999)
+    survey = tracing.survey_layers
+
+    def without_window(model):
+        layers = survey(model)
+        for layer in layers:
+            del layer.attributes["window"]
+        return layers
+
+    monkeypatch.setattr(tracing, "survey_layers", without_window)
+    before = contents(tmp_path)
+    with pytest.raises(KvplugError, match="logits differ from the model's own"):
+        export(source, llama_copy)
+    assert contents(tmp_path) == before
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    "config, words",
+    [
+        (transformers.BertConfig(), "an encoder"),
+        (transformers.T5Config(), "not a decoder-only"),
+        (transformers.ViTConfig(), "not a decoder-only"),
+        (transformers.BloomConfig(), "AttentionInterface"),
+        (transformers.MambaConfig(), "AttentionInterface"),
+        (transformers.LlamaConfig(quantization_config={"quant_method": "gptq", "bits": 4}), "quantised"),
+        (transformers.Phi3Config(rope_parameters=LONGROPE), "LongRoPE"),
+        (transformers.LlamaConfig(), "weights .* cannot be loaded"),
+    ],
+    ids=lambda value: getattr(value, "model_type", ""),
+)
+def test_an_unsupported_model_is_refused_without_its_weights(tmp_path, llama_copy, config, words):
+    config.save_pretrained(tmp_path / "source")
+    before = contents(tmp_path)
+    with pytest.raises(KvplugError, match=words):
+        export(tmp_path / "source", llama_copy)
+    assert contents(tmp_path) == before
+
+
+def test_an_unknown_model_is_refused(tmp_path):
+    source, output = tmp_path / "source", tmp_path / "out"
+    with pytest.raises(KvplugError, match="is not a folder"):
+        export(source, output)
+    source.mkdir()
+    with pytest.raises(KvplugError, match=r"no config\.json"):
+        export(source, output)
+    (source / "config.json").write_text(json.dumps({"model_type": "novel"}))
+    with pytest.raises(KvplugError, match="novel"):
+        export(source, output)
+    assert not output.exists()
+
+
+def test_missing_weights_are_not_made_up(llama_source, tmp_path):
+    path = shutil.copytree(llama_source, tmp_path / "source") / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items() if name != "lm_head.weight"}
+    save_file(weights, path, {"format": "pt"})
+    with pytest.raises(KvplugError, match=r"lacks 1 of its weights, such as lm_head\.weight"):
+        export(path.parent, tmp_path / "out")
+
+
+def test_the_source_folder_is_never_the_output(llama_source):
+    with pytest.raises(KvplugError, match="left alone"):
+        export(llama_source, llama_source)

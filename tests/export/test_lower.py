@@ -1,0 +1,91 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+
+import kvplug
+from kvplug import KvplugError
+from kvplug.step import Segment, pack_step
+from kvplug_export import lower, onnx_files
+from support.backends import assert_close, described, make_model, one_node_model, reference
+from support.models import contents
+from support.steps import attention_inputs
+
+
+@pytest.mark.parametrize("output, file", [("plain", "plain/model.onnx"), ("plain.onnx", "plain.onnx")])
+def test_stock_onnxruntime_runs_the_lowered_model(llama, tmp_path, output, file):
+    assert lower(llama, tmp_path / output) == 4
+    onnx.checker.check_model(tmp_path / file, full_check=True)
+    assert [opset.domain for opset in onnx.load(tmp_path / file).opset_import] == [""]
+
+    ours, stock = kvplug.ort.create_session(llama / "model.onnx"), onnxruntime.InferenceSession(tmp_path / file)
+    feed = pack_step([Segment([4, 5, 6], 2, [2, 0]), Segment([7], 0, [1])], 4)._asdict()
+    for cache in ours.get_inputs()[len(feed) :]:
+        feed[cache.name] = np.random.default_rng(0).standard_normal((3, 4, 2, 8), np.float32)
+    assert [output.name for output in stock.get_outputs()] == [output.name for output in ours.get_outputs()]
+    assert_close(stock.run(None, feed), ours.run(None, feed))
+
+
+def test_a_lowered_folder_generates_the_same_text(llama, tmp_path):
+    lower(llama, tmp_path / "plain")
+    prompts = ["Hello there, how are you?", "Hi"]
+    ours, plain = (kvplug.LLM(folder).generate(prompts, max_new_tokens=20) for folder in (llama, tmp_path / "plain"))
+    assert ours == plain
+
+
+@pytest.mark.parametrize("output", ["", "model.onnx"])
+def test_the_source_is_never_overwritten(llama_copy, output):
+    before = contents(llama_copy)
+    with pytest.raises(KvplugError, match="would overwrite"):
+        lower(llama_copy, llama_copy / output)
+    assert contents(llama_copy) == before
+
+
+@pytest.mark.parametrize("name, words", [("model.onnx", "not a readable ONNX"), ("model.onnx.data", "cut short")])
+def test_a_damaged_source_is_refused(llama_copy, tmp_path, name, words):
+    (llama_copy / name).write_bytes((llama_copy / name).read_bytes()[:999])
+    with pytest.raises(KvplugError, match=words):
+        lower(llama_copy, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_weights_too_large_for_one_file_are_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "MAX_SINGLE_FILE_WEIGHTS", 1000)
+    with pytest.raises(KvplugError, match="Write to a folder"):
+        lower(llama, tmp_path / "out.onnx")
+
+
+def test_a_node_inside_a_function_with_untyped_inputs_is_lowered(tmp_path):
+    inputs = attention_inputs([9, 20])
+    body = [
+        helper.make_node("Identity", ["query"], ["untyped"]),
+        helper.make_node("XQAAttention", ["untyped", *list(inputs)[1:]], ["output"], domain="kvplug"),
+    ]
+    call = helper.make_node("Attend", list(inputs), ["output"], domain="local")
+    model = make_model([call], [described(*item) for item in inputs.items()], ["output"])
+    model.functions.append(helper.make_function("local", "Attend", list(inputs), ["output"], body, model.opset_import))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    onnx.save(model, tmp_path / "in.onnx")
+    lower(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert_close(
+        onnxruntime.InferenceSession(tmp_path / "out.onnx").run(None, inputs), reference("XQAAttention", inputs)
+    )
+
+
+@pytest.mark.parametrize(
+    "damage, words",
+    [
+        (lambda model: setattr(model.graph.node[0], "op_type", "Future"), "no op Future"),
+        (lambda model: setattr(model.opset_import[0], "version", 13), "ONNX opset 13"),
+        (lambda model: setattr(model.opset_import[1], "version", 2), "opset 2 of kvplug"),
+        (lambda model: model.graph.node[0].attribute.append(helper.make_attribute("windw", 3)), "no attribute windw"),
+        (lambda model: model.graph.node[0].output.append("lse"), "has 2 outputs"),
+    ],
+)
+def test_what_cannot_be_lowered_is_named(tmp_path, damage, words):
+    model = one_node_model("XQAAttention", attention_inputs([9]))
+    damage(model)
+    onnx.save(model, tmp_path / "in.onnx")
+    with pytest.raises(KvplugError, match=words):
+        lower(tmp_path / "in.onnx", tmp_path / "out.onnx")

@@ -1,0 +1,86 @@
+"""SmolLM2 and GPT-2, with their real weights, against transformers."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from transformers import AutoConfig, AutoTokenizer
+
+import kvplug
+from kvplug.ort.model import OrtModel
+from kvplug.runtime.batch import Request, run_batch
+from kvplug_cli.comparison import compare_with_lowered, compare_with_source
+from kvplug_export import export
+from support.models import greedy, load_source
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [
+    "Why is the sky blue?",
+    "Hi",
+    "Write a short story about a lighthouse keeper who finds a message in a bottle, and what she does next. " * 3,
+]
+
+
+@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2"])
+def name(request):
+    try:
+        AutoConfig.from_pretrained(request.param)
+    except OSError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("the Hugging Face hub cannot be reached")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(name, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    export(name, folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def expected(name):
+    """For each prompt: its tokens, and transformers' 64 greedy tokens with their logits."""
+    source, tokenizer = load_source(name), AutoTokenizer.from_pretrained(name)
+
+    def encode(prompt):
+        if not tokenizer.chat_template:
+            return tokenizer.encode(prompt)
+        messages = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    return [(tokens, *greedy(source, tokens, 64)) for tokens in map(encode, PROMPTS)]
+
+
+def test_64_greedy_tokens_are_equal_alone_and_in_a_batch(name, folder, expected):
+    llm, options = kvplug.LLM(folder), {"max_new_tokens": 64, "stop_tokens": []}
+    together = llm.generate(PROMPTS, **options)
+    assert [answer.tokens for answer in together] == [tokens for _, tokens, _ in expected]
+    assert [llm.generate(prompt, **options)[0] for prompt in PROMPTS] == together
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for answer in together:
+        assert answer.text == tokenizer.decode(answer.tokens, skip_special_tokens=True)
+
+
+def test_logits_agree_within_a_thousandth_at_every_step(folder, expected):
+    requests = [Request(index, list(prompt), len(prompt) + 63) for index, (prompt, _, _) in enumerate(expected)]
+    errors = []
+    for request, logits in run_batch(OrtModel(folder), requests):
+        prompt, tokens, source_logits = expected[request.index]
+        step = len(request.tokens) - len(prompt)
+        errors.append(np.abs(logits - source_logits[step]).max())
+        request.tokens.append(tokens[step])
+        request.finished = step == 63
+    print(f"largest logit error: {np.max(errors):.1e}")
+    assert len(errors) == 64 * len(PROMPTS)
+    assert np.max(errors) < 1e-3
+
+
+def test_the_comparison_passes(folder):
+    file = folder / "model.onnx"
+    checks = compare_with_lowered(file, file, atol=1e-3, rtol=0, seed=1) + compare_with_source(file)
+    assert [check.failed_outputs for check in checks] == [[]] * 4

@@ -1,0 +1,187 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from support.backends import assert_close, bits, native, reference
+from support.steps import attention_inputs, counting_inputs, ints
+
+OP = "XQAAttention"
+TYPE_PAIRS = [(FLOAT32, FLOAT16), (FLOAT32, BFLOAT16)] + [
+    (dtype, cache) for dtype in (FLOAT32, FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)
+]
+
+
+def check(backend, inputs, **attributes):
+    assert_close(backend(OP, inputs, return_lse=1, **attributes), reference(OP, inputs, return_lse=1, **attributes))
+
+
+def seen(backend, inputs, **attributes):
+    (output,) = backend(OP, inputs, **attributes)
+    return [np.flatnonzero(row).tolist() for row in output[:, 0]]
+
+
+def test_prefill_equals_torch(any_backend):
+    inputs = attention_inputs([50], [50], heads=(6, 2), block_size=50)
+    block = inputs["block_table"][0, 0]
+    tensors = (inputs["query"], inputs["key_cache"][block], inputs["value_cache"][block])
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(torch.from_numpy(tensor).transpose(0, 1) for tensor in tensors), is_causal=True, enable_gqa=True
+    )
+    assert_close(any_backend(OP, inputs), [expected.transpose(0, 1).numpy()])
+
+
+def test_each_query_has_its_own_window(any_backend):
+    expected = [list(range(first, first + 4)) for first in (2, 3, 4, 5)]
+    assert seen(any_backend, counting_inputs(9, 4), window=4) == expected
+
+
+def test_a_draft_sees_its_ancestors_and_the_context(any_backend):
+    inputs = counting_inputs(6, 4) | {"tree_mask": ints([[1], [3], [5 | 8], [11]])}
+    assert seen(any_backend, inputs) == [[0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 4], [0, 1, 2, 3, 5]]
+
+
+def test_a_drafts_window_counts_from_its_depth(any_backend):
+    inputs = counting_inputs(6, 4) | {"tree_mask": ints([[1], [3], [5], [11]])}
+    assert seen(any_backend, inputs, window=2) == [[1, 2], [2, 3], [2, 4], [3, 5]]
+
+
+def test_a_sequence_longer_than_the_tree_mask_is_causal(any_backend):
+    inputs = counting_inputs(33, 33) | {"tree_mask": np.zeros((33, 1), np.int32)}
+    assert seen(any_backend, inputs) == [list(range(i + 1)) for i in range(33)]
+
+
+def test_without_causal_every_query_sees_every_key(any_backend):
+    assert seen(any_backend, counting_inputs(3, 5), causal=0) == [[0, 1, 2]] * 5
+
+
+@pytest.mark.parametrize("sinks, lse", [({}, -np.inf), ({"sinks": [1.5]}, 1.5)])
+def test_a_row_that_sees_nothing_gives_zero(any_backend, sinks, lse):
+    inputs = counting_inputs(1) | {"tree_mask": ints([[0]])}
+    assert_close(any_backend(OP, inputs, return_lse=1, **sinks), [np.float32([[[0]]]), np.float32([[lse]])])
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_the_sink_counts_once_however_the_keys_are_split(any_backend, count):
+    inputs = attention_inputs([8192], [count], heads=(1, 1), window=3000)
+    inputs["query"][:] = 0
+    _, lse = any_backend(OP, inputs, window=3000, sinks=[7.0], softcap=3.0, return_lse=1)
+    np.testing.assert_allclose(lse, np.log(3000 + np.exp(7)), rtol=1e-6)
+
+
+def test_padding_gives_zero_and_no_sink(any_backend):
+    output, lse = any_backend(OP, attention_inputs([9, 3], padding=2), sinks=[1.0] * 4, return_lse=1)
+    assert not output[2:].any()
+    assert np.isneginf(lse[2:]).all()
+    assert np.isfinite(lse[:2]).all()
+
+
+@pytest.mark.parametrize("dtype, cache", TYPE_PAIRS, ids=str)
+def test_types(backend, dtype, cache):
+    scales = {"k_scales": [0.03, 0.02], "v_scales": [0.05]} if cache in (INT8, FLOAT8) else {}
+    check(backend, attention_inputs([150, 70], [1, 45], sizes=(72, 83), dtype=dtype, cache=cache), **scales)
+
+
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 6, 7, 13, 24, 32, 33])
+def test_group_sizes(backend, group):
+    check(backend, attention_inputs([131, 20], [1, 3], heads=(2 * group, 2)))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (13, 5), (64, 64), (80, 96), (192, 128), (1024, 1024)], ids=str)
+def test_head_sizes(backend, sizes):
+    check(backend, attention_inputs([70, 40], [1, 30], heads=(6, 3), sizes=sizes))
+
+
+@pytest.mark.parametrize("block_size", [1, 7, 16, 256])
+def test_rows_past_the_length_never_reach_the_output(backend, block_size):
+    check(backend, attention_inputs([1, 2, 3, 5, 15, 16, 17, 63, 64, 65, 129], block_size=block_size))
+
+
+def test_a_window_may_start_on_any_row_of_a_tile(backend):
+    check(backend, attention_inputs(range(129, 201), heads=(1, 1), sizes=(8, 8), window=128), window=128)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_long_sequences_in_a_mixed_step(backend, window):
+    check(backend, attention_inputs([2500, 0, 2200, 400, 9], [1, 0, 20, 400, 0], window=window), window=window)
+
+
+@pytest.mark.parametrize("softcap", [0.01, 5.0, 50.0, 1e6])
+def test_softcaps(backend, softcap):
+    check(backend, attention_inputs([90, 30], [1, 30]), softcap=softcap, scale=1.0)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5, 6.0])
+def test_scales(backend, scale):
+    check(backend, attention_inputs([300, 30], [1, 30]), scale=scale)
+
+
+def test_a_query_inside_a_packed_buffer(backend):
+    inputs = attention_inputs([30, 25], [1, 25])
+    packed = np.full((26, 3 + 4 * 50), np.nan, np.float32)
+    packed[:, 3:].reshape(26, 4, 50)[..., :32] = inputs["query"]
+    outputs = backend(OP, inputs | {"query": packed}, q_strides=[203, 50, 1], q_offset=3, num_heads=4)
+    assert_close(outputs, reference(OP, inputs))
+
+
+def test_no_tokens(backend):
+    check(backend, attention_inputs([4], [0]))
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_no_sequences(kernels, padding):
+    check(kernels, attention_inputs([], padding=padding))
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize("cache", ["key_cache", "value_cache"])
+def test_nan_spoils_its_own_sequence_and_no_other(backend, cache, count):
+    inputs = attention_inputs([40, 40], [count, count])
+    (expected,) = reference(OP, inputs)
+    inputs[cache][inputs["block_table"][0, 0], 3] = np.nan
+    (output,) = backend(OP, inputs)
+    assert np.isnan(output[:count]).all()
+    assert_close([output[count:]], [expected[count:]])
+
+
+def test_a_result_does_not_depend_on_threads_or_neighbours():
+    inputs = attention_inputs([3000, 1500, 90], [1, 40, 90])
+    (together,) = native(threads=4)(OP, inputs)
+    for b, (first, end) in enumerate([(0, 1), (1, 41), (41, 131)]):
+        own = {name: inputs[name][b : b + 1] for name in ("block_table", "seq_lens")}
+        own |= {"query": inputs["query"][first:end], "cu_seqlens_q": ints([0, end - first])}
+        (alone,) = native(threads=1)(OP, inputs | own)
+        np.testing.assert_array_equal(bits(alone), bits(together[first:end]))
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_step_equals_the_reference(backend, data):
+    draw = data.draw
+    counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 7, 33, 70]), min_size=1, max_size=4))
+    lengths = [count + draw(st.integers(0, 300)) for count in counts]
+    kv_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 5))
+    dtype, cache = draw(st.sampled_from(TYPE_PAIRS))
+    causal = draw(st.sampled_from([1, 1, 1, 0]))
+    window, words = causal * draw(st.sampled_from([0, 1, 5, 100])), causal * draw(st.integers(0, 3))
+    inputs = attention_inputs(
+        lengths,
+        counts,
+        heads=(kv_heads * group, kv_heads),
+        sizes=(draw(st.integers(1, 70)), draw(st.integers(1, 70))),
+        block_size=draw(st.integers(1, 40)),
+        dtype=dtype,
+        cache=cache,
+        window=window,
+        padding=draw(st.integers(0, 2)),
+    )
+    if words:
+        inputs["tree_mask"] = ints(np.random.default_rng(0).integers(-(2**31), 2**31, (len(inputs["query"]), words)))
+    attributes = {"causal": causal, "window": window, "softcap": draw(st.sampled_from([0.0, 2.0]))}
+    if draw(st.booleans()):
+        attributes["sinks"] = np.linspace(-3, 6, kv_heads * group).tolist()
+    if cache == INT8:
+        attributes["k_scales"] = attributes["v_scales"] = [0.03, 0.01, 0.02][:kv_heads]
+    check(backend, inputs, **attributes)

@@ -1,0 +1,142 @@
+import gc
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+import kvplug
+from kvplug import KvplugError
+from kvplug.dtypes import FLOAT16, INT8
+from kvplug.ort.binding import run_bound
+from kvplug.ort.library import available_kernels, cache_copies, selected_kernels
+from support.backends import assert_close, described, make_model, one_node_model, reference
+from support.steps import attention_inputs, ints, write_inputs
+
+INPUTS = attention_inputs([300, 40], [1, 40])
+MODEL = one_node_model("XQAAttention", INPUTS).SerializeToString()
+EXPECTED = reference("XQAAttention", INPUTS)
+
+
+def test_registering_twice_is_harmless_and_the_session_outlives_its_options():
+    options = onnxruntime.SessionOptions()
+    kvplug.ort.register(options)
+    kvplug.ort.register(options)
+    session = onnxruntime.InferenceSession(MODEL, options)
+    del options
+    gc.collect()
+    assert_close(session.run(None, INPUTS), EXPECTED)
+
+
+def test_a_runtime_without_the_library_fails():
+    with pytest.raises(Exception, match="XQAAttention"):
+        onnxruntime.InferenceSession(MODEL)
+
+
+def test_threads_share_a_session():
+    session = kvplug.ort.create_session(MODEL)
+    with ThreadPoolExecutor(4) as pool:
+        for outputs in pool.map(lambda _: session.run(None, INPUTS), range(40)):
+            assert_close(outputs, EXPECTED)
+
+
+def test_the_best_kernels_are_the_default_and_each_can_be_forced(monkeypatch):
+    monkeypatch.delenv("KVPLUG_CPU_ISA", raising=False)
+    assert selected_kernels() == available_kernels()[0]
+    for name in available_kernels():
+        monkeypatch.setenv("KVPLUG_CPU_ISA", name)
+        assert selected_kernels() == name
+
+
+def test_unknown_kernels_are_refused_with_or_without_python(monkeypatch):
+    monkeypatch.setenv("KVPLUG_CPU_ISA", "sse9")
+    with pytest.raises(KvplugError, match=r"KVPLUG_CPU_ISA is 'sse9'.*portable"):
+        kvplug.ort.create_session(MODEL)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(kvplug.ort.library_path()))
+    with pytest.raises(Exception, match=r"KVPLUG_CPU_ISA is 'sse9'.*portable"):
+        onnxruntime.InferenceSession(MODEL, options)
+
+
+def test_an_unbound_cache_is_copied_with_one_warning(tmp_path):
+    inputs = write_inputs()
+    (tmp_path / "model.onnx").write_bytes(one_node_model("ReshapeAndCache", inputs).SerializeToString())
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    script = (
+        "import kvplug, numpy; session = kvplug.ort.create_session('model.onnx')\n"
+        "for _ in range(3): session.run(None, dict(numpy.load('inputs.npz')))"
+    )
+    log = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert log.stderr.count("copies the whole cache") == 1
+
+    outputs = kvplug.ort.create_session(tmp_path / "model.onnx").run(None, inputs)
+    assert_close(outputs, reference("ReshapeAndCache", inputs))
+    assert (inputs["key_cache"] == 7).all()
+
+
+def test_a_float16_cache_stays_in_place_between_matmuls():
+    inputs = {
+        "x": np.ones((1, 2, 8), FLOAT16),
+        "w": np.eye(8, dtype=FLOAT16),
+        "k": np.zeros((2, 4, 2, 8), FLOAT16),
+        "v": np.zeros((2, 4, 2, 8), FLOAT16),
+        "slots": ints([4]),
+        "table": ints([[1]]),
+        "lengths": ints([1]),
+        "bounds": ints([0, 1]),
+    }
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+        helper.make_node("ReshapeAndCache", ["y", "k", "slots", "y", "v"], ["k2", "v2"], domain="kvplug"),
+        helper.make_node("XQAAttention", ["y", "k2", "v2", "table", "lengths", "bounds"], ["o"], domain="kvplug"),
+        helper.make_node("MatMul", ["o", "w"], ["z"]),
+    ]
+    model = make_model(nodes, [described(*item) for item in inputs.items()], ["z", "k2", "v2"])
+    copies = cache_copies()
+    session = kvplug.ort.create_session(model.SerializeToString())
+    outputs = run_bound(session, inputs, {"k2": inputs["k"], "v2": inputs["v"]})
+    assert cache_copies() == copies
+    assert (outputs["z"] == 1).all()
+    assert (inputs["k"][1, 0] == 1).all()
+
+
+def test_inputs_of_unknown_rank_still_feed_a_matmul():
+    inputs = attention_inputs([9, 20], cache=INT8) | {"w": np.eye(32, dtype=np.float32)}
+    nodes = [
+        helper.make_node("XQAAttention", list(inputs)[:-1], ["output"], domain="kvplug"),
+        helper.make_node("MatMul", ["output", "w"], ["result"]),
+    ]
+    model = make_model(nodes, [described(name, array, None) for name, array in inputs.items()], ["result"])
+    outputs = kvplug.ort.create_session(model.SerializeToString()).run(None, inputs)
+    del inputs["w"]
+    assert_close(outputs, reference("XQAAttention", inputs))
+
+
+@pytest.mark.parametrize("outputs, return_lse", [(["output"], 1), (["output", "lse"], 0)])
+def test_outputs_must_agree_with_the_attributes(outputs, return_lse):
+    node = helper.make_node("XQAAttention", list(INPUTS), outputs, domain="kvplug", return_lse=return_lse)
+    model = make_model([node], [described(*item) for item in INPUTS.items()], outputs)
+    with pytest.raises(Exception, match=f"XQAAttention: output lse is .*, but return_lse is {return_lse}"):
+        kvplug.ort.create_session(model.SerializeToString()).run(None, INPUTS)
+
+
+def test_an_array_that_is_not_dense_is_refused():
+    halves = np.stack([INPUTS["key_cache"]] * 2, axis=1)
+    with pytest.raises(KvplugError, match=r"key_cache has strides .* dense"):
+        run_bound(kvplug.ort.create_session(MODEL), INPUTS | {"key_cache": halves[:, 0]}, {})
+
+
+def test_a_missing_or_damaged_file_is_named(tmp_path):
+    with pytest.raises(KvplugError, match=r"no ONNX file at .*absent"):
+        kvplug.ort.create_session(tmp_path / "absent.onnx")
+    (tmp_path / "text.onnx").write_text("not a model")
+    with pytest.raises(KvplugError, match=r"cannot load .*text"):
+        kvplug.ort.create_session(tmp_path / "text.onnx")
+
+
+def test_importing_kvplug_loads_nothing_heavy():
+    script = "import sys, kvplug; print(*{'onnxruntime', 'torch', 'tokenizers', 'jinja2'} & set(sys.modules), end='')"
+    assert subprocess.check_output([sys.executable, "-c", script]) == b""

@@ -1,0 +1,75 @@
+"""Small random models, and ways to damage an export."""
+
+import onnx
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CONTROL = ["<|end|>", "<|user|>", "<|assistant|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+VOCAB_SIZE = 256 + len(CONTROL)
+SMALL = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 200,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64}
+
+
+def byte_tokenizer():
+    vocabulary = {token: index for index, token in enumerate(CONTROL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=CONTROL[0], chat_template=TEMPLATE
+    )
+
+
+def save_model(folder, model_type, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SMALL | settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def load_source(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+
+def greedy(model, prompt, count):
+    """transformers' own tokens and logits, with no stop token."""
+    result = model.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=torch.int64),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).numpy()
+
+
+def set_attribute(folder, name, value):
+    """On the model's last attention node."""
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    node = [node for node in model.graph.node if node.op_type == "XQAAttention"][-1]
+    kept = [attribute for attribute in node.attribute if attribute.name != name]
+    node.ClearField("attribute")
+    node.attribute.extend([*kept, onnx.helper.make_attribute(name, value)])
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}

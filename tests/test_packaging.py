@@ -1,0 +1,43 @@
+"""Installed as users install it, kvplug generates outside the checkout and without torch."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvplug
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.slow
+
+
+def built_wheel(folder):
+    # The wheel is built from the sdist, so this shows that both are whole.
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl")).as_uri()
+
+
+def git_url(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [built_wheel, git_url])
+def test_an_installed_kvplug_generates(source, llama, tmp_path):
+    url, programs = source(tmp_path / "dist"), tmp_path / "venv/bin"
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", f"kvplug[cpu] @ {url}"], check=True)
+
+    def run(*arguments):
+        return json.loads(
+            subprocess.run([programs / "kvplug", *arguments, "--json"], cwd=tmp_path, stdout=subprocess.PIPE).stdout
+        )
+
+    (expected,) = kvplug.LLM(llama).generate("Hello", max_new_tokens=8)
+    assert run("generate", llama, "Hello", "-n", "8")[0]["tokens"] == expected.tokens
+    assert run("compare", llama)["passed"]
+    assert str(tmp_path) in run("doctor")["checks"]["library"]["detail"]
+    assert "'export' extra" in run("export", "gpt2", "-o", "out")["error"]
