@@ -22,7 +22,7 @@ def built_wheel(folder):
 def git_url(folder):
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    return f"git+{ROOT.as_uri()}"
+    return "git+" + ROOT.as_uri().replace("file://", "file://localhost")  # older pips insist on a host
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
+from kvplug.folder import CHAT_TEMPLATE, TOKENIZER, is_model_folder
 from kvplug_export.probe import CHUNK, TAIL
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -81,6 +81,8 @@ def _load_config(name: str) -> Any:
     if Path(name).is_file():
         raise KvplugError(f"{name} is a file, but a transformers model is a folder or a Hugging Face id.")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        if is_model_folder(Path(name)):
+            raise KvplugError(f"{name} is already an export. If you meant the Hugging Face id, rename that folder.")
         raise KvplugError(f"{name} is not a transformers model: it has no config.json.")
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
