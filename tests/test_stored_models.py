@@ -9,7 +9,8 @@ FORMAT_1 = Path(__file__).parent / "stored/format1"  # a small random Llama
 
 
 def test_format_1_gives_its_sources_logits_and_tokens():
-    (check,) = compare_with_source(FORMAT_1 / "model.onnx")
-    assert check.largest_error < 1e-5
+    logits, attributes = compare_with_source(FORMAT_1 / "model.onnx")
+    assert logits.largest_error < 1e-5
+    assert not attributes.different
     (answer,) = kvplug.LLM(FORMAT_1).generate("Hello", max_new_tokens=8)
     assert answer.tokens == [38, 170, 63, 38, 27, 38, 206, 27]

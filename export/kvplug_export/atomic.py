@@ -4,14 +4,25 @@ import ctypes
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MANIFEST, OWN_FILES, is_model_folder
+from kvplug.folder import is_model_folder, written_files
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
+
+
+class FolderKind(NamedTuple):
+    """What an output may replace."""
+
+    name: str
+    matches: Callable[[Path], bool]
+
+
+EXPORT = FolderKind("an earlier export", is_model_folder)
 
 
 @contextmanager
@@ -27,10 +38,10 @@ def staged_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
     """An empty folder to fill. It becomes `target` if the block ends well, and inherits the user's own files there."""
     target = target.resolve()
-    _check_replaceable(target)
+    _check_replaceable(target, kind)
     with _staging(target) as staged:
         staged.mkdir()
         yield staged
@@ -39,25 +50,28 @@ def staged_folder(target: Path) -> Iterator[Path]:
         if not target.exists():
             staged.rename(target)
             return
-        _check_replaceable(target)
+        _check_replaceable(target, kind)
+        replaced = written_files(target) | {path.name for path in staged.iterdir()}
         shutil.copytree(
             target,
             staged,
             symlinks=True,
-            ignore=lambda folder, _: OWN_FILES if Path(folder) == target else (),
+            ignore=lambda folder, _: replaced if Path(folder) == target else (),
             copy_function=_link_or_copy,
             dirs_exist_ok=True,
         )
         _exchange(staged, target)
 
 
-def _check_replaceable(target: Path) -> None:
+def _check_replaceable(target: Path, kind: FolderKind) -> None:
     if not target.exists():
         return
     if not target.is_dir():
         raise KvplugError(f"{target} is a file, but the output is a folder.")
-    if not is_model_folder(target) and any(target.iterdir()):
-        raise KvplugError(f"{target} is not empty and has no {MANIFEST}, so it is left alone. Choose another output.")
+    if any(target.iterdir()) and not kind.matches(target):
+        raise KvplugError(
+            f"{target} holds something other than {kind.name}, so it is left alone. Choose another output."
+        )
     if target.is_mount() or Path.cwd().is_relative_to(target):
         raise KvplugError(
             f"The output is replaced as a whole, which cannot be done to {target}: it is a mount point or holds the "

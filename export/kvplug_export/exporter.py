@@ -17,7 +17,7 @@ from kvplug.ort.library import selected_kernels
 from kvplug.ort.model import OrtModel
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
-from kvplug_export.onnx_files import save_in_folder
+from kvplug_export.onnx_files import node_attributes, save_in_folder
 from kvplug_export.probe import Probe, probe_sequences
 
 
@@ -48,7 +48,6 @@ def export(
                 f"{model} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
                 f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce."
             )
-        probe.write(folder / SOURCE_LOGITS)
     return error
 
 
@@ -73,6 +72,8 @@ def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> 
     traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
     save_in_folder(traced, folder)
     source.write_tokenizer(folder)
+    probe = Probe(sequences, np.arange(logits.shape[1]), logits)
+    probe.write(folder / SOURCE_LOGITS)
     Manifest(
         model_type=source.config.model_type,
         layers=len(layers),
@@ -81,9 +82,10 @@ def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> 
         max_context=source.max_context,
         caches=tracing.cache_infos(layers),
         stop_tokens=source.stop_tokens,
+        node_attributes=node_attributes(traced),
         special_tokens=source.special_tokens,
     ).write(folder)
-    return Probe(sequences, np.arange(logits.shape[1]), logits)
+    return probe
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """Reading and writing ONNX files."""
 
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from kvplug.errors import KvplugError
 from kvplug.folder import MODEL, WEIGHTS
+from kvplug.ops import DOMAIN
+from kvplug.ops.checks import TENSORRT_ATTRIBUTES
 
 # Protobuf's limit is 2 GiB, and the graph needs some room beside the weights.
 MAX_SINGLE_FILE_WEIGHTS = 2**31 - 2**26
@@ -41,6 +45,22 @@ def weight_files(model: ir.Model) -> set[Path]:
                 raise KvplugError(f"{file}, which holds the model's weights, is missing or cut short.")
             files.add(file.resolve())
     return files
+
+
+def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
+    """Those of each node of ours, as the file stores them and as JSON gives them back."""
+
+    def stored(attribute: ir.Attr) -> Any:
+        is_float = attribute.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
+        return np.array(attribute.value, np.float32 if is_float else None).tolist()
+
+    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
+    return [
+        {name: stored(attribute) for name, attribute in node.attributes.items() if name not in TENSORRT_ATTRIBUTES}
+        for body in bodies
+        for node in body.all_nodes()
+        if node.domain == DOMAIN
+    ]
 
 
 def save_in_folder(model: ir.Model, folder: Path) -> None:

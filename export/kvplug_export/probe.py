@@ -21,9 +21,14 @@ REMAINING = ((12, 4, None), (11, 3, None), (2, 2, 2), (1, 1, 1), (0, 0, 0))
 
 
 def probe_sequences(vocab_size: int, max_context: int, window: int) -> list[Array]:
-    """The first reaches past the window: a model that ignores its window is right until there."""
+    """The first reaches past the window, and past one chunk.
+
+    A model that ignores its window is right until there, and so is one that takes a token's row for its position.
+    """
     generator = np.random.default_rng(0)
-    return [generator.integers(vocab_size, size=min(length, max_context)) for length in (window + 100, 35, 7)]
+    return [
+        generator.integers(vocab_size, size=min(length, max_context)) for length in (max(window, CHUNK) + 100, 35, 7)
+    ]
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,8 @@ def _obstacle(config: Any) -> str | None:
         return "its weights are quantised."
     if not getattr(config, "max_position_embeddings", None):
         return "its configuration gives no context length."
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales queries by their row in the step, which for packed tokens is not their position."
     rope = getattr(config, "rope_parameters", None) or {}
     if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in (rope, *rope.values())):
         return "LongRoPE would make one sequence's logits depend on its neighbours in a batch."

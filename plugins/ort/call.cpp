@@ -74,6 +74,10 @@ void Call::check_output_count() const {
   for (size_t i = 0; i < schema_.outputs.size(); ++i) {
     const TensorSchema& tensor = schema_.outputs[i];
     if (is_present(tensor) == (i < count)) continue;
+    // An output with an empty name is counted, and only asking for its buffer shows that it is not there.
+    Value* value = nullptr;
+    const int64_t empty = 0;
+    if (i < count && succeeded(KernelContext_GetOutput(context_, i, &empty, 1, &value)) && !value) continue;
     refuse("output ", tensor.name, " is ", i < count ? "given" : "missing",
            tensor.present_if.empty() ? "" : text(", but ", tensor.present_if, " is ", i >= count), ".");
   }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ WEIGHTS = "model.onnx.data"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 SOURCE_LOGITS = "source_logits.npz"
-# Anything else in a folder is the user's.
-OWN_FILES = (MANIFEST, MODEL, WEIGHTS, TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS)
+COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS)
 
 # Also in the ONNX file's metadata, for tools that are given that file alone.
 MAX_CONTEXT_KEY = "kvplug.max_context"
+# In the metadata of a model that `kvplug lower` wrote.
+LOWERED_KEY = "kvplug.lowered"
 
 CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
 
@@ -49,20 +50,32 @@ class Manifest:
     max_context: int
     caches: list[CacheInfo]
     stop_tokens: list[int]
+    # The attributes of each node of ours, in the graph's order, as the export found them.
+    node_attributes: list[dict[str, Any]]
     # The chat template's variables, such as bos_token.
-    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    special_tokens: Mapping[str, str]
 
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.kv_heads * cache.head_size * CACHE_TYPES[cache.dtype].itemsize for cache in self.caches)
 
     def write(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        """Call it last: it notes the files beside it, which tells them from those that the user adds."""
+        files = sorted(path.name for path in folder.iterdir())
+        fields = {"format_version": FORMAT_VERSION, "files": files, **asdict(self)}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
 def is_model_folder(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def written_files(folder: Path) -> set[str]:
+    """The files that kvplug is known to have put in a folder. Any others are the user's."""
+    try:
+        return {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    except (OSError, KeyError, TypeError, ValueError):
+        return set()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -81,6 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
             **{name: _count(fields, name) for name in ("layers", "heads", "vocab_size", "max_context")},
             caches=[_cache_info(cache) for cache in fields["caches"]],
             stop_tokens=[int(token) for token in fields["stop_tokens"]],
+            node_attributes=[dict(node) for node in fields["node_attributes"]],
             special_tokens=dict(fields["special_tokens"]),
         )
     except KeyError as error:

@@ -29,11 +29,12 @@ def test_export_lower_and_compare(llama_source, tmp_path):
     assert run_json("lower", tmp_path / "out", "-o", tmp_path / "plain.onnx")["nodes_lowered"] == 4
     report = run_json("compare", tmp_path / "out", "--reference", tmp_path / "plain.onnx")
     assert report["passed"]
-    assert [(check["name"], check["against"], check["outputs"]) for check in report["checks"]] == [
+    assert [(check["name"], check["against"], check["compared"]) for check in report["checks"]] == [
         ("prefill", "lowered", 5),
         ("decode", "lowered", 5),
         ("mixed", "lowered", 5),
         ("sequences", "source", 1),
+        ("attributes", "source", 4),
     ]
 
 
@@ -44,9 +45,23 @@ def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
     assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs from the source model's.\n")
     assert "FAILED" in result.stdout
 
-    (llama_copy / "source_logits.npz").unlink()
+    (llama_copy / "kvplug.json").unlink()
+    llama_copy /= "model.onnx"
+    assert "attributes and weights were not checked" in run("compare", llama_copy).stdout
     report = run_json("compare", llama_copy, "--reference", llama, status=1)
-    assert report["checks"][0]["failed_outputs"] == ["logits"]
+    assert report["checks"][0]["different"] == ["logits"]
+
+
+def test_a_window_too_long_to_show_in_the_logits_fails_under_any_file_name(llama_copy):
+    set_attribute(llama_copy, "window", 4096)
+    result = run("compare", (llama_copy / "model.onnx").rename(llama_copy / "edited.onnx"))
+    assert result.exit_code == 1
+    assert "attribute window of kvplug node 3 differs" in result.stderr
+
+
+def test_a_lowered_model_is_not_compared_with_itself(llama, tmp_path):
+    run_json("lower", llama, "-o", tmp_path / "plain")
+    assert "none of kvplug's ops" in run_json("compare", tmp_path / "plain", status=1)["error"]
 
 
 def test_generate_prints_the_answers_in_order(llama):

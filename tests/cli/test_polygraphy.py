@@ -115,7 +115,7 @@ def symbolic_model():
 def test_any_graph_with_our_ops_can_be_compared(model, tmp_path):
     onnx.save(model, file := tmp_path / "node.onnx")
     checks = compare_with_lowered(file, file, atol=1e-4, rtol=0, seed=0)
-    assert [check.failed_outputs for check in checks] == [[]] * 3
+    assert [check.different for check in checks] == [[]] * 3
     with KvplugOrtRunner(file) as runner:
         for feed in StepLoader(file):
             assert next(iter(runner.infer(feed).values())).any()

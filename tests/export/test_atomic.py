@@ -10,8 +10,9 @@ from support.models import contents
 def earlier(tmp_path):
     folder = tmp_path / "model"
     (folder / "notes").mkdir(parents=True)
-    for name in ("kvplug.json", "chat_template.jinja", "README", "notes/kvplug.json"):
+    for name in ("tokenizer.json", "chat_template.jinja", "README", "notes/kvplug.json"):
         (folder / name).write_text("old")
+    (folder / "kvplug.json").write_text('{"files": ["tokenizer.json"]}')
     return folder
 
 
@@ -22,7 +23,13 @@ def test_a_new_export_replaces_our_files_and_keeps_the_users(earlier, monkeypatc
     with staged_folder(earlier) as folder:
         (folder / "kvplug.json").write_text("new")
     found = {str(path): data for path, data in contents(earlier).items()}
-    assert found == {"kvplug.json": b"new", "README": b"old", "notes": False, "notes/kvplug.json": b"old"}
+    assert found == {
+        "kvplug.json": b"new",
+        "chat_template.jinja": b"old",
+        "README": b"old",
+        "notes": False,
+        "notes/kvplug.json": b"old",
+    }
     assert list(earlier.parent.iterdir()) == [earlier]
 
 

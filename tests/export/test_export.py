@@ -89,6 +89,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": 
         (transformers.MambaConfig(), "AttentionInterface"),
         (transformers.LlamaConfig(quantization_config={"quant_method": "gptq", "bits": 4}), "quantised"),
         (transformers.Phi3Config(rope_parameters=LONGROPE), "LongRoPE"),
+        (transformers.Llama4TextConfig(), "row in the step"),
         (transformers.LlamaConfig(), "weights .* cannot be loaded"),
     ],
     ids=lambda value: getattr(value, "model_type", ""),

@@ -42,6 +42,27 @@ def test_the_source_is_never_overwritten(llama_copy, output):
     assert contents(llama_copy) == before
 
 
+@pytest.mark.parametrize("bare", [False, True])
+def test_lowering_replaces_its_own_output_but_no_export(llama, llama_copy, tmp_path, bare):
+    source = llama
+    if bare:
+        onnx.save(one_node_model("XQAAttention", attention_inputs([9])), source := tmp_path / "in.onnx")
+    assert lower(source, tmp_path / "plain") == lower(source, tmp_path / "plain") > 0
+    with pytest.raises(KvplugError, match="other than a lowered model"):
+        lower(source, llama_copy)
+    assert contents(llama_copy) == contents(llama)
+
+
+def test_an_empty_name_stands_for_an_absent_output(tmp_path):
+    inputs = attention_inputs([9])
+    model = one_node_model("XQAAttention", inputs)
+    model.graph.node[0].output.append("")
+    onnx.save(model, tmp_path / "in.onnx")
+    lower(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    for name in ("in.onnx", "out.onnx"):
+        assert_close(kvplug.ort.create_session(tmp_path / name).run(None, inputs), reference("XQAAttention", inputs))
+
+
 @pytest.mark.parametrize("name, words", [("model.onnx", "not a readable ONNX"), ("model.onnx.data", "cut short")])
 def test_a_damaged_source_is_refused(llama_copy, tmp_path, name, words):
     (llama_copy / name).write_bytes((llama_copy / name).read_bytes()[:999])

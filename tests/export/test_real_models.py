@@ -106,4 +106,4 @@ def rounding_noise(name, expected):
 def test_the_comparison_passes(folder):
     file = folder / "model.onnx"
     checks = compare_with_lowered(file, file, atol=1e-3, rtol=0, seed=1) + compare_with_source(file)
-    assert [check.failed_outputs for check in checks] == [[]] * 4
+    assert [check.different for check in checks] == [[]] * 5

@@ -36,6 +36,12 @@ def test_a_runtime_without_the_library_fails():
         onnxruntime.InferenceSession(MODEL)
 
 
+def test_a_misspelt_attribute_is_refused():
+    model = one_node_model("XQAAttention", INPUTS, sliding_window=4)
+    with pytest.raises(KvplugError, match="XQAAttention: there is no attribute sliding_window"):
+        kvplug.ort.create_session(model.SerializeToString())
+
+
 def test_threads_share_a_session():
     session = kvplug.ort.create_session(MODEL)
     with ThreadPoolExecutor(4) as pool:

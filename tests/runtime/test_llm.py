@@ -6,6 +6,7 @@ import pytest
 import kvplug
 from kvplug import KvplugError
 from kvplug.runtime import batch
+from kvplug.runtime.sampling import Sampling
 from support.models import byte_tokenizer, greedy, load_source
 
 PROMPTS = [np.random.default_rng(length).integers(3, 259, length).tolist() for length in (1, 70, 16, 33, 5)]
@@ -71,6 +72,18 @@ def test_a_stop_string_ends_the_text_before_it(llm):
     stop = next(character for character in whole.text[2:] if character.isascii())
     (cut,) = llm.generate("Hello", stop=stop, **FREE)
     assert (cut.text, cut.finish_reason) == (whole.text.partition(stop)[0], "stop")
+
+
+def test_a_stop_string_may_spell_a_control_token(llm, monkeypatch):
+    monkeypatch.setattr(Sampling, "pick", lambda *_: 1)
+    (answer,) = llm.generate("Hello", stop="<|user|>", **FREE)
+    assert (answer.tokens, answer.finish_reason) == ([1], "stop")
+
+
+@pytest.mark.parametrize("threads", [0, 2.0, "2"])
+def test_threads_must_be_a_count(llama, threads):
+    with pytest.raises(KvplugError, match="threads is"):
+        kvplug.LLM(llama, threads=threads)
 
 
 def test_a_string_is_a_users_message_unless_chat_is_off(llm):

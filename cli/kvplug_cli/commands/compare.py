@@ -32,20 +32,30 @@ def compare(
         progress("Comparing with the lowered model")
         checks = compare_with_lowered(file, model_file(reference or file), atol, rtol, seed)
         progress("Comparing with the source model's logits")
-        checks += compare_with_source(file)
-    failed = [check for check in checks if check.failed_outputs]
+        checks += (source_checks := compare_with_source(file))
+    failed = [check for check in checks if check.different]
 
     if as_json:
-        print_json({"passed": not failed, "kernels": kernels, "checks": [asdict(check) for check in checks]})
+        print_json(
+            {
+                "passed": not failed,
+                "kernels": kernels,
+                "source_checked": bool(source_checks),
+                "checks": [asdict(check) for check in checks],
+            }
+        )
     else:
-        rows = [["step", "against", "outputs", "largest error", "result"]]
+        rows = [["check", "against", "compared", "largest error", "result"]]
         for check in checks:
-            result = f"{len(check.failed_outputs)} differ" if check.failed_outputs else "ok"
-            rows.append([check.name, check.against, str(check.outputs), f"{check.largest_error:.1e}", result])
+            result = f"{len(check.different)} differ" if check.different else "ok"
+            error = "" if check.largest_error is None else f"{check.largest_error:.1e}"
+            rows.append([check.name, check.against, str(check.compared), error, result])
         print_table(rows)
+        if not source_checks and not reference:
+            print("The attributes and weights were not checked: that needs an export's folder, or a --reference.")
         print(f"{'FAILED' if failed else 'PASSED'} on ONNX Runtime, with the {kernels} kernels.")
     if failed:
         first = failed[0]
-        message = f"kvplug: {first.failed_outputs[0]} differs from the {first.against} model's."
+        message = f"kvplug: {first.different[0]} differs from the {first.against} model's."
         print(printable(message), file=sys.stderr)
         raise typer.Exit(1)

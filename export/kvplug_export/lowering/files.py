@@ -5,10 +5,17 @@ import shutil
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, OWN_FILES, WEIGHTS, is_model_folder
-from kvplug_export.atomic import staged_file, staged_folder
+from kvplug.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
+from kvplug_export.atomic import FolderKind, staged_file, staged_folder
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files
+
+
+def _holds_lowered_model(folder: Path) -> bool:
+    return (folder / MODEL).is_file() and LOWERED_KEY in load_model(folder / MODEL).metadata_props
+
+
+LOWERED = FolderKind("a lowered model", _holds_lowered_model)
 
 
 def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
@@ -19,12 +26,13 @@ def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
     source, target = model_file(Path(model)), Path(output)
     lowered = load_model(source)
     is_file = target.suffix.lower() == ".onnx"
-    written = {target.resolve()} if is_file else {target.resolve() / name for name in OWN_FILES}
+    written = {target.resolve()} if is_file else {target.resolve() / MODEL, target.resolve() / WEIGHTS}
     if written & {source.resolve(), source.parent.resolve() / source.name, *weight_files(lowered)}:
         raise KvplugError(f"Writing {target} would overwrite the model that is being lowered. Choose another output.")
 
-    with (staged_file if is_file else staged_folder)(target) as staged:
+    with staged_file(target) if is_file else staged_folder(target, LOWERED) as staged:
         replaced = lower_model(lowered)
+        lowered.metadata_props[LOWERED_KEY] = "1"
         if is_file:
             save_single_file(lowered, staged)
         else:
@@ -35,6 +43,7 @@ def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
 
 
 def _copy_companions(source: Path, target: Path) -> None:
-    for name in set(OWN_FILES) - {MODEL, WEIGHTS}:
+    for name in COMPANIONS:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
+    read_manifest(source).write(target)

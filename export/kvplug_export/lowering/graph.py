@@ -43,7 +43,7 @@ def lower_model(model: ir.Model) -> int:
     for node in nodes:
         inputs = [value for value in node.inputs if value is not None]
         call = _checked_call(node, inputs)
-        for old, new in zip(node.outputs, RULES[node.op_type](builder.op, call, *inputs), strict=True):
+        for old, new in zip(node.outputs, RULES[node.op_type](builder.op, call, *inputs), strict=False):
             name, old.name = old.name, None
             new.name, new.type, new.shape = name or new.name, old.type or new.type, old.shape or new.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -71,8 +71,9 @@ def _checked_call(node: ir.Node, inputs: list[ir.Value]) -> Call:
         dims = None if value.shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
         specs.append(TensorSpec(value.dtype.numpy(), dims))
     call = check_call(find_op(node.op_type), specs, {name: item.value for name, item in node.attributes.items()})
-    if len(node.outputs) != len(call.outputs):
+    outputs = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=0)
+    if outputs != len(call.outputs):
         raise KvplugError(
-            f"{node.op_type}: the node has {len(node.outputs)} outputs, but its attributes give it {len(call.outputs)}."
+            f"{node.op_type}: the node has {outputs} outputs, but its attributes give it {len(call.outputs)}."
         )
     return call

@@ -4,7 +4,7 @@ plugins/ort/call.cpp applies the same rules where there is no Python.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
@@ -51,10 +51,14 @@ def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) ->
         return call
 
 
-def _read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+def check_attribute_names(op: Op, given: Iterable[str]) -> None:
     names = [attribute.name for attribute in op.attributes]
     if unknown := set(given) - {*names, *TENSORRT_ATTRIBUTES}:
         raise KvplugError(f"there is no attribute {min(unknown)}. The op takes: {', '.join(names) or 'none'}.")
+
+
+def _read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    check_attribute_names(op, given)
     return {attribute.name: _read_attribute(attribute, given.get(attribute.name)) for attribute in op.attributes}
 
 

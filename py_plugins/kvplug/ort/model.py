@@ -17,12 +17,12 @@ from kvplug.step import Step, check_step
 class OrtModel:
     """The weights. Any number of pools, in any threads, can share them."""
 
-    def __init__(self, folder: Path, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
-        self.session = create_session(folder / MODEL, quiet_options(threads))
+        self.session = create_session(folder / file, quiet_options(threads))
         listed = {*Step._fields, *(cache.name for cache in self.manifest.caches)}
         if odd := listed ^ {tensor.name for tensor in self.session.get_inputs()}:
-            raise KvplugError(f"{MODEL} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
+            raise KvplugError(f"{file} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
 
 
 class OrtPool:

@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from kvplug.errors import KvplugError, require
+from kvplug.errors import KvplugError, check_number, require
+from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.library import library_path, selected_kernels
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ def create_session(model: str | os.PathLike[str] | bytes, options: SessionOption
     """A plain `onnxruntime.InferenceSession` on the CPU, for an ONNX file or a serialised model."""
     options = options or runtime().SessionOptions()
     register(options)
+    if isinstance(model, bytes) or Path(model).is_file():
+        check_model_attributes(model if isinstance(model, bytes) else Path(model))
     return stock_session(model, options)
 
 
@@ -48,11 +52,11 @@ def stock_session(model: str | os.PathLike[str] | bytes, options: SessionOptions
 
 def quiet_options(threads: int | None = None) -> SessionOptions:
     """Options for kvplug's own sessions, which report errors by raising them and not in the log as well."""
-    if threads is not None and not 1 <= threads <= 1024:
-        raise KvplugError(f"threads is {threads}, but must be from 1 to 1024.")
+    if threads is not None:
+        check_number("threads", threads, Integral, 1, 1024)
     options = runtime().SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = int(threads or 0)
     return options
 
 

@@ -8,12 +8,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, check_number
 from kvplug.folder import TOKENIZER
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.batch import Request, run_batch
 from kvplug.runtime.chat import Message
-from kvplug.runtime.sampling import Sampling, check_number
+from kvplug.runtime.sampling import Sampling
 from kvplug.runtime.text_stream import TextStream
 from kvplug.runtime.tokenizer import Tokenizer
 
@@ -105,8 +105,8 @@ class LLM:
         stops = [stop] if isinstance(stop, str) else _listed("stop", stop)
         if not all(isinstance(text, str) and text for text in stops):
             raise KvplugError(f"stop is {stop!r}, but must hold strings that are not empty.")
-        if stops:
-            self._require_tokenizer()
+        # A control token has no text in an answer, so a stop string that spells one stands for the token.
+        controls = self._require_tokenizer().control_tokens(stops) if stops else []
         ends = self._model.manifest.stop_tokens if stop_tokens is None else self._token_ids("stop_tokens", stop_tokens)
         requests = []
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else _listed("prompts", prompts)):
@@ -115,7 +115,7 @@ class LLM:
             requests.append(
                 Request(index, tokens, min(len(tokens) + max_new_tokens - 1, self._model.manifest.max_context))
             )
-        return self._run(requests, sampling, stops, set(ends))
+        return self._run(requests, sampling, stops, {*ends, *controls})
 
     def _run(
         self, requests: Sequence[Request], sampling: Sampling, stops: Sequence[str], stop_tokens: Collection[int]

@@ -1,6 +1,5 @@
 """Choosing the next token."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -8,14 +7,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.errors import KvplugError
-
-
-def check_number(name: str, value: object, kind: type, low: float, high: float = math.inf) -> None:
-    if not (isinstance(value, kind) and isinstance(value, Real) and low <= float(value) <= high and value != math.inf):
-        noun = "an integer" if kind is Integral else "a number"
-        needed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise KvplugError(f"{name} is {value!r}, but must be {noun} {needed}.")
+from kvplug.errors import KvplugError, check_number
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ class Tokenizer:
                 start = end
         return tokens + self._encode_plain(_replace(text[start:], revealed))
 
+    def control_tokens(self, texts: Sequence[str]) -> list[int]:
+        return [token for token, content in self._control.items() if content in texts]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
 
