@@ -14,7 +14,7 @@ from kvplug.folder import SOURCE_LOGITS, is_model_folder
 from kvplug.ort.model import OrtModel
 from kvplug_cli.polygraphy import KvplugLoweredRunner, KvplugOrtRunner, StepLoader
 from kvplug_cli.polygraphy.steps import KINDS
-from kvplug_export.onnx_files import load_model, node_attributes
+from kvplug_export.onnx_files import load_model, node_attributes, our_nodes
 from kvplug_export.probe import Probe
 
 
@@ -29,7 +29,7 @@ class Check:
 
 def compare_with_lowered(model: Path, reference: Path, atol: float, rtol: float, seed: int) -> list[Check]:
     """One check for each kind of step, over every output."""
-    if not node_attributes(load_model(model)):
+    if not our_nodes(load_model(model)):
         raise KvplugError(f"{model} has none of kvplug's ops. A lowered model can be the --reference.")
     runners = [KvplugOrtRunner(model, name="kvplug-ort"), KvplugLoweredRunner(reference, name="lowered")]
     try:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, WEIGHTS
+from kvplug.folder import MODEL, WEIGHTS, onnx_file
 from kvplug.ops import DOMAIN
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES
 
@@ -18,10 +18,7 @@ MAX_SINGLE_FILE_WEIGHTS = 2**31 - 2**26
 
 def model_file(path: Path) -> Path:
     """The ONNX file that a folder or a file stands for."""
-    file = path / MODEL if path.is_dir() else path
-    if not file.is_file():
-        raise KvplugError(f"There is no ONNX file at {file}.")
-    return file
+    return onnx_file(path / MODEL if path.is_dir() else path)
 
 
 def load_model(path: Path) -> ir.Model:
@@ -47,6 +44,12 @@ def weight_files(model: ir.Model) -> set[Path]:
     return files
 
 
+def our_nodes(model: ir.Model) -> list[ir.Node]:
+    """In the graph, its subgraphs and the model's functions."""
+    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
+    return [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
+
+
 def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
     """Those of each node of ours, as the file stores them and as JSON gives them back."""
 
@@ -54,12 +57,9 @@ def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
         is_float = attribute.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
         return np.array(attribute.value, np.float32 if is_float else None).tolist()
 
-    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
     return [
         {name: stored(attribute) for name, attribute in node.attributes.items() if name not in TENSORRT_ATTRIBUTES}
-        for body in bodies
-        for node in body.all_nodes()
-        if node.domain == DOMAIN
+        for node in our_nodes(model)
     ]
 
 

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cfloat>
 #include <cmath>
-#include <cstring>
 
 #include "cpu/aligned_buffer.h"
 #include "cpu/attention_plan.h"

@@ -66,6 +66,12 @@ class Manifest:
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
+def onnx_file(path: Path) -> Path:
+    if not path.is_file():
+        raise KvplugError(f"There is no ONNX file at {path}.")
+    return path
+
+
 def is_model_folder(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kvplug.errors import KvplugError, check_number, require
+from kvplug.folder import onnx_file
 from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.library import library_path, selected_kernels
 
@@ -35,18 +36,14 @@ def create_session(model: str | os.PathLike[str] | bytes, options: SessionOption
     """A plain `onnxruntime.InferenceSession` on the CPU, for an ONNX file or a serialised model."""
     options = options or runtime().SessionOptions()
     register(options)
-    if isinstance(model, bytes) or Path(model).is_file():
-        check_model_attributes(model if isinstance(model, bytes) else Path(model))
-    return stock_session(model, options)
+    source = model if isinstance(model, bytes) else onnx_file(Path(model))
+    check_model_attributes(source)
+    return stock_session(source, options)
 
 
-def stock_session(model: str | os.PathLike[str] | bytes, options: SessionOptions) -> InferenceSession:
+def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
     """A session with no ops but those that `options` already has."""
-    if not isinstance(model, bytes):
-        model = os.fspath(model)
-        if not Path(model).is_file():
-            raise KvplugError(f"There is no ONNX file at {model}.")
-    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(model, bytes) else model)):
+    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(model, bytes) else str(model))):
         return runtime().InferenceSession(model, options, CPU_PROVIDER, enable_fallback=False)
 
 

@@ -142,7 +142,7 @@ class LLM:
         if isinstance(prompt, str):
             tokenizer = self._require_tokenizer()
             as_chat = tokenizer.template is not None if chat is None else chat
-            items = [{"role": "user", "content": prompt}] if as_chat else _listed(name, tokenizer.encode(prompt))
+            items: list[Any] = [{"role": "user", "content": prompt}] if as_chat else tokenizer.encode(prompt)
         else:
             items = _listed(name, prompt)
         if items and isinstance(items[0], Mapping):
