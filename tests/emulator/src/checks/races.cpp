@@ -1,0 +1,74 @@
+#include "checks/races.h"
+
+namespace emulator {
+
+inline bool RaceDetector::conflict(const Stamp& earlier, const Stamp& stamp) const {
+  if (!earlier) return false;
+  if (earlier.use == Use::kPendingCopy) return true;
+  if (earlier.use == Use::kReadOnly || stamp.use == Use::kReadOnly) return is_write(earlier.use) || is_write(stamp.use);
+  if (is_strong(earlier.use) && is_strong(stamp.use)) return false;
+  if (block_.in_this_block(earlier)) return !block_.precedes(earlier, stamp.actor());
+  return !grid_.precedes(earlier, stamp.actor());
+}
+
+inline void RaceDetector::read(Cell& cell, const Stamp& stamp, uint64_t address) const {
+  if (conflict(cell.write, stamp)) report(cell.write, stamp, address);
+  if (stamp.use == Use::kReadOnly) {
+    // No write may come before or after, so the write's place is free, and later reads cannot displace this one.
+    cell.write = stamp;
+    return;
+  }
+  const Stamp& latest = cell.reads[kLatest];
+  const Reader place = !block_.in_this_block(latest) ? kOtherBlock
+                       : latest.warp != stamp.warp   ? kOtherWarp
+                       : latest.lane != stamp.lane   ? kOtherLane
+                                                     : kLatest;
+  cell.reads[place] = latest;
+  cell.reads[kLatest] = stamp;
+}
+
+inline void RaceDetector::write(Cell& cell, const Stamp& stamp, uint64_t address, bool same_value) const {
+  // Triton has several threads store one replicated value to one place.
+  const bool benign =
+      same_value && stamp.use == Use::kWrite && cell.write.use == Use::kWrite && block_.in_this_block(cell.write);
+  if (!benign && conflict(cell.write, stamp)) report(cell.write, stamp, address);
+  for (const Stamp& read : cell.reads) {
+    if (conflict(read, stamp)) report(read, stamp, address);
+  }
+  cell = {stamp};
+}
+
+bool RaceDetector::access(const Stamp& stamp, uint64_t address, uint32_t bytes, bool same_value) {
+  bool written = true;
+  for (uint32_t done = 0; done < bytes; done += kShadowLine) {
+    for (Cell& cell : shadow_.cells(address + done, std::min(bytes - done, kShadowLine))) {
+      written &= is_write(cell.write.use);
+      is_write(stamp.use) ? write(cell, stamp, address, same_value) : read(cell, stamp, address);
+    }
+  }
+  return written;
+}
+
+void RaceDetector::land_copy(uint64_t address, uint32_t bytes) {
+  for (Cell& cell : shadow_.cells(address, bytes)) {
+    cell.write.use = Use::kWrite;
+    cell.write.time = block_.now();
+  }
+}
+
+void RaceDetector::report(const Stamp& earlier, const Stamp& stamp, uint64_t address) const {
+  const auto verb = [](const Stamp& access) { return is_write(access.use) ? "write" : "read"; };
+  const std::string hazard = concat(verb(stamp), " after ", verb(earlier), " at ", hex(address));
+  const auto fault = [&](const char* check, const char* reason) {
+    return Fault{check, hazard + reason, stamp.actor().lane, LAUNCH_FAILED, earlier};
+  };
+  if (earlier.use == Use::kPendingCopy) throw fault("cp.async in flight", ", before the copy's thread waited for it");
+  if (earlier.use == Use::kReadOnly || stamp.use == Use::kReadOnly) {
+    throw fault("non-coherent load", ": ld.global.nc is for memory that the launch never writes");
+  }
+  if (!block_.in_this_block(earlier)) throw fault(check_, ", with no release and acquire between the blocks");
+  throw fault(check_, earlier.warp == stamp.warp ? ", with no warp or block barrier between"
+                                                 : ", with no block barrier between");
+}
+
+}  // namespace emulator

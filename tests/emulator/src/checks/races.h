@@ -1,0 +1,43 @@
+// Finds conflicting accesses that nothing orders, whichever of them the emulator happened to run first.
+#pragma once
+
+#include "checks/grid_order.h"
+#include "checks/shadow.h"
+
+namespace emulator {
+
+class RaceDetector {
+ public:
+  RaceDetector(const char* check, const BlockOrder& block, const GridOrder& grid)
+      : check_(check), block_(block), grid_(grid) {}
+
+  // Returns whether all the bytes had been written. `same_value`: a write that leaves them as they are.
+  bool access(const Stamp& stamp, uint64_t address, uint32_t bytes, bool same_value);
+
+  // A cp.async becomes an ordinary write by the thread that waited for it.
+  void land_copy(uint64_t address, uint32_t bytes);
+
+  void clear() { shadow_.clear(); }
+
+ private:
+  // A write must follow every earlier read. It is enough to keep the latest, and the latest by another lane, by another
+  // warp and by another block, since a barrier that orders one of those orders all before it.
+  enum Reader { kLatest, kOtherLane, kOtherWarp, kOtherBlock, kReaders };
+
+  struct Cell {
+    Stamp write;
+    std::array<Stamp, kReaders> reads;
+  };
+
+  bool conflict(const Stamp& earlier, const Stamp& stamp) const;
+  void read(Cell& cell, const Stamp& stamp, uint64_t address) const;
+  void write(Cell& cell, const Stamp& stamp, uint64_t address, bool same_value) const;
+  [[noreturn]] void report(const Stamp& earlier, const Stamp& stamp, uint64_t address) const;
+
+  const char* check_;
+  const BlockOrder& block_;
+  const GridOrder& grid_;
+  Shadow<Cell> shadow_;
+};
+
+}  // namespace emulator

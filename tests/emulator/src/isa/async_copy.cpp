@@ -1,0 +1,63 @@
+// cp.async. The bytes move at once, but the destination stays marked as in flight until the issuing thread waits, and
+// any use of it before then is a fault. So no kernel that passes can tell this from a copy that lands at the wait.
+#include <cstring>
+
+#include "isa/addressing.h"
+
+namespace emulator {
+namespace {
+
+Action issue_copy(Decoder& decoder) {
+  const bool bypasses_l1 = decoder.choose({"ca", "cg"});
+  decoder.choose({"shared", "shared::cta"});
+  decoder.require({"global"});
+  const bool has_policy = take_cache_hints(decoder);
+  const Address target = decoder.address(), source = decoder.address();
+  const uint32_t bytes = decoder.literal();
+  if (bytes != 16 && (bypasses_l1 || (bytes != 4 && bytes != 8))) decoder.reject("unknown copy size");
+  const Register source_bytes = decoder.peek_operand(has_policy) ? decoder.source(kB32) : decoder.constant(bytes);
+  if (has_policy) decoder.source(kB64);
+
+  return [=](Warp& warp, LaneMask lanes) {
+    const PerLane<uint64_t> targets = addresses_of(warp, target), sources = addresses_of(warp, source);
+    for (int lane : each(lanes)) {
+      uint32_t copied = warp.get<uint32_t>(source_bytes, lane);
+      if (source_bytes.is_predicate) copied = warp.get<bool>(source_bytes, lane) ? 0 : bytes;  // "ignore the source"
+      if (copied > bytes)
+        throw Fault{"invalid cp.async", concat("source size ", copied, " in a copy of ", bytes), lane};
+      uint8_t* data = touch(warp, lane, {Space::kShared, Use::kPendingCopy, bytes}, targets[lane]);
+      if (copied)
+        std::memcpy(data, touch(warp, lane, {Space::kGlobal, Use::kRead, copied, bytes}, sources[lane]), copied);
+      if (copied < bytes) std::memset(data + copied, 0, bytes - copied);
+      CopyQueue& queue = warp.copy_queues[lane];
+      queue.copies.push_back({static_cast<uint32_t>(targets[lane]), bytes, queue.committed_groups});
+    }
+  };
+}
+
+void commit(Warp& warp, LaneMask lanes) {
+  for (int lane : each(lanes)) ++warp.copy_queues[lane].committed_groups;
+}
+
+void wait(Warp& warp, LaneMask lanes, uint32_t groups_left) {
+  for (int lane : each(lanes)) {
+    auto& [copies, committed_groups] = warp.copy_queues[lane];
+    for (; !copies.empty() && copies.front().group + groups_left < committed_groups; copies.pop_front()) {
+      warp.block.shared_races.land_copy(copies.front().address, copies.front().bytes);
+    }
+  }
+}
+
+Action async_copy(Decoder& decoder) {
+  decoder.require({"async"});
+  if (decoder.take("commit_group")) return commit;
+  if (decoder.take("wait_all")) return [](Warp& warp, LaneMask lanes) { commit(warp, lanes), wait(warp, lanes, 0); };
+  if (!decoder.take("wait_group")) return issue_copy(decoder);
+  return [groups_left = decoder.literal()](Warp& warp, LaneMask lanes) { wait(warp, lanes, groups_left); };
+}
+
+}  // namespace
+
+InstructionSet async_copy_instructions() { return {{"cp", async_copy}}; }
+
+}  // namespace emulator

@@ -1,0 +1,32 @@
+// The one way from an instruction to memory: every access is checked, and counted if a profile is open.
+#pragma once
+
+#include "machine/block.h"
+
+namespace emulator {
+
+// Where a space appears among generic addresses. No host address has these high bits.
+constexpr uint64_t window_of(Space space) {
+  return space == Space::kGlobal || space == Space::kConst ? 0 : static_cast<uint64_t>(space) << 56;
+}
+
+constexpr Space space_of(uint64_t generic_address) {
+  for (Space space : {Space::kShared, Space::kLocal, Space::kParam}) {
+    if (generic_address >> 32 == window_of(space) >> 32) return space;
+  }
+  return Space::kGlobal;
+}
+
+struct Access {
+  Space space;
+  Use use;
+  uint32_t bytes;
+  uint32_t alignment = bytes;
+  bool by_whole_warp = false;
+  bool also_reads = false;  // an atomic
+};
+
+// The bytes that the lane may now read or write. A store passes what it is about to write as `incoming`.
+uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address, const void* incoming = nullptr);
+
+}  // namespace emulator

@@ -1,0 +1,113 @@
+"""Triton's output is known to be right on hardware, so the emulator must reproduce its results and find no fault."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import triton
+from cuda.bindings import driver
+from triton.backends.compiler import GPUTarget
+
+import emulator
+from emulator import triton_kernels
+from emulator.harness import call, launch, load_kernel
+
+TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+TYPE_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
+
+
+@pytest.fixture
+def run(use_card, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def run(function, *arguments, grid, uses, architecture=80, stages=3, **constants):
+        kinds = [
+            f"*{TYPE_NAMES[value.dtype]}" if isinstance(value, np.ndarray) else {int: "i32", float: "fp32"}[type(value)]
+            for value in arguments
+        ]
+        signature = dict(zip(function.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
+        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(kinds) if kind.startswith("*")}
+        source = triton.compiler.ASTSource(function, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_stages": stages})
+
+        use_card(architecture)
+        kernel = load_kernel(compiled.asm["ptx"].encode(), compiled.name)
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, kernel, limit, compiled.metadata.shared)
+        scratch = [driver.CUdeviceptr(0)] * 2  # Triton's two hidden parameters
+        with emulator.block_order(seed=1):
+            launch(kernel, *arguments, *scratch, grid=grid, block=128, shared_bytes=compiled.metadata.shared)
+        assert [instruction for instruction in uses if instruction not in compiled.asm["ptx"]] == []
+        return compiled.asm["ptx"]
+
+    return run
+
+
+def normal(seed, shape, dtype):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("name", "ptx_type"), [("fp16", "f16"), ("bf16", "bf16")])
+def test_pipelined_matmul(run, name, ptx_type, transposed):
+    a, b, c = normal(0, (128, 256), TYPES[name]), normal(1, (256, 192), TYPES[name]), np.zeros((128, 192), np.float32)
+    uses = ["cp.async.cg", "cp.async.wait_group", "ldmatrix", f"m16n8k16.row.col.f32.{ptx_type}.{ptx_type}.f32"]
+    stored = b.T.copy() if transposed else b
+    constants = {"N": 192, "K": 256, "TILE": 64, "B_TRANSPOSED": transposed}
+
+    ptx = run(triton_kernels.matmul, a, stored, c, 256, grid=(2, 3), uses=uses, **constants)
+
+    assert (".trans." in ptx) != transposed
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
+
+
+def test_flash_attention(run):
+    length, scale = 150, 0.125  # the last tile is partial, so its copies fill with zeros
+    query, key, value, output = (normal(seed, (length, 64), np.float16) for seed in range(4))
+    uses = ["cp.async.cg", "ldmatrix.sync.aligned.m8n8.x4.trans", "mma.sync", "shfl.sync.bfly", "ex2.approx"]
+
+    run(triton_kernels.causal_attention, query, key, value, output, length, scale, grid=3, uses=uses, HEAD=64, TILE=64)
+
+    scores = np.where(np.tri(length), query.astype(np.float64) @ key.astype(np.float64).T * scale, -np.inf)
+    np.testing.assert_allclose(output, softmax(scores) @ value, atol=2e-3)
+
+
+def test_softmax(run):
+    source, target = normal(0, (5, 1000), np.float32), np.zeros((5, 1000), np.float32)
+
+    run(triton_kernels.softmax, source, target, 1000, grid=5, uses=["shfl.sync", "st.shared", "bar.sync"], TILE=1024)
+
+    np.testing.assert_allclose(target, softmax(source.astype(np.float64)), rtol=1e-5)
+
+
+def test_every_half_rounds_to_e4m3(run):
+    source = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    target = np.zeros(source.shape, TYPES["fp8e4nv"])
+
+    run(triton_kernels.convert, source, target, grid=64, uses=["cvt.rn.satfinite.e4m3x2"], architecture=89, TILE=1024)
+
+    with np.errstate(invalid="ignore"):
+        expected = np.clip(source.astype(np.float32), -448, 448).astype(target.dtype)
+    np.testing.assert_array_equal(target.astype(np.float32), expected.astype(np.float32))
+
+
+def test_every_e4m3_widens(run):
+    source = np.arange(1024).astype(np.uint8).view(TYPES["fp8e4nv"])
+    target = np.zeros(source.shape, np.float16)
+
+    run(triton_kernels.convert, source, target, grid=1, uses=["cvt.rn.f16x2.e4m3x2"], architecture=89, TILE=1024)
+
+    np.testing.assert_array_equal(target, source.astype(np.float16))
+
+
+def test_matmul_that_leaves_through_stmatrix(run):
+    a, b, c = normal(0, (32, 64), np.float16), normal(1, (64, 32), np.float16), np.zeros((32, 32), np.float16)
+    constants = {"N": 32, "K": 64, "TILE": 32, "B_TRANSPOSED": False}  # too small a tile for wgmma
+
+    run(triton_kernels.matmul, a, b, c, 64, grid=1, uses=["stmatrix"], architecture=90, **constants)
+
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64), rtol=1e-3, atol=1e-4)
