@@ -7,7 +7,7 @@
 namespace emulator {
 namespace {
 
-constexpr uint32_t kLoopsPerTurn = 1024;
+constexpr uint32_t kLoopsPerTurn = 64;
 constexpr uint32_t kNowhere = ~0u;
 
 }  // namespace
@@ -19,8 +19,8 @@ void Warp::run() {
       run_path(unblocked & ~held);
     } else if (gathering_ && complete_collective()) {
       continue;
-    } else if (yielded_ && (!unblocked || loops_ % (16 * kLoopsPerTurn))) {
-      // Held lanes sit out most turns, but not all: the loop may be waiting for what they will do.
+    } else if (yielded_ && (!unblocked || block.polls < kLoopsPerTurn)) {
+      // Held lanes go on waiting for a loop, unless it polls memory: then it may be waiting for them.
       yielded_ = 0;
       return;
     } else if (unblocked) {
