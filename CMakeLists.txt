@@ -57,3 +57,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT KVPLUG_PORTABLE_ONLY)
 endif()
 
 install(TARGETS kvplug_ort LIBRARY DESTINATION kvplug)
+# The CUDA kernels ship as source, which NVRTC compiles where they run.
+install(DIRECTORY plugins/cuda/ DESTINATION kvplug/cuda/kernels)

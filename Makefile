@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
+FORMATTED := $(NATIVE) $(shell find plugins/cuda tests/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 INSTALLED := .venv/installed
 
 .PHONY: demo test lint format generate bench install clean
@@ -13,18 +14,18 @@ demo: $(INSTALLED)
 	$(BIN)/kvplug generate models/demo "Why is the sky blue?" --max-new-tokens 64
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 # After a change to a schema.
 generate: $(INSTALLED)
@@ -45,5 +46,5 @@ clean:
 	touch $@
 
 $(INSTALLED): .venv/requirements pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install --quiet --editable '.[cpu,export]'
+	$(BIN)/pip install --quiet --editable '.[cpu,cuda,export]'
 	touch $@

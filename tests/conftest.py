@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import emulator
+from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
-from support import backends
+from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
+from support.backends import lowered
 
 ROOT = Path(__file__).parent.parent
 # "wide" is the portable source with AVX-512's vector width and register tiles, which any CPU can run.
-KERNELS = ["avx512", "avx2", "portable", "wide"]
+KERNELS = ["avx512", "avx2", "portable", "wide", "emulator", "gpu"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -28,17 +31,42 @@ def wide_library():
     return build / "libkvplug_ort.so"
 
 
+def _cuda(name, monkeypatch):
+    """A process has one driver: the real one where there is a GPU, and otherwise the emulator."""
+    if emulator.real_gpu() != (name == "gpu"):
+        pytest.skip("there is no GPU" if name == "gpu" else "the GPU is in use; set KVPLUG_TEST_EMULATOR=1")
+    if name == "emulator":
+        emulator.load()
+    monkeypatch.setenv("KVPLUG_CACHE", str(ROOT / "build/cache"))
+    return OnGpu()
+
+
+@pytest.fixture(params=["emulator", "gpu"])
+def cuda(request, monkeypatch):
+    """The CUDA back end, with its device's context current."""
+    backend = _cuda(request.param, monkeypatch)
+    with on_device(backend.ordinal):
+        yield backend
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    return _cuda("emulator", monkeypatch)
+
+
 def _backend(request, monkeypatch):
     name = request.param
     if name in ("lowered", "reference"):
-        return getattr(backends, name)
+        return lowered if name == "lowered" else reference
+    if name in ("emulator", "gpu"):
+        return _cuda(name, monkeypatch)
     if name == "wide":
         monkeypatch.delenv("KVPLUG_CPU_ISA", raising=False)
-        return backends.native(request.getfixturevalue("wide_library"))
+        return OnCpu(request.getfixturevalue("wide_library"))
     if name not in available_kernels():
         pytest.skip(f"this CPU has no {name}")
     monkeypatch.setenv("KVPLUG_CPU_ISA", name)
-    return backends.native()
+    return OnCpu()
 
 
 kernels = pytest.fixture(_backend, params=KERNELS, name="kernels")

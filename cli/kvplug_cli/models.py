@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 from kvplug.errors import KvplugError
+from kvplug.files import cache_folder
 from kvplug.folder import MODEL, is_model_folder
-from kvplug_cli.output import printable, showing_progress
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import printable
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -22,12 +24,6 @@ def export_quietly(model: str, output: Path) -> float:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with showing_progress() as progress:
         return export(model, output, progress=progress)
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("KVPLUG_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvplug")
 
 
 def model_folder(model: str) -> Path:

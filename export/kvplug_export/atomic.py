@@ -1,15 +1,15 @@
-"""Outputs that appear whole or not at all."""
+"""Folders that appear whole or not at all."""
 
 import ctypes
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from kvplug.errors import KvplugError
+from kvplug.files import flush, staging
 from kvplug.folder import is_model_folder, written_files
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
@@ -26,27 +26,15 @@ EXPORT = FolderKind("an earlier export", is_model_folder)
 
 
 @contextmanager
-def staged_file(target: Path) -> Iterator[Path]:
-    """A path to write. It becomes `target` if the block ends well."""
-    target = target.resolve()
-    if target.is_dir():
-        raise KvplugError(f"{target} is a folder, but the output is a file.")
-    with _staging(target) as staged:
-        yield staged
-        _flush(staged)
-        staged.replace(target)
-
-
-@contextmanager
 def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
     """An empty folder to fill. It becomes `target` if the block ends well, and inherits the user's own files there."""
     target = target.resolve()
     _check_replaceable(target, kind)
-    with _staging(target) as staged:
+    with staging(target) as staged:
         staged.mkdir()
         yield staged
         for path in staged.iterdir():
-            _flush(path)
+            flush(path)
         if not target.exists():
             staged.rename(target)
             return
@@ -77,22 +65,6 @@ def _check_replaceable(target: Path, kind: FolderKind) -> None:
             f"The output is replaced as a whole, which cannot be done to {target}: it is a mount point or holds the "
             "current folder. Name a folder inside it."
         )
-
-
-@contextmanager
-def _staging(target: Path) -> Iterator[Path]:
-    """Beside the target, since only a rename within one file system is atomic."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kvplug-", dir=target.parent, ignore_cleanup_errors=True) as folder:
-            yield Path(folder, target.name)
-    except OSError as error:
-        raise KvplugError(f"Cannot write {target}: {error.strerror or error}") from error
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def _link_or_copy(source: str, destination: str) -> None:

@@ -18,12 +18,12 @@ def check_number(name: str, value: Any, kind: Any, low: float, high: float = mat
         raise KvplugError(f"{name} is {value!r}, but must be {noun} {needed}.")
 
 
-def require(module: str, purpose: str, extra: str) -> ModuleType:
+def require(module: str, purpose: str, extra: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise KvplugError(
             f"{purpose} needs {module}, which could not be imported ({error}). "
-            f"Install kvplug with its '{extra}' extra, or run: pip install {module}"
+            f"Install kvplug with its '{extra}' extra, or run: pip install {package or module}"
         ) from error

@@ -10,7 +10,7 @@ from kvplug_cli import models
 from kvplug_cli.bench import contestants, suite
 from kvplug_cli.bench.workload import Workload
 from kvplug_cli.main import app
-from kvplug_cli.output import printable
+from kvplug_cli.text import printable
 from support.models import set_attribute
 
 

@@ -12,10 +12,11 @@ from kvplug.folder import read_manifest
 from kvplug.step import Step, check_step
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
+from kvplug_cli.selftest.backends import one_node_model
+from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
 from kvplug_export import lower
-from support.backends import described, make_model, one_node_model
+from support.backends import described, make_model
 from support.models import set_attribute
-from support.steps import attention_inputs, merge_inputs, write_inputs
 
 TOLERANCE = ["--atol", "1e-3"]
 

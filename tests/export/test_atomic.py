@@ -1,8 +1,9 @@
 import pytest
 
 from kvplug import KvplugError
+from kvplug.files import staged_file
 from kvplug_export import atomic
-from kvplug_export.atomic import staged_file, staged_folder
+from kvplug_export.atomic import staged_folder
 from support.models import contents
 
 

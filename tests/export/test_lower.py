@@ -7,10 +7,12 @@ from onnx import helper
 import kvplug
 from kvplug import KvplugError
 from kvplug.step import Segment, pack_step
+from kvplug_cli.selftest.backends import one_node_model, reference
+from kvplug_cli.selftest.inputs import attention_inputs
+from kvplug_cli.selftest.judge import assert_close
 from kvplug_export import lower, onnx_files
-from support.backends import assert_close, described, make_model, one_node_model, reference
+from support.backends import described, make_model
 from support.models import contents
-from support.steps import attention_inputs
 
 
 @pytest.mark.parametrize("output, file", [("plain", "plain/model.onnx"), ("plain.onnx", "plain.onnx")])

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from support.backends import assert_close, reference
-from support.steps import attention_inputs, ints, merge_inputs
+from kvplug_cli.selftest.backends import reference
+from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs
+from kvplug_cli.selftest.judge import assert_close
 
 OP = "MergeAttention"
 

@@ -5,8 +5,9 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT16, INT8
-from support.backends import bits, native, reference
-from support.steps import attention_inputs, ints, merge_inputs, write_inputs
+from kvplug_cli.selftest.backends import OnCpu, reference
+from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs, write_inputs
+from support.backends import bits
 
 WRITE, ATTEND, MERGE = "ReshapeAndCache", "XQAAttention", "MergeAttention"
 GOOD = {WRITE: write_inputs, ATTEND: lambda: attention_inputs([20, 5], [1, 5]), MERGE: merge_inputs}
@@ -86,7 +87,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("backend", [reference, native()], ids=["python", "native"])
+@pytest.mark.parametrize("backend", [reference, OnCpu()], ids=["python", "native"])
 @pytest.mark.parametrize("op, changes, attributes, words", CASES, ids=[case[-1] for case in CASES])
 def test_bad_input_is_refused(backend, op, changes, attributes, words):
     inputs = {name: array for name, array in (GOOD[op]() | changes).items() if array is not None}

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
-from support.backends import bits, reference
-from support.steps import ints, write_inputs
+from kvplug_cli.selftest.backends import reference
+from kvplug_cli.selftest.inputs import ints, write_inputs
+from kvplug_cli.selftest.judge import assert_same
+from support.backends import bits
 
 OP = "ReshapeAndCache"
 
@@ -15,13 +17,6 @@ def stored(backend, values, cache, **attributes):
         "slot_mapping": ints([0]),
     }
     return backend(OP, inputs, has_value=0, **attributes)[0].reshape(-1)
-
-
-def assert_same(outputs, expected):
-    for got, want in zip(outputs, expected, strict=True):
-        assert got.dtype == want.dtype
-        with np.errstate(invalid="ignore"):
-            np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
 
 
 def test_tokens_land_in_their_slots_and_nothing_else_changes(any_backend):

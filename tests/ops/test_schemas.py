@@ -7,8 +7,9 @@ import kvplug
 from generate import generated
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops.onnx_schema import tensor_spec
-from support.backends import described, one_node_model
-from support.steps import attention_inputs, merge_inputs, write_inputs
+from kvplug_cli.selftest.backends import one_node_model
+from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
+from support.backends import described
 
 
 def inferred_by_onnx(model):

@@ -4,18 +4,31 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
-from support.backends import assert_close, bits, native, reference
-from support.steps import attention_inputs, counting_inputs, ints
+from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug_cli.selftest import judge
+from kvplug_cli.selftest.backends import OnCpu, reference
+from kvplug_cli.selftest.cases import TYPE_PAIRS
+from kvplug_cli.selftest.inputs import attention_inputs, ints
+from kvplug_cli.selftest.judge import assert_close
+from support.backends import bits
 
 OP = "XQAAttention"
-TYPE_PAIRS = [(FLOAT32, FLOAT16), (FLOAT32, BFLOAT16)] + [
-    (dtype, cache) for dtype in (FLOAT32, FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)
-]
+
+
+def counting_inputs(length, count=1):
+    """One head whose scores are all 0 and whose value p is one-hot, so that an output row shows what was seen."""
+    return {
+        "query": np.zeros((count, 1, 8), np.float32),
+        "key_cache": np.ones((1, length, 1, 8), np.float32),
+        "value_cache": np.eye(length, dtype=np.float32).reshape(1, length, 1, length),
+        "block_table": ints([[0]]),
+        "seq_lens": ints([length]),
+        "cu_seqlens_q": ints([0, count]),
+    }
 
 
 def check(backend, inputs, **attributes):
-    assert_close(backend(OP, inputs, return_lse=1, **attributes), reference(OP, inputs, return_lse=1, **attributes))
+    judge.check(backend, OP, inputs, return_lse=1, **attributes)
 
 
 def seen(backend, inputs, **attributes):
@@ -136,23 +149,24 @@ def test_no_sequences(kernels, padding):
 
 
 @pytest.mark.parametrize("count", [1, 20])
-@pytest.mark.parametrize("cache", ["key_cache", "value_cache"])
-def test_nan_spoils_its_own_sequence_and_no_other(backend, cache, count):
-    inputs = attention_inputs([40, 40], [count, count])
-    (expected,) = reference(OP, inputs)
-    inputs[cache][inputs["block_table"][0, 0], 3] = np.nan
+@pytest.mark.parametrize("name", ["key_cache", "value_cache"])
+@pytest.mark.parametrize("dtype, cache", [(FLOAT32, FLOAT32), (FLOAT16, FLOAT16), (FLOAT16, FLOAT8)], ids=str)
+def test_nan_spoils_its_own_sequence_and_no_other(backend, dtype, cache, name, count):
+    inputs = attention_inputs([40, 40], [count, count], heads=(8, 2), sizes=(64, 64), dtype=dtype, cache=cache)
+    (clean,) = backend(OP, inputs)
+    inputs[name][inputs["block_table"][0, 0], 3] = np.nan
     (output,) = backend(OP, inputs)
     assert np.isnan(output[:count]).all()
-    assert_close([output[count:]], [expected[count:]])
+    np.testing.assert_array_equal(bits(output[count:]), bits(clean[count:]))
 
 
 def test_a_result_does_not_depend_on_threads_or_neighbours():
     inputs = attention_inputs([3000, 1500, 90], [1, 40, 90])
-    (together,) = native(threads=4)(OP, inputs)
+    (together,) = OnCpu(threads=4)(OP, inputs)
     for b, (first, end) in enumerate([(0, 1), (1, 41), (41, 131)]):
         own = {name: inputs[name][b : b + 1] for name in ("block_table", "seq_lens")}
         own |= {"query": inputs["query"][first:end], "cu_seqlens_q": ints([0, end - first])}
-        (alone,) = native(threads=1)(OP, inputs | own)
+        (alone,) = OnCpu(threads=1)(OP, inputs | own)
         np.testing.assert_array_equal(bits(alone), bits(together[first:end]))
 
 
@@ -166,19 +180,20 @@ def test_any_step_equals_the_reference(backend, data):
     dtype, cache = draw(st.sampled_from(TYPE_PAIRS))
     causal = draw(st.sampled_from([1, 1, 1, 0]))
     window, words = causal * draw(st.sampled_from([0, 1, 5, 100])), causal * draw(st.integers(0, 3))
+    # On a GPU each pair of sizes that tensor cores take is compiled apart, so those stay few.
+    sizes = draw(st.just((64, 64)) | st.tuples(st.integers(1, 70), st.integers(1, 70).filter(lambda size: size % 8)))
     inputs = attention_inputs(
         lengths,
         counts,
         heads=(kv_heads * group, kv_heads),
-        sizes=(draw(st.integers(1, 70)), draw(st.integers(1, 70))),
+        sizes=sizes,
         block_size=draw(st.integers(1, 40)),
         dtype=dtype,
         cache=cache,
         window=window,
         padding=draw(st.integers(0, 2)),
+        tree_words=words,
     )
-    if words:
-        inputs["tree_mask"] = ints(np.random.default_rng(0).integers(-(2**31), 2**31, (len(inputs["query"]), words)))
     attributes = {"causal": causal, "window": window, "softcap": draw(st.sampled_from([0.0, 2.0]))}
     if draw(st.booleans()):
         attributes["sinks"] = np.linspace(-3, 6, kv_heads * group).tolist()

@@ -13,8 +13,8 @@ import re
 from pathlib import Path
 from kvplug.ort.model import OrtModel, OrtPool
 from kvplug.step import Segment, pack_step
-from support.backends import native
-from support.steps import attention_inputs
+from kvplug_cli.selftest.backends import OnCpu
+from kvplug_cli.selftest.inputs import attention_inputs
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
@@ -35,10 +35,10 @@ def extra_megabytes(setup, run):
 def test_prefill_memory_does_not_grow_with_the_square_of_the_length():
     # One head's scores would take 4 GiB.
     setup = (
-        "native()('XQAAttention', attention_inputs([1]))\n"
+        "OnCpu()('XQAAttention', attention_inputs([1]))\n"
         "inputs = attention_inputs([32768], [32768], heads=(1, 1), sizes=(16, 16))"
     )
-    assert extra_megabytes(setup, "native()('XQAAttention', inputs)") < 30
+    assert extra_megabytes(setup, "OnCpu()('XQAAttention', inputs)") < 30
 
 
 def test_a_step_does_not_touch_the_rest_of_the_pool(llama):

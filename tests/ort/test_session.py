@@ -13,8 +13,10 @@ from kvplug import KvplugError
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ort.binding import run_bound
 from kvplug.ort.library import available_kernels, cache_copies, selected_kernels
-from support.backends import assert_close, described, make_model, one_node_model, reference
-from support.steps import attention_inputs, ints, write_inputs
+from kvplug_cli.selftest.backends import one_node_model, reference
+from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
+from kvplug_cli.selftest.judge import assert_close
+from support.backends import described, make_model
 
 INPUTS = attention_inputs([300, 40], [1, 40])
 MODEL = one_node_model("XQAAttention", INPUTS).SerializeToString()

@@ -8,6 +8,9 @@ import numpy as np
 from kvplug.dtypes import Array
 
 BLOCK_SIZE = 16
+# What both benchmarks time unless told otherwise.
+SHAPES = ((32, 8, 128), (9, 3, 64))
+CONTEXT, PREFILL, ROUNDS = 4096, 2048, 9
 
 
 @dataclass(frozen=True)

@@ -1,41 +1,70 @@
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
-from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvplug.errors import KvplugError
+from kvplug.files import check_writable
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import plain_errors, runtime
-from kvplug_cli.bench.contestants import has_torch
 from kvplug_cli.bench.machine import core_count, cpu_name
 from kvplug_cli.bench.suite import OURS, PoolCost, Race, pool_costs, race
-from kvplug_cli.bench.workload import Workload
-from kvplug_cli.output import JsonFlag, print_json, print_table, showing_progress
-
-DEFAULT_SHAPES = ["32/8/128", "9/3/64"]
+from kvplug_cli.bench.workload import CONTEXT, PREFILL, ROUNDS, SHAPES, Workload
+from kvplug_cli.commands.selftest import deliver
+from kvplug_cli.gpu_bench.report import gpu_report
+from kvplug_cli.gpu_bench.workload import workloads
+from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
+from kvplug_cli.output import showing_progress
+from kvplug_cli.packages import installed_version
+from kvplug_cli.text import print_json, print_table, write_json
 
 
 def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="HEADS/KV_HEADS/SIZE. Repeatable. Default: 32/8/128 and 9/3/64.")
     ] = None,
-    context: Annotated[int, typer.Option(min=1, help="Tokens in the cache for decode.")] = 4096,
-    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt for prefill.")] = 2048,
-    threads: Annotated[int | None, typer.Option(min=1, help="For every contestant. Default: all cores.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns for each contestant.")] = 9,
+    context: Annotated[int, typer.Option(min=1, help="Tokens in the cache for decode.")] = CONTEXT,
+    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt for prefill.")] = PREFILL,
+    threads: Annotated[int | None, typer.Option(min=1, help="For cpu. Default: all cores.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns for each contestant.")] = ROUNDS,
+    device: Annotated[DeviceName, typer.Option(help="cuda runs the self-test first.")] = DeviceName.cpu,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="For cuda. Repeatable. Default: 1, 8 and 64.")] = None,
+    only: Annotated[str, typer.Option(help="For cuda: run only the self-test's cases with this in their name.")] = "",
+    output: ReportPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time the CPU kernels beside ONNX Runtime's GroupQueryAttention and torch SDPA, in float32."""
-    shapes = [_parse_shape(text) for text in shape or DEFAULT_SHAPES]
-    threads = threads or core_count()
+    """Time the kernels beside their peers: GroupQueryAttention and torch SDPA, or on a GPU, SDPA and FlashInfer."""
+    shapes = [_parse_shape(text) for text in shape] if shape else SHAPES
+    others = {"--threads": threads} if device == DeviceName.cuda else {"--batch": batch, "--only": only}
+    if misplaced := [name for name, value in others.items() if value]:
+        raise KvplugError(f"{misplaced[0]} does not apply to --device {device}.")
+    check_writable(output)
+    if device == DeviceName.cpu:
+        _bench_cpu(shapes, context, prefill, threads or core_count(), rounds, output, as_json)
+        return
+    with showing_progress(animated=False) as progress:
+        report = gpu_report(progress, only, list(workloads(shapes, context, prefill, batch or ())), rounds)
+    deliver(report, output, as_json)
+
+
+def _bench_cpu(
+    shapes: Sequence[tuple[int, int, int]],
+    context: int,
+    prefill: int,
+    threads: int,
+    rounds: int,
+    output: Path | None,
+    as_json: bool,
+) -> None:
     setting = {
         "cpu": cpu_name(),
         "threads": threads,
         "kernels": selected_kernels(),
         "onnxruntime": runtime().__version__,
-        "torch": metadata.version("torch") if has_torch() else None,
+        "torch": installed_version("torch"),
     }
     decodes = [Workload(*sizes, context, 1) for sizes in shapes]
     races = []
@@ -47,8 +76,11 @@ def bench(
         progress("Timing decode in a small pool and a large one")
         pools = pool_costs(decodes[0], threads, rounds)
 
+    report = {**setting, "races": [*map(asdict, races)], "pools": [*map(asdict, pools)]}
+    if output:
+        write_json(output, report)
     if as_json:
-        print_json({**setting, "races": [*map(asdict, races)], "pools": [*map(asdict, pools)]})
+        print_json(report)
         return
     print(", ".join(f"{name}: {value or 'not installed, so not timed'}" for name, value in setting.items()))
     for title, table in (

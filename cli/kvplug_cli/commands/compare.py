@@ -7,7 +7,9 @@ import typer
 
 from kvplug.ort.library import selected_kernels
 from kvplug_cli.models import model_folder
-from kvplug_cli.output import JsonFlag, print_json, print_table, printable, showing_progress
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, print_table, printable
 
 
 def compare(

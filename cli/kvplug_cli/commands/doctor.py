@@ -6,19 +6,29 @@ import numpy as np
 import typer
 
 import kvplug
+from kvplug.cuda import driver
+from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
+from kvplug.files import cache_folder
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
 from kvplug.ort.session import plain_errors, runtime
 from kvplug_cli.bench.contestants import kvplug_ops
 from kvplug_cli.bench.workload import Workload
-from kvplug_cli.models import cache_folder
-from kvplug_cli.output import JsonFlag, print_json, print_table, printable
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.packages import installed_version
+from kvplug_cli.text import print_json, print_table, printable
 
 
 def doctor(as_json: JsonFlag = False) -> None:
     """Say what runs here, and why the rest does not. Fails if models cannot run."""
     needed = {"library": lambda: str(library_path()), "kernels": _kernels, "onnxruntime": _runtime, "ops": _try_ops}
-    optional = {"export": _export, "polygraphy": _polygraphy, "cache": lambda: str(cache_folder())}
+    optional = {
+        "cuda": _cuda,
+        "nvrtc": compiler_version,
+        "export": _export,
+        "polygraphy": _polygraphy,
+        "cache": lambda: str(cache_folder()),
+    }
     findings = {name: _examine(probe) for name, probe in (needed | optional).items()}
     healthy = all(findings[name][0] for name in needed)
     if as_json:
@@ -38,20 +48,13 @@ def _examine(probe: Callable[[], str]) -> tuple[bool, str]:
         return False, str(error)
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _kernels() -> str:
     return f"{selected_kernels()} (this CPU runs: {', '.join(available_kernels())})"
 
 
 def _runtime() -> str:
     version = str(runtime().__version__)
-    if _version("onnxruntime") and _version("onnxruntime-gpu"):
+    if installed_version("onnxruntime") and installed_version("onnxruntime-gpu"):
         return f"{version}, but onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, and install one"
     return version
 
@@ -67,14 +70,18 @@ def _try_ops() -> str:
     return "a decode step on the CPU equals the reference"
 
 
+def _cuda() -> str:
+    return f"{driver.device_name(0)} (sm_{driver.device_facts(0).architecture}); `kvplug selftest` tries the kernels"
+
+
 def _export() -> str:
-    versions = {package: _version(package) for package in ("torch", "transformers")}
+    versions = {package: installed_version(package) for package in ("torch", "transformers")}
     if missing := [package for package, version in versions.items() if not version]:
         raise KvplugError(f"Exporting needs {' and '.join(missing)}. Install kvplug with its 'export' extra.")
     return ", ".join(f"{package} {version}" for package, version in versions.items())
 
 
 def _polygraphy() -> str:
-    if not _version("polygraphy") or not metadata.entry_points(group="polygraphy.run.plugins", name="kvplug"):
+    if not installed_version("polygraphy") or not metadata.entry_points(group="polygraphy.run.plugins", name="kvplug"):
         raise KvplugError("Polygraphy, or kvplug's extension of it, is not installed. Reinstall kvplug with pip.")
-    return f"{_version('polygraphy')}, with --kvplug-ort and --kvplug-lowered"
+    return f"{installed_version('polygraphy')}, with --kvplug-ort and --kvplug-lowered"

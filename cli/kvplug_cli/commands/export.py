@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 from kvplug_cli.models import export_quietly
-from kvplug_cli.output import JsonFlag, print_json, printable
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.text import print_json, printable
 
 
 def export(

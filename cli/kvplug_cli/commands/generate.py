@@ -6,7 +6,9 @@ import typer
 
 import kvplug
 from kvplug_cli.models import model_folder
-from kvplug_cli.output import JsonFlag, print_json, printable, showing_progress
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, printable
 
 if TYPE_CHECKING:
     from kvplug.runtime.llm import Options

@@ -3,7 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kvplug_cli.output import JsonFlag, print_json, printable, showing_progress
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, printable
 
 
 def lower(

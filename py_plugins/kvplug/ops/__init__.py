@@ -29,6 +29,8 @@ def reference(op_name: str, /, *inputs: Array, **attributes: Any) -> list[Array]
     """Run an op's NumPy definition, in float64, and return its outputs. No input is changed."""
     op = find_op(op_name)
     call = check_call(op, [TensorSpec(array.dtype, array.shape) for array in inputs], attributes)
-    with naming(op):
-        outputs = op.reference(call, *inputs)
+    if op.check_indices:
+        with naming(op):
+            op.check_indices(call, dict(zip(call.inputs, inputs, strict=True)))
+    outputs = op.reference(call, *inputs)
     return [output.astype(spec.dtype, copy=False) for output, spec in zip(outputs, call.outputs, strict=True)]

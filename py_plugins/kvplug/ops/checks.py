@@ -30,7 +30,7 @@ def naming(op: Op) -> Iterator[None]:
 def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Call:
     """Refuse a wrong use of `op`. Sizes that are symbolic or unknown pass."""
     with naming(op):
-        attributes = _read_attributes(op, given)
+        attributes = read_attributes(op, given)
         inputs = _name_inputs(op, specs, attributes)
         tensors = [tensor for tensor in op.inputs if tensor.name in inputs]
         types = _bind_types(tensors, inputs)
@@ -57,7 +57,8 @@ def check_attribute_names(op: Op, given: Iterable[str]) -> None:
         raise KvplugError(f"there is no attribute {min(unknown)}. The op takes: {', '.join(names) or 'none'}.")
 
 
-def _read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+def read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All of the op's attributes, with defaults, and with lists as tuples."""
     check_attribute_names(op, given)
     return {attribute.name: _read_attribute(attribute, given.get(attribute.name)) for attribute in op.attributes}
 

@@ -1,5 +1,7 @@
 """ReshapeAndCache: write a step's keys and values into the paged cache."""
 
+from collections.abc import Mapping
+
 from kvplug.dtypes import Array, stored_values
 from kvplug.ops.indices import check_slots
 from kvplug.ops.placement import placed
@@ -23,6 +25,10 @@ KEY_SIZE = Dim("key_size", minimum=1)
 VALUE_SIZE = Dim("value_size", minimum=1)
 
 
+def check_indices(call: Call, indices: Mapping[str, Array]) -> None:
+    check_slots(indices["slot_mapping"], call.known_sizes["num_blocks"] * call.known_sizes["block_size"])
+
+
 def reference(
     call: Call,
     key: Array,
@@ -31,10 +37,8 @@ def reference(
     value: Array | None = None,
     value_cache: Array | None = None,
 ) -> list[Array]:
-    num_blocks, block_size = key_cache.shape[:2]
-    check_slots(slot_mapping, num_blocks * block_size)
     kept = slot_mapping >= 0
-    block, row = divmod(slot_mapping[kept], block_size)
+    block, row = divmod(slot_mapping[kept], key_cache.shape[1])
 
     def written(side: str, new: Array, cache: Array) -> Array:
         strides, offset, scales = (call.attributes[f"{side}_{name}"] for name in ("strides", "offset", "scales"))
@@ -88,4 +92,5 @@ RESHAPE_AND_CACHE = Op(
         *placement("v", "value"),
     ),
     reference=reference,
+    check_indices=check_indices,
 )

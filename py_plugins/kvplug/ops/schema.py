@@ -110,6 +110,14 @@ class Call:
     sizes: Mapping[str, Size]
     outputs: Sequence[TensorSpec]
 
+    @property
+    def known_sizes(self) -> dict[str, int]:
+        return {name: size for name, size in self.sizes.items() if isinstance(size, int)}
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """In a call whose sizes are all known."""
+        return tuple(self.known_sizes[dim.name] + dim.plus for dim in tensor.dims)
+
 
 @dataclass(frozen=True)
 class Op:
@@ -117,11 +125,13 @@ class Op:
     doc: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    # (call, **inputs) -> outputs. It refuses bad index values.
+    # (call, *inputs) -> outputs
     reference: Callable[..., list[Array]]
     attributes: tuple[Attribute, ...] = ()
     # What the declaration cannot express.
     extra_check: Callable[[Call], None] | None = None
+    # Refuses bad values in the index inputs, which it gets by name.
+    check_indices: Callable[[Call, Mapping[str, Array]], None] | None = None
 
 
 TOKENS = Dim("tokens")

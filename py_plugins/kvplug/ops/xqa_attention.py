@@ -1,5 +1,7 @@
 """XQAAttention: attention of a step's tokens over the paged cache."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from kvplug.dtypes import Array, real_values
@@ -40,6 +42,18 @@ def extra_check(call: Call) -> None:
         raise KvplugError("causal is 0, so there can be no window and no tree_mask.")
 
 
+def check_indices(call: Call, indices: Mapping[str, Array]) -> None:
+    sizes, given = call.known_sizes, call.attributes
+    check_bounds(indices["cu_seqlens_q"], sizes["tokens"])
+    check_sequences(
+        *(indices[name] for name in ("block_table", "seq_lens", "cu_seqlens_q")),
+        num_blocks=sizes["num_blocks"],
+        block_size=sizes["block_size"],
+        causal=given["causal"],
+        window=given["window"],
+    )
+
+
 def visibility(count: int, length: int, window: int, tree_mask: Array | None) -> Array:
     """`[count, length]`: which stored rows each of a causal sequence's query tokens sees."""
     past = length - count
@@ -76,13 +90,8 @@ def reference(
     tree_mask: Array | None = None,
 ) -> list[Array]:
     given = call.attributes
-    num_blocks, block_size, _, key_size = key_cache.shape
+    _, block_size, _, key_size = key_cache.shape
     causal, window = given["causal"], given["window"]
-    check_bounds(cu_seqlens_q, len(query))
-    check_sequences(
-        block_table, seq_lens, cu_seqlens_q, num_blocks=num_blocks, block_size=block_size, causal=causal, window=window
-    )
-
     queries = real_values(placed(query, given["num_heads"], key_size, given["q_strides"], given["q_offset"]))
     tokens, heads, _ = queries.shape
     scale = key_size**-0.5 if given["scale"] is None else given["scale"]
@@ -164,4 +173,5 @@ XQA_ATTENTION = Op(
     ),
     reference=reference,
     extra_check=extra_check,
+    check_indices=check_indices,
 )

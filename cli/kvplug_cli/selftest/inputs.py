@@ -1,28 +1,33 @@
 """Inputs for the ops. Whatever must never be read holds NaN, or an index out of range."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import ArrayLike
 
-from kvplug.dtypes import FLOAT32, INT8, stored_values
+from kvplug.dtypes import FLOAT32, INT8, Array, DType, stored_values
+
+Inputs = dict[str, Array]
 
 
-def ints(values):
+def ints(values: ArrayLike) -> Array:
     return np.array(values, np.int32)
 
 
 def attention_inputs(
-    lengths,
-    counts=None,
+    lengths: Sequence[int],
+    counts: Sequence[int] | None = None,
     *,
-    heads=(4, 2),
-    sizes=(32, 32),
-    block_size=16,
-    dtype=FLOAT32,
-    cache=None,
-    window=0,
-    padding=0,
-    seed=0,
-):
-    rng = np.random.default_rng(seed)
+    heads: tuple[int, int] = (4, 2),
+    sizes: tuple[int, int] = (32, 32),
+    block_size: int = 16,
+    dtype: DType = FLOAT32,
+    cache: DType | None = None,
+    window: int = 0,
+    padding: int = 0,
+    tree_words: int = 0,
+) -> Inputs:
+    rng = np.random.default_rng(0)
     counts = [1] * len(lengths) if counts is None else counts
     pages = [-(-length // block_size) for length in lengths]
     free = iter(rng.permutation(sum(pages) + 1))
@@ -40,7 +45,7 @@ def attention_inputs(
             stored[row[page], offset] = stored_values(real, cache, 0.03 if cache == INT8 else 1)
     query = rng.standard_normal((sum(counts) + padding, heads[0], sizes[0])).astype(dtype)
     query[sum(counts) :] = np.nan
-    return {
+    inputs = {
         "query": query,
         "key_cache": caches[0],
         "value_cache": caches[1],
@@ -48,22 +53,22 @@ def attention_inputs(
         "seq_lens": ints(lengths),
         "cu_seqlens_q": ints([0, *np.cumsum(counts)]),
     }
+    if tree_words:
+        # Not only trees: any bits must work, and those past a token's own must be ignored.
+        inputs["tree_mask"] = ints(rng.integers(-(2**31), 2**31, (len(query), tree_words)))
+    return inputs
 
 
-def counting_inputs(length, count=1):
-    """One head whose scores are all 0 and whose value p is one-hot, so that an output row shows what was seen."""
-    return {
-        "query": np.zeros((count, 1, 8), np.float32),
-        "key_cache": np.ones((1, length, 1, 8), np.float32),
-        "value_cache": np.eye(length, dtype=np.float32).reshape(1, length, 1, length),
-        "block_table": ints([[0]]),
-        "seq_lens": ints([length]),
-        "cu_seqlens_q": ints([0, count]),
-    }
-
-
-def write_inputs(tokens=5, *, heads=2, sizes=(24, 40), block_size=4, dtype=FLOAT32, cache=None, seed=0):
-    rng = np.random.default_rng(seed)
+def write_inputs(
+    tokens: int = 5,
+    *,
+    heads: int = 2,
+    sizes: tuple[int, int] = (24, 40),
+    block_size: int = 4,
+    dtype: DType = FLOAT32,
+    cache: DType | None = None,
+) -> Inputs:
+    rng = np.random.default_rng(0)
     blocks = tokens // block_size + 2
     key, value = (rng.standard_normal((tokens, heads, size)).astype(dtype) for size in sizes)
     key_cache, value_cache = (np.full((blocks, block_size, heads, size), 7, cache or dtype) for size in sizes)
@@ -71,7 +76,15 @@ def write_inputs(tokens=5, *, heads=2, sizes=(24, 40), block_size=4, dtype=FLOAT
     return {"key": key, "key_cache": key_cache, "slot_mapping": slots, "value": value, "value_cache": value_cache}
 
 
-def merge_inputs(dtype=FLOAT32, size=21):
+def merge_inputs(dtype: DType = FLOAT32, size: int = 21) -> Inputs:
     rng = np.random.default_rng(0)
     outputs, lses = rng.standard_normal((2, 5, 3, size)).astype(dtype), 3 * rng.standard_normal((2, 5, 3), np.float32)
     return {"output_a": outputs[0], "lse_a": lses[0], "output_b": outputs[1], "lse_b": lses[1]}
+
+
+def inside_buffer(rows: Array, offset: int, gap: int) -> tuple[Array, list[int]]:
+    """A buffer of NaN with `[tokens, heads, size]` in it, from `offset` on and with gaps, and the strides."""
+    tokens, heads, size = rows.shape
+    buffer = np.full((tokens, offset + heads * (size + gap)), np.nan, rows.dtype)
+    buffer[:, offset:].reshape(tokens, heads, -1)[..., :size] = rows
+    return buffer, [buffer.shape[1], size + gap, 1]

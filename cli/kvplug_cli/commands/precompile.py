@@ -1,0 +1,92 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvplug.cuda import driver
+from kvplug.cuda.cubins import kernel_folder, precompile_kernel
+from kvplug.cuda.device import Device
+from kvplug.cuda.plans import reachable_kernels
+from kvplug.dtypes import FLOAT8, FLOAT32, INT8, DType
+from kvplug.errors import KvplugError
+from kvplug.folder import CACHE_TYPES, read_manifest
+from kvplug.ops.schema import ACTIVATION
+from kvplug_cli.bench.machine import core_count
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, printable
+
+Variant = tuple[DType, DType, tuple[int, int]]
+
+ACTIVATION_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
+
+
+def precompile(
+    model: Annotated[Path | None, typer.Argument(help="A model folder. Or give --head-size.")] = None,
+    head_size: Annotated[list[str] | None, typer.Option(help="SIZE, or KEY_SIZE/VALUE_SIZE. Repeatable.")] = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: float16 and bfloat16.")] = None,
+    kv_cache: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: that of --dtype.")] = None,
+    arch: Annotated[list[str] | None, typer.Option(help="Such as sm_90. Repeatable. Default: the cards here.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile CUDA kernels into the cache, for any batch and length. It needs no GPU."""
+    if (model is None) == (not head_size) or (model and (dtype or kv_cache)):
+        raise KvplugError("Give either a model folder, or --head-size with any --dtype and --kv-cache.")
+    variants = _of_model(model) if model else _of_options(head_size or [], dtype or ["float16", "bfloat16"], kv_cache)
+    devices = [Device(_architecture(name)) for name in arch] if arch else _cards()
+    kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(*variant, d)}, key=str)
+    files = []
+    with showing_progress() as progress, ThreadPoolExecutor(core_count()) as pool:
+        for path in pool.map(precompile_kernel, kernels):
+            files.append(path.name)
+            progress(f"Compiled {len(files)} of {len(kernels)} kernels")
+    if as_json:
+        print_json({"folder": str(kernel_folder()), "files": files})
+    else:
+        print(printable(f"{len(files)} kernels are ready in {kernel_folder()}"))
+
+
+def _of_model(folder: Path) -> set[Variant]:
+    caches = {cache.name: cache for cache in read_manifest(folder).caches}
+    pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
+    return {(FLOAT32, CACHE_TYPES[key.dtype], (key.head_size, value.head_size)) for key, value in pairs}
+
+
+def _of_options(sizes: list[str], dtypes: list[str], caches: list[str] | None) -> set[Variant]:
+    variants = set()
+    for size, name in product(sizes, dtypes):
+        activation = _named("--dtype", name, ACTIVATION_TYPES)
+        for cache in (_named("--kv-cache", cache, CACHE_TYPES | {"fp8": FLOAT8}) for cache in caches or [name]):
+            if activation not in (cache, FLOAT32) and cache not in (INT8, FLOAT8):
+                raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")
+            variants.add((activation, cache, _sizes(size)))
+    return variants
+
+
+def _named(option: str, name: str, types: dict[str, DType]) -> DType:
+    if name not in types:
+        raise KvplugError(f"{option} is '{name}', but must be one of {', '.join(types)}.")
+    return types[name]
+
+
+def _sizes(text: str) -> tuple[int, int]:
+    sizes = [*map(int, text.split("/"))] if re.fullmatch(r"[0-9]{1,4}(/[0-9]{1,4})?", text) else [0]
+    if not all(1 <= size <= 1024 for size in sizes):
+        raise KvplugError(f"--head-size is '{text}', but must be such as 128 or 192/128, from 1 to 1024.")
+    return sizes[0], sizes[-1]
+
+
+def _architecture(name: str) -> int:
+    if not (match := re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", name)):
+        raise KvplugError(f"--arch is '{name}', but must be such as sm_90.")
+    return int(match[1] + match[2])
+
+
+def _cards() -> list[Device]:
+    try:
+        return [driver.device_facts(ordinal) for ordinal in range(driver.call("cuDeviceGetCount"))]
+    except KvplugError as error:
+        raise KvplugError(f"{error} Name the card to compile for, such as --arch sm_90.") from None

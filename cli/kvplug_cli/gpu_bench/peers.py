@@ -1,0 +1,120 @@
+"""Other projects' attention. Each peer gives a function that runs one copy of a workload and returns its output."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from kvplug.dtypes import FLOAT16, Array
+from kvplug_cli.bench.workload import BLOCK_SIZE
+from kvplug_cli.gpu_bench.timing import Contestant
+from kvplug_cli.gpu_bench.workload import BatchWorkload
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Run = Callable[[int], "Tensor"]
+Peer = Callable[[BatchWorkload, int, str], Run]
+
+FLASHINFER_WORKSPACE_BYTES = 2**28
+
+
+def why_no_peers() -> str | None:
+    if not importlib.util.find_spec("torch"):
+        return "torch is not installed"
+    return None if importlib.import_module("torch").cuda.is_available() else "this torch cannot use the GPU"
+
+
+def peers(work: BatchWorkload) -> dict[str, Peer]:
+    chosen: dict[str, Peer] = {}
+    if work.cache == FLOAT16:
+        chosen["SDPA flash"] = partial(torch_sdpa, backend="FLASH_ATTENTION")
+        chosen["SDPA cuDNN"] = partial(torch_sdpa, backend="CUDNN_ATTENTION")
+    if importlib.util.find_spec("flashinfer"):
+        chosen["FlashInfer"] = flashinfer_wrapper
+        if work.is_decode:
+            chosen["FlashInfer XQA"] = flashinfer_xqa
+    return chosen
+
+
+def contestant(peer: Peer, work: BatchWorkload, copies: Sequence[int]) -> Contestant:
+    import torch
+
+    run = peer(work, max(copies) + 1, "cuda")
+    for copy in set(copies):
+        run(copy)  # compiles and plans, which a capture must not
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for copy in copies:
+            output = run(copy)
+
+    def last_output(_owner_of_the_inputs: Run = run) -> Array:
+        return output.cpu().numpy().reshape(work.batch_query.shape)
+
+    return Contestant(graph.replay, len(copies), last_output)
+
+
+def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> Run:
+    """Over dense caches: it has no pages to gather."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.bias import causal_lower_right
+    from torch.nn.functional import scaled_dot_product_attention
+
+    query = _tensor(work.batch_query, device).unflatten(0, (work.batch, -1)).transpose(1, 2)
+    keys, values = (
+        _tensor(rows.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
+        for rows in (work.keys, work.values)
+    )
+    is_prefill = work.queries == work.context
+    mask = None if is_prefill or work.is_decode else causal_lower_right(work.queries, work.context)
+
+    def run(copy: int) -> Tensor:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return scaled_dot_product_attention(
+                query, keys[copy], values[copy], mask, is_causal=is_prefill, enable_gqa=True
+            ).transpose(1, 2)
+
+    return run
+
+
+def flashinfer_wrapper(work: BatchWorkload, copies: int, device: str) -> Run:
+    """Its planning, which runs on the host, is not timed."""
+    flashinfer = importlib.import_module("flashinfer")
+    query, caches, workspace = _paged(work, copies, device)
+    bounds = _tensor(work.cu_seqlens_q, device)
+    pages = bounds // work.queries * work.pages, _tensor(work.block_table(0).ravel(), device)
+    last_page = _tensor((work.seq_lens - 1) % BLOCK_SIZE + 1, device)
+    layout = (*pages, last_page, work.heads, work.kv_heads, work.size, BLOCK_SIZE)
+    types = {"q_data_type": query.dtype, "kv_data_type": caches[0][0].dtype}
+    if work.is_decode:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
+        wrapper.plan(*layout, **types)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
+        wrapper.plan(bounds, *layout, causal=True, **types)
+    return lambda copy: wrapper.run(query, caches[copy])
+
+
+def flashinfer_xqa(work: BatchWorkload, copies: int, device: str) -> Run:
+    attend = importlib.import_module("flashinfer.decode").xqa_batch_decode_with_kv_cache
+    query, caches, workspace = _paged(work, copies, device)
+    table, lengths = _tensor(work.block_table(0), device), _tensor(work.seq_lens, device)
+    return lambda copy: attend(query, caches[copy], workspace, table, lengths, work.context, work.size**-0.5)
+
+
+def _paged(work: BatchWorkload, copies: int, device: str) -> tuple[Tensor, list[Any], Tensor]:
+    import torch
+
+    one = [_tensor(cache, device) for cache in work.paged_caches]
+    caches = [tuple(cache.repeat(work.batch, 1, 1, 1) for cache in one) for _ in range(copies)]
+    workspace = torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    return _tensor(work.batch_query, device), caches, workspace
+
+
+def _tensor(array: Array, device: str) -> Tensor:
+    import torch
+
+    return torch.from_numpy(array.view("u1")).to(device).view(getattr(torch, array.dtype.name))

@@ -1,0 +1,88 @@
+"""Attention steps to time on a GPU."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kvplug.dtypes import FLOAT8, FLOAT16, Array, DType, stored_values
+from kvplug_cli.bench.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
+
+BATCHES = (1, 8, 64)
+DRAFT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class BatchWorkload(Workload):
+    """`batch` sequences with float16 queries. They hold the same values, each in memory of its own."""
+
+    batch: int = 1
+    cache: DType = FLOAT16
+
+    @property
+    def title(self) -> str:
+        kind = "decode" if self.is_decode else "prefill" if self.queries == self.context else f"{self.queries} drafts"
+        cache = "" if self.cache == FLOAT16 else f", {self.cache}"
+        return f"{kind} {self.heads}/{self.kv_heads}/{self.size}, {self.batch} x {self.context}{cache}"
+
+    @property
+    def cache_bytes(self) -> int:
+        return 2 * self.batch * self.context * self.kv_heads * self.size * self.cache.itemsize
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.cache_bytes + 2 * self.batch_query.nbytes
+
+    @property
+    def flops(self) -> int:
+        return self.batch * super().flops
+
+    @property
+    def pages(self) -> int:
+        return -(-self.context // BLOCK_SIZE)
+
+    @cached_property
+    def batch_query(self) -> Array:
+        return self._normal(0, self.batch * self.queries, self.heads).astype(FLOAT16)
+
+    @cached_property
+    def paged_caches(self) -> list[Array]:
+        """One sequence's keys and values. A pool repeats them for each sequence of each copy."""
+        caches = [np.zeros((self.pages, BLOCK_SIZE, self.kv_heads, self.size), self.cache) for _ in range(2)]
+        page, row = divmod(np.arange(self.context), BLOCK_SIZE)
+        for cache, rows in zip(caches, (self.keys, self.values), strict=True):
+            cache[self._page_order[page], row] = stored_values(rows, self.cache)
+        return caches
+
+    def block_table(self, copy: int) -> Array:
+        sequences = np.arange(copy * self.batch, (copy + 1) * self.batch)
+        return (sequences[:, None] * self.pages + self._page_order).astype(np.int32)
+
+    @property
+    def seq_lens(self) -> Array:
+        return np.full(self.batch, self.context, np.int32)
+
+    @property
+    def cu_seqlens_q(self) -> Array:
+        return np.arange(self.batch + 1, dtype=np.int32) * self.queries
+
+    @cached_property
+    def _page_order(self) -> Array:
+        return np.random.default_rng(0).permutation(self.pages)
+
+
+def workloads(
+    shapes: Sequence[tuple[int, int, int]] = (),
+    context: int = CONTEXT,
+    prefill: int = PREFILL,
+    batches: Sequence[int] = (),
+) -> Iterator[BatchWorkload]:
+    batches = batches or BATCHES
+    for shape in shapes or SHAPES:
+        decode = BatchWorkload(*shape, context, 1)
+        yield from (replace(decode, batch=batch) for batch in batches)
+        yield replace(decode, context=8 * context)
+        yield replace(decode, batch=max(batches), cache=FLOAT8)
+        yield replace(decode, batch=max(batches), queries=min(DRAFT_TOKENS, context))
+        yield replace(decode, context=prefill, queries=prefill)

@@ -1,0 +1,1 @@
+"""Cases that every back end must pass. The test suite and `kvplug selftest` run the same ones."""

@@ -1,0 +1,100 @@
+"""Ways to run one op on NumPy arrays. `backend(op, inputs, **attributes)` gives the outputs; caches change in place."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import kvplug
+from kvplug.cuda import driver
+from kvplug.cuda.memory import DeviceView, empty
+from kvplug.cuda.run import run_op
+from kvplug.dtypes import Array
+from kvplug.ops import DOMAIN, OPS, OPSET
+from kvplug.ops.checks import check_call
+from kvplug.ops.schema import Op, TensorSpec
+from kvplug.ort.binding import run_bound
+from kvplug.ort.session import plain_errors, quiet_options, stock_session
+from kvplug_cli.selftest.inputs import Inputs
+
+Backend = Callable[..., list[Array]]
+Execute = Callable[[Op, Sequence[DeviceView], Sequence[DeviceView], Mapping[str, Any]], None]
+
+HUGE_BYTES, END_BYTES = 2**30, 2**24
+
+
+def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
+    return kvplug.ops.reference(op, *inputs.values(), **attributes)
+
+
+def one_node_model(op: str, inputs: Inputs, **attributes: Any) -> onnx.ModelProto:
+    """Its outputs have no types, so that those must be inferred."""
+    settings = {attribute.name: attribute.default for attribute in OPS[op].attributes} | attributes
+    outputs = [tensor.name for tensor in OPS[op].outputs if not tensor.present_if or settings[tensor.present_if]]
+    node = helper.make_node(op, list(inputs), outputs, domain=DOMAIN, **attributes)
+    described = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in inputs.items()
+    ]
+    graph = helper.make_graph([node], op, described, [*map(helper.make_empty_tensor_value_info, outputs)])
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def run_model(model: onnx.ModelProto, inputs: Inputs, options: Any) -> list[Array]:
+    session = stock_session(model.SerializeToString(), options)
+    names = {output.name for output in model.graph.output}
+    caches = {f"{name}_out": array for name, array in inputs.items() if f"{name}_out" in names}
+    with plain_errors("The run failed"):
+        return list(run_bound(session, inputs, caches).values())
+
+
+@dataclass(frozen=True)
+class OnCpu:
+    library: Path | None = None
+    threads: int = 2
+
+    def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
+        options = quiet_options(self.threads)
+        options.register_custom_ops_library(str(self.library or kvplug.ort.library_path()))
+        return run_model(one_node_model(op, inputs, **attributes), inputs, options)
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    ordinal: int = 0
+    execute: Execute = run_op
+
+    def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
+        call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+        # Junk, so that a result left in the same memory by an earlier case cannot pass for this one's.
+        outputs = [
+            inputs[tensor.updates] if tensor.updates else np.full(call.shape(tensor), 77, spec.dtype)
+            for tensor, spec in zip(OPS[op].outputs, call.outputs, strict=False)
+        ]
+        with driver.on_device(self.ordinal):
+            arrays = {id(array): array for array in (*inputs.values(), *outputs)}
+            views = {key: empty(array.shape, array.dtype) for key, array in arrays.items()}
+            for key, array in arrays.items():
+                for on_host, on_device in _pieces(array, views[key]):
+                    on_device.upload(on_host)
+            read, written = ([views[id(array)] for array in side] for side in (inputs.values(), outputs))
+            self.execute(OPS[op], read, written, attributes)
+            for array in outputs:
+                for on_host, on_device in _pieces(array, views[id(array)]):
+                    on_host[...] = on_device.download()
+        return outputs
+
+
+def _pieces(array: Array, view: DeviceView) -> Iterator[tuple[Array, DeviceView]]:
+    """A huge array is there for its offsets, and only its two ends travel."""
+    if array.nbytes <= HUGE_BYTES:
+        yield array, view
+        return
+    count = END_BYTES // array.itemsize
+    for start in (0, array.size - count):
+        yield array.reshape(-1)[start : start + count], view.part(start, (count,))

@@ -1,0 +1,67 @@
+"""How close to the reference a result must be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvplug.cuda.plans.tiling import uses_tensor_cores
+from kvplug.dtypes import BFLOAT16, INT8, Array
+from kvplug_cli.selftest.backends import Backend, OnGpu, reference
+from kvplug_cli.selftest.inputs import Inputs
+
+STEPS = {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}
+
+
+class Mismatch(AssertionError):
+    """A result is wrong."""
+
+
+def check(backend: Backend, op: str, inputs: Inputs, given: Inputs | None = None, **attributes: Any) -> None:
+    """The back end gets `given`, if the same step is laid out another way there."""
+    expected = reference(op, inputs, **attributes)
+    outputs = backend(op, given or inputs, **attributes)
+    if op == "ReshapeAndCache":
+        assert_same(outputs, expected)
+    elif op == "XQAAttention" and isinstance(backend, OnGpu):
+        assert_close(outputs, expected, _weight_rounding(inputs, attributes))
+    else:
+        assert_close(outputs, expected)
+
+
+def assert_same(outputs: Sequence[Array], expected: Sequence[Array]) -> None:
+    for index, (got, want) in enumerate(_widened(outputs, expected)):
+        _assert_all(index, got, want, (got == want) | (np.isnan(got) & np.isnan(want)))
+
+
+def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance: Array | float = 0) -> None:
+    """Within float32 noise, plus one rounding to the output's type. `allowance` is for the first output."""
+    for index, (got, want) in enumerate(_widened(outputs, expected)):
+        magnitude = np.where(np.isfinite(want), np.abs(want), 0)
+        allowed = 2e-5 * magnitude.max(initial=1) + STEPS[outputs[index].dtype.name] * magnitude
+        with np.errstate(invalid="ignore"):
+            _assert_all(index, got, want, (got == want) | (np.abs(got - want) <= allowed + (0 if index else allowance)))
+
+
+def _weight_rounding(inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
+    """The most that rounding each softmax weight to 16 bits, as tensor cores need, can change each output."""
+    keys, values = inputs["key_cache"], inputs["value_cache"]
+    if not uses_tensor_cores(inputs["query"].dtype, (keys.shape[3], values.shape[3])):
+        return 0
+    magnitudes = np.abs(np.maximum(values, -127) if values.dtype == INT8 else values)
+    weighted = reference("XQAAttention", inputs | {"value_cache": magnitudes}, **attributes)[0]
+    return weighted.astype(np.float64) * (2**-8 if values.dtype == BFLOAT16 else 2**-11)
+
+
+def _widened(outputs: Sequence[Array], expected: Sequence[Array]) -> list[tuple[Array, Array]]:
+    found, needed = ([f"{array.dtype} {list(array.shape)}" for array in side] for side in (outputs, expected))
+    if found != needed:
+        raise Mismatch(f"the outputs are {found}, not {needed}")
+    with np.errstate(invalid="ignore"):
+        return [(got.astype(np.float64), want.astype(np.float64)) for got, want in zip(outputs, expected, strict=True)]
+
+
+def _assert_all(index: int, got: Array, want: Array, right: Array) -> None:
+    if len(wrong := np.argwhere(~right)):
+        at = tuple(wrong[0].tolist())
+        raise Mismatch(f"{len(wrong)} of output {index}'s values are wrong, first at {at}: {got[at]}, not {want[at]}")

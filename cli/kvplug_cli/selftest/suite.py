@@ -1,0 +1,43 @@
+"""Running the cases, and saying what came of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvplug.errors import KvplugError
+from kvplug_cli.selftest.backends import Backend
+from kvplug_cli.selftest.cases import CASES
+from kvplug_cli.selftest.judge import Mismatch
+
+# After a fault on the device, every later call in the process fails too.
+MOST_FAILURES = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cases: int
+    passed: int
+    failures: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"FAILED {name}: {reason}" for name, reason in self.failures.items()]
+        unrun = self.cases - self.passed - len(self.failures)
+        return "\n".join(
+            [*lines, f"{self.passed} of {self.cases} cases pass" + (f"; {unrun} not run" if unrun else "")]
+        )
+
+
+def run_cases(backend: Backend, progress: Callable[[str], object], matching: str = "") -> Outcome:
+    chosen = {name: case for name, case in CASES.items() if matching in name}
+    if not chosen:
+        raise KvplugError(f"No case has '{matching}' in its name. One that exists: '{next(iter(CASES))}'.")
+    passed, failures = 0, dict[str, str]()
+    for number, (name, case) in enumerate(chosen.items(), 1):
+        progress(f"Case {number} of {len(chosen)}: {name}")
+        try:
+            case(backend)
+            passed += 1
+        except (Mismatch, KvplugError) as error:
+            failures[name] = str(error)
+        if len(failures) == MOST_FAILURES:
+            break
+    return Outcome(len(chosen), passed, failures)

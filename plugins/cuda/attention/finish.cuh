@@ -1,0 +1,91 @@
+// From partial softmax results to the output: first across a block's warps, then across a tile's splits.
+#pragma once
+
+#include "attention/params.cuh"
+#include "attention/tile.cuh"
+
+// The running maximum starts here and not at -inf, so that a row that has seen no key needs no special case.
+constexpr float kLowestScore = -3.402823466e38f;
+
+// A barrier. If any thread has found a bad index, the sums start as NaN, which goes through every merge.
+INLINE float first_sum(bool found_bad_index) { return __syncthreads_or(found_bad_index) ? not_a_number() : 0; }
+
+// Some columns of a row, before the division by the sum of the weights.
+template <int kCount>
+struct Partial {
+  float top = kLowestScore, sum = 0;
+  Vector<float, kCount> output{};
+
+  INLINE void add(float2 top_and_sum, const Vector<float, kCount>& other) {
+    const float new_top = fmaxf(top, top_and_sum.x);
+    const float own_weight = fast_exp2(top - new_top), other_weight = fast_exp2(top_and_sum.x - new_top);
+    top = new_top;
+    sum = sum * own_weight + top_and_sum.y * other_weight;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) output[i] = output[i] * own_weight + other[i] * other_weight;
+  }
+};
+
+// `count` partial results for each row of a tile, in shared or global memory.
+struct Partials {
+  float2* sums;    // [count][rows]
+  float* outputs;  // [count][rows][pitch]
+  int count, rows, pitch;
+
+  // Always in the same order, so that results repeat bit for bit.
+  template <int kCount>
+  INLINE Partial<kCount> merged(int row, int column) const {
+    Partial<kCount> whole;
+#pragma unroll 8
+    for (int i = 0; i < count; ++i) {
+      const int at = i * rows + row;
+      whole.add(sums[at], Vector<float, kCount>::load(outputs + at * pitch + column));
+    }
+    return whole;
+  }
+};
+
+template <int kCount>
+INLINE void write_output(const Params& p, const Tile& tile, int row, int column, Partial<kCount> whole) {
+  const int head = tile.head(p.step, row);
+  // The sink joins here, after the merge: inside a split it would be counted once for each split.
+  if (p.has_sinks && tile.kind == Kind::kSequence) whole.add({p.head_values.at(p.head_values.sinks, head), 1}, {});
+  const float factor = p.head_values.at(p.head_values.v_scales, tile.kv_head) / whole.sum;
+  Vector<Activation, kCount> output;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) output[i] = from_float<Activation>(whole.sum == 0 ? 0 : whole.output[i] * factor);
+  const i64 at = i64{tile.token(p.step, row)} * p.step.kv_heads * p.step.group + head;
+  output.store(p.output + at * p.value_size + column);
+  if (p.lse && column == 0) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
+}
+
+// The whole block calls it, after a barrier that makes `own` visible.
+template <int kCount>
+INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int value_size) {
+  const u32 row_vectors = value_size / kCount, vectors = tile.rows * row_vectors;
+  const int first_split = (tile.index - tile.split) * p.step.kv_heads + tile.kv_head * tile.splits;
+  const i64 first_row = i64{first_split} * own.rows;
+  const Partials splits{p.split_sums + first_row, p.split_outputs + first_row * value_size, tile.splits, own.rows,
+                        value_size};
+
+  for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
+    const int row = i / row_vectors, column = i % row_vectors * kCount;
+    const Partial<kCount> partial = own.merged<kCount>(row, column);
+    if (tile.splits == 1) {
+      write_output(p, tile, row, column, partial);
+    } else {
+      const int at = tile.split * splits.rows + row;
+      partial.output.store(splits.outputs + at * splits.pitch + column);
+      if (column == 0) splits.sums[at] = {partial.top, partial.sum};
+    }
+  }
+  if (tile.splits == 1) return;
+
+  // The last block to arrive merges, so none ever waits for another.
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && arrive(p.semaphores + first_split) == tile.splits - 1)) return;
+  for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
+    const int row = i / row_vectors, column = i % row_vectors * kCount;
+    write_output(p, tile, row, column, splits.merged<kCount>(row, column));
+  }
+}

@@ -1,0 +1,36 @@
+// From a sequence's positions to rows of the cache.
+#pragma once
+
+#include "attention/tile.cuh"
+
+// Looking up and using are two steps, so that the table's load can be in flight during other work.
+struct PagedKey {
+  u32 block, row;
+
+  // Negative if the key is not the tile's, or its block is not in the cache.
+  INLINE int slot(const Step& step) const { return block < step.num_blocks ? int(block * step.block_size + row) : -1; }
+};
+
+struct Pages {
+  const int* table;
+
+  INLINE Pages(const int* block_table, const Step& step, const Tile& tile)
+      : table(block_table + i64{tile.sequence} * step.table_width) {}
+
+  INLINE PagedKey find(const Step& step, const Tile& tile, int key) const {
+    return {u32(key < tile.keys.end ? table[u32(key) / step.block_size] : -1), u32(key) % step.block_size};
+  }
+
+  // This thread's share of the check. A tile's splits cover the whole sequence, so a bad block spoils all its rows.
+  INLINE bool has_bad_index(const Step& step, const Tile& tile) const {
+    if (tile.kind != Kind::kSequence) return tile.kind == Kind::kBadIndex;
+    const u32 begin = tile.split == 0 ? tile.window_begin(step, 0) : tile.keys.begin;
+    const u32 end = tile.split == tile.splits - 1 ? tile.length : tile.keys.end;
+    const u32 blocks = ceil_div<u32>(end, step.block_size);
+    bool bad = false;
+    for (u32 i = begin / step.block_size + threadIdx.x; i < blocks; i += blockDim.x) {
+      bad |= u32(table[i]) >= step.num_blocks;
+    }
+    return bad;
+  }
+};

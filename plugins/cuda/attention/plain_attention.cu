@@ -1,0 +1,88 @@
+// XQAAttention in float32 arithmetic, for any types and head sizes. A warp takes a row, 32 keys at a time.
+#include "attention/finish.cuh"
+#include "attention/pages.cuh"
+
+constexpr int kTileRows = 4, kTileKeys = 32;
+
+// Lane i gets the sum of all the lanes' terms[i].
+INLINE float sum_across_lanes(float (&terms)[32]) {
+#pragma unroll
+  for (int half = 16; half; half /= 2) {
+    const bool upper = lane_index() & half;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float kept = upper ? terms[i + half] : terms[i], sent = upper ? terms[i] : terms[i + half];
+      terms[i] = kept + __shfl_xor_sync(kAllLanes, sent, half);
+    }
+  }
+  return terms[0];
+}
+
+// Returns the row's maximum and sum. A lane owns every 32nd column of `output`, so loads from the cache coalesce.
+INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int row, float sum, float* output) {
+  const Step& step = p.step;
+  const int lane = lane_index();
+  const Activation* query = p.query_placement.row(p.query, tile.token(step, row), tile.head(step, row));
+  const Cache *keys = p.key_cache + tile.kv_head * p.key_size, *values = p.value_cache + tile.kv_head * p.value_size;
+  const u32 key_pitch = step.kv_heads * p.key_size, value_pitch = step.kv_heads * p.value_size;
+  float top = kLowestScore;
+  for (int column = lane; column < p.value_size; column += 32) output[column] = 0;
+
+  for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kTileKeys) {
+    const int own_slot = pages.find(step, tile, first_key + lane).slot(step);
+    const u32 seen = tile.visible(step, p.tree_mask, row, first_key) & __ballot_sync(kAllLanes, own_slot >= 0);
+    if (!seen) continue;
+    // A hidden key reads a visible one's row with weight 0, which keeps branches out of the loops.
+    u32 slots[32];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) slots[i] = __shfl_sync(kAllLanes, own_slot, seen >> i & 1 ? i : __ffs(seen) - 1);
+
+    float terms[32] = {};
+#pragma unroll 1
+    for (int column = lane; column < p.key_size; column += 32) {
+      const float q = to_float(query[column]);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) terms[i] += q * to_float(keys[u64{slots[i]} * key_pitch + column]);
+    }
+    float score = __fmul_rn(sum_across_lanes(terms), p.score_scale(tile.kv_head));
+    if (p.softcap) score = p.capped(score);
+    if (!(seen >> lane & 1)) score = minus_infinity();
+
+    float new_top = fmaxf(top, score);
+#pragma unroll
+    for (int half = 16; half; half /= 2) new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, half));
+    const float decay = fast_exp2(top - new_top), weight = fast_exp2(score - new_top);
+    top = new_top;
+    sum = sum * decay + weight;
+
+#pragma unroll
+    for (int i = 0; i < 32; ++i) terms[i] = __shfl_sync(kAllLanes, weight, i);
+#pragma unroll 1
+    for (int column = lane; column < p.value_size; column += 32) {
+      float added = 0;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) added += terms[i] * to_float(values[u64{slots[i]} * value_pitch + column]);
+      output[column] = output[column] * decay + added;
+    }
+  }
+#pragma unroll
+  for (int half = 16; half; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
+  return {top, sum};
+}
+
+extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(const __grid_constant__ Params p) {
+  extern __shared__ float outputs[];
+  __shared__ float2 sums[kTileRows];
+  await_previous_kernel();
+  const Tile tile(p.items, p.step, kTileRows, kTileKeys);
+  if (tile.kind == Kind::kUnused) return;
+
+  const Pages pages(p.block_table, p.step, tile);
+  const float sum = first_sum(pages.has_bad_index(p.step, tile));
+  if (const int row = warp_index(); row < tile.rows) {
+    const float2 top_and_sum = attend(p, tile, pages, row, sum, outputs + row * p.value_size);
+    if (lane_index() == 0) sums[row] = top_and_sum;
+  }
+  __syncthreads();
+  finish<1>(p, tile, {sums, outputs, 1, kTileRows, p.value_size}, p.value_size);
+}

@@ -1,0 +1,144 @@
+// One block turns a step's lengths, which the host never sees, into a list of work items of similar cost.
+#include "attention/work.cuh"
+
+constexpr int kThreads = 256;
+
+struct Params {
+  const int* seq_lens;
+  const int* cu_seqlens_q;
+  WorkItem* items;
+  u32* semaphores;
+  Step step;
+  int tile_rows, tile_keys;
+  int max_length;
+  int split_budget;  // the items that fill the card once: split tiles make no more than this
+  int capacity;
+};
+
+struct Sums {
+  u64 before, total;
+};
+
+INLINE Sums block_sums(u64 value) {
+  __shared__ u64 warp_totals[kThreads / 32];
+  u64 through = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u64 earlier = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += earlier;
+  }
+  __syncthreads();
+  if (lane_index() == 31) warp_totals[warp_index()] = through;
+  __syncthreads();
+  Sums sums{through - value, 0};
+#pragma unroll
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    if (warp < warp_index()) sums.before += warp_totals[warp];
+    sums.total += warp_totals[warp];
+  }
+  return sums;
+}
+
+// How many of cu_seqlens_q's values come before the first bad one.
+INLINE int count_good_bounds(const Params& p) {
+  __shared__ int good;
+  if (threadIdx.x == 0) good = p.step.batch + 1;
+  __syncthreads();
+  for (int i = threadIdx.x; i <= p.step.batch; i += kThreads) {
+    const int bound = p.cu_seqlens_q[i];
+    if (i ? bound < p.cu_seqlens_q[i - 1] || bound > p.step.tokens : bound != 0) atomicMin(&good, i);
+  }
+  __syncthreads();
+  return good;
+}
+
+struct Sequence {
+  WorkItem item;
+  u32 row_tiles, key_tiles, most_splits;
+
+  INLINE u64 cost() const { return u64{row_tiles} * key_tiles; }
+
+  // Rounding down keeps all the splits of a step within the budget.
+  INLINE void choose_splits(u64 step_cost, int budget) {
+    const u64 fair = u64{key_tiles} * budget;
+    item.splits = fair < 2 * step_cost || most_splits < 2 ? 1 : min(u64{most_splits}, fair / step_cost);
+  }
+
+  // The items that it adds to the front of the list (low word) or to the back (high word).
+  INLINE u64 items() const { return item.splits > 1 ? u64{row_tiles} * item.splits : u64{row_tiles} << 32; }
+};
+
+// The tokens after the last good bound count as one more sequence, so that every row of the output is written once.
+INLINE Sequence describe(const Params& p, int good_bounds, int b) {
+  const Step& step = p.step;
+  const int rest = max(good_bounds - 1, 0);
+  if (b > rest) return {};
+
+  WorkItem item{good_bounds > step.batch ? Kind::kPadding : Kind::kBadIndex, b, good_bounds ? p.cu_seqlens_q[b] : 0};
+  item.count = (b < rest ? p.cu_seqlens_q[b + 1] : step.tokens) - item.first_token;
+  if (b < rest) {
+    const int length = p.seq_lens[b];
+    const bool good = length >= (step.causal ? item.count : 0) && length <= p.max_length;
+    item.kind = good ? Kind::kSequence : Kind::kBadIndex;
+    item.length = good ? length : 0;
+  }
+  const u32 rows = item.count * step.group, tile_rows = max(1u, min(rows, u32(p.tile_rows)));
+  const u32 keys = step.window ? min(u32(item.length), step.window + (tile_rows - 1) / step.group) : item.length;
+  const u32 key_tiles = ceil_div<u32>(keys, p.tile_keys);
+  // One block merges all the splits. Past this many, that takes longer than splitting saves.
+  const u32 worthwhile = sqrtf(__fdividef(keys, tile_rows));
+  return {item, ceil_div<u32>(rows, p.tile_rows), key_tiles, min(key_tiles, worthwhile)};
+}
+
+// All threads write the items of these kThreads sequences, however unevenly the sequences share them.
+INLINE u64 write_items(const Params& p, const Sequence& own, u64 next) {
+  __shared__ Sequence sequences[kThreads];
+  __shared__ u64 starts[kThreads];
+  const auto both = [](u64 counts) { return u32(counts) + u32(counts >> 32); };
+  const Sums sums = block_sums(own.items());
+  sequences[threadIdx.x] = own;
+  starts[threadIdx.x] = sums.before;
+  __syncthreads();
+
+  for (u32 i = threadIdx.x; i < both(sums.total); i += kThreads) {
+    int owner = 0;
+#pragma unroll
+    for (int stride = kThreads / 2; stride; stride /= 2) {
+      if (both(starts[owner + stride]) <= i) owner += stride;
+    }
+    const u32 index = i - both(starts[owner]);
+    const u64 start = next + starts[owner];
+    WorkItem item = sequences[owner].item;
+    // A sequence's last rows see the most keys, so they start first.
+    item.row_tile = sequences[owner].row_tiles - 1 - index / item.splits;
+    item.split = index % item.splits;
+    p.items[(item.splits > 1 ? u32(start) : u32(start >> 32)) + index] = item;
+  }
+  return next + sums.total;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_constant__ Params p) {
+  let_next_kernel_start();
+  for (int i = threadIdx.x; i < p.split_budget * p.step.kv_heads; i += kThreads) p.semaphores[i] = 0;
+  // Fetching the lengths together with the bounds saves a trip to memory.
+  if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.seq_lens + threadIdx.x));
+
+  const int good_bounds = count_good_bounds(p), sequences = max(good_bounds, 1);
+  const Sequence first = describe(p, good_bounds, threadIdx.x);
+  const auto sequence = [&](int b) { return b < kThreads ? first : describe(p, good_bounds, b); };
+
+  u64 cost = 0;
+  for (int b = threadIdx.x; b < sequences; b += kThreads) cost += sequence(b).cost();
+  cost = block_sums(cost).total;
+  const auto with_splits = [&](int b) {
+    Sequence chosen = sequence(b);
+    chosen.choose_splits(max(cost, 1ull), p.split_budget);
+    return chosen;
+  };
+
+  u64 split_items = 0;
+  for (int b = threadIdx.x; b < sequences; b += kThreads) split_items += u32(with_splits(b).items());
+  u64 next = block_sums(split_items).total << 32;
+  for (int b = 0; b < sequences; b += kThreads) next = write_items(p, with_splits(b + threadIdx.x), next);
+  for (u32 i = (next >> 32) + threadIdx.x; i < p.capacity; i += kThreads) p.items[i] = {};
+}

@@ -1,0 +1,89 @@
+// Filling the tensor-core kernel's shared memory. Eight lanes share a row, so that they cover whole cache lines.
+#pragma once
+
+#include "attention/pages.cuh"
+#include "attention/xqa_shape.cuh"
+
+// Copies this lane's share of a row, and zeros where the row is padded or absent: a weight of 0 does not stop NaN.
+template <class Rows, int kSize, class T>
+INLINE void copy_row(u8* tile, int row, const T* from, bool present) {
+  constexpr int kBytes = kSize * sizeof(T), kPiece = kBytes % 16 ? 8 : 16;
+  const int own = lane_index() % 8 * kPiece;
+  const auto to = Rows::Layout::at(row, own);
+#pragma unroll
+  for (int first = 0; first < Rows::kRowBytes; first += 8 * kPiece) {
+    if (first + own >= Rows::kRowBytes) continue;
+    const u8* source = reinterpret_cast<const u8*>(from) + own + first;
+    copy_async<kPiece>(shared_address(tile) + to.plus(0, first), source, present && first + own < kBytes);
+  }
+}
+
+// Each warp copies a run of the tile's keys. In decode they are the ones that it goes on to use.
+constexpr int kCopiedKeys = kTileKeys / kWarps;
+static_assert(kCopiedKeys % 4 == 0 && kCopiedKeys <= 32);
+
+INLINE int own_copied_key() { return warp_index() * kCopiedKeys + lane_index() % kCopiedKeys; }
+
+// `own` is where own_copied_key() lies in the cache.
+INLINE void copy_stage(const Params& p, int kv_head, PagedKey own, Stage& stage) {
+  const int own_slot = own.slot(p.step);
+#pragma unroll
+  for (int first = 0; first < kCopiedKeys; first += 4) {
+    const int key = first + lane_index() / 8, row = warp_index() * kCopiedKeys + key;
+    const int slot = __shfl_sync(kAllLanes, own_slot, key);
+    const u64 at = u64{u32(max(slot, 0))} * u32(p.step.kv_heads) + u32(kv_head);
+    copy_row<Keys, kKeySize>(stage.keys, row, p.key_cache + at * kKeySize, slot >= 0);
+    copy_row<Values, kValueSize>(stage.values, row, p.value_cache + at * kValueSize, slot >= 0);
+  }
+}
+
+// Multiplies a bfloat16 row by the power of two that brings it into float16's range, and returns the inverse.
+INLINE float rescale_to_float16(u32 (&pairs)[Queries::kBlocks]) {
+  u32 exponent = 15;
+#pragma unroll
+  for (const u32 pair : pairs) exponent = max(exponent, max(pair >> 7 & 0xff, pair >> 23 & 0xff));
+#pragma unroll
+  for (int half = 4; half; half /= 2) exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, half));
+  const float factor = __uint_as_float((268 - exponent) << 23);
+#pragma unroll
+  for (u32& pair : pairs) {
+    pair = pack_pair<float16>(__uint_as_float(pair << 16) * factor, __uint_as_float(pair & 0xffff0000) * factor);
+  }
+  return __uint_as_float((exponent - 14) << 23);
+}
+
+// Through registers, for a query that is off 16-byte bounds or must be rearranged for an 8-bit cache.
+INLINE void convert_query(const Activation* from, bool present, int row, Shared& shared) {
+  const int pair = lane_index() % 8;
+  u32 pairs[Queries::kBlocks];
+#pragma unroll
+  for (int block = 0; block < Queries::kBlocks; ++block) {
+    const int column = 16 * block + 2 * pair;
+    pairs[block] = present && column < kKeySize ? from[column].bits | u32{from[column + 1].bits} << 16 : 0;
+  }
+  if constexpr (kRescalesQuery) {
+    const float scale = rescale_to_float16(pairs);
+    if (pair == 0) shared.in.query_scales[row] = scale;
+  }
+  const auto to = Queries::Layout::at(row, 4 * Keys::query_pair(pair));
+#pragma unroll
+  for (int block = 0; block < Queries::kBlocks; ++block) {
+    *reinterpret_cast<u32*>(shared.in.queries + to.plus(0, 32 * block)) = pairs[block];
+  }
+}
+
+INLINE void load_queries(const Params& p, const Tile& tile, Shared& shared) {
+  const bool as_is = !kQuantised<Cache> && p.query_placement.rows_are_aligned(p.query);
+#pragma unroll 1
+  for (int first_row = 4 * warp_index(); first_row < kTileRows; first_row += 4 * kWarps) {
+    const int row = first_row + lane_index() / 8, source_row = min(row, tile.rows - 1);
+    const bool present = row < tile.rows && tile.kind == Kind::kSequence;
+    const Activation* from =
+        p.query_placement.row(p.query, tile.token(p.step, source_row), tile.head(p.step, source_row));
+    if (as_is) {
+      copy_row<Queries, kKeySize>(shared.in.queries, row, from, present);
+    } else {
+      convert_query(from, present, row, shared);
+    }
+  }
+}

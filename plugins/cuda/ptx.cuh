@@ -1,0 +1,83 @@
+// The PTX that CUDA C++ has no spelling for. No CUDA header is included anywhere, so NVRTC alone can compile us.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+// Volatile, so that what follows from it is worked out where it is used. Hoisted out of a loop, it would spill.
+INLINE u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+INLINE u32 lane_index() { return thread_index() % 32; }
+INLINE u32 warp_index() { return thread_index() / 32; }
+INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+INLINE float not_a_number() { return __uint_as_float(0x7fffffff); }
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// If `present` is false, the source is not touched and zeros are written.
+template <int kBytes>
+INLINE void copy_async(u32 to, const void* from, bool present) {
+  const int read = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(read), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeft>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+#define LOAD_MATRICES(name, modifier)                                                        \
+  INLINE void name(u32(&to)[4], u32 address) {                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                        \
+                 : "r"(address));                                                            \
+  }                                                                                          \
+  INLINE void name(u32(&to)[2], u32 address) {                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" modifier ".shared.b16 {%0,%1}, [%2];"       \
+                 : "=r"(to[0]), "=r"(to[1])                                                  \
+                 : "r"(address));                                                            \
+  }
+LOAD_MATRICES(load_matrices, "")
+LOAD_MATRICES(load_matrices_transposed, ".trans")
+
+// Publishes what the block wrote before its last barrier, and takes in what earlier arrivals published.
+INLINE u32 arrive(u32* semaphore) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(semaphore) : "memory");
+  return earlier;
+}
+
+// From sm_90 a kernel can start while the one before it still runs, which hides the time that a launch takes.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -1,0 +1,26 @@
+"""What a planner knows about a card."""
+
+from dataclasses import dataclass
+
+from kvplug.errors import KvplugError
+
+ARCHITECTURES = (80, 86, 89, 90, 100, 120)
+# Every other architecture from sm_80 on has at least 100.
+SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
+RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+@dataclass(frozen=True)
+class Device:
+    """Kernel variants depend on `architecture` alone, so they can be compiled where the card is not."""
+
+    architecture: int
+    multiprocessors: int = 1
+
+    def __post_init__(self) -> None:
+        if self.architecture < ARCHITECTURES[0]:
+            raise KvplugError(f"The card is sm_{self.architecture}, but the kernels need sm_80 (Ampere) or later.")
+
+    def shared_bytes(self, blocks: int) -> int:
+        """What each block can have if so many share a multiprocessor."""
+        return SHARED_KIB.get(self.architecture, 100) * 1024 // blocks - RESERVED_SHARED_BYTES

@@ -1,0 +1,82 @@
+"""The CUDA driver through cuda-python, with its failures as KvplugError."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from kvplug.cuda.device import Device
+from kvplug.errors import KvplugError, require
+
+
+@cache
+def bindings() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    driver = require("cuda.bindings.driver", "Running on a GPU", "cuda", package="cuda-bindings")
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise KvplugError("There is no NVIDIA driver here: libcuda.so.1 could not be loaded.") from error
+    if status:
+        raise KvplugError(f"No GPU can be used here. {_failure(driver, 'cuInit', status)}")
+    return driver
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """A driver function's result, or a tuple if it has several."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    check(function, status)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def check(function: str, status: Any) -> None:
+    if status:
+        raise KvplugError(_failure(bindings(), function, status))
+
+
+def device_attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, ordinal))
+
+
+def device_name(ordinal: int) -> str:
+    return bytes(call("cuDeviceGetName", 256, ordinal)).partition(b"\0")[0].decode()
+
+
+@cache
+def device_facts(ordinal: int) -> Device:
+    major, minor = (device_attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return Device(10 * major + minor, device_attribute(ordinal, "MULTIPROCESSOR_COUNT"))
+
+
+def current_device() -> int | None:
+    """That of this thread's context, if it has one."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else None
+
+
+def context_id() -> int:
+    """Unlike a context's handle, it is never used again for another."""
+    return int(call("cuCtxGetId", call("cuCtxGetCurrent")))
+
+
+@contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """In the caller's context if it is that device's. Otherwise in the primary one, which torch and CuPy use."""
+    if current_device() == ordinal:
+        yield
+        return
+    call("cuCtxPushCurrent", _primary_context(ordinal))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+@cache
+def _primary_context(ordinal: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", ordinal)
+
+
+def _failure(driver: Any, function: str, status: Any) -> str:
+    unknown, text = driver.cuGetErrorString(status)
+    return f"{function} failed with {status.name}" + ("." if unknown else f": {text.decode(errors='replace')}.")

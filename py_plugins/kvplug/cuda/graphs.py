@@ -1,0 +1,30 @@
+"""CUDA graphs."""
+
+import weakref
+from collections.abc import Callable
+
+from kvplug.cuda import driver
+
+
+class Graph:
+    """What `enqueue(stream)` puts on a stream, to be replayed. It keeps `enqueue` alive, and so whatever that holds."""
+
+    def __init__(self, enqueue: Callable[[int], object]) -> None:
+        self._enqueue = enqueue
+        cuda = driver.bindings()
+        stream = driver.call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            enqueue(int(stream))
+        finally:
+            # Unchecked here, so that an error in `enqueue` is the one that is seen.
+            status, graph = cuda.cuStreamEndCapture(stream)
+            cuda.cuStreamDestroy(stream)
+            if not status:
+                weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
+        driver.check("cuStreamEndCapture", status)
+        self._executable = driver.call("cuGraphInstantiate", graph, 0)
+        weakref.finalize(self, cuda.cuGraphExecDestroy, self._executable).atexit = False
+
+    def launch(self, stream: int) -> None:
+        driver.call("cuGraphLaunch", self._executable, stream)

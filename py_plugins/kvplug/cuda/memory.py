@@ -1,0 +1,91 @@
+"""Device memory of kvplug's own, and copies to and from the host."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kvplug.cuda import driver
+from kvplug.dtypes import Array, DType
+from kvplug.errors import KvplugError
+
+
+class DeviceView:
+    """A dense array in device memory that something else owns."""
+
+    def __init__(self, address: int, dtype: DType, shape: tuple[int, ...], owner: Any = None, writable: bool = True):
+        self.address, self.dtype, self.shape, self.owner, self.writable = address, dtype, shape, owner, writable
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    def part(self, start: int, shape: tuple[int, ...]) -> "DeviceView":
+        """From element `start` on."""
+        return DeviceView(self.address + start * self.dtype.itemsize, self.dtype, shape, self, self.writable)
+
+    def download(self, stream: int = 0) -> Array:
+        """It waits for the stream."""
+        array = np.empty(self.shape, self.dtype)
+        if self.nbytes:
+            driver.call("cuMemcpyDtoHAsync", array.ctypes.data, self.address, self.nbytes, stream)
+        driver.call("cuStreamSynchronize", stream)
+        return array
+
+    def upload(self, array: Array, stream: int = 0) -> None:
+        """It does not wait, but the driver has read `array` by the time that it returns."""
+        array = np.ascontiguousarray(array, self.dtype).reshape(self.shape)
+        if self.nbytes:
+            driver.call("cuMemcpyHtoDAsync", self.address, array.ctypes.data, self.nbytes, stream)
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> DeviceView:
+    """In the current context. It is freed with the last view that names it as its owner."""
+    view = DeviceView(0, dtype, shape)
+    if view.nbytes:
+        view.address = int(driver.call("cuMemAlloc", view.nbytes))
+        weakref.finalize(view, _free, driver.call("cuCtxGetCurrent"), view.address).atexit = False
+    return view
+
+
+def uploaded(array: Array, stream: int = 0) -> DeviceView:
+    view = empty(array.shape, array.dtype)
+    view.upload(array, stream)
+    return view
+
+
+@contextmanager
+def scratch(nbytes: int, ordinal: int, stream: int) -> Iterator[int]:
+    """The address of memory for the work that the block puts on the stream."""
+    address = driver.call("cuMemAllocFromPoolAsync", nbytes, _pool(ordinal), stream)
+    try:
+        yield int(address)
+    finally:
+        driver.call("cuMemFreeAsync", address, stream)
+
+
+@cache
+def _pool(ordinal: int) -> Any:
+    """The device's default pool gives its memory back at every sync, and mapping it again is slow."""
+    if not driver.device_attribute(ordinal, "MEMORY_POOLS_SUPPORTED"):
+        raise KvplugError("this device has no memory pools, so the call needs a workspace.")
+    cuda = driver.bindings()
+    properties = cuda.CUmemPoolProps()
+    properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    pool = driver.call("cuMemPoolCreate", properties)
+    threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    driver.call("cuMemPoolSetAttribute", pool, threshold, cuda.cuuint64_t(2**64 - 1))
+    return pool
+
+
+def _free(context: Any, address: int) -> None:
+    # The collector may run in any thread, and after the context has gone, which took the memory with it.
+    with suppress(KvplugError):
+        driver.call("cuCtxPushCurrent", context)
+        try:
+            driver.call("cuMemFree", address)
+        finally:
+            driver.call("cuCtxPopCurrent")

@@ -1,0 +1,130 @@
+"""Running one op on arrays: checks, plan, launch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any
+
+from kvplug.cuda import driver
+from kvplug.cuda.interop import device_of, stream_handle, view_of
+from kvplug.cuda.launch import copy_updated_inputs, launch_plan
+from kvplug.cuda.memory import DeviceView, scratch
+from kvplug.cuda.plan import WORKSPACE, Plan
+from kvplug.cuda.plans import plan_call
+from kvplug.errors import KvplugError
+from kvplug.ops import OPS
+from kvplug.ops.checks import check_call, naming, read_attributes
+from kvplug.ops.schema import INDEX, Call, Op, Tensor, TensorSpec
+
+Views = dict[str, DeviceView]
+
+
+def run_op(
+    op: Op,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    *,
+    workspace: Any = None,
+    stream: Any = None,
+    check: bool = False,
+) -> None:
+    """`inputs` and `outputs` are in the op's order. Those at the end that the call lacks may be None."""
+    with naming(op):
+        stream = stream_handle(stream)
+        read, written = _views(op.inputs, inputs, stream), _views(op.outputs, outputs, stream)
+        if workspace is not None:
+            written[WORKSPACE] = view_of(WORKSPACE, workspace, stream)
+        ordinal = _common_device(read | written)
+    call, plan = _planned(op, read, attributes, ordinal)
+    with naming(op), driver.on_device(ordinal):
+        _check_outputs(op, call, plan, written)
+        _check_overlaps(op, read, written)
+        if check or os.environ.get("KVPLUG_CUDA_CHECK", "0") not in ("", "0"):
+            check_indices(op, call, read, stream)
+        addresses = {name: view.address for name, view in (read | written).items()}
+        copy_updated_inputs(op, call, addresses, stream)
+        if workspace is not None or not plan.workspace_bytes:
+            launch_plan(plan, addresses, stream)
+            return
+        with scratch(plan.workspace_bytes, ordinal, stream) as addresses[WORKSPACE]:
+            launch_plan(plan, addresses, stream)
+
+
+def workspace_bytes(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> int:
+    with naming(op):
+        read = _views(op.inputs, inputs, 0)
+        ordinal = _common_device(read)
+    return _planned(op, read, attributes, ordinal)[1].workspace_bytes
+
+
+def check_indices(op: Op, call: Call, inputs: Views, stream: int) -> None:
+    """The checking mode: fetch the index tensors, and refuse what the CPU would."""
+    if op.check_indices is None:
+        return
+    if driver.call("cuStreamIsCapturing", stream):
+        raise KvplugError("the checking mode waits for the stream, so it cannot be captured in a graph.")
+    indices = [tensor.name for tensor in op.inputs if tensor.group is INDEX and tensor.name in inputs]
+    op.check_indices(call, {name: inputs[name].download(stream) for name in indices})
+
+
+def _views(tensors: Sequence[Tensor], arrays: Sequence[Any], stream: int) -> Views:
+    count = max((i + 1 for i, array in enumerate(arrays) if array is not None), default=0)
+    if count > len(tensors):
+        raise KvplugError(f"there are {count} arrays, but the op takes at most {len(tensors)}.")
+    for tensor, array in zip(tensors, arrays[:count], strict=False):
+        if array is None:
+            raise KvplugError(f"{tensor.name} is missing.")
+    return {t.name: view_of(t.name, array, stream) for t, array in zip(tensors, arrays[:count], strict=False)}
+
+
+def _common_device(views: Views) -> int:
+    names = {device_of(name, view): name for name, view in views.items() if view.nbytes}
+    if len(names) > 1:
+        places = " and ".join(f"{name} is on device {ordinal}" for ordinal, name in names.items())
+        raise KvplugError(f"{places}, but all arrays must be on one.")
+    return next(iter(names)) if names else driver.current_device() or 0
+
+
+def _planned(op: Op, inputs: Views, attributes: Mapping[str, Any], ordinal: int) -> tuple[Call, Plan]:
+    specs = tuple(TensorSpec(view.dtype, view.shape) for view in inputs.values())
+    with naming(op):
+        settings = tuple(read_attributes(op, attributes).items())
+    return _plan(op.name, specs, settings, ordinal)
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    op_name: str, specs: tuple[TensorSpec, ...], attributes: tuple[tuple[str, Any], ...], ordinal: int
+) -> tuple[Call, Plan]:
+    op = OPS[op_name]
+    call = check_call(op, specs, dict(attributes))
+    return call, plan_call(op, call, driver.device_facts(ordinal))
+
+
+def _check_outputs(op: Op, call: Call, plan: Plan, written: Views) -> None:
+    for tensor, spec in zip_longest(op.outputs, call.outputs):
+        view = written.get(tensor.name)
+        if spec is None and view is not None:
+            raise KvplugError(f"{tensor.name} is given, but {tensor.present_if} is 0.")
+        if spec is not None and view is None:
+            raise KvplugError(f"{tensor.name} is missing.")
+        if view is not None and (view.dtype, view.shape) != spec:
+            needed = f"{spec.dtype} {list(call.shape(tensor))}"
+            raise KvplugError(f"{tensor.name} is {view.dtype} {list(view.shape)}, but must be {needed}.")
+    if WORKSPACE in written and (given := written[WORKSPACE].nbytes) < plan.workspace_bytes:
+        raise KvplugError(f"workspace has {given} bytes, but these shapes need {plan.workspace_bytes}.")
+    for name, view in written.items():
+        if not view.writable:
+            raise KvplugError(f"{name} is read-only, but the op writes to it.")
+
+
+def _check_overlaps(op: Op, read: Views, written: Views) -> None:
+    updated = {tensor.name: tensor.updates for tensor in op.outputs}
+    for name, view in written.items():
+        for other_name, other in (read | written).items():
+            if other_name == name or (other_name == updated.get(name) and other.address == view.address):
+                continue
+            if max(view.address, other.address) < min(view.address + view.nbytes, other.address + other.nbytes):
+                raise KvplugError(f"{name} overlaps {other_name}, but must have memory of its own.")

@@ -1,0 +1,106 @@
+"""What the emulator can count of the things that decide speed. They are evidence, not timings."""
+
+import heapq
+from pathlib import PurePosixPath
+
+import numpy as np
+import pytest
+
+import emulator
+import kvplug.cuda
+from kvplug.cuda import driver
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
+from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
+from support.device import foreign, with_outputs
+
+MMA_FLOPS = 2 * 16 * 8 * 16
+
+
+@pytest.fixture(autouse=True)
+def card(emulated):
+    with driver.on_device(emulated.ordinal):
+        yield
+
+
+def profiled(inputs, **attributes):
+    arrays = foreign(with_outputs(inputs))
+    with emulator.profile() as launches:
+        kvplug.cuda.xqa_attention(**arrays, **attributes)
+    return launches[-1], [launches[-1].loads[arrays[name].view.address] for name in ("key_cache", "value_cache")]
+
+
+def main_loop_conflicts(launch):
+    """Of the copies in and the reads for the tensor cores, which are all that the loop does with its tiles."""
+    counts = [count for count in launch.instructions if count.opcode.startswith(("cp.async.c", "ldmatrix"))]
+    assert sum(count.executed for count in counts) > 1000
+    return sum(count.bank_conflicts for count in counts)
+
+
+def tensor_core_flops(launch):
+    return MMA_FLOPS * sum(count.executed for count in launch.instructions if count.opcode.startswith("mma"))
+
+
+@pytest.mark.parametrize(
+    "size, dtype, cache, drafts",
+    [
+        (64, FLOAT16, FLOAT16, 1),
+        (80, FLOAT16, FLOAT16, 1),
+        (96, BFLOAT16, BFLOAT16, 1),
+        (128, FLOAT16, FLOAT16, 1),
+        (256, BFLOAT16, BFLOAT16, 1),
+        (64, FLOAT16, INT8, 1),
+        (128, BFLOAT16, FLOAT8, 1),
+        (128, FLOAT16, FLOAT16, 8),
+        (128, FLOAT16, FLOAT16, 16),
+    ],
+    ids=str,
+)
+def test_decode_reads_the_cache_once_in_whole_sectors(size, dtype, cache, drafts):
+    launch, reads = profiled(
+        attention_inputs([4096], [drafts], heads=(8, 2), sizes=(size, size), dtype=dtype, cache=cache)
+    )
+    minimum = 2 * 4096 * 2 * size * cache.itemsize
+    requested, fetched = sum(read.bytes for read in reads), sum(read.sector_bytes for read in reads)
+    everything = sum(read.sector_bytes for read in launch.loads.values())
+    print(
+        f"cache {fetched / minimum:.3f}x, efficiency {requested / fetched:.1%}, all loads {everything / minimum:.3f}x"
+    )
+    assert minimum <= fetched <= 1.05 * minimum
+    assert requested >= 0.95 * fetched
+    assert main_loop_conflicts(launch) == 0
+    in_loop = [
+        count for count in launch.instructions if PurePosixPath(count.file).name not in ("finish.cuh", "softmax.cuh")
+    ]
+    assert not any(count.bank_conflicts for count in in_loop if count.opcode.startswith("ld.shared"))
+
+
+def test_a_window_reads_only_its_own_keys():
+    _, reads = profiled(attention_inputs([4096], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16, window=1000), window=1000)
+    assert [read.sector_bytes for read in reads] == [1000 * 2 * 64 * 2] * 2
+
+
+@pytest.mark.parametrize("window, most", [(0, 1.1), (256, 1.35)])
+def test_prefill_skips_masked_tiles(window, most):
+    launch, _ = profiled(attention_inputs([1024], [1024], heads=(4, 1), sizes=(128, 128), dtype=FLOAT16), window=window)
+    useful = 4 * 4 * 128 * np.minimum(np.arange(1, 1025), window or 1024).sum()
+    print(f"tensor-core work {tensor_core_flops(launch) / useful:.3f}x")
+    assert useful <= tensor_core_flops(launch) <= most * useful
+    assert main_loop_conflicts(launch) == 0
+
+
+def test_one_long_sequence_among_short_ones_is_spread_over_the_card():
+    launch, _ = profiled(attention_inputs([40] * 30 + [32768], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16))
+    slots = [0] * 2 * 132
+    for instructions in launch.block_instructions:
+        heapq.heapreplace(slots, slots[0] + instructions)
+    assert max(slots) < sum(slots) / 20  # unsplit, each of the long sequence's two blocks would do nearly half
+
+
+@pytest.mark.parametrize("cache", [FLOAT16, FLOAT8], ids=str)
+def test_an_aligned_write_moves_16_bytes_at_a_time(cache):
+    arrays = foreign(write_inputs(8, heads=8, sizes=(128, 128), dtype=FLOAT16, cache=cache))
+    with emulator.profile() as launches:
+        kvplug.cuda.reshape_and_cache(**arrays)
+    stores = sum(count.executed for count in launches[0].instructions if count.opcode.startswith("st."))
+    assert stores * 32 * 16 == 2 * 8 * 8 * 128 * cache.itemsize
+    assert all(traffic.bytes == traffic.sector_bytes for traffic in launches[0].stores.values())

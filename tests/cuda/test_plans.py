@@ -1,0 +1,68 @@
+"""The planners, which need no device."""
+
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvplug import KvplugError
+from kvplug.cuda.device import ARCHITECTURES, Device
+from kvplug.cuda.plans import plan_call, reachable_kernels
+from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
+from kvplug.dtypes import FLOAT16, INT8, INT32
+from kvplug.ops import OPS
+from kvplug.ops.checks import check_call
+from kvplug.ops.schema import TensorSpec
+
+H100 = Device(90, 132)
+
+
+def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, **attributes):
+    cache = TensorSpec(FLOAT16, (1000, 16, heads[1], size))
+    indices = [TensorSpec(INT32, shape) for shape in ((batch, width), (batch,), (batch + 1,))]
+    specs = [TensorSpec(FLOAT16, (tokens, heads[0], size)), cache, cache, *indices]
+    return plan_call(OPS["XQAAttention"], check_call(OPS["XQAAttention"], specs, attributes), device)
+
+
+@pytest.mark.parametrize(
+    "tokens, batch, rows", [(1, 1, 16), (64, 64, 16), (3, 64, 16), (8 * 64, 64, 32), (16, 1, 64), (2048 + 62, 63, 128)]
+)
+def test_the_tile_fits_the_likely_query(tokens, batch, rows):
+    macros = dict(plan(tokens, batch).launches[-1].kernel.macros)
+    assert int(macros["ROW_WARPS"]) * int(macros["WARP_ROWS"]) == rows
+
+
+@given(st.integers(1, 5000), st.integers(0, 300), st.integers(1, 40), st.sampled_from([64, 100, 256]))
+def test_precompiling_covers_every_plan(tokens, batch, group, size):
+    kernels = {launch.kernel for launch in plan(tokens, batch, (2 * group, 2), size).launches}
+    assert kernels <= set(reachable_kernels(FLOAT16, FLOAT16, (size, size), H100))
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, 87, 121])
+def test_every_tuned_size_has_a_tiling_that_fits(architecture):
+    device, sizes = Device(architecture), range(8, 257, 8)
+    for cache, key_size, value_size, rows in product((FLOAT16, INT8), sizes, sizes, TILE_ROWS):
+        tiling = choose_tiling(FLOAT16, cache, (key_size, value_size), rows, device)
+        assert tiling.shared_bytes <= device.shared_bytes(tiling.resident_blocks)
+        assert tiling.keys // (tiling.threads // 32) in range(4, 33, 4)
+
+
+def test_the_workspace_does_not_grow_with_the_context():
+    assert plan(1, 1, width=2**10).workspace_bytes == plan(1, 1, width=2**20).workspace_bytes < 2**22
+
+
+def test_no_tokens_need_no_launch():
+    assert plan(0, 3).launches == ()
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ({"tokens": 2**26, "batch": 1}, "tokens times num_heads is 2147483648, but on a GPU it can be at most"),
+        ({"tokens": 1, "batch": 1, "heads": (1024, 8), "sinks": [0.0] * 1024}, "the scales and sinks are 1026 values"),
+    ],
+)
+def test_limits_are_named(arguments, words):
+    with pytest.raises(KvplugError, match=f"XQAAttention: {words}"):
+        plan(**arguments)

@@ -1,0 +1,10 @@
+"""The cases of `kvplug selftest`, on every build of the kernels."""
+
+import pytest
+
+from kvplug_cli.selftest.cases import CASES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(kernels, name):
+    CASES[name](kernels)
