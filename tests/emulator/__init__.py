@@ -61,7 +61,7 @@ def real_gpu() -> bool:
     """Whether tests should use a real driver. A child process asks, since a process can hold only one driver."""
     if os.environ.get("KVPLUG_TEST_EMULATOR") == "1":
         return False
-    # cuInit fails where there is a driver but no device.
+    # This fails with no driver, with a driver but no device, and with the emulator, which exports no cuInit symbol.
     probe = f"import ctypes, sys; sys.exit(ctypes.CDLL({_LIBRARY!r}).cuInit(0) != 0)"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 

@@ -84,6 +84,14 @@ def test_softmax(run):
     np.testing.assert_allclose(target, softmax(source.astype(np.float64)), rtol=1e-5)
 
 
+def test_softmax_of_a_row_shorter_than_the_block(run):
+    source, target = normal(0, (3, 12), np.float32), np.zeros((3, 12), np.float32)
+
+    run(triton_kernels.softmax, source, target, 12, grid=3, uses=["shfl.sync"], TILE=16)
+
+    np.testing.assert_allclose(target, softmax(source.astype(np.float64)), rtol=1e-5)
+
+
 def test_every_half_rounds_to_e4m3(run):
     source = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     target = np.zeros(source.shape, TYPES["fp8e4nv"])

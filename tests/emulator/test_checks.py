@@ -107,7 +107,7 @@ SHARED_EXCHANGE = """
 KERNEL kernel(int mutant, int* out) {
   __shared__ short tile[65];
   const int t = threadIdx.x;
-  tile[MUTANT(1, t / 2, t)] = t;
+  tile[MUTANT(1, t / 2, t)] = MUTANT(1, 0, t);  // equal values are no excuse
   UNLESS(2) __syncthreads();
   const int far = tile[MUTANT(3, t + blockIdx.x, t ^ 32)];
   UNLESS(4) __syncthreads();

@@ -120,7 +120,7 @@ def test_threads_share_a_context():
     assert (download(data, 32) == sum(range(200))).all()
 
 
-def test_the_last_release_of_a_primary_context_frees_its_memory():
+def test_a_primary_context_is_shared_and_outlives_one_release():
     device = emulator.CARDS[75]
     context, again = (call(driver.cuDevicePrimaryCtxRetain, device) for _ in range(2))
     call(driver.cuCtxPushCurrent, context)
@@ -130,6 +130,11 @@ def test_the_last_release_of_a_primary_context_frees_its_memory():
     call(driver.cuDevicePrimaryCtxRelease, device)
     assert pointer_attribute("CONTEXT", data) == int(again)
     call(driver.cuDevicePrimaryCtxRelease, device)
+
+
+def test_memory_dies_with_its_context():
+    context, data = call(driver.cuCtxCreate, None, 0, 0), upload(zeros())
+    call(driver.cuCtxDestroy, context)
     with fails("INVALID_VALUE"):
         pointer_attribute("CONTEXT", data)
 

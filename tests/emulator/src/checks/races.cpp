@@ -27,23 +27,20 @@ inline void RaceDetector::read(Cell& cell, const Stamp& stamp, uint64_t address)
   cell.reads[kLatest] = stamp;
 }
 
-inline void RaceDetector::write(Cell& cell, const Stamp& stamp, uint64_t address, bool same_value) const {
-  // Triton has several threads store one replicated value to one place.
-  const bool benign =
-      same_value && stamp.use == Use::kWrite && cell.write.use == Use::kWrite && block_.in_this_block(cell.write);
-  if (!benign && conflict(cell.write, stamp)) report(cell.write, stamp, address);
+inline void RaceDetector::write(Cell& cell, const Stamp& stamp, uint64_t address) const {
+  if (conflict(cell.write, stamp)) report(cell.write, stamp, address);
   for (const Stamp& read : cell.reads) {
     if (conflict(read, stamp)) report(read, stamp, address);
   }
   cell = {stamp};
 }
 
-bool RaceDetector::access(const Stamp& stamp, uint64_t address, uint32_t bytes, bool same_value) {
+bool RaceDetector::access(const Stamp& stamp, uint64_t address, uint32_t bytes) {
   bool written = true;
   for (uint32_t done = 0; done < bytes; done += kShadowLine) {
     for (Cell& cell : shadow_.cells(address + done, std::min(bytes - done, kShadowLine))) {
       written &= is_write(cell.write.use);
-      is_write(stamp.use) ? write(cell, stamp, address, same_value) : read(cell, stamp, address);
+      is_write(stamp.use) ? write(cell, stamp, address) : read(cell, stamp, address);
     }
   }
   return written;

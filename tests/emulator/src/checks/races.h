@@ -11,8 +11,8 @@ class RaceDetector {
   RaceDetector(const char* check, const BlockOrder& block, const GridOrder& grid)
       : check_(check), block_(block), grid_(grid) {}
 
-  // Returns whether all the bytes had been written. `same_value`: a write that leaves them as they are.
-  bool access(const Stamp& stamp, uint64_t address, uint32_t bytes, bool same_value);
+  // Returns whether all the bytes had been written.
+  bool access(const Stamp& stamp, uint64_t address, uint32_t bytes);
 
   // A cp.async becomes an ordinary write by the thread that waited for it.
   void land_copy(uint64_t address, uint32_t bytes);
@@ -31,7 +31,7 @@ class RaceDetector {
 
   bool conflict(const Stamp& earlier, const Stamp& stamp) const;
   void read(Cell& cell, const Stamp& stamp, uint64_t address) const;
-  void write(Cell& cell, const Stamp& stamp, uint64_t address, bool same_value) const;
+  void write(Cell& cell, const Stamp& stamp, uint64_t address) const;
   [[noreturn]] void report(const Stamp& earlier, const Stamp& stamp, uint64_t address) const;
 
   const char* check_;

@@ -12,26 +12,30 @@ namespace {
 
 constexpr int kSide = 8;
 
-template <class T>
-using Tile = std::array<std::array<T, kSide>, kSide>;
+using Tile = std::array<std::array<float, kSide>, kSide>;
 
-template <class T>
-Tile<T> transposed(const Tile<T>& tile) {
-  Tile<T> result;
-  for (int row = 0; row < kSide; ++row) {
-    for (int column = 0; column < kSide; ++column) result[column][row] = tile[row][column];
+// Interleaving the upper four rows with the lower four, three times over, transposes a tile.
+Row transposed(const Row& fragment) {
+  using Line = uint16_t __attribute__((vector_size(kSide * sizeof(uint16_t))));
+  auto lines = std::bit_cast<std::array<Line, kSide>>(fragment);
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; ++round) {
+    const auto old = lines;
+#pragma GCC unroll 4
+    for (int row = 0; row < kSide / 2; ++row) {
+      lines[2 * row] = __builtin_shufflevector(old[row], old[row + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      lines[2 * row + 1] = __builtin_shufflevector(old[row], old[row + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
   }
-  return result;
+  return std::bit_cast<Row>(lines);
 }
 
-Row transposed(const Row& fragment) { return std::bit_cast<Row>(transposed(std::bit_cast<Tile<uint16_t>>(fragment))); }
-
 template <const FloatFormat& kFormat>
-Tile<float> widened(const Row& fragment) {
+Tile widened(const Row& fragment) {
   const auto elements = std::bit_cast<std::array<uint16_t, kSide * kSide>>(fragment);
   std::array<float, kSide * kSide> values;
   for (size_t index = 0; index < values.size(); ++index) values[index] = kFormat.decode(elements[index]);
-  return std::bit_cast<Tile<float>>(values);
+  return std::bit_cast<Tile>(values);
 }
 
 void take_whole_warp(Decoder& decoder) {
@@ -50,9 +54,9 @@ Action multiply_tiles(Decoder& decoder, int steps) {
   return [=](Warp& warp, LaneMask) {
     Line sums[2][kSide] = {};
     for (int step = 0; step < steps; ++step) {
-      const auto right = std::bit_cast<std::array<Line, kSide>>(transposed(widened<kFormat>(warp.row(b[step]))));
+      const auto right = std::bit_cast<std::array<Line, kSide>>(widened<kFormat>(transposed(warp.row(b[step]))));
       for (int half = 0; half < 2; ++half) {
-        const Tile<float> left = widened<kFormat>(warp.row(a[2 * step + half]));
+        const Tile left = widened<kFormat>(warp.row(a[2 * step + half]));
         for (int row = 0; row < kSide; ++row) {
 #pragma GCC unroll 8
           for (int k = 0; k < kSide; ++k) sums[half][row] += left[row][k] * right[k];
@@ -101,7 +105,7 @@ Action transfer_tiles(Decoder& decoder) {
       Row rows = kStores && transposes ? transposed(fragment) : fragment;
       for (int row = 0, lane = kSide * tile; row < kSide; ++row, ++lane) {
         void* held = &rows[4 * row];
-        void* memory = touch(warp, lane, access, addresses[lane], kStores ? held : nullptr);
+        void* memory = touch(warp, lane, access, addresses[lane]);
         std::memcpy(kStores ? memory : held, kStores ? held : memory, 16);
       }
       if (!kStores) fragment = transposes ? transposed(rows) : rows;

@@ -106,7 +106,7 @@ Action store(Decoder& decoder) {
     for (int lane : each(lanes)) {
       uint8_t data[kMaxAccessBytes + 3];
       elements.pack(warp, lane, data);
-      std::memcpy(touch(warp, lane, access, addresses[lane], data), data, access.bytes);
+      std::memcpy(touch(warp, lane, access, addresses[lane]), data, access.bytes);
       if (semantics.strong) semantics.after_write(warp, lane, access.space, addresses[lane]);
     }
     warp.block.polls = 0;

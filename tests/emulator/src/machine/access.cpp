@@ -1,7 +1,5 @@
 #include "machine/access.h"
 
-#include <cstring>
-
 namespace emulator {
 namespace {
 
@@ -10,7 +8,6 @@ struct Request {
   int lane;
   const Access& access;
   uint64_t address;
-  const void* incoming;
 
   bool reads() const { return !is_write(access.use) || access.also_reads; }
 
@@ -26,10 +23,8 @@ struct Request {
     return memory + address;
   }
 
-  bool check_races(RaceDetector& races, const uint8_t* data) const {
-    const bool same_value = incoming && std::memcmp(data, incoming, access.bytes) == 0;
-    return races.access(warp.stamp(access.by_whole_warp ? kWholeWarp : lane, access.use), address, access.bytes,
-                        same_value);
+  bool check_races(RaceDetector& races) const {
+    return races.access(warp.stamp(access.by_whole_warp ? kWholeWarp : lane, access.use), address, access.bytes);
   }
 };
 
@@ -50,7 +45,7 @@ const Allocation& find_allocation(const Request& request) {
 }
 
 uint8_t* touch_global(const Request& request) {
-  const auto& [warp, lane, access, address, incoming] = request;
+  const auto& [warp, lane, access, address] = request;
   Block& block = warp.block;
   if (!block.recent_allocation || !block.recent_allocation->holds(address, access.bytes)) {
     block.recent_allocation = &find_allocation(request);
@@ -61,7 +56,7 @@ uint8_t* touch_global(const Request& request) {
   if (warp.before_dependency & lane_bit(lane)) {
     request.fault(LAUNCH_FAILED, "access before griddepcontrol.wait", ", while the previous launch may still run");
   }
-  request.check_races(block.global_races, host_pointer(address));
+  request.check_races(block.global_races);
   if (request.reads() && !allocation.is_initialised(address, access.bytes)) {
     request.fault(LAUNCH_FAILED, "uninitialised global memory",
                   concat(", offset ", address - allocation.base, " in an allocation of ", allocation.bytes, " bytes"));
@@ -74,7 +69,7 @@ uint8_t* touch_global(const Request& request) {
 uint8_t* touch_shared(const Request& request) {
   Block& block = request.warp.block;
   uint8_t* data = request.within(block.shared_memory.data(), block.shared_memory.size(), "shared");
-  if (!request.check_races(block.shared_races, data) && request.reads()) {
+  if (!request.check_races(block.shared_races) && request.reads()) {
     request.fault(LAUNCH_FAILED, "uninitialised shared memory", ", which no thread has written yet");
   }
   if (block.profile) block.profile->shared_access(request.lane, request.address, request.access.bytes);
@@ -83,9 +78,9 @@ uint8_t* touch_shared(const Request& request) {
 
 }  // namespace
 
-uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address, const void* incoming) {
+uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address) {
   const Space space = access.space == Space::kGeneric ? space_of(address) : access.space;
-  const Request request{warp, lane, access, window_of(space) ? static_cast<uint32_t>(address) : address, incoming};
+  const Request request{warp, lane, access, window_of(space) ? static_cast<uint32_t>(address) : address};
   if (address & (access.alignment - 1)) {
     request.fault(MISALIGNED_ADDRESS, "misaligned address", concat(", not a multiple of ", access.alignment));
   }

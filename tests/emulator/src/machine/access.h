@@ -26,7 +26,7 @@ struct Access {
   bool also_reads = false;  // an atomic
 };
 
-// The bytes that the lane may now read or write. A store passes what it is about to write as `incoming`.
-uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address, const void* incoming = nullptr);
+// The bytes that the lane may now read or write.
+uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address);
 
 }  // namespace emulator

@@ -27,9 +27,8 @@ void Profile::global_access(uint64_t allocation, uint64_t address, uint32_t byte
 void Profile::shared_access(int lane, uint32_t address, uint32_t bytes) {
   // A wavefront carries 128 bytes: 8-byte accesses go by half warps, and 16-byte accesses by quarters.
   const uint32_t words = (bytes + kBankBytes - 1) / kBankBytes;
-  for (uint32_t word = 0; word < words; ++word) {
-    shared_words_.emplace_back(lane * words / kBanks, address / kBankBytes + word);
-  }
+  // Accesses are aligned and equally wide, so two of them collide in all their words or in none: the first will do.
+  shared_words_.emplace_back(lane * words / kBanks, address / kBankBytes);
 }
 
 void Profile::end_instruction(uint32_t pc) {
