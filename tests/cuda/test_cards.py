@@ -84,4 +84,4 @@ def test_the_emulator_would_notice_a_mistake_in_the_real_kernel(emulated, monkey
     monkeypatch.setattr(launch, "cubin", cubins.cubin.__wrapped__)
     monkeypatch.setattr(launch, "_function", launch._function.__wrapped__)
     with pytest.raises(KvplugError, match="CUDA_ERROR_LAUNCH_FAILED"):
-        attend(emulated, lengths=[3000])
+        attend(emulated, lengths=[20000])

@@ -1,7 +1,6 @@
 """What the emulator can count of the things that decide speed. They are evidence, not timings."""
 
 import heapq
-from pathlib import PurePosixPath
 
 import numpy as np
 import pytest
@@ -30,9 +29,10 @@ def profiled(inputs, **attributes):
 
 
 def main_loop_conflicts(launch):
-    """Of the copies in and the reads for the tensor cores, which are all that the loop does with its tiles."""
-    counts = [count for count in launch.instructions if count.opcode.startswith(("cp.async.c", "ldmatrix"))]
-    assert sum(count.executed for count in counts) > 1000
+    """Of everything but the storing and merging of partial results, which comes after the loop."""
+    after = ("softmax.cuh", "finish.cuh", "vector.cuh")
+    counts = [count for count in launch.instructions if not count.file.endswith(after)]
+    assert sum(count.executed for count in counts if count.opcode.startswith("ldmatrix")) > 1000
     return sum(count.bank_conflicts for count in counts)
 
 
@@ -66,12 +66,10 @@ def test_decode_reads_the_cache_once_in_whole_sectors(size, dtype, cache, drafts
         f"cache {fetched / minimum:.3f}x, efficiency {requested / fetched:.1%}, all loads {everything / minimum:.3f}x"
     )
     assert minimum <= fetched <= 1.05 * minimum
+    if cache.itemsize == 2 and drafts == 1:  # even with the queries, the table and the splits' partial results
+        assert everything <= 1.05 * minimum
     assert requested >= 0.95 * fetched
     assert main_loop_conflicts(launch) == 0
-    in_loop = [
-        count for count in launch.instructions if PurePosixPath(count.file).name not in ("finish.cuh", "softmax.cuh")
-    ]
-    assert not any(count.bank_conflicts for count in in_loop if count.opcode.startswith("ld.shared"))
 
 
 def test_a_window_reads_only_its_own_keys():

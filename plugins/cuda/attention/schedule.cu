@@ -13,6 +13,7 @@ struct Params {
   int max_length;
   int split_budget;  // the items that fill the card once: split tiles make no more than this
   int capacity;
+  float key_cost;
 };
 
 struct Sums {
@@ -86,7 +87,7 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   const u32 keys = step.window ? min(u32(item.length), step.window + (tile_rows - 1) / step.group) : item.length;
   const u32 key_tiles = ceil_div<u32>(keys, p.tile_keys);
   // One block merges all the splits. Past this many, that takes longer than splitting saves.
-  const u32 worthwhile = sqrtf(__fdividef(keys, tile_rows));
+  const u32 worthwhile = sqrtf(__fdividef(keys * p.key_cost, tile_rows));
   return {item, ceil_div<u32>(rows, p.tile_rows), key_tiles, min(key_tiles, worthwhile)};
 }
 

@@ -75,8 +75,9 @@ INLINE void convert_query(const Activation* from, bool present, int row, Shared&
 INLINE void load_queries(const Params& p, const Tile& tile, Shared& shared) {
   const bool as_is = !kQuantised<Cache> && p.query_placement.rows_are_aligned(p.query);
 #pragma unroll 1
-  for (int first_row = 4 * warp_index(); first_row < kTileRows; first_row += 4 * kWarps) {
-    const int row = first_row + lane_index() / 8, source_row = min(row, tile.rows - 1);
+  for (int group = warp_index(); group < kTileRows / 4; group += kWarps) {
+    // Every other row, since the swizzle leaves neighbours' stores of 32 bytes in the same banks.
+    const int row = group / 2 * 8 + lane_index() / 8 * 2 + group % 2, source_row = min(row, tile.rows - 1);
     const bool present = row < tile.rows && tile.kind == Kind::kSequence;
     const Activation* from =
         p.query_placement.row(p.query, tile.token(p.step, source_row), tile.head(p.step, source_row));

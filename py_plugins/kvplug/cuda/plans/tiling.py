@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     shared_bytes: int
     resident_blocks: int  # on one multiprocessor
     alignment: int  # of the caches and the output
+    key_cost: float  # an estimate of a block's time for one key, in merges of one row of one split
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def choose_tiling(activation: DType, cache: DType, sizes: tuple[int, int], rows:
     types = {"activation": activation, "cache": cache}
     if not uses_tensor_cores(activation, sizes):
         kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **types)
-        return Tiling(kernel, rows=4, keys=32, threads=128, shared_bytes=16 * sizes[1], resident_blocks=3, alignment=1)
+        return Tiling(kernel, 4, 32, 128, shared_bytes=16 * sizes[1], resident_blocks=3, alignment=1, key_cost=2)
 
     # With two blocks on a multiprocessor, one computes while the other starts, ends or waits at a barrier.
     warps, blocks = next(
@@ -70,7 +71,7 @@ def choose_tiling(activation: DType, cache: DType, sizes: tuple[int, int], rows:
     macros = {"key_size": sizes[0], "value_size": sizes[1], **asdict(warps), "shared_bytes": shared_bytes}
     kernel = Kernel.of("attention/xqa_attention.cu", device.architecture, **types, **macros)
     threads = 32 * warps.row_warps * warps.key_warps
-    return Tiling(kernel, warps.rows, warps.keys, threads, shared_bytes, blocks, alignment=16)
+    return Tiling(kernel, warps.rows, warps.keys, threads, shared_bytes, blocks, alignment=16, key_cost=warps.rows / 64)
 
 
 def _candidates(cache: DType, sizes: tuple[int, int], rows: int) -> Iterator[Warps]:

@@ -28,6 +28,7 @@ class ScheduleConstants(Structure):
     _fields_ = [
         ("step", Step),
         *((name, c_int32) for name in ("tile_rows", "tile_keys", "max_length", "split_budget", "capacity")),
+        ("key_cost", c_float),
     ]
 
 
@@ -72,7 +73,9 @@ def plan(call: Call, device: Device) -> Plan:
         grid=(1, 1),
         threads=SCHEDULE_THREADS,
         pointers=(Pointer("seq_lens"), Pointer("cu_seqlens_q"), items, semaphores),
-        constants=bytes(ScheduleConstants(step, tiling.rows, tiling.keys, max_length, split_budget, capacity)),
+        constants=bytes(
+            ScheduleConstants(step, tiling.rows, tiling.keys, max_length, split_budget, capacity, tiling.key_cost)
+        ),
     )
     inputs = map(Pointer, ("query", "key_cache", "value_cache", "block_table", "tree_mask"))
     attention = Launch(
