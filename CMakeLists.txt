@@ -29,11 +29,17 @@ add_library(kvplug_ort MODULE
   plugins/cpu/visibility.cpp
   plugins/ort/attributes.cpp
   plugins/ort/call.cpp
+  plugins/ort/cpu_op.cpp
+  plugins/ort/cuda_driver.cpp
+  plugins/ort/cuda_op.cpp
   plugins/ort/custom_op.cpp
   plugins/ort/indices.cpp
   plugins/ort/inference.cpp
   plugins/ort/library.cpp
-  plugins/ort/ops.cpp)
+  plugins/ort/ops.cpp
+  plugins/ort/plan.cpp
+  plugins/ort/planner.cpp)
+target_link_libraries(kvplug_ort PRIVATE ${CMAKE_DL_LIBS})
 if(NOT APPLE)
   # ONNX Runtime unloads the library with the session options, which a session can outlive.
   target_link_options(kvplug_ort PRIVATE "LINKER:-z,nodelete")

@@ -7,7 +7,8 @@
 
 namespace kvplug::ort {
 
-constexpr uint32_t kApiVersion = 17;  // brought ParallelFor and shape inference
+constexpr uint32_t kApiVersion = 18;       // brought scratch buffers
+constexpr uint32_t kCustomOpVersion = 17;  // brought shape inference
 
 struct Status;
 struct SessionOptions;
@@ -19,6 +20,8 @@ struct OpAttribute;
 struct Value;
 struct TypeAndShape;
 struct Logger;
+struct MemoryInfo;
+struct Allocator;
 
 struct ApiBase {
   const void* const* (*get_api)(uint32_t version);
@@ -76,6 +79,7 @@ constexpr Fallible<61, const TypeAndShape*, size_t*> GetDimensionsCount;
 constexpr Fallible<62, const TypeAndShape*, int64_t*, size_t> GetDimensions;
 constexpr Fallible<63, const TypeAndShape*, const char**, size_t> GetSymbolicDimensions;
 constexpr Fallible<65, const Value*, TypeAndShape**> GetTensorTypeAndShape;
+constexpr Fallible<76, Allocator*, void*> AllocatorFree;
 constexpr Fallible<85, const KernelInfo*, const char*, float*> KernelInfoGetAttribute_float;
 constexpr Fallible<86, const KernelInfo*, const char*, int64_t*> KernelInfoGetAttribute_int64;
 constexpr Fallible<87, const KernelInfo*, const char*, char*, size_t*> KernelInfoGetAttribute_string;
@@ -86,11 +90,15 @@ constexpr Fallible<91, KernelContext*, size_t, const int64_t*, size_t, Value**> 
 constexpr Slot<93, void, Status*> ReleaseStatus;
 constexpr Slot<99, void, TypeAndShape*> ReleaseTensorTypeAndShapeInfo;
 constexpr Fallible<130, SessionOptions*, const char*, const char*> AddSessionConfigEntry;
+constexpr Slot<132, void, Allocator*> ReleaseAllocator;
 constexpr Fallible<162, const KernelInfo*, const char*, float*, size_t*> KernelInfoGetAttributeArray_float;
 constexpr Fallible<163, const KernelInfo*, const char*, int64_t*, size_t*> KernelInfoGetAttributeArray_int64;
+constexpr Fallible<193, const KernelContext*, void**> KernelContext_GetGPUComputeStream;
+constexpr Fallible<194, const Value*, const MemoryInfo**> GetTensorMemoryInfo;
 constexpr Fallible<237, const SessionOptions*, const char*, int*> HasSessionConfigEntry;
 constexpr Fallible<246, const KernelContext*, const Logger**> KernelContext_GetLogger;
 constexpr Fallible<247, const Logger*, int, const char*, const char*, int, const char*> Logger_LogMessage;
+constexpr Fallible<253, const KernelContext*, const MemoryInfo*, Allocator**> KernelContext_GetAllocator;
 constexpr Fallible<267, const InferContext*, size_t*> ShapeInferContext_GetInputCount;
 constexpr Fallible<268, const InferContext*, size_t, TypeAndShape**> ShapeInferContext_GetInputTypeShape;
 constexpr Fallible<269, const InferContext*, const char*, const OpAttribute**> ShapeInferContext_GetAttribute;
@@ -98,5 +106,6 @@ constexpr Fallible<270, const InferContext*, size_t, const TypeAndShape*> ShapeI
 constexpr Fallible<271, TypeAndShape*, const char**, size_t> SetSymbolicDimensions;
 constexpr Fallible<272, const OpAttribute*, int, void*, size_t, size_t*> ReadOpAttr;
 constexpr Fallible<274, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*> KernelContext_ParallelFor;
+constexpr Fallible<277, const KernelContext*, const MemoryInfo*, size_t, void**> KernelContext_GetScratchBuffer;
 
 }  // namespace kvplug::ort

@@ -12,13 +12,6 @@ std::string type_name(ElementType type) {
   return size_t(type) < std::size(names) ? names[size_t(type)] : text("ONNX type ", int(type));
 }
 
-template <class Items, class Show>
-std::string join(const Items& items, const char* separator, Show show) {
-  std::string joined;
-  for (const auto& item : items) joined += (joined.empty() ? "" : separator) + show(item);
-  return joined;
-}
-
 template <class... Reason>
 [[noreturn]] void refuse_shape(const TensorSchema& tensor, const Tensor& found, const Reason&... reason) {
   const auto shape = join(found.shape, ", ", [](int64_t size) { return text(size); });

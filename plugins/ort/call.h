@@ -14,6 +14,8 @@ class Call {
 
   const Attributes& attributes;
 
+  KernelContext* context() const { return context_; }
+  const std::vector<Tensor>& inputs() const { return inputs_; }
   const Tensor* find(std::string_view input) const;  // null if it is absent
   const Tensor& input(std::string_view name) const { return *find(name); }
   int64_t size(std::string_view dim) const;

@@ -16,6 +16,13 @@ std::string text(const Parts&... parts) {
   return stream.str();
 }
 
+template <class Items, class Show>
+std::string join(const Items& items, const char* separator, Show show) {
+  std::string joined;
+  for (const auto& item : items) joined += (joined.empty() ? "" : separator) + show(item);
+  return joined;
+}
+
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw std::invalid_argument(text(parts...));

@@ -1,6 +1,9 @@
 // The library's entry points.
 #include "cpu/bandwidth.h"
-#include "ort/custom_op.h"
+#include "ort/cache_copy.h"
+#include "ort/cpu_op.h"
+#include "ort/cuda_op.h"
+#include "ort/planner.h"
 #include "ort/schemas.gen.h"
 
 #define KVPLUG_EXPORT extern "C" __attribute__((visibility("default")))
@@ -12,9 +15,13 @@ namespace {
 Domain* create_domain() {
   Domain* domain;
   expect(CreateCustomOpDomain("kvplug", &domain));
-  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::ReshapeAndCache(), reshape_and_cache)));
-  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::XQAAttention(), xqa_attention)));
-  expect(CustomOpDomain_Add(domain, new CpuOp(schemas::MergeAttention(), merge_attention)));
+  const auto add = [&](const OpSchema& schema, Compute on_cpu) {
+    expect(CustomOpDomain_Add(domain, new CpuOp(schema, on_cpu)));
+    expect(CustomOpDomain_Add(domain, new CudaOp(schema)));
+  };
+  add(schemas::ReshapeAndCache(), reshape_and_cache);
+  add(schemas::XQAAttention(), xqa_attention);
+  add(schemas::MergeAttention(), merge_attention);
   return domain;
 }
 
@@ -43,6 +50,10 @@ KVPLUG_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* 
 KVPLUG_EXPORT const char* kvplug_available_cpu_kernels() { return cpu::available_kernels(); }
 
 KVPLUG_EXPORT uint32_t kvplug_cache_copies() { return cache_copies; }
+
+KVPLUG_EXPORT uint32_t kvplug_cpu_nodes() { return cpu_nodes; }
+
+KVPLUG_EXPORT void kvplug_set_planner(Planner function) { planner = function; }
 
 KVPLUG_EXPORT uint64_t kvplug_read_memory(const uint64_t* words, int64_t count) {
   return cpu::read_memory(words, count);

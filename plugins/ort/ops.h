@@ -6,18 +6,10 @@
 
 namespace kvplug::ort {
 
-struct Host {
-  cpu::Runner runner;
-  std::function<void(const char* message)> warn_once;
-};
+using Compute = void (*)(const Call&, const cpu::Runner&);
 
-// How often ReshapeAndCache could not work in place, in runs made by this thread.
-inline thread_local uint32_t cache_copies = 0;
-
-using Compute = void (*)(const Call&, const Host&);
-
-void reshape_and_cache(const Call& call, const Host& host);
-void xqa_attention(const Call& call, const Host& host);
-void merge_attention(const Call& call, const Host& host);
+void reshape_and_cache(const Call& call, const cpu::Runner& runner);
+void xqa_attention(const Call& call, const cpu::Runner& runner);
+void merge_attention(const Call& call, const cpu::Runner& runner);
 
 }  // namespace kvplug::ort

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import TensorProto, helper
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output
+from kvplug.ort.library import cache_copies
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding, OrtValue
@@ -41,7 +43,7 @@ def run_bound(session: InferenceSession, inputs: Mapping[str, Array], outputs: M
         binding.bind_output(name)
     bind(binding, inputs, outputs)
     session.run_with_iobinding(binding)
-    results = {**outputs, **dict(zip(allocated, map(_copy, binding.get_outputs()), strict=False))}
+    results = {**outputs, **dict(zip(allocated, map(copy_to_array, binding.get_outputs()), strict=False))}
     return {name: results[name] for name in names}
 
 
@@ -53,7 +55,19 @@ def run_in_place(session: InferenceSession, inputs: Mapping[str, Array]) -> dict
     )
 
 
-def _copy(value: OrtValue) -> Array:
+@contextmanager
+def caches_in_place() -> Iterator[None]:
+    """Refuse a run of this thread that copied a cache."""
+    before = cache_copies()
+    yield
+    if cache_copies() != before:
+        raise KvplugError(
+            "The model copies a whole cache on every step. Each cache must go from the graph's input straight "
+            "to ReshapeAndCache, and from there straight to the graph's output."
+        )
+
+
+def copy_to_array(value: OrtValue) -> Array:
     # OrtValue.numpy() has no bfloat16 or float8.
     array = np.empty(value.shape(), numpy_type(value.data_type()))
     if array.size:

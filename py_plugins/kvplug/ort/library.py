@@ -39,6 +39,16 @@ def cache_copies() -> int:
     return int(_library().kvplug_cache_copies())
 
 
+def cpu_nodes() -> int:
+    """How many kvplug nodes ONNX Runtime has placed on the CPU, in sessions made by this thread."""
+    return int(_library().kvplug_cpu_nodes())
+
+
+def set_planner(callback: object) -> None:
+    """What nodes on the CUDA provider ask for their plans: a ctypes function that the caller keeps alive, or None."""
+    _library().kvplug_set_planner(callback)
+
+
 def read_memory(array: Array) -> None:
     """Pull a dense array through this core's caches at full speed, without the GIL."""
     _library().kvplug_read_memory(ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.nbytes // 8))

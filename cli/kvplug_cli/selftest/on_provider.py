@@ -1,0 +1,35 @@
+"""The back end that runs one op on ONNX Runtime's CUDA provider."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvplug.cuda import driver
+from kvplug.cuda.memory import DeviceView
+from kvplug.ops.schema import Op
+from kvplug.ort.binding import caches_in_place
+from kvplug.ort.cuda_session import bind_views, create_cuda_session
+from kvplug.ort.session import plain_errors, quiet_options
+from kvplug_cli.selftest.backends import Execute, OnGpu, one_node_model
+
+
+def run_on_provider(
+    op: Op, inputs: Sequence[DeviceView], outputs: Sequence[DeviceView], attributes: Mapping[str, Any]
+) -> None:
+    read = {tensor.name: view for tensor, view in zip(op.inputs, inputs, strict=False)}
+    written = {tensor.name: view for tensor, view in zip(op.outputs, outputs, strict=False)}
+    likenesses = {name: np.broadcast_to(np.zeros((), view.dtype), view.shape) for name, view in read.items()}
+    model = one_node_model(op.name, likenesses, **attributes)
+    ordinal = driver.current_device() or 0
+    session = create_cuda_session(model.SerializeToString(), quiet_options(1), ordinal)
+    binding = session.io_binding()
+    with caches_in_place(), plain_errors("The run failed"):
+        bind_views(binding, ordinal, read, written)
+        session.run_with_iobinding(binding)
+
+
+@dataclass(frozen=True)
+class OnProvider(OnGpu):
+    execute: Execute = run_on_provider

@@ -1,0 +1,111 @@
+"""Sessions on onnxruntime-gpu's CUDA provider, and running them on device memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from onnx import helper
+
+from kvplug.cuda import driver
+from kvplug.cuda.memory import DeviceView, uploaded
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.folder import cache_output, onnx_file
+from kvplug.ort.attribute_names import check_model_attributes
+from kvplug.ort.binding import copy_to_array
+from kvplug.ort.hand_over import install_planner
+from kvplug.ort.library import cpu_nodes
+from kvplug.ort.session import plain_errors, register
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, IOBinding, SessionOptions
+
+PROVIDER = "CUDAExecutionProvider"
+INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
+NOWHERE = 256  # the address of an empty array: ONNX Runtime refuses a null one
+
+
+def gpu_runtime() -> ModuleType:
+    """`onnxruntime`, if it has the CUDA provider and there is a GPU."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise KvplugError(f"Running a model on CUDA needs onnxruntime-gpu ({error}). Run: {INSTALL}") from error
+    if PROVIDER not in onnxruntime.get_available_providers():
+        raise KvplugError(
+            f"This ONNX Runtime has no CUDA provider. Run: pip uninstall onnxruntime onnxruntime-gpu && {INSTALL}"
+        )
+    try:
+        driver.bindings()
+    except KvplugError as error:
+        raise KvplugError(f"{error} The CPU provider needs no GPU.") from error
+    module: ModuleType = onnxruntime
+    return module
+
+
+def create_cuda_session(
+    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0
+) -> InferenceSession:
+    """A plain `onnxruntime.InferenceSession` that has every kvplug node on the GPU."""
+    onnxruntime = gpu_runtime()
+    options = options or onnxruntime.SessionOptions()
+    register(options)
+    install_planner()
+    source = model if isinstance(model, bytes) else onnx_file(Path(model))
+    check_model_attributes(source)
+    if hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
+    providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0})]
+    before = cpu_nodes()
+    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))):
+        session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+    # In both cases ONNX Runtime would carry on, on the CPU.
+    if PROVIDER not in session.get_providers():
+        raise KvplugError(
+            f"ONNX Runtime's CUDA provider did not load, and its log says why. For its CUDA libraries, run: {INSTALL}"
+        )
+    if misplaced := cpu_nodes() - before:
+        raise KvplugError(
+            f"ONNX Runtime gave {misplaced} of the model's kvplug nodes to the CPU, as it does when a node's inputs "
+            "are all constants or come from shapes. Make one of them an input of the graph."
+        )
+    return session
+
+
+def ordinal_of(session: InferenceSession) -> int:
+    if PROVIDER not in session.get_providers():
+        raise KvplugError("The session is not on the CUDA provider.")
+    return int(session.get_provider_options()[PROVIDER]["device_id"])
+
+
+def bind_views(
+    binding: IOBinding, ordinal: int, inputs: Mapping[str, DeviceView], outputs: Mapping[str, DeviceView]
+) -> None:
+    """The caller keeps them alive. The provider's stream does not wait for ours, so this waits for the uploads."""
+    driver.call("cuStreamSynchronize", 0)
+    for bind_one, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, view in views.items():
+            element_type = helper.np_dtype_to_tensor_dtype(view.dtype)
+            bind_one(name, "cuda", ordinal, element_type, view.shape, view.address or NOWHERE)
+
+
+def run_on_device(session: InferenceSession, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """All the session's outputs. One named `X.out` is bound in place on the device, then copied into the input `X`."""
+    ordinal, names = ordinal_of(session), [output.name for output in session.get_outputs()]
+    caches = {cache_output(name): name for name in inputs if cache_output(name) in names}
+    allocated = [name for name in names if name not in caches]
+    with driver.on_device(ordinal):
+        views = {name: uploaded(array) for name, array in inputs.items()}
+        binding = session.io_binding()
+        for name in allocated:
+            binding.bind_output(name)
+        bind_views(binding, ordinal, views, {output: views[name] for output, name in caches.items()})
+        session.run_with_iobinding(binding)
+        results = dict(zip(allocated, map(copy_to_array, binding.get_outputs()), strict=False))
+        for name in caches.values():
+            inputs[name][...] = views[name].download()
+    return {name: inputs[caches[name]] if name in caches else results[name] for name in names}
