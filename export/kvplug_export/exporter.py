@@ -12,12 +12,14 @@ import numpy as np
 
 import kvplug
 from kvplug.errors import KvplugError, require
-from kvplug.folder import MAX_CONTEXT_KEY, SOURCE_LOGITS, Manifest
+from kvplug.folder import MAX_CONTEXT_KEY, MODEL_TYPES, SOURCE_LOGITS, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.model import OrtModel
-from kvplug.ort.session import runtime
+from kvplug.ort.session import UpcastWarning, runtime
 from kvplug_export.atomic import staged_folder
+from kvplug_export.narrowing import narrow
 from kvplug_export.onnx_files import node_attributes, save_in_folder
+from kvplug_export.peaks import measure_peaks
 from kvplug_export.probe import Probe, probe_sequences
 
 
@@ -25,13 +27,18 @@ def export(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    dtype: str = "float32",
     progress: Callable[[str], object] = lambda stage: None,
 ) -> float:
     """Export a transformers model, given by its Hugging Face id or its folder, to the model folder `output`.
 
+    `dtype` is that of the weights, activations and caches: float32, float16 or bfloat16.
+
     Returns the largest difference between the two models' logits. If that is too large, or anything else fails,
     `output` stays as it was. `progress` is called with the name of each stage.
     """
+    if dtype not in MODEL_TYPES:
+        raise KvplugError(f"dtype is {dtype!r}, but must be one of {', '.join(MODEL_TYPES)}.")
     # What the final check needs is asked for now, not after minutes of work.
     runtime()
     selected_kernels()
@@ -39,19 +46,21 @@ def export(
         progress("Loading the model")
         for module in ("torch", "transformers"):
             require(module, "Exporting a model", extra="export")
-        probe = _write_model(os.fspath(model), folder, progress)
+        probe = _write_model(os.fspath(model), folder, dtype, progress)
 
         progress("Checking the export against its source")
-        error = probe.largest_error(OrtModel(folder))
+        with warnings.catch_warnings(action="ignore", category=UpcastWarning):
+            error = probe.largest_error(OrtModel(folder))
         if not error <= probe.tolerance:
             raise KvplugError(
                 f"{model} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
-                f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce."
+                f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce"
+                + {"float32": ".", "float16": " in float16. Try bfloat16."}.get(dtype, f" in {dtype}. Try float32.")
             )
     return error
 
 
-def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> Probe:
+def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], object]) -> Probe:
     """The source model lives only as long as this call, so that it is gone before the export is loaded."""
     from kvplug_export import tracing
     from kvplug_export.source import Source, first_line
@@ -62,8 +71,15 @@ def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> 
         with _quiet():
             layers = tracing.survey_layers(source.model)
             logits = source.tail_logits(sequences)
+            plain_error = source.plain_error(sequences, logits, dtype)
             progress("Tracing it to ONNX")
             traced = tracing.trace(source.model, layers)
+            if dtype != "float32":
+                progress(f"Converting it to {dtype}")
+                # bfloat16 has float32's range.
+                caches, samples = tracing.cache_infos(layers), [*sequences, *source.sample_texts]
+                peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
+                narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
         raise source.refusal(first_line(error.__cause__ or error)) from error
 
@@ -72,7 +88,7 @@ def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> 
     traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
     save_in_folder(traced, folder)
     source.write_tokenizer(folder)
-    probe = Probe(sequences, np.arange(logits.shape[1]), logits)
+    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error)
     probe.write(folder / SOURCE_LOGITS)
     Manifest(
         model_type=source.config.model_type,
@@ -80,10 +96,11 @@ def _write_model(name: str, folder: Path, progress: Callable[[str], object]) -> 
         heads=layers[0].heads,
         vocab_size=logits.shape[1],
         max_context=source.max_context,
-        caches=tracing.cache_infos(layers),
+        caches=tracing.cache_infos(layers, dtype),
         stop_tokens=source.stop_tokens,
         node_attributes=node_attributes(traced),
         special_tokens=source.special_tokens,
+        dtype=dtype,
     ).write(folder)
     return probe
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.model import OrtModel, OrtPool
+from kvplug.model import Limits, Model
 from kvplug.step import Segment, pack_step
 
-BLOCK_SIZE = 16
 CHUNK = 512
 TAIL = 24  # logits are compared at each sequence's last positions
 KEPT_COLUMNS = 256
@@ -36,14 +35,23 @@ class Probe:
     sequences: Sequence[Array]
     columns: Array  # of the vocabulary
     logits: Array  # [the sequences' tails, one after another; columns]
+    plain_error: float = 0.0  # of the source model itself, run in the export's 16-bit type
 
     @property
     def tolerance(self) -> float:
         """Small logits, as in an untrained model, get a tolerance as small."""
-        return 1e-3 * min(1.0, float(np.abs(self.logits).max()))
+        return 1e-3 * min(1.0, float(np.abs(self.logits).max())) + 2 * self.plain_error
 
-    def largest_error(self, model: OrtModel) -> float:
-        return float(np.abs(_replay(model, self.sequences)[:, self.columns] - self.logits).max())
+    def largest_error(self, model: Model) -> float:
+        """Sequences are cut to what the model can hold, and left out if none of their tail is left."""
+        limits = model.limits
+        room = min(limits.max_context, limits.max_blocks * limits.block_size)
+        tails = [range(len(sequence))[-TAIL:] for sequence in self.sequences]
+        kept = [index for index, tail in enumerate(tails) if tail.start < room]
+        if not kept:
+            raise KvplugError(f"The model holds {room} tokens of a sequence, too few to check it against its source.")
+        found = _replay(model, [self.sequences[index][:room] for index in kept], [tails[index].start for index in kept])
+        return float(np.abs(found[:, self.columns] - self.logits[np.concatenate(tails) < room]).max())
 
     def write(self, path: Path) -> None:
         kept = slice(None, None, max(1, len(self.columns) // KEPT_COLUMNS))
@@ -53,6 +61,7 @@ class Probe:
             lengths=[len(sequence) for sequence in self.sequences],
             columns=self.columns[kept],
             logits=self.logits[:, kept],
+            plain_error=self.plain_error,
         )
 
     @staticmethod
@@ -60,7 +69,7 @@ class Probe:
         try:
             with np.load(path) as arrays:
                 sequences = np.split(arrays["tokens"], np.cumsum(arrays["lengths"])[:-1])
-                return Probe(sequences, arrays["columns"], arrays["logits"])
+                return Probe(sequences, arrays["columns"], arrays["logits"], float(arrays.get("plain_error", 0)))
         except (OSError, EOFError, KeyError, ValueError, BadZipFile) as error:
             raise KvplugError(f"{path} cannot be read ({error}). Export the model again.") from error
 
@@ -68,28 +77,45 @@ class Probe:
 def _schedule(lengths: Sequence[int]) -> Iterator[list[int]]:
     """How far each sequence has come after each step."""
     for remaining in REMAINING:
-        ends = [0 if left is None else max(0, length - left) for length, left in zip(lengths, remaining, strict=True)]
+        ends = [0 if left is None else max(0, length - left) for length, left in zip(lengths, remaining, strict=False)]
         if remaining is REMAINING[0]:
-            yield from ([end, 0, 0] for end in range(CHUNK, ends[0], CHUNK))
+            yield from ([end] + [0] * (len(ends) - 1) for end in range(CHUNK, ends[0], CHUNK))
         yield ends
 
 
-def _replay(model: OrtModel, sequences: Sequence[Array]) -> Array:
-    lengths = [len(sequence) for sequence in sequences]
-    counts = [-(-length // BLOCK_SIZE) for length in lengths]
+def _replay(model: Model, sequences: Sequence[Array], firsts: Sequence[int]) -> Array:
+    """Each sequence's logits from its position in `firsts` on, one sequence after another."""
+    limits, lengths = model.limits, [len(sequence) for sequence in sequences]
+    counts = [limits.blocks_for(length) for length in lengths]
+    if sum(counts) > limits.max_blocks:
+        return np.concatenate([_replay(model, [one], [first]) for one, first in zip(sequences, firsts, strict=True)])
     tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
-    pool = OrtPool(model, sum(counts), BLOCK_SIZE)
+    pool, starts = model.pool(sum(counts)), [0] * len(sequences)
     logits: list[list[Array]] = [[] for _ in sequences]
-    starts = [0] * len(sequences)
     for ends in _schedule(lengths):
-        segments = {
-            index: Segment(sequences[index][start:end].tolist(), start, tables[index].tolist(), min(end - start, TAIL))
-            for index, (start, end) in enumerate(zip(starts, ends, strict=True))
-            if start < end
-        }
-        if segments:
-            rows = iter(pool.run(pack_step(list(segments.values()), BLOCK_SIZE)))
-            for index, segment in segments.items():
-                logits[index] = [*logits[index], *(next(rows) for _ in range(segment.logits))][-TAIL:]
-        starts = ends
-    return np.concatenate(logits)
+        while shares := _next_step(starts, ends, firsts, limits):
+            segments = [
+                Segment(sequences[index][starts[index] : end].tolist(), starts[index], tables[index].tolist(), rows)
+                for index, (end, rows) in shares.items()
+            ]
+            found = iter(pool.run(pack_step(segments, pool.block_size)))
+            for index, (end, rows) in shares.items():
+                logits[index] += [next(found).copy() for _ in range(rows)]
+                starts[index] = end
+    return np.concatenate([rows[first - length :] for rows, first, length in zip(logits, firsts, lengths, strict=True)])
+
+
+def _next_step(
+    starts: Sequence[int], ends: Sequence[int], firsts: Sequence[int], limits: Limits
+) -> dict[int, tuple[int, int]]:
+    """As much of the way to `ends` as one step can take: for each sequence in it, its end and its rows of logits."""
+    shares: dict[int, tuple[int, int]] = {}
+    tokens, rows = limits.max_tokens, limits.max_rows
+    for index, (start, end, first) in enumerate(zip(starts, ends, firsts, strict=True)):
+        if start < end and tokens and rows and len(shares) < limits.max_batch:
+            first = max(first, start)
+            end = min(end, start + tokens, first + rows)
+            wanted = max(1, end - first)
+            shares[index] = end, wanted
+            tokens, rows = tokens - (end - start), rows - wanted
+    return shares

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kvplug.dtypes import Array
@@ -15,6 +16,11 @@ from kvplug.folder import CHAT_TEMPLATE, TOKENIZER, is_model_folder
 from kvplug_export.probe import CHUNK, TAIL
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
+PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
+SAMPLE_TEXT = (
+    "The tide turned at 6:45, and the boats came in.\n\nWhy is the sky blue? Air scatters short waves most.\n"
+    "def mean(values):\n    return sum(values) / len(values)  # 1, 2, 3 -> 2.0\n"
+)
 
 
 class Source:
@@ -52,18 +58,30 @@ class Source:
         tokens = {} if self.tokenizer is None else self.tokenizer.special_tokens_map
         return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
-    @torch.no_grad()
+    @property
+    def sample_texts(self) -> list[Array]:
+        """Models keep their largest activations for special tokens and delimiters, which random tokens seldom hit."""
+        if self.tokenizer is None:
+            return []
+        tokens = self.tokenizer.encode(SAMPLE_TEXT)
+        texts = (np.array(text, np.int64) for text in (tokens, self.tokenizer.all_special_ids + tokens))
+        return [text[text < self.config.vocab_size][: self.max_context] for text in texts]
+
     def tail_logits(self, sequences: Sequence[Array]) -> Array:
-        """In chunks, since eager attention's memory grows with the square of its input."""
-        tails = []
-        for sequence in sequences:
-            cache, parts = None, []
-            for chunk in torch.from_numpy(sequence)[None].split(CHUNK, dim=1):
-                output = self.model(chunk, cache=cache, use_cache=True, logits_to_keep=TAIL)
-                cache = output.cache
-                parts.append(output.logits[0])
-            tails.append(torch.cat(parts)[-TAIL:].numpy())
-        return np.concatenate(tails)
+        return _tail_logits(self.model, sequences)
+
+    def plain_error(self, sequences: Sequence[Array], logits: Array, dtype: str) -> float:
+        """How far transformers itself is from the float32 `logits`, when it runs in `dtype`."""
+        if dtype == "float32":
+            return 0.0
+        model = _load_model(self.name, dtype)
+        with _Float32Sums():
+            error = float(np.abs(_tail_logits(model, sequences) - logits).max())
+        del model
+        if dtype == "float16" and not np.isfinite(error):
+            # It overflowed. With the range, it would be as much better than bfloat16 as its three more bits make it.
+            return self.plain_error(sequences, logits, "bfloat16") / 2**3
+        return error
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer is None:
@@ -71,6 +89,29 @@ class Source:
         (folder / TOKENIZER).write_text(self.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
         if self.tokenizer.chat_template:
             (folder / CHAT_TEMPLATE).write_text(self.tokenizer.get_chat_template(), encoding="utf-8")
+
+
+class _Float32Sums(TorchFunctionMode):
+    """16-bit matrix products as a GPU does them: summed in float32, and rounded once. Most CPUs' own are very slow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in PRODUCTS or not args:
+            return func(*args, **kwargs or {})
+        return func(*(arg.float() if torch.is_tensor(arg) else arg for arg in args), **kwargs or {}).to(args[0].dtype)
+
+
+@torch.no_grad()
+def _tail_logits(model: Any, sequences: Sequence[Array]) -> Array:
+    """In chunks, since eager attention's memory grows with the square of its input."""
+    tails = []
+    for sequence in sequences:
+        cache, parts = None, []
+        for chunk in torch.from_numpy(sequence)[None].split(CHUNK, dim=1):
+            output = model(chunk, cache=cache, use_cache=True, logits_to_keep=TAIL)
+            cache = output.cache
+            parts.append(output.logits[0])
+        tails.append(torch.cat(parts)[-TAIL:].float().numpy())
+    return np.concatenate(tails)
 
 
 def first_line(error: BaseException) -> str:
@@ -126,11 +167,11 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _load_model(name: str) -> Any:
+def _load_model(name: str, dtype: str = "float32") -> Any:
     try:
         # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error

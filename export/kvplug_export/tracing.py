@@ -140,9 +140,9 @@ def survey_layers(model: Any) -> list[Layer]:
     return survey.layers
 
 
-def cache_infos(layers: Sequence[Layer]) -> list[CacheInfo]:
+def cache_infos(layers: Sequence[Layer], dtype: str = "float32") -> list[CacheInfo]:
     return [
-        CacheInfo(f"{side}_cache.{index}", "float32", layer.kv_heads, size)
+        CacheInfo(f"{side}_cache.{index}", dtype, layer.kv_heads, size)
         for index, layer in enumerate(layers)
         for side, size in (("key", layer.key_size), ("value", layer.value_size))
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.ops.schema import CACHE
+from kvplug.ops.schema import ACTIVATION, CACHE
 
 FORMAT_VERSION = 1
 
@@ -25,6 +25,7 @@ MAX_CONTEXT_KEY = "kvplug.max_context"
 LOWERED_KEY = "kvplug.lowered"
 
 CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
+MODEL_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
 
 
 def cache_output(name: str) -> str:
@@ -54,6 +55,8 @@ class Manifest:
     node_attributes: list[dict[str, Any]]
     # The chat template's variables, such as bos_token.
     special_tokens: Mapping[str, str]
+    # Of the weights and activations. A reader that does not know this field needs only the caches' own types.
+    dtype: str = "float32"
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -102,6 +105,7 @@ def read_manifest(folder: Path) -> Manifest:
             stop_tokens=[int(token) for token in fields["stop_tokens"]],
             node_attributes=[dict(node) for node in fields["node_attributes"]],
             special_tokens=dict(fields["special_tokens"]),
+            dtype=_type_name("dtype", fields.get("dtype", "float32"), MODEL_TYPES),
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
@@ -115,7 +119,12 @@ def _count(fields: Mapping[str, Any], name: str) -> int:
     return value
 
 
+def _type_name(what: str, name: str, known: Mapping[str, object]) -> str:
+    if name not in known:
+        raise ValueError(f"{what} is {name!r}, but must be one of {', '.join(known)}.")
+    return name
+
+
 def _cache_info(fields: Mapping[str, Any]) -> CacheInfo:
-    if fields["dtype"] not in CACHE_TYPES:
-        raise ValueError(f"a cache's dtype is {fields['dtype']!r}, but must be one of {', '.join(CACHE_TYPES)}.")
-    return CacheInfo(str(fields["name"]), fields["dtype"], _count(fields, "kv_heads"), _count(fields, "head_size"))
+    dtype = _type_name("a cache's dtype", fields["dtype"], CACHE_TYPES)
+    return CacheInfo(str(fields["name"]), dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))

@@ -13,6 +13,7 @@ from kvplug.ort.model import OrtModel
 from kvplug.runtime.batch import Request, run_batch
 from kvplug_cli.comparison import compare_with_lowered, compare_with_source
 from kvplug_export import export
+from kvplug_export.onnx_files import load_model
 from support.models import greedy, load_source
 
 pytestmark = pytest.mark.slow
@@ -101,6 +102,18 @@ def rounding_noise(name, expected):
         np.abs(exact(torch.tensor([prompt + tokens[:-1]])).logits[0, -64:].numpy() - logits).max()
         for prompt, tokens, logits in expected
     )
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
+def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_path):
+    export(name, tmp_path, dtype="float16")
+    graph = load_model(tmp_path / "model.onnx").graph
+    normed = [node.inputs[0].producer().op_type for node in graph if node.op_type == "Pow"]
+    # The stream starts in float16, and needs a Cast for each norm, until a layer's output grows too large.
+    assert (normed[0], normed[-1]) == ("Cast", "Add")
+    prompt = AutoTokenizer.from_pretrained(name).encode(PROMPTS[0])
+    (answer,) = kvplug.LLM(tmp_path).generate([prompt], max_new_tokens=16, stop_tokens=[])
+    assert answer.tokens == greedy(load_source(name), prompt, 16)[0]
 
 
 def test_the_comparison_passes(folder):

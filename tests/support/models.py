@@ -1,8 +1,11 @@
 """Small random models, and ways to damage an export."""
 
+import math
+
 import onnx
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 CONTROL = ["<|end|>", "<|user|>", "<|assistant|>"]
@@ -40,6 +43,15 @@ def save_model(folder, model_type, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SMALL | settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def scale_weights(folder, factors):
+    """Multiply the stored weights whose names end in a key of `factors`."""
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        weights[name] = weight * math.prod(factor for end, factor in factors.items() if name.endswith(end))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

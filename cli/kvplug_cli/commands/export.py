@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from kvplug.folder import MODEL_TYPES
 from kvplug_cli.models import export_quietly
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.text import print_json, printable
@@ -11,10 +12,13 @@ from kvplug_cli.text import print_json, printable
 def export(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, or the folder of a transformers model.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to write.")],
+    dtype: Annotated[
+        str, typer.Option(metavar="|".join(MODEL_TYPES), help="The type of the weights, activations and caches.")
+    ] = "float32",
     as_json: JsonFlag = False,
 ) -> None:
     """Export a transformers model with kvplug's ops, and check it against its source."""
-    error = export_quietly(model, output)
+    error = export_quietly(model, output, dtype)
     if as_json:
         print_json({"output": str(output), "largest_logit_error": error})
     else:

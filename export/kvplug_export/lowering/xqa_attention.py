@@ -25,6 +25,9 @@ from kvplug_export.lowering.pieces import (
 )
 from kvplug_export.lowering.visibility import StepLayout
 
+# On the attention weights. They are float32 here, but a plain 16-bit attention rounds them to the type named.
+PLAIN_TYPE_KEY = "kvplug.plain_type"
+
 
 def lower(
     op: Builder,
@@ -78,9 +81,12 @@ def lower(
         sinks = reshape(op, op.Constant(value_floats=list(given["sinks"])), kv_heads, 1, group, 1)
         sinks = op.Where(op.Unsqueeze(step.is_real, [2]), sinks, NEGATIVE_INFINITY)
     weights, total, lse = _softmax_terms(op, scores, sinks)
+    dtype = ir.DataType.from_numpy(call.outputs[0].dtype)
+    if dtype != FLOAT:
+        weights.metadata_props[PLAIN_TYPE_KEY] = dtype.name
     output = times_own_sequence(weights, op.Transpose(gathered(value_cache, given["v_scales"]), perm=[2, 0, 1, 3]))
     output = by_token(op.Where(op.Equal(total, 0.0), 0.0, op.Div(output, total)), size_of(op, value_cache, 3))
-    output = cast(op, output, ir.DataType.from_numpy(call.outputs[0].dtype))
+    output = cast(op, output, dtype)
     return [output, by_token(lse)] if given["return_lse"] else [output]
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, cache_output, read_manifest
-from kvplug.memory import aligned_zeros
+from kvplug.memory import aligned_zeros, physical_bytes
+from kvplug.model import BLOCK_SIZE, Limits, memory_limits
 from kvplug.ort.binding import bind
 from kvplug.ort.library import cache_copies
 from kvplug.ort.session import create_session, plain_errors, quiet_options
@@ -23,6 +24,13 @@ class OrtModel:
         listed = {*Step._fields, *(cache.name for cache in self.manifest.caches)}
         if odd := listed ^ {tensor.name for tensor in self.session.get_inputs()}:
             raise KvplugError(f"{file} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
+
+    @property
+    def limits(self) -> Limits:
+        return memory_limits(self.manifest, physical_bytes())
+
+    def pool(self, num_blocks: int) -> "OrtPool":
+        return OrtPool(self, num_blocks, BLOCK_SIZE)
 
 
 class OrtPool:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
@@ -20,6 +24,12 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
+
+
+class UpcastWarning(RuntimeWarning):
+    """A bfloat16 model computes in float32."""
 
 
 def runtime() -> ModuleType:
@@ -33,12 +43,48 @@ def register(options: SessionOptions) -> None:
 
 
 def create_session(model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None) -> InferenceSession:
-    """A plain `onnxruntime.InferenceSession` on the CPU, for an ONNX file or a serialised model."""
+    """A plain `onnxruntime.InferenceSession` on the CPU, for an ONNX file or a serialised model.
+
+    A bfloat16 model that the provider has no kernels for runs upcast, with an `UpcastWarning`.
+    """
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     check_model_attributes(source)
-    return stock_session(source, options)
+    try:
+        return stock_session(source, options)
+    except KvplugError as error:
+        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := _upcast_bfloat16(source)) is None:
+            raise
+    if isinstance(source, Path):
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(source.parent.resolve()))
+    # A weight above the default limit would be cast again on every run.
+    options.add_session_config_entry(LARGEST_FOLDED, str(2**40))
+    session = stock_session(upcast, options)
+    warnings.warn(
+        "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "
+        "Its weights take twice their size in memory; its inputs, outputs and caches keep their types.",
+        UpcastWarning,
+        stacklevel=2,
+    )
+    return session
+
+
+def _upcast_bfloat16(source: Path | bytes) -> bytes | None:
+    """The model with the same inputs, outputs and weight files, computing in float32. None if it has no bfloat16."""
+    import onnx_ir as ir
+
+    from kvplug.ort.upcast import caches, infer_types, upcast, values
+
+    try:
+        model = ir.from_proto(onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes()))
+    except DecodeError:
+        return None  # ONNX Runtime's own format
+    infer_types(model)
+    if all(value.dtype != ir.DataType.BFLOAT16 for value in values(model)):
+        return None
+    upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)})
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:

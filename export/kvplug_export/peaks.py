@@ -1,0 +1,53 @@
+"""How large each tensor of a traced model gets on sample sequences."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.dtypes import Array
+from kvplug.folder import MODEL, CacheInfo
+from kvplug.ort.binding import run_in_place
+from kvplug.ort.session import create_session, plain_errors, quiet_options
+from kvplug.ort.upcast import FLOAT, append, values
+from kvplug.step import Segment, Step, pack_step
+from kvplug_export.onnx_files import save_in_folder
+
+# Short steps, because the session may hold every tensor of a step until it has taken their peaks.
+CHUNK = 32
+LONGEST = 512
+
+
+def measure_peaks(
+    model: ir.Model, caches: Sequence[CacheInfo], sequences: Sequence[Array], scratch: Path
+) -> dict[str, float]:
+    """The largest magnitude in each float32 tensor, by name. The weights are written under `scratch` meanwhile."""
+    watched, peaks, outputs = model.clone(), {}, {}
+    for value in list(values(watched)):
+        if value.name is None or value.type != ir.TensorType(FLOAT) or value.is_graph_input():
+            continue
+        if value.const_value is not None:
+            peaks[value.name] = float(np.abs(value.const_value.numpy()).max(initial=0))
+        else:
+            peak = append(append(value, "Abs", FLOAT), "ReduceMax", FLOAT, keepdims=0)
+            watched.graph.outputs.append(peak)
+            outputs[value.name] = str(peak.name)
+
+    pool = {cache.name: np.zeros((1, LONGEST, cache.kv_heads, cache.head_size), np.float32) for cache in caches}
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        save_in_folder(watched, Path(folder))
+        session = create_session(Path(folder, MODEL), quiet_options())
+        for step in _steps(sequences):
+            with plain_errors("it fails in float32"):
+                results = run_in_place(session, step._asdict() | pool)
+            peaks |= {name: max(peaks.get(name, 0), float(results[peak])) for name, peak in outputs.items()}
+    return peaks
+
+
+def _steps(sequences: Sequence[Array]) -> Iterator[Step]:
+    for sequence in sequences:
+        for start in range(0, min(len(sequence), LONGEST), CHUNK):
+            tokens = sequence[start : start + CHUNK].tolist()
+            yield pack_step([Segment(tokens, start, [0], len(tokens))], LONGEST)
