@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE) $(shell find plugins/cuda tests/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
+FORMATTED := $(NATIVE) $(shell find plugins/cuda tests -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 INSTALLED := .venv/installed
 
 .PHONY: demo test lint format generate bench install clean

@@ -1,3 +1,5 @@
+import importlib.util
+import platform
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import emulator
+import tensorrt_host
 from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
 from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
@@ -15,6 +18,8 @@ from support.backends import lowered
 ROOT = Path(__file__).parent.parent
 # "wide" is the portable source with AVX-512's vector width and register tiles, which any CPU can run.
 KERNELS = ["avx512", "avx2", "portable", "wide", "emulator", "gpu"]
+# Last, so that a real TensorRT comes first.
+sys.path.append(str(tensorrt_host.SHIM))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -52,6 +57,22 @@ def cuda(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return _cuda("emulator", monkeypatch)
+
+
+def _tensorrt(request, monkeypatch):
+    """TensorRT on a GPU, or its stand-in in the emulator."""
+    is_real = not importlib.util.find_spec("tensorrt").origin.startswith(str(tensorrt_host.SHIM))
+    if is_real != (request.param == "tensorrt"):
+        pytest.skip("TensorRT itself is installed" if is_real else "building real engines needs TensorRT and a GPU")
+    if not is_real and platform.machine() != "x86_64":
+        pytest.skip("TensorRT-RTX, whose parser the stand-in uses, is only installed on x86-64")
+    with on_device((backend := _cuda("gpu" if is_real else "emulator", monkeypatch)).ordinal):
+        yield backend
+
+
+tensorrt = pytest.fixture(_tensorrt, params=["stand-in", "tensorrt"], name="tensorrt")
+stand_in = pytest.fixture(_tensorrt, params=["stand-in"], name="stand_in")
+real_tensorrt = pytest.fixture(_tensorrt, params=["tensorrt"], name="real_tensorrt")
 
 
 def _backend(request, monkeypatch):

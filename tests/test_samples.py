@@ -1,8 +1,13 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+import emulator
 import kvplug
+import tensorrt_host
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -18,3 +23,30 @@ def test_paged_attention():
 def test_own_loop(llama):
     (expected,) = kvplug.LLM(llama).generate([[5, 6, 7]], max_new_tokens=20, stop_tokens=[])
     assert run("own_loop.py", llama, "5", "6", "7").split() == list(map(str, expected.tokens))
+
+
+@pytest.fixture
+def with_tensorrt(tensorrt, monkeypatch, tmp_path):
+    """For child processes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    if not emulator.real_gpu():
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(emulator.library_folder()))
+        monkeypatch.setenv("PYTHONPATH", f"{tensorrt_host.SHIM}{os.pathsep}{Path(__file__).parent}")
+
+
+def test_one_op_in_an_engine(with_tensorrt):
+    assert float(run("trt_one_op.py").split()[-1]) < 2e-3
+
+
+def test_export_build_compare(with_tensorrt, llama_source):
+    printed = subprocess.check_output([SAMPLES / "export_build_compare.sh", llama_source, "out", "200"], text=True)
+    assert "PASSED on cpu" in printed
+    assert "PASSED on trt" in printed
+
+
+def test_the_polygraphy_command_lines(with_tensorrt, llama):
+    printed = subprocess.check_output([SAMPLES / "polygraphy.sh", llama], text=True)
+    assert printed.count("Passed: 3/3 iterations") == 3
+    assert printed.count("Building an engine") == 3
+    assert "KvplugTrtRunner" in Path("compare.py").read_text()

@@ -32,7 +32,7 @@ def main() -> int | str:
             write_json(options.output, report.as_json())
     except KvplugError as error:
         return f"kvplug: {error}"
-    return 1 if report.selftest.failures else 0
+    return 0 if report.passed else 1
 
 
 if __name__ == "__main__":

@@ -1,77 +1,117 @@
-"""Is a model right? Its kernels against standard ONNX ops, and its logits against those kept from its source."""
+"""Is a model right on each back end? Against standard ONNX ops, and against the logits kept from its source."""
 
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from polygraphy.comparator import Comparator, SimpleCompareFunc
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
+from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
-from kvplug.folder import SOURCE_LOGITS, is_model_folder
-from kvplug.ort.model import OrtModel
-from kvplug_cli.polygraphy import KvplugLoweredRunner, KvplugOrtRunner, StepLoader
+from kvplug.folder import SOURCE_LOGITS, is_model_folder, read_manifest
+from kvplug_cli.compared import Compared
+from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
+from kvplug_cli.polygraphy.runners import PlainRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS
 from kvplug_export.onnx_files import load_model, node_attributes, our_nodes
+from kvplug_export.precision import precision_of
 from kvplug_export.probe import Probe
+
+EXPECTED, PLAIN = "expected", "plain"
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     against: str
+    backend: str | None
     compared: int
     largest_error: float | None
-    different: list[str]
+    different: list[str]  # in the order in which the model computes them
 
 
-def compare_with_lowered(model: Path, reference: Path, atol: float, rtol: float, seed: int) -> list[Check]:
-    """One check for each kind of step, over every output."""
-    if not our_nodes(load_model(model)):
+def layer_of(output: str) -> int | None:
+    match = re.fullmatch(r"\w+_cache\.(\d+)\.out", output)
+    return int(match[1]) if match else None
+
+
+def compare_with_lowered(
+    model: Path, reference: Path, backends: Mapping[str, Compared], atol: float, rtol: float, seed: int
+) -> list[Check]:
+    """One check for each back end and kind of step, over every output."""
+    loaded = load_model(model)
+    if not our_nodes(loaded):
         raise KvplugError(f"{model} has none of kvplug's ops. A lowered model can be the --reference.")
-    runners = [KvplugOrtRunner(model, name="kvplug-ort"), KvplugLoweredRunner(reference, name="lowered")]
+    is_narrow = precision_of(loaded) != FLOAT32
+    references = [UpcastRunner(reference, EXPECTED), PlainRunner(reference, PLAIN)] if is_narrow else []
+    runners = [
+        *(backend.runner for backend in backends.values()),
+        *(references or [KvplugLoweredRunner(reference, EXPECTED)]),
+    ]
+    limits = next((backend.limits for backend in backends.values() if backend.limits), None)
     try:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
-            results = Comparator.run(runners, data_loader=StepLoader(model, seed=seed))
-            names, reference_names = (set(steps[0].keys()) for steps in results.values())
-            if odd := names ^ reference_names:
-                raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
-            compare = SimpleCompareFunc(atol=atol, rtol=rtol, infinities_compare_equal=True)
-            verdicts = [compare(ours, lowered) for ours, lowered in zip(*results.values(), strict=True)]
+            results = dict(Comparator.run(runners, data_loader=StepLoader(model, seed=seed).within(limits)).items())
+            expected = results[EXPECTED]
+            for name in backends:
+                if odd := set(results[name][0].keys()) ^ set(expected[0].keys()):
+                    raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
+            allowed = {name: atol + 2 * _plain_error(results, name) for name in expected[0].keys()}  # noqa: SIM118
+            compare = SimpleCompareFunc(atol=allowed, rtol=rtol, infinities_compare_equal=True)
+            verdicts = {name: [*map(compare, results[name], expected)] for name in backends}
     except PolygraphyException as error:
         raise KvplugError(str(error)) from error
     return [
         Check(
             name=kind,
-            against="lowered",
+            against="upcast" if is_narrow else "lowered",
+            backend=backend,
             compared=len(verdict),
             largest_error=float(np.max([getattr(output, "max_absdiff", np.nan) for output in verdict.values()])),
-            different=[name for name, output in verdict.items() if not output],
+            different=sorted((name for name, output in verdict.items() if not output), key=_order),
         )
-        for kind, verdict in zip(KINDS, verdicts, strict=True)
+        for backend, steps in verdicts.items()
+        for kind, verdict in zip(KINDS, steps, strict=True)
     ]
 
 
-def compare_with_source(model: Path) -> list[Check]:
+def compare_with_source(model: Path, backends: Mapping[str, Compared]) -> list[Check]:
     """A wrong attribute is lowered faithfully, so only these checks, or another reference, can see it.
 
     There are none for a model that is not in the folder of an export.
     """
     if not is_model_folder(folder := model.parent):
         return []
-    probe, ours = Probe.read(folder / SOURCE_LOGITS), OrtModel(folder, file=model.name)
-    error = probe.largest_error(ours)
+    probe = Probe.read(folder / SOURCE_LOGITS)
+    errors = {name: probe.largest_error(backend.model()) for name, backend in backends.items()}
     # No short sequence shows a wrong window of 4,096.
-    found, exported = node_attributes(load_model(model)), ours.manifest.node_attributes
+    found, exported = node_attributes(load_model(model)), read_manifest(folder).node_attributes
     changed = [
         f"attribute {name} of kvplug node {index}"
         for index, (now, then) in enumerate(zip_longest(found, exported, fillvalue=dict[str, object]()))
         for name in sorted(now.keys() | then.keys())
         if now.get(name) != then.get(name)
     ]
-    return [
-        Check("sequences", "source", 1, error, [] if error <= probe.tolerance else ["logits"]),
-        Check("attributes", "source", len(found), None, changed),
+    sequences = [
+        Check("sequences", "source", name, 1, error, [] if error <= probe.tolerance else ["logits"])
+        for name, error in errors.items()
     ]
+    return [*sequences, Check("attributes", "source", None, len(found), None, changed)]
+
+
+def _plain_error(results: Mapping[str, Sequence[Any]], output: str) -> float:
+    """Over all the steps, since a decode step alone has too few values to show it."""
+    pairs = zip(results.get(PLAIN, ()), results[EXPECTED], strict=False)
+    differences = [np.abs(plain[output].astype(np.float64) - exact[output]) for plain, exact in pairs]
+    return max((float(difference[np.isfinite(difference)].max(initial=0)) for difference in differences), default=0)
+
+
+def _order(output: str) -> float:
+    return math.inf if (layer := layer_of(output)) is None else layer

@@ -2,12 +2,14 @@
 
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 import kvplug
 from kvplug_cli.commands.bench import bench
+from kvplug_cli.commands.build import build
 from kvplug_cli.commands.compare import compare
 from kvplug_cli.commands.doctor import doctor
 from kvplug_cli.commands.export import export
@@ -16,9 +18,10 @@ from kvplug_cli.commands.lower import lower
 from kvplug_cli.commands.precompile import precompile
 from kvplug_cli.commands.selftest import selftest
 from kvplug_cli.output import reporting_errors
+from kvplug_cli.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (export, compare, generate, lower, doctor, selftest, bench, precompile):
+for command in (export, build, compare, generate, lower, doctor, selftest, bench, precompile):
     app.command()(reporting_errors(command))
 
 
@@ -39,4 +42,5 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not cost the rest of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: printable(f"kvplug: {message}\n")
     app(prog_name="kvplug")

@@ -12,5 +12,11 @@ class DeviceName(StrEnum):
     cuda = "cuda"
 
 
+class BackendName(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+    trt = "trt"
+
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ReportPath = Annotated[Path | None, typer.Option("--output", "-o", help="Also write the report here, as JSON.")]

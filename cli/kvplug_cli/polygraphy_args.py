@@ -55,6 +55,40 @@ class OrtRunnerArgs(_RunnerArgs):
         return "ONNX Runtime with kvplug's kernels", "kvplug-ort"
 
 
+class CudaRunnerArgs(_RunnerArgs):
+    """
+    kvplug CUDA Inference: running kvplug's ops on ONNX Runtime's CUDA provider.
+
+    Depends on:
+
+        - ModelArgs
+        - OnnxLoadArgs
+        - DataLoaderArgs
+    """
+
+    runner = "KvplugCudaRunner"
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "ONNX Runtime's CUDA provider with kvplug's kernels", "kvplug-cuda"
+
+
+class TrtRunnerArgs(_RunnerArgs):
+    """
+    kvplug TensorRT Inference: running kvplug's ops as TensorRT plugins.
+
+    Depends on:
+
+        - ModelArgs
+        - OnnxLoadArgs
+        - DataLoaderArgs
+    """
+
+    runner = "KvplugTrtRunner"
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "TensorRT with kvplug's plugins", "kvplug-trt"
+
+
 class LoweredRunnerArgs(_RunnerArgs):
     """
     kvplug Lowered Inference: running kvplug's ops as standard ONNX ops, on stock ONNX Runtime.
@@ -73,4 +107,4 @@ class LoweredRunnerArgs(_RunnerArgs):
 
 
 def argument_groups() -> list[BaseRunnerArgs]:
-    return [OrtRunnerArgs(), LoweredRunnerArgs()]
+    return [OrtRunnerArgs(), CudaRunnerArgs(), TrtRunnerArgs(), LoweredRunnerArgs()]

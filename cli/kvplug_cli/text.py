@@ -32,6 +32,15 @@ def write_json(path: Path, result: Any) -> None:
         staged.write_text(json.dumps(_finite(result), indent=2) + "\n", encoding="utf-8")
 
 
+def deliver_json(result: Any, path: Path | None, printed: bool) -> bool:
+    """Writes it if there is a path. Returns `printed`, for then nothing else may be."""
+    if printed:
+        print_json(result)
+    if path:
+        write_json(path, result)
+    return printed
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):

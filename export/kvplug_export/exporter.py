@@ -71,7 +71,7 @@ def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], 
         with _quiet():
             layers = tracing.survey_layers(source.model)
             logits = source.tail_logits(sequences)
-            plain_error = source.plain_error(sequences, logits, dtype)
+            plain_error, unstable_rows = source.plain_error(sequences, logits, dtype)
             progress("Tracing it to ONNX")
             traced = tracing.trace(source.model, layers)
             if dtype != "float32":
@@ -88,7 +88,7 @@ def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], 
     traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
     save_in_folder(traced, folder)
     source.write_tokenizer(folder)
-    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error)
+    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error, unstable_rows)
     probe.write(folder / SOURCE_LOGITS)
     Manifest(
         model_type=source.config.model_type,

@@ -36,6 +36,7 @@ class Probe:
     columns: Array  # of the vocabulary
     logits: Array  # [the sequences' tails, one after another; columns]
     plain_error: float = 0.0  # of the source model itself, run in the export's 16-bit type
+    unstable_rows: Sequence[int] = ()  # of `logits`: those that the source itself cannot hold in 16 bits
 
     @property
     def tolerance(self) -> float:
@@ -51,7 +52,10 @@ class Probe:
         if not kept:
             raise KvplugError(f"The model holds {room} tokens of a sequence, too few to check it against its source.")
         found = _replay(model, [self.sequences[index][:room] for index in kept], [tails[index].start for index in kept])
-        return float(np.abs(found[:, self.columns] - self.logits[np.concatenate(tails) < room]).max())
+        rows = np.flatnonzero(np.concatenate(tails) < room)
+        errors = np.abs(found[:, self.columns] - self.logits[rows]).max(axis=1)
+        # No rounding excuses a NaN, even in an unstable row.
+        return float(np.where(np.isin(rows, self.unstable_rows) & np.isfinite(errors), 0, errors).max())
 
     def write(self, path: Path) -> None:
         kept = slice(None, None, max(1, len(self.columns) // KEPT_COLUMNS))
@@ -62,6 +66,7 @@ class Probe:
             columns=self.columns[kept],
             logits=self.logits[:, kept],
             plain_error=self.plain_error,
+            unstable_rows=np.array(self.unstable_rows, np.int64),
         )
 
     @staticmethod
@@ -69,7 +74,8 @@ class Probe:
         try:
             with np.load(path) as arrays:
                 sequences = np.split(arrays["tokens"], np.cumsum(arrays["lengths"])[:-1])
-                return Probe(sequences, arrays["columns"], arrays["logits"], float(arrays.get("plain_error", 0)))
+                plain_error, unstable_rows = float(arrays.get("plain_error", 0)), list(arrays.get("unstable_rows", ()))
+                return Probe(sequences, arrays["columns"], arrays["logits"], plain_error, unstable_rows)
         except (OSError, EOFError, KeyError, ValueError, BadZipFile) as error:
             raise KvplugError(f"{path} cannot be read ({error}). Export the model again.") from error
 

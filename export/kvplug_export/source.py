@@ -17,6 +17,7 @@ from kvplug_export.probe import CHUNK, TAIL
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
+UNSTABLE = 5  # times the median row's error
 SAMPLE_TEXT = (
     "The tide turned at 6:45, and the boats came in.\n\nWhy is the sky blue? Air scatters short waves most.\n"
     "def mean(values):\n    return sum(values) / len(values)  # 1, 2, 3 -> 2.0\n"
@@ -70,18 +71,26 @@ class Source:
     def tail_logits(self, sequences: Sequence[Array]) -> Array:
         return _tail_logits(self.model, sequences)
 
-    def plain_error(self, sequences: Sequence[Array], logits: Array, dtype: str) -> float:
-        """How far transformers itself is from the float32 `logits`, when it runs in `dtype`."""
+    def plain_error(self, sequences: Sequence[Array], logits: Array, dtype: str) -> tuple[float, list[int]]:
+        """How far transformers in `dtype` is from the float32 `logits`, and the unstable rows that this leaves out.
+
+        At a few tokens any rounding can tip a model into other logits altogether. Such a row would fail a correct
+        export, or widen the bound until it passed anything. The coarser type finds them for both.
+        """
         if dtype == "float32":
-            return 0.0
+            return 0.0, []
+        errors = self._row_errors(sequences, logits, "bfloat16")
+        unstable = np.flatnonzero(errors > UNSTABLE * np.median(errors)).tolist()
+        if dtype == "float16":
+            own = self._row_errors(sequences, logits, dtype)
+            # Where it overflows: given the range, its three more bits would make it this much better than bfloat16.
+            errors = own if np.isfinite(own).all() else errors / 2**3
+        return float(np.delete(errors, unstable).max()), unstable
+
+    def _row_errors(self, sequences: Sequence[Array], logits: Array, dtype: str) -> Array:
         model = _load_model(self.name, dtype)
         with _Float32Sums():
-            error = float(np.abs(_tail_logits(model, sequences) - logits).max())
-        del model
-        if dtype == "float16" and not np.isfinite(error):
-            # It overflowed. With the range, it would be as much better than bfloat16 as its three more bits make it.
-            return self.plain_error(sequences, logits, "bfloat16") / 2**3
-        return error
+            return np.asarray(np.abs(_tail_logits(model, sequences) - logits).max(axis=1))
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer is None:

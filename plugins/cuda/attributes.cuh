@@ -1,4 +1,4 @@
-// Attributes that several ops have. kvplug/cuda/attributes.py fills them in.
+// Attributes that several ops have. kvplug/cuda/plans/attributes.py fills them in.
 #pragma once
 
 #include "vector.cuh"

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvplug import cuda, ops, ort
+from kvplug import cuda, ops, ort, trt
 from kvplug.errors import KvplugError
 
 if TYPE_CHECKING:
     from kvplug.runtime.llm import LLM, Chunk, Completion
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Chunk", "Completion", "KvplugError", "cuda", "ops", "ort"]
+__all__ = ["LLM", "Chunk", "Completion", "KvplugError", "cuda", "ops", "ort", "trt"]
 
 
 def __getattr__(name: str) -> Any:

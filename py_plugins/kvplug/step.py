@@ -51,6 +51,25 @@ def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
     )
 
 
+def padded(step: Step, *, tokens: int, batch: int, table_width: int, rows: int) -> Step:
+    """The same step in larger shapes. The new tokens write nothing, and the new sequences are empty."""
+
+    def grown(array: Array, shape: tuple[int, ...], filler: int) -> Array:
+        result = np.full(shape, filler, array.dtype)
+        result[tuple(map(slice, array.shape))] = array
+        return result
+
+    return Step(
+        input_ids=grown(step.input_ids, (tokens,), 0),
+        position_ids=grown(step.position_ids, (tokens,), 0),
+        slot_mapping=grown(step.slot_mapping, (tokens,), -1),
+        block_table=grown(step.block_table, (batch, table_width), -1),
+        seq_lens=grown(step.seq_lens, (batch,), 0),
+        cu_seqlens_q=grown(step.cu_seqlens_q, (batch + 1,), step.cu_seqlens_q[-1]),
+        logit_rows=np.resize(step.logit_rows, rows),
+    )
+
+
 def check_step(step: Step, manifest: Manifest, num_blocks: int, block_size: int) -> None:
     """Refuse a bad step as a whole. Left to the ops, one layer's cache would be written before the next op refused."""
     tokens, batch = step.input_ids.size, step.seq_lens.size

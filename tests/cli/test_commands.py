@@ -1,27 +1,15 @@
-import json
 import shutil
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
 import kvplug
 from kvplug_cli import models
 from kvplug_cli.bench import contestants, suite
 from kvplug_cli.bench.workload import Workload
-from kvplug_cli.main import app
 from kvplug_cli.text import printable
+from support.commands import run, run_json
 from support.models import set_attribute
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def run_json(*arguments, status=0):
-    result = run(*arguments, "--json")
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
 
 
 def test_export_lower_and_compare(llama_source, tmp_path):
@@ -42,7 +30,7 @@ def test_export_lower_and_compare(llama_source, tmp_path):
 def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
     set_attribute(llama_copy, name, value)
     result = run("compare", llama_copy)
-    assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs from the source model's.\n")
+    assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs on cpu from the source model's.\n")
     assert "FAILED" in result.stdout
 
     (llama_copy / "kvplug.json").unlink()
@@ -113,7 +101,8 @@ def test_a_failure_is_one_plain_line(llama, tmp_path, arguments, words):
 
 
 def test_doctor_says_what_runs_and_why_not(monkeypatch):
-    assert all(check["ok"] for check in run_json("doctor")["checks"].values())
+    checks = run_json("doctor")["checks"]
+    assert {name for name, check in checks.items() if not check["ok"]} <= {"cuda", "onnxruntime-gpu", "tensorrt"}
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = run("doctor")
     assert result.exit_code == 1

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
+import kvplug.cuda
 from kvplug.dtypes import FLOAT8
 from kvplug_cli.gpu_bench import ours, peers, suite
 from kvplug_cli.gpu_bench.workload import BatchWorkload
-from kvplug_cli.main import app
 from kvplug_cli.selftest import backends
 from kvplug_cli.selftest.backends import reference
+from support import commands
 from support.device import ROOT, finished, python
 
 DECODE = BatchWorkload(8, 2, 64, context=40, queries=1, batch=2)
@@ -24,7 +24,7 @@ SMALL = ["--shape", "8/2/64", "--context", "16", "--prefill", "40", "--batch", "
 
 
 def run(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = commands.run(*arguments)
     assert result.exit_code == status, result.output
     return result.output
 
@@ -52,8 +52,8 @@ def test_without_a_gpu_selftest_says_so_and_cuda_is_an_error():
     default, asked = start("selftest", "--only", "Merge"), start("bench", "--device", "cuda")
     printed, _ = finished(default)
     assert "device: cpu" in printed
-    assert "cuda: not tested" in printed
-    assert finished(asked, status=1)[1].startswith(("kvplug: There is no NVIDIA driver", "kvplug: No GPU can be used"))
+    assert "Not tested: cuda" in printed
+    assert finished(asked, status=1)[1].startswith("kvplug: This needs an NVIDIA GPU")
 
 
 def test_a_wrong_result_fails_and_nothing_is_timed(cuda, monkeypatch):
@@ -77,16 +77,25 @@ def test_bench_reports_every_race(cuda, monkeypatch, tmp_path):
     assert "SDPA flash" in report["races"][0]["microseconds"] | report["races"][0]["not_timed"]
 
 
+def test_a_wrong_output_fails_its_race_and_spares_the_others(cuda, monkeypatch):
+    attend = kvplug.cuda.xqa_attention
+    monkeypatch.setattr(kvplug.cuda, "xqa_attention", lambda *inputs, **rest: attend(*inputs, **rest, window=20))
+    monkeypatch.setattr(suite, "MOST_COPIES", 1)
+    report = json.loads(run("bench", "--device", "cuda", *SMALL, "--json", status=1))
+    assert list(report["failed_races"]) == ["decode 8/2/64, 1 x 128", "prefill 8/2/64, 1 x 40"]
+    assert len(report["races"]) == 5
+
+
 def test_a_peer_that_fails_or_differs_is_reported_and_not_timed(cuda, monkeypatch):
     def contestant(peer, work, copies):
         ours_again = ours.attention(work, copies)
         return ours_again._replace(output=lambda: peer(ours_again.output()))
 
     monkeypatch.setattr(suite, "MOST_COPIES", 2)
-    monkeypatch.setattr(peers, "why_no_peers", lambda: None)
+    monkeypatch.setattr(suite, "why_no_torch", lambda: None)
     monkeypatch.setattr(peers, "contestant", contestant)
     monkeypatch.setattr(peers, "peers", lambda _: {"same": np.copy, "wrong": np.negative, "broken": lambda _: 1 / 0})
-    race = next(suite.races([DECODE], 0, 1, print))
+    race = suite.races([DECODE], 0, 1)[DECODE.title]()
     assert (list(race.microseconds), race.fastest_peer) == (["kvplug", "same"], "same")
     assert race.speedup == pytest.approx(race.microseconds["same"] / race.microseconds["kvplug"])
     assert "differs" in race.not_timed["wrong"]
@@ -133,8 +142,8 @@ def test_flashinfer_is_given_the_same_step(work, monkeypatch):
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        ("bench --batch 2", "--batch does not apply to --device cpu"),
-        ("bench --device cuda --threads 2", "--threads does not apply to --device cuda"),
+        ("bench --batch 2", "--batch does not apply to --backend cpu"),
+        ("bench --device cuda --threads 2", "--threads does not apply to --backend cuda"),
         ("selftest --device cpu --only nothing", "No case has 'nothing' in its name"),
         ("selftest -o .", "is a folder"),
     ],

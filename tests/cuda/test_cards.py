@@ -54,8 +54,17 @@ def test_bfloat16_queries_outside_float16s_range_over_fp8(cuda, exponent):
     check(cuda, OP, inputs, scale=2.0 ** (-3 - exponent), return_lse=1)
 
 
-def test_huge_scores_give_no_nan(cuda):
-    attend(cuda, lengths=[200, 9], attributes={"scale": 1e20})
+def test_small_weights_beside_a_sink_token_still_count(cuda):
+    inputs = attention_inputs([48], heads=(8, 2), sizes=(64, 64), block_size=48, dtype=BFLOAT16, cache=FLOAT8)
+    keys, values = (inputs[name][inputs["block_table"][0, 0]] for name in ("key_cache", "value_cache"))
+    inputs["query"][:], keys[:], values[:] = 1, 0, 448
+    keys[0], values[0] = 2.25, 0
+    check(cuda, OP, inputs)
+
+
+@pytest.mark.parametrize("scale", [5e6, 1e20])
+def test_huge_scores_give_no_nan(cuda, scale):
+    attend(cuda, lengths=[200, 9], attributes={"scale": scale})
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
@@ -81,7 +90,7 @@ def test_the_emulator_would_notice_a_mistake_in_the_real_kernel(emulated, monkey
     files = compiler.sources()
     assert right.encode() in files[file]
     monkeypatch.setitem(files, file, files[file].replace(right.encode(), wrong.encode()))
-    monkeypatch.setattr(launch, "cubin", cubins.cubin.__wrapped__)
+    monkeypatch.setattr(launch, "cubin", cubins.stored_or_compiled)
     monkeypatch.setattr(launch, "_function", launch._function.__wrapped__)
     with pytest.raises(KvplugError, match="CUDA_ERROR_LAUNCH_FAILED"):
         attend(emulated, lengths=[20000])

@@ -8,8 +8,13 @@ import pytest
 import emulator
 import kvplug.cuda
 from kvplug.cuda import driver
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
-from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
+from kvplug.cuda.launch import PreparedPlan
+from kvplug.cuda.memory import uploaded
+from kvplug.cuda.plan import Plan
+from kvplug.cuda.plans import planned
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8, INT32
+from kvplug.ops.schema import TensorSpec
+from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
 from support.device import foreign, with_outputs
 
 MMA_FLOPS = 2 * 16 * 8 * 16
@@ -86,12 +91,41 @@ def test_prefill_skips_masked_tiles(window, most):
     assert main_loop_conflicts(launch) == 0
 
 
-def test_one_long_sequence_among_short_ones_is_spread_over_the_card():
-    launch, _ = profiled(attention_inputs([40] * 30 + [32768], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16))
-    slots = [0] * 2 * 132
-    for instructions in launch.block_instructions:
-        heapq.heapreplace(slots, slots[0] + instructions)
-    assert max(slots) < sum(slots) / 20  # unsplit, each of the long sequence's two blocks would do nearly half
+@pytest.mark.parametrize(
+    "lengths, kv_heads",
+    [
+        ([1000] * 255 + [16000], 8),
+        ([2000] * 63 + [8000], 8),
+        ([1000] * 63 + [20000], 32),
+        ([4096] * 34, 8),
+        ([32768] * 9, 32),
+    ],
+    ids=lambda value: value if isinstance(value, int) else f"{len(value)} up to {max(value)}",
+)
+def test_a_ragged_step_keeps_the_card_busy(lengths, kv_heads):
+    """The real schedule, dealt out as the blocks would draw it, with an item's cost as its keys plus 64."""
+    cache = TensorSpec(FLOAT16, (1, max(lengths), kv_heads, 128))
+    indices = [TensorSpec(INT32, shape) for shape in ((len(lengths), 1), (len(lengths),), (len(lengths) + 1,))]
+    specs = (TensorSpec(FLOAT16, (len(lengths), 32, 128)), cache, cache, *indices)
+    _, plan = planned("XQAAttention", specs, (), driver.device_facts(0))
+    (schedule, attention), workspace = plan.launches, uploaded(np.zeros(plan.workspace_bytes // 4, INT32))
+    views = [uploaded(ints(lengths)), uploaded(ints(range(len(lengths) + 1))), workspace]
+    prepared = PreparedPlan(Plan((schedule,)), ["seq_lens", "cu_seqlens_q", "workspace"])
+    prepared.launch([view.address for view in views], 0)
+
+    items = workspace.download()[: schedule.pointers[3].offset // 4].reshape(-1, 8)
+    blocks = [0] * attention.grid[0]
+    for _, _, _, _, length, _, _, splits in items[items[:, 0] > 0].repeat(kv_heads, axis=0):
+        heapq.heapreplace(blocks, blocks[0] + length / splits + 64)
+    busy = sum(lengths) * kv_heads / (2 * 132) / max(blocks)
+    print(f"{busy:.0%} busy")
+    assert busy >= 0.75
+
+
+def test_a_prefill_among_decodes_takes_the_high_tiles():
+    inputs = attention_inputs([129] + [1] * 127, [129] + [1] * 127, heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
+    _, (keys, _) = profiled(inputs)
+    assert keys.bytes == (32 + 64 + 96 + 128 + 129) * 2 * 64 * 2
 
 
 @pytest.mark.parametrize("cache", [FLOAT16, FLOAT8], ids=str)

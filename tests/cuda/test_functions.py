@@ -20,9 +20,11 @@ from kvplug.cuda.memory import uploaded
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.ops import OPS
+from kvplug_cli.selftest import gpu_cases
 from kvplug_cli.selftest.backends import OnGpu, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_close, assert_same, check
+from kvplug_cli.selftest.gpu_cases import GPU_CASES, TORCH_CASES
+from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
+from kvplug_cli.selftest.judge import assert_close, assert_same
 from support.backends import bits
 from support.device import Foreign, attend, finished, foreign, python, with_outputs
 
@@ -99,24 +101,23 @@ def test_dlpack_capsules(emulated, kind):
     arrays = with_outputs(inputs)
     with driver.on_device(0), mapped(arrays, kind) as tensors:
         kvplug.cuda.xqa_attention(**tensors)
-        assert tensors["query"].streams == [1]
+        # Joining the producer's stream to another would end a capture, and has no use in asking for a size.
+        Graph(lambda stream: kvplug.cuda.xqa_attention(**tensors, stream=stream))
+        kvplug.cuda.xqa_workspace_bytes(**{name: tensors[name] for name in inputs})
+        assert tensors["query"].streams == [1, -1, -1]
         tensors["query"].tensor = tensors["query"].tensor.transpose(0, 1)
         with pytest.raises(KvplugError, match=r"query has shape \[8, 2, 64\] and strides \[64, 512, 1\]"):
             kvplug.cuda.xqa_attention(**tensors)
     assert_same([arrays["output"], arrays["lse"]], emulated(OP, inputs, return_lse=1))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU here")
-def test_torch_tensors_in_a_torch_graph(cuda):
-    inputs = step()
-    tensors = {name: torch.from_numpy(array).cuda() for name, array in with_outputs(inputs).items()}
-    kvplug.cuda.xqa_attention(**tensors, stream=torch.cuda.current_stream())
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        kvplug.cuda.xqa_attention(**tensors, stream=torch.cuda.current_stream())
-    tensors["output"].zero_()
-    graph.replay()
-    assert_same([tensors["output"].cpu().numpy()], cuda(OP, inputs))
+@pytest.mark.parametrize("name", GPU_CASES | TORCH_CASES)
+def test_case(cuda, monkeypatch, name):
+    if name in TORCH_CASES and not torch.cuda.is_available():
+        pytest.skip("torch has no GPU here")
+    if not emulator.real_gpu():
+        monkeypatch.setattr(gpu_cases, "REPLAYS", 1)  # the emulator finds races by other means
+    (GPU_CASES | TORCH_CASES)[name](cuda)
 
 
 @pytest.mark.parametrize(
@@ -148,27 +149,6 @@ def test_an_arrays_own_stream_is_waited_for(cuda, monkeypatch):
     ((_, event, recorded_on),) = [entry for entry in calls if entry[0] == "cuEventRecord"]
     assert recorded_on == producer
     assert ("cuStreamWaitEvent", 0, event, 0) in calls
-
-
-def test_one_graph_serves_any_lengths_and_a_dirty_workspace(cuda):
-    inputs = step([1100, 1100, 1100], padding=1)
-    inputs["query"][3] = 1
-    arrays = foreign(with_outputs(inputs))
-    size = kvplug.cuda.xqa_workspace_bytes(*(arrays[name] for name in inputs))
-    workspace = Foreign(np.full(size, -1, INT8))
-    attend(inputs)
-    graph = Graph(lambda stream: kvplug.cuda.xqa_attention(**arrays, workspace=workspace, stream=stream))
-
-    def replayed(_op, changed, _outputs, _attributes):
-        for array, view in zip(arrays.values(), changed, strict=False):
-            array.view.upload(view.download())
-        graph.launch(0)
-        for view, name in zip(_outputs, ("output", "lse"), strict=True):
-            view.upload(arrays[name].get())
-
-    for lengths, bounds in ([129, 1, 2], [0, 1, 2, 3]), ([1100, 0, 700], [0, 1, 1, 2]), ([0, 1000, 0], [0, 0, 4, 4]):
-        changed = inputs | {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}
-        check(OnGpu(execute=replayed), OP, changed, return_lse=1)
 
 
 def test_a_context_of_the_callers_own_is_used_and_kept(cuda):
@@ -299,4 +279,4 @@ def test_a_missing_binding_says_what_to_install():
 
 def test_a_missing_driver_or_card_is_named():
     printed, _ = finished(python(TRY, driver=False, CUDA_VISIBLE_DEVICES=""))
-    assert re.search("There is no NVIDIA driver here|No GPU can be used here", printed)
+    assert re.search("needs an NVIDIA GPU.*(There is no NVIDIA driver|CUDA_ERROR_NO_DEVICE)", printed)

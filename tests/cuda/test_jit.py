@@ -9,10 +9,11 @@ from kvplug.cuda import compiler, cubins
 from kvplug.cuda.driver import device_facts
 from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT16, FLOAT32
+from support.commands import run
 from support.device import finished, python
 
 KERNEL = Kernel.of("merge_attention.cu", 90, activation=FLOAT16)
-in_a_new_process = cubins.cubin.__wrapped__
+in_a_new_process = cubins.stored_or_compiled
 
 RUN_CASES = """
 import sys
@@ -31,11 +32,7 @@ def compiled(monkeypatch):
 
 
 def precompile(*arguments):
-    from typer.testing import CliRunner
-
-    from kvplug_cli.main import app
-
-    return json.loads(CliRunner().invoke(app, ["precompile", *map(str, arguments), "--json"]).stdout)
+    return json.loads(run("precompile", *arguments, "--json").stdout)
 
 
 def test_a_variant_is_compiled_once(compiled):

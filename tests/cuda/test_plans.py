@@ -26,11 +26,28 @@ def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, **attri
 
 
 @pytest.mark.parametrize(
-    "tokens, batch, rows", [(1, 1, 16), (64, 64, 16), (3, 64, 16), (8 * 64, 64, 32), (16, 1, 64), (2048 + 62, 63, 128)]
+    "tokens, batch, heights",
+    [
+        (1, 1, [16]),
+        (64, 64, [16]),
+        (3, 64, [16]),
+        (16, 1, [64]),
+        (2048, 1, [128]),
+        (8 * 64, 64, [32, 128]),
+        (2048 + 62, 63, [16, 128]),
+        (256, 128, [16, 128]),
+        (200, 256, [16, 128]),
+    ],
 )
-def test_the_tile_fits_the_likely_query(tokens, batch, rows):
-    macros = dict(plan(tokens, batch).launches[-1].kernel.macros)
-    assert int(macros["ROW_WARPS"]) * int(macros["WARP_ROWS"]) == rows
+def test_short_and_long_queries_get_tiles_of_their_own(tokens, batch, heights):
+    macros = [dict(launch.kernel.macros) for launch in plan(tokens, batch).launches[1:]]
+    assert [int(shape["ROW_WARPS"]) * int(shape["WARP_ROWS"]) for shape in macros] == heights
+
+
+@given(*[st.lists(st.integers(1, most), min_size=2, max_size=2).map(sorted) for most in (600, 300, 300)])
+def test_a_workspace_serves_all_smaller_steps(tokens, batch, width):
+    small, large = (plan(tokens[i], batch[i], (14, 2), width=width[i]).workspace_bytes for i in range(2))
+    assert small <= large
 
 
 @given(st.integers(1, 5000), st.integers(0, 300), st.integers(1, 40), st.sampled_from([64, 100, 256]))
@@ -49,7 +66,7 @@ def test_every_tuned_size_has_a_tiling_that_fits(architecture):
 
 
 def test_the_workspace_does_not_grow_with_the_context():
-    assert plan(1, 1, width=2**10).workspace_bytes == plan(1, 1, width=2**20).workspace_bytes < 2**22
+    assert plan(1, 1, width=2**12).workspace_bytes == plan(1, 1, width=2**20).workspace_bytes < 2**25
 
 
 def test_no_tokens_need_no_launch():

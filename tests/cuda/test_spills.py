@@ -13,7 +13,7 @@ import pytest
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import ARCHITECTURES, Device
 from kvplug.cuda.plans import reachable_kernels
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 
 TYPES = [(dtype, cache) for dtype in (FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)]
 SIZES = [64, 80, 96, 128, 256]
@@ -23,6 +23,7 @@ if os.environ.get("KVPLUG_TEST_ALL_VARIANTS") == "1":
 else:
     VARIANTS = [*zip(ARCHITECTURES, TYPES, [128] * 6, strict=True)]
     VARIANTS += zip(ARCHITECTURES, TYPES[::-1], [256, 64, 80, 96, 256, 96], strict=True)
+VARIANTS.append((90, (FLOAT32, FLOAT32), 128))
 
 
 @pytest.mark.parametrize("architecture, types, size", VARIANTS, ids=str)

@@ -1,7 +1,6 @@
 import json
 import shutil
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,10 +15,10 @@ from kvplug.ort.model import OrtModel
 from kvplug.ort.session import UpcastWarning, create_session, quiet_options
 from kvplug.step import Segment, pack_step
 from kvplug_export import export, lower
-from kvplug_export.onnx_files import load_model, save_in_folder
-from kvplug_export.precision import precision_of, to_plain_run
+from kvplug_export.onnx_files import load_model
+from kvplug_export.precision import precision_of
 from kvplug_export.probe import Probe
-from support.models import GROUPED, byte_tokenizer, contents, load_source, save_model, scale_weights
+from support.models import GROUPED, byte_tokenizer, contents, load_source, plain_run, save_model, scale_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvplug.ort.session.UpcastWarning")
 
@@ -44,16 +43,6 @@ def exports(tmp_path_factory):
 @pytest.fixture(params=["float16", "bfloat16"])
 def folder(request, exports):
     return exports / request.param
-
-
-def plain_run(folder, output):
-    """Every 16-bit tensor is rounded, as on a GPU. ONNX Runtime alone would keep most of them in float32."""
-    model, manifest = load_model(folder / MODEL), read_manifest(folder)
-    to_plain_run(model)
-    output.mkdir()
-    save_in_folder(model, output)
-    replace(manifest, caches=[replace(cache, dtype="float32") for cache in manifest.caches]).write(output)
-    return OrtModel(output)
 
 
 def test_the_graph_is_valid_and_has_the_type(folder):

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from kvplug import KvplugError
@@ -48,6 +49,18 @@ def test_all_that_fits_the_limits_is_checked(llama, limits, last_row):
     wrong = probe.logits.copy()
     wrong[last_row] += 1
     assert replace(probe, logits=wrong).largest_error(model) == pytest.approx(1, abs=probe.tolerance)
+
+
+def test_an_unstable_row_is_stored_and_excuses_no_other_and_no_nan(llama, tmp_path):
+    probe, model = Probe.read(llama / SOURCE_LOGITS), Limited(llama, max_context=128)
+    replace(probe, plain_error=0.25, unstable_rows=[30]).write(tmp_path / SOURCE_LOGITS)
+    stored = Probe.read(tmp_path / SOURCE_LOGITS)
+    assert stored.tolerance == pytest.approx(probe.tolerance + 0.5)
+    stored.logits[30] += 9
+    stored.logits[31] += 1
+    assert stored.largest_error(model) == pytest.approx(1, abs=probe.tolerance)
+    stored.logits[30] = np.nan
+    assert np.isnan(stored.largest_error(model))
 
 
 def test_a_model_too_small_for_any_sequence_is_an_error(llama):

@@ -14,7 +14,8 @@ from kvplug.runtime.batch import Request, run_batch
 from kvplug_cli.comparison import compare_with_lowered, compare_with_source
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
-from support.models import greedy, load_source
+from kvplug_export.probe import Probe
+from support.models import greedy, load_source, plain_run
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,8 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
     normed = [node.inputs[0].producer().op_type for node in graph if node.op_type == "Pow"]
     # The stream starts in float16, and needs a Cast for each norm, until a layer's output grows too large.
     assert (normed[0], normed[-1]) == ("Cast", "Add")
+    probe = Probe.read(tmp_path / "source_logits.npz")
+    assert probe.largest_error(plain_run(tmp_path, tmp_path / "plain")) <= probe.tolerance
     prompt = AutoTokenizer.from_pretrained(name).encode(PROMPTS[0])
     (answer,) = kvplug.LLM(tmp_path).generate([prompt], max_new_tokens=16, stop_tokens=[])
     assert answer.tokens == greedy(load_source(name), prompt, 16)[0]

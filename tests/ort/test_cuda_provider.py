@@ -327,7 +327,7 @@ onnxruntime.get_available_providers = lambda: [cuda_session.PROVIDER]
 cuda_session.create_cuda_session(b"")
 """
     errors = finished(python(code, driver=False, CUDA_VISIBLE_DEVICES=""), status=1)[1]
-    assert "The CPU provider needs no GPU" in errors
+    assert "use the cpu back end" in errors
 
 
 @pytest.mark.parametrize("listed, words", [([], "provider did not load"), ([PROVIDER], "gave 2 of the model's")])

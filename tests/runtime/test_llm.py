@@ -5,7 +5,7 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.runtime import batch
+from kvplug.ort import model
 from kvplug.runtime.sampling import Sampling
 from support.models import byte_tokenizer, greedy, load_source
 
@@ -33,16 +33,14 @@ def test_greedy_tokens_equal_the_sources_alone_and_in_a_batch(llm, expected):
     assert [llm.generate([prompt], **FREE)[0].tokens for prompt in PROMPTS] == expected
 
 
-@pytest.mark.parametrize(
-    "name, value", [("MAX_STEP_TOKENS", 7), ("MAX_SEQUENCES", 2), ("physical_bytes", lambda: 7 * 4096)]
-)
-def test_chunking_queueing_and_reusing_blocks_change_nothing(llm, expected, monkeypatch, name, value):
-    monkeypatch.setattr(batch, name, value)
+@pytest.mark.parametrize("limit", [{"max_tokens": 7}, {"max_batch": 2}, {"usual_blocks": 1}], ids=str)
+def test_chunking_queueing_and_reusing_blocks_change_nothing(llm, expected, monkeypatch, limit):
+    monkeypatch.setattr(model.OrtModel, "limits", llm._model.limits._replace(**limit))
     assert tokens(llm.generate(PROMPTS, **FREE)) == expected
 
 
 def test_a_cache_larger_than_memory_is_refused(llm, monkeypatch):
-    monkeypatch.setattr(batch, "physical_bytes", lambda: 4096)
+    monkeypatch.setattr(model, "physical_bytes", lambda: 4096)
     with pytest.raises(KvplugError, match="Lower max_new_tokens"):
         llm.generate(PROMPTS)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import emulator
 import kvplug.cuda
+import tensorrt_host
 from kvplug.cuda import driver
 from kvplug.cuda.memory import uploaded
 
@@ -50,11 +51,13 @@ def attend(inputs, **keywords):
     return [arrays["output"].get(), arrays["lse"].get()]
 
 
-def python(code, *arguments, without=(), driver=True, **environment):
+def python(code, *arguments, without=(), driver=True, tensorrt=True, **environment):
     """Starts a process in which the modules `without` cannot be imported."""
     if driver and not emulator.real_gpu():
         environment["LD_LIBRARY_PATH"] = str(emulator.library_folder())
     prelude = f"import sys; sys.modules.update(dict.fromkeys({without!r}))\n"
+    if tensorrt:
+        prelude += f"sys.path.append({str(tensorrt_host.SHIM)!r})\n"
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("py_plugins", "export", "cli", "tests"))
     return subprocess.Popen(
         [sys.executable, "-c", prelude + code, *map(str, arguments)],

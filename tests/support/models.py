@@ -1,12 +1,18 @@
 """Small random models, and ways to damage an export."""
 
 import math
+from dataclasses import replace
 
 import onnx
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from kvplug.folder import MODEL, read_manifest
+from kvplug.ort.model import OrtModel
+from kvplug_export.onnx_files import load_model, save_in_folder
+from kvplug_export.precision import to_plain_run
 
 CONTROL = ["<|end|>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -71,6 +77,16 @@ def greedy(model, prompt, count):
         return_dict_in_generate=True,
     )
     return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).numpy()
+
+
+def plain_run(folder, output):
+    """Every 16-bit tensor is rounded, as on a GPU. ONNX Runtime alone would keep most of them in float32."""
+    model, manifest = load_model(folder / MODEL), read_manifest(folder)
+    to_plain_run(model)
+    output.mkdir()
+    save_in_folder(model, output)
+    replace(manifest, caches=[replace(cache, dtype="float32") for cache in manifest.caches]).write(output)
+    return OrtModel(output)
 
 
 def set_attribute(folder, name, value):

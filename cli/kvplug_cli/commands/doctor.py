@@ -10,8 +10,10 @@ from kvplug.cuda import driver
 from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder
+from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
 from kvplug.ort.session import plain_errors, runtime
+from kvplug.trt.library import is_rtx, product
 from kvplug_cli.bench.contestants import kvplug_ops
 from kvplug_cli.bench.workload import Workload
 from kvplug_cli.options import JsonFlag
@@ -25,6 +27,8 @@ def doctor(as_json: JsonFlag = False) -> None:
     optional = {
         "cuda": _cuda,
         "nvrtc": compiler_version,
+        "onnxruntime-gpu": lambda: str(gpu_runtime().__version__),
+        "tensorrt": _tensorrt,
         "export": _export,
         "polygraphy": _polygraphy,
         "cache": lambda: str(cache_folder()),
@@ -74,6 +78,13 @@ def _cuda() -> str:
     return f"{driver.device_name(0)} (sm_{driver.device_facts(0).architecture}); `kvplug selftest` tries the kernels"
 
 
+def _tensorrt() -> str:
+    if is_rtx():
+        raise KvplugError(f"{product()} has no plugins: it can only `kvplug build --no-plugins`.")
+    kvplug.trt.register()
+    return f"{product()}, with the plugins registered"
+
+
 def _export() -> str:
     versions = {package: installed_version(package) for package in ("torch", "transformers")}
     if missing := [package for package, version in versions.items() if not version]:
@@ -84,4 +95,4 @@ def _export() -> str:
 def _polygraphy() -> str:
     if not installed_version("polygraphy") or not metadata.entry_points(group="polygraphy.run.plugins", name="kvplug"):
         raise KvplugError("Polygraphy, or kvplug's extension of it, is not installed. Reinstall kvplug with pip.")
-    return f"{installed_version('polygraphy')}, with --kvplug-ort and --kvplug-lowered"
+    return f"{installed_version('polygraphy')}, with --kvplug-ort, --kvplug-cuda, --kvplug-trt and --kvplug-lowered"

@@ -6,7 +6,7 @@ import typer
 
 import kvplug
 from kvplug_cli.models import model_folder
-from kvplug_cli.options import JsonFlag
+from kvplug_cli.options import BackendName, JsonFlag
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_json, printable
 
@@ -29,7 +29,8 @@ def generate(
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one.")
     ] = None,
-    threads: Annotated[int | None, typer.Option(help="Default: one for each core.")] = None,
+    backend: Annotated[BackendName, typer.Option(help="trt runs the engine that `build` made.")] = BackendName.cpu,
+    threads: Annotated[int | None, typer.Option(help="For cpu. Default: one for each core.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts."""
@@ -46,7 +47,7 @@ def generate(
     folder = model_folder(model)
     with showing_progress() as progress:
         progress("Loading the model")
-        llm = kvplug.LLM(folder, threads=threads)
+        llm = kvplug.LLM(folder, threads=threads, backend=backend.value)
     if as_json:
         completions = llm.generate(prompts, **options)
         print_json([{"prompt": prompt, **asdict(done)} for prompt, done in zip(prompts, completions, strict=True)])

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,8 +11,9 @@ from kvplug_cli.gpu_bench.report import Report, gpu_report
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
 from kvplug_cli.selftest.backends import OnCpu
-from kvplug_cli.selftest.suite import run_cases
-from kvplug_cli.text import print_json, printable, write_json
+from kvplug_cli.selftest.cases import CASES
+from kvplug_cli.selftest.suite import bound, run_cases
+from kvplug_cli.text import deliver_json
 
 
 def selftest(
@@ -28,18 +29,19 @@ def selftest(
     no_gpu = None if device else _why_no_gpu()
     with showing_progress() as progress:
         if device == DeviceName.cpu or no_gpu:
-            setting = {"device": "cpu", "kernels": selected_kernels()} | ({"cuda": no_gpu} if no_gpu else {})
-            report = Report(setting, run_cases(OnCpu(), progress, only), [])
+            setting: dict[str, Any] = {"device": "cpu", "kernels": selected_kernels()} | {
+                "untested": {"cuda": no_gpu} if no_gpu else {}
+            }
+            report = Report(setting, run_cases(bound(CASES, OnCpu()), progress, only), [])
         else:
             report = gpu_report(progress, only)
     deliver(report, output, as_json)
 
 
 def deliver(report: Report, output: Path | None, as_json: bool) -> None:
-    print_json(report.as_json()) if as_json else report.print()
-    if output:
-        write_json(output, report.as_json())
-    if report.selftest.failures:
+    if not deliver_json(report.as_json(), output, as_json):
+        report.print()
+    if not report.passed:
         raise typer.Exit(1)
 
 
@@ -47,5 +49,5 @@ def _why_no_gpu() -> str | None:
     try:
         driver.bindings()
     except KvplugError as error:
-        return printable(f"not tested. {error}")
+        return str(error)
     return None

@@ -22,12 +22,6 @@ Peer = Callable[[BatchWorkload, int, str], Run]
 FLASHINFER_WORKSPACE_BYTES = 2**28
 
 
-def why_no_peers() -> str | None:
-    if not importlib.util.find_spec("torch"):
-        return "torch is not installed"
-    return None if importlib.import_module("torch").cuda.is_available() else "this torch cannot use the GPU"
-
-
 def peers(work: BatchWorkload) -> dict[str, Peer]:
     chosen: dict[str, Peer] = {}
     if work.cache == FLOAT16:
@@ -69,7 +63,11 @@ def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> R
         for rows in (work.keys, work.values)
     )
     is_prefill = work.queries == work.context
-    mask = None if is_prefill or work.is_decode else causal_lower_right(work.queries, work.context)
+    mask = None
+    if not (is_prefill or work.is_decode):
+        # Only the flash kernel takes this mask by name. For another, torch would build it again in every run.
+        shown = query.new_ones(work.queries, work.context).tril(work.context - work.queries).bool()
+        mask = causal_lower_right(work.queries, work.context) if backend == "FLASH_ATTENTION" else shown
 
     def run(copy: int) -> Tensor:
         with sdpa_kernel(getattr(SDPBackend, backend)):

@@ -1,7 +1,7 @@
 """One report on a card: the self-test's cases, and then, if they pass, the timings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import kvplug
@@ -13,6 +13,7 @@ from kvplug_cli.gpu_bench.suite import OURS, Race, peak_gigabytes_per_second, ra
 from kvplug_cli.gpu_bench.workload import BatchWorkload
 from kvplug_cli.packages import installed_version
 from kvplug_cli.selftest.backends import OnGpu
+from kvplug_cli.selftest.gpu_suite import gpu_suite
 from kvplug_cli.selftest.suite import Outcome, run_cases
 from kvplug_cli.text import print_table, printable
 
@@ -24,13 +25,23 @@ class Report:
     setting: dict[str, Any]
     selftest: Outcome
     races: list[Race]
+    failed_races: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.selftest.failures or self.failed_races)
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.setting, "selftest": asdict(self.selftest), "races": [*map(asdict, self.races)]}
+        results = {"races": [*map(asdict, self.races)], "failed_races": self.failed_races}
+        return {**self.setting, "passed": self.passed, "selftest": asdict(self.selftest), **results}
 
     def print(self) -> None:
-        print(", ".join(f"{name}: {value or 'none'}" for name, value in self.setting.items()))
+        print(", ".join(f"{name}: {value or 'none'}" for name, value in self.setting.items() if name != "untested"))
+        for name, reason in self.setting.get("untested", {}).items():
+            print(printable(f"Not tested: {name}: {reason}"))
         print(printable(str(self.selftest)))
+        for title, reason in self.failed_races.items():
+            print(printable(f"FAILED {title}: {reason}"))
         if not self.races:
             return
         print("\nMedians in microseconds, and kvplug's speed over the fastest peer (lowest-highest round)")
@@ -44,10 +55,16 @@ def gpu_report(
     progress: Callable[[str], object], matching: str = "", works: Sequence[BatchWorkload] = (), rounds: int = ROUNDS
 ) -> Report:
     setting = _setting()
-    outcome = run_cases(OnGpu(ORDINAL), progress, matching)
     with driver.on_device(ORDINAL):
-        timed = list(races(works, ORDINAL, rounds, progress)) if works and not outcome.failures else []
-    return Report(setting, outcome, timed)
+        cases, untested = gpu_suite(OnGpu(ORDINAL))
+        report = Report(setting | {"untested": untested}, run_cases(cases, progress, matching), [])
+        for title, race in races(works, ORDINAL, rounds).items() if works and report.passed else ():
+            progress(f"Timing {title}")
+            try:
+                report.races.append(race())
+            except KvplugError as error:
+                report.failed_races[title] = str(error)
+    return report
 
 
 def _setting() -> dict[str, Any]:

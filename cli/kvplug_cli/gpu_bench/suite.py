@@ -1,14 +1,17 @@
 """The GPU benchmark's measurements."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from kvplug.cuda import driver
+from kvplug.errors import KvplugError
 from kvplug_cli.gpu_bench import ours, peers
 from kvplug_cli.gpu_bench.timing import Contestant, time_in_turns
 from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_cli.selftest.gpu_suite import why_no_torch
 
 OURS, COPY = "kvplug", "device copy"
 FEWEST_RUNS, MOST_COPIES = 4, 512
@@ -35,21 +38,21 @@ def peak_gigabytes_per_second(ordinal: int) -> float:
     return 2 * kilohertz * bits / 8e6
 
 
-def races(
-    works: Sequence[BatchWorkload], ordinal: int, rounds: int, progress: Callable[[str], object]
-) -> Iterator[Race]:
-    for work in works:
-        progress(f"Timing {work.title}")
-        yield _attention_race(work, ordinal, rounds)
+def races(works: Sequence[BatchWorkload], ordinal: int, rounds: int) -> dict[str, Callable[[], Race]]:
+    chosen = {work.title: partial(_attention_race, work, ordinal, rounds) for work in works}
     work = works[-1]
     for op, make, moved in (
         ("ReshapeAndCache", ours.cache_write, 2 * work.cache_bytes),
         ("MergeAttention", ours.merge, 3 * work.batch_query.nbytes),
     ):
-        progress(f"Timing {op}")
-        copies = _rotation(moved, ordinal)
-        field = {OURS: make(work, copies), COPY: ours.device_copy(moved, copies)}
-        yield _race(f"{op} for {work.title}", field, {}, moved, 0, ordinal, rounds)
+        title = f"{op} for {work.title}"
+        chosen[title] = partial(_copying_race, title, partial(make, work), moved, ordinal, rounds)
+    return dict(chosen)
+
+
+def _copying_race(title: str, make: Callable[[list[int]], Contestant], moved: int, ordinal: int, rounds: int) -> Race:
+    copies = _rotation(moved, ordinal)
+    return _race(title, {OURS: make(copies), COPY: ours.device_copy(moved, copies)}, {}, moved, 0, ordinal, rounds)
 
 
 def _rotation(nbytes: int, ordinal: int) -> list[int]:
@@ -63,8 +66,9 @@ def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
     field, not_timed = {OURS: ours.attention(work, copies)}, {}
     field[OURS].replay()
     expected = field[OURS].output().astype(np.float32)
+    work.check(expected)
     for name, peer in peers.peers(work).items():
-        if reason := peers.why_no_peers():
+        if reason := why_no_torch():
             not_timed[name] = reason
             continue
         try:
@@ -79,7 +83,10 @@ def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
             field[name] = contestant
         else:
             not_timed[name] = f"its output differs from kvplug's by {difference:.2g} of the largest value"
-    return _race(work.title, field, not_timed, work.moved_bytes, work.flops, ordinal, rounds)
+    race = _race(work.title, field, not_timed, work.moved_bytes, work.flops, ordinal, rounds)
+    if not np.array_equal(field[OURS].output(), expected):
+        raise KvplugError("kvplug's output changed from one run to another.")
+    return race
 
 
 def _race(

@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from kvplug.dtypes import FLOAT8, FLOAT16, Array, DType, stored_values
+from kvplug.errors import KvplugError
+from kvplug.ops import reference
 from kvplug_cli.bench.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
 
-BATCHES = (1, 8, 64)
+BATCHES = (1, 8, 34, 64)  # 34 sequences of 8 KV heads just overfill an H100
 DRAFT_TOKENS = 8
 
 
@@ -66,6 +68,15 @@ class BatchWorkload(Workload):
     @property
     def cu_seqlens_q(self) -> Array:
         return np.arange(self.batch + 1, dtype=np.int32) * self.queries
+
+    def check(self, output: Array) -> None:
+        """The last token of the first sequence and of the last one, against the reference."""
+        rows = [self.queries - 1, len(output) - 1]
+        indices = (np.stack([self._page_order] * 2), [self.context] * 2, [0, 1, 2])
+        inputs = (self.batch_query[rows], *self.paged_caches, *(np.array(index, np.int32) for index in indices))
+        (expected,) = reference("XQAAttention", *inputs)
+        if not np.abs(output[rows] - expected).max() <= 3e-3 * np.abs(expected).max():
+            raise KvplugError("kvplug's output differs from the reference.")
 
     @cached_property
     def _page_order(self) -> Array:

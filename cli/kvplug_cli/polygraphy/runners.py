@@ -1,13 +1,12 @@
 """Runners that update caches in place, as a server would."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,21 +15,23 @@ from polygraphy import util
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
-from kvplug.dtypes import Array
+from kvplug.dtypes import BFLOAT16, Array
 from kvplug.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
+from kvplug.ort.cuda_session import gpu_runtime, run_on_device
 from kvplug.ort.session import create_session, plain_errors, quiet_options, stock_session
 from kvplug_cli.polygraphy.interop import exchange_type, reported
+from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.onnx_files import load_model, model_file, save_in_folder, weight_files
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
+from kvplug_export.precision import precision_of, to_float32, to_plain_run
 
 ModelSource = str | os.PathLike[str] | bytes | Callable[[], Any]
+Arrays = dict[str, Array]
+Run = Callable[[Arrays], Arrays]
 
 
-class _BindingRunner(BaseRunner):
+class InPlaceRunner(BaseRunner):
     prefix: str
 
     def __init__(self, model: ModelSource, name: str | None = None) -> None:
@@ -38,55 +39,96 @@ class _BindingRunner(BaseRunner):
         super().__init__(name=name, prefix=self.prefix)
         self._model = model
 
-    def _open(self, model: Path | bytes) -> InferenceSession:
+    def _open(self, model: Path | bytes) -> Run:
         raise NotImplementedError
+
+    def _prepare(self, inputs: Arrays) -> None:
+        """Work that is not part of the inference time."""
 
     @reported
     def activate_impl(self) -> None:
         model, _ = util.invoke_if_callable(self._model)
-        self._session = self._open(model if isinstance(model, bytes) else model_file(Path(model)))
+        model = model if isinstance(model, bytes) else model_file(Path(model))
+        self._inputs = ModelInputs(_loaded(model).graph)
+        self._run = self._open(model)
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         metadata = TensorMetadata()
-        for tensor in self._session.get_inputs():
-            metadata.add(tensor.name, dtype=exchange_type(numpy_type(tensor.type)), shape=tensor.shape)
+        for name, shape in self._inputs.shapes.items():
+            metadata.add(name, dtype=exchange_type(self._inputs.types[name]), shape=shape)
         return metadata
 
     @reported
-    def infer_impl(self, feed_dict: Mapping[str, Any]) -> dict[str, Array]:
+    def infer_impl(self, feed_dict: Mapping[str, Any]) -> Arrays:
         # Copies, because the next runner gets the same feed, and must find the caches unwritten.
         inputs = {
-            tensor.name: np.array(util.array.to_numpy(feed_dict[tensor.name]), numpy_type(tensor.type), order="C")
-            for tensor in self._session.get_inputs()
+            name: np.array(util.array.to_numpy(feed_dict[name]), dtype, order="C")
+            for name, dtype in self._inputs.types.items()
         }
+        self._prepare(inputs)
         start = time.perf_counter()
         with plain_errors(f"{self.name} failed"):
-            outputs = run_in_place(self._session, inputs)
+            outputs = self._run(inputs)
         self.inference_time = time.perf_counter() - start
         return {name: array.astype(exchange_type(array.dtype), copy=False) for name, array in outputs.items()}
 
     def deactivate_impl(self) -> None:
-        del self._session
+        del self._run
 
 
-class KvplugOrtRunner(_BindingRunner):
-    """Runs the model on ONNX Runtime with kvplug's kernels."""
+class KvplugOrtRunner(InPlaceRunner):
+    """Runs the model on ONNX Runtime with kvplug's CPU kernels."""
 
     prefix = "kvplug-ort-runner"
 
-    def _open(self, model: Path | bytes) -> InferenceSession:
-        return create_session(model, quiet_options())
+    def _open(self, model: Path | bytes) -> Run:
+        return partial(run_in_place, create_session(model, quiet_options()))
 
 
-class KvplugLoweredRunner(_BindingRunner):
+class KvplugCudaRunner(InPlaceRunner):
+    """Runs the model on ONNX Runtime's CUDA provider with kvplug's CUDA kernels."""
+
+    prefix = "kvplug-cuda-runner"
+
+    def _open(self, model: Path | bytes) -> Run:
+        gpu_runtime()
+        return partial(run_on_device, create_session(model, quiet_options(), device="cuda"))
+
+
+class KvplugLoweredRunner(InPlaceRunner):
     """Lowers the model to standard ops, and runs it on an ONNX Runtime session that has none of kvplug's."""
 
     prefix = "kvplug-lowered-runner"
 
-    def _open(self, model: Path | bytes) -> InferenceSession:
-        lowered = ir.from_proto(onnx.load_from_string(model)) if isinstance(model, bytes) else load_model(model)
+    def _lower(self, model: ir.Model) -> None:
+        # The CPU provider cannot compute in bfloat16, but it can round to it.
+        to_plain_run(model) if precision_of(model) == BFLOAT16 else lower_model(model)
+
+    def _open(self, model: Path | bytes) -> Run:
+        lowered = _loaded(model)
         weight_files(lowered)
-        lower_model(lowered)
+        self._lower(lowered)
         with tempfile.TemporaryDirectory(prefix="kvplug-") as folder:
             save_in_folder(lowered, Path(folder))
-            return stock_session(Path(folder, MODEL), quiet_options())
+            session = stock_session(Path(folder, MODEL), quiet_options())
+        types = {tensor.name: numpy_type(tensor.type) for tensor in session.get_inputs()}
+        return lambda inputs: run_in_place(session, {name: inputs[name].astype(types[name]) for name in types})
+
+
+class UpcastRunner(KvplugLoweredRunner):
+    """What a 16-bit model should give."""
+
+    def _lower(self, model: ir.Model) -> None:
+        to_float32(model)
+        lower_model(model)
+
+
+class PlainRunner(KvplugLoweredRunner):
+    """What a 16-bit model gives if every op rounds its result."""
+
+    def _lower(self, model: ir.Model) -> None:
+        to_plain_run(model)
+
+
+def _loaded(model: Path | bytes) -> ir.Model:
+    return ir.from_proto(onnx.load_from_string(model)) if isinstance(model, bytes) else load_model(model)

@@ -6,7 +6,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.step import Segment, pack_step
+from kvplug.ops.schema import INT32_MAX
+from kvplug.step import Segment, pack_step, padded
 
 # (tokens in the cache, tokens in the step) for each sequence.
 KINDS = {
@@ -17,16 +18,23 @@ KINDS = {
 
 
 class RandomStep:
-    """Cut or padded to fit the sizes in `fixed`, which are named as in the ops' schemas."""
+    """Cut or padded to fit the sizes in `fixed`, which are named as in the ops' schemas or as in Limits."""
 
     def __init__(self, kind: str, fixed: Mapping[str, int], generator: np.random.Generator) -> None:
-        block_size, batch = fixed.get("block_size", 16), max(1, fixed.get("batch", len(KINDS[kind])))
-        most_blocks = min(fixed.get("table_width", np.inf), fixed.get("num_blocks", np.inf) / batch)
-        room = int(min(fixed["max_context"], np.floor(most_blocks) * block_size))
+        def size(name: str, wanted: int, limit: str) -> int:
+            return fixed.get(name, max(1, min(int(wanted), fixed.get(limit, INT32_MAX))))
+
+        blocks = size("num_blocks", INT32_MAX, "max_blocks")
+        block_size, batch = (
+            fixed.get("block_size", 16),
+            max(1, size("batch", min(len(KINDS[kind]), blocks), "max_batch")),
+        )
+        most_blocks = min(fixed.get("table_width", INT32_MAX), blocks // batch)
+        room = min(fixed["max_context"], most_blocks * block_size)
 
         pasts, counts = np.array(list(islice(cycle(KINDS[kind]), batch))).T
         counts = np.minimum(counts, room)
-        tokens = fixed.get("tokens", max(1, int(counts.sum())))
+        tokens = size("tokens", counts.sum(), "max_tokens")
         if kind != "decode":
             counts[0] = min(room, counts[0] + max(0, tokens - counts.sum()))
         counts = np.diff(np.minimum(np.cumsum(counts), tokens), prepend=0)
@@ -36,9 +44,9 @@ class RandomStep:
             "tokens": tokens,
             "batch": batch,
             "block_size": block_size,
-            "num_blocks": int(needs.sum()) + 1,
+            "num_blocks": min(int(needs.sum()) + 1, blocks),
             "table_width": max(1, int(needs.max())),
-            "rows": max(1, int(np.minimum(counts, 3).sum())),
+            "rows": size("rows", np.minimum(counts, 3).sum(), "max_rows"),
             "words": 1,
             **fixed,
         }
@@ -63,11 +71,5 @@ class RandomStep:
 
     def _padded(self, segments: Sequence[Segment], tokens: int) -> dict[str, Array]:
         step = pack_step(segments, self.sizes["block_size"])
-        rows, columns = (0, tokens - len(step.input_ids)), (0, self.sizes["table_width"] - step.block_table.shape[1])
-        return step._replace(
-            input_ids=np.pad(step.input_ids, rows),
-            position_ids=np.pad(step.position_ids, rows),
-            slot_mapping=np.pad(step.slot_mapping, rows, constant_values=-1),
-            block_table=np.pad(step.block_table, [(0, 0), columns], constant_values=-1),
-            logit_rows=np.resize(step.logit_rows, self.sizes["rows"]),
-        )._asdict()
+        sizes = {name: self.sizes[name] for name in ("batch", "table_width", "rows")}
+        return padded(step, tokens=tokens, **sizes)._asdict()

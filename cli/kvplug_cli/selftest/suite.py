@@ -1,15 +1,18 @@
 """Running the cases, and saying what came of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug_cli.selftest.backends import Backend
-from kvplug_cli.selftest.cases import CASES
 from kvplug_cli.selftest.judge import Mismatch
 
 # After a fault on the device, every later call in the process fails too.
 MOST_FAILURES = 10
+
+Runs = dict[str, Callable[[], None]]
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,19 @@ class Outcome:
         )
 
 
-def run_cases(backend: Backend, progress: Callable[[str], object], matching: str = "") -> Outcome:
-    chosen = {name: case for name, case in CASES.items() if matching in name}
+def bound(cases: Mapping[str, Callable[[Any], None]], backend: Backend) -> Runs:
+    return {name: partial(case, backend) for name, case in cases.items()}
+
+
+def run_cases(cases: Runs, progress: Callable[[str], object], matching: str = "") -> Outcome:
+    chosen = {name: case for name, case in cases.items() if matching in name}
     if not chosen:
-        raise KvplugError(f"No case has '{matching}' in its name. One that exists: '{next(iter(CASES))}'.")
+        raise KvplugError(f"No case has '{matching}' in its name. One that exists: '{next(iter(cases))}'.")
     passed, failures = 0, dict[str, str]()
     for number, (name, case) in enumerate(chosen.items(), 1):
         progress(f"Case {number} of {len(chosen)}: {name}")
         try:
-            case(backend)
+            case()
             passed += 1
         except (Mismatch, KvplugError) as error:
             failures[name] = str(error)

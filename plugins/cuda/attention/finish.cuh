@@ -83,7 +83,7 @@ INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int v
 
   // The last block to arrive merges, so none ever waits for another.
   __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && arrive(p.semaphores + first_split) == tile.splits - 1)) return;
+  if (!__syncthreads_or(threadIdx.x == 0 && arrive(p.counters->semaphores() + first_split) == tile.splits - 1)) return;
   for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
     const int row = i / row_vectors, column = i % row_vectors * kCount;
     write_output(p, tile, row, column, splits.merged<kCount>(row, column));

@@ -18,7 +18,9 @@ struct Pages {
       : table(block_table + i64{tile.sequence} * step.table_width) {}
 
   INLINE PagedKey find(const Step& step, const Tile& tile, int key) const {
-    return {u32(key < tile.keys.end ? table[u32(key) / step.block_size] : -1), u32(key) % step.block_size};
+    u32 page = u32(key) / step.block_size;
+    asm("" : "+r"(page));  // or the compiler divides a second time for the remainder
+    return {u32(key < tile.keys.end ? table[page] : -1), key - page * step.block_size};
   }
 
   // This thread's share of the check. A tile's splits cover the whole sequence, so a bad block spoils all its rows.

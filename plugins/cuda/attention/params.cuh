@@ -16,7 +16,7 @@ struct Params {
   const int* block_table;
   const u32* tree_mask;
   const WorkItem* items;
-  u32* semaphores;
+  Counters* counters;
   float2* split_sums;
   float* split_outputs;
   Activation* output;

@@ -5,18 +5,28 @@
 constexpr int kTileRows = 4, kTileKeys = 32;
 
 // Lane i gets the sum of all the lanes' terms[i].
+template <int kHalf = 16>
 INLINE float sum_across_lanes(float (&terms)[32]) {
+  const bool upper = lane_index() & kHalf;
 #pragma unroll
-  for (int half = 16; half; half /= 2) {
-    const bool upper = lane_index() & half;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float kept = upper ? terms[i + half] : terms[i], sent = upper ? terms[i] : terms[i + half];
-      terms[i] = kept + __shfl_xor_sync(kAllLanes, sent, half);
-    }
+  for (int i = 0; i < kHalf; ++i) {
+    const float low = terms[i], high = terms[i + kHalf];
+    terms[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kHalf);
   }
+  if constexpr (kHalf > 1) return sum_across_lanes<kHalf / 2>(terms);
   return terms[0];
 }
+
+// The rows of the cache whose slots some of the lanes hold. All 32 would not fit in registers.
+struct Rows {
+  static constexpr int kCount = 16;
+  const Cache* at[kCount];
+
+  INLINE Rows(const Cache* cache, u32 pitch, u32 own_slot, int first_lane) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) at[i] = cache + u64{__shfl_sync(kAllLanes, own_slot, first_lane + i)} * pitch;
+  }
+};
 
 // Returns the row's maximum and sum. A lane owns every 32nd column of `output`, so loads from the cache coalesce.
 INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int row, float sum, float* output) {
@@ -33,16 +43,18 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
     const u32 seen = tile.visible(step, p.tree_mask, row, first_key) & __ballot_sync(kAllLanes, own_slot >= 0);
     if (!seen) continue;
     // A hidden key reads a visible one's row with weight 0, which keeps branches out of the loops.
-    u32 slots[32];
-#pragma unroll
-    for (int i = 0; i < 32; ++i) slots[i] = __shfl_sync(kAllLanes, own_slot, seen >> i & 1 ? i : __ffs(seen) - 1);
+    const int read_slot = __shfl_sync(kAllLanes, own_slot, seen >> lane & 1 ? lane : __ffs(seen) - 1);
 
     float terms[32] = {};
-#pragma unroll 1
-    for (int column = lane; column < p.key_size; column += 32) {
-      const float q = to_float(query[column]);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) terms[i] += q * to_float(keys[u64{slots[i]} * key_pitch + column]);
+    for (int first = 0; first < 32; first += Rows::kCount) {
+      const Rows rows(keys, key_pitch, read_slot, first);
+#pragma unroll 1
+      for (int column = lane; column < p.key_size; column += 32) {
+        const float q = to_float(query[column]);
+#pragma unroll
+        for (int i = 0; i < Rows::kCount; ++i) terms[first + i] += q * to_float(rows.at[i][column]);
+      }
     }
     float score = __fmul_rn(sum_across_lanes(terms), p.score_scale(tile.kv_head));
     if (p.softcap) score = p.capped(score);
@@ -55,14 +67,18 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
     top = new_top;
     sum = sum * decay + weight;
 
-#pragma unroll
-    for (int i = 0; i < 32; ++i) terms[i] = __shfl_sync(kAllLanes, weight, i);
 #pragma unroll 1
-    for (int column = lane; column < p.value_size; column += 32) {
-      float added = 0;
+    for (int first = 0; first < 32; first += Rows::kCount) {
+      const Rows rows(values, value_pitch, read_slot, first);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) added += terms[i] * to_float(values[u64{slots[i]} * value_pitch + column]);
-      output[column] = output[column] * decay + added;
+      for (int i = 0; i < Rows::kCount; ++i) terms[i] = __shfl_sync(kAllLanes, weight, first + i);
+#pragma unroll 1
+      for (int column = lane; column < p.value_size; column += 32) {
+        float added = 0;
+#pragma unroll
+        for (int i = 0; i < Rows::kCount; ++i) added += terms[i] * to_float(rows.at[i][column]);
+        output[column] = output[column] * (first ? 1 : decay) + added;
+      }
     }
   }
 #pragma unroll
@@ -73,16 +89,19 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
 extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(const __grid_constant__ Params p) {
   extern __shared__ float outputs[];
   __shared__ float2 sums[kTileRows];
+  __shared__ u32 drawn;
   await_previous_kernel();
-  const Tile tile(p.items, p.step, kTileRows, kTileKeys);
-  if (tile.kind == Kind::kUnused) return;
-
-  const Pages pages(p.block_table, p.step, tile);
-  const float sum = first_sum(pages.has_bad_index(p.step, tile));
-  if (const int row = warp_index(); row < tile.rows) {
-    const float2 top_and_sum = attend(p, tile, pages, row, sum, outputs + row * p.value_size);
-    if (lane_index() == 0) sums[row] = top_and_sum;
-  }
-  __syncthreads();
-  finish<1>(p, tile, {sums, outputs, 1, kTileRows, p.value_size}, p.value_size);
+  u32 work = blockIdx.x;
+  do {
+    const Tile tile(p.items, work, p.step, kTileRows, kTileKeys);
+    if (tile.kind == Kind::kUnused) return;
+    const Pages pages(p.block_table, p.step, tile);
+    const float sum = first_sum(pages.has_bad_index(p.step, tile));
+    if (const int row = warp_index(); row < tile.rows) {
+      const float2 top_and_sum = attend(p, tile, pages, row, sum, outputs + row * p.value_size);
+      if (lane_index() == 0) sums[row] = top_and_sum;
+    }
+    __syncthreads();
+    finish<1>(p, tile, {sums, outputs, 1, kTileRows, p.value_size}, p.value_size);
+  } while ((work = draw_work(p.counters, drawn)));
 }

@@ -1,19 +1,28 @@
-// One block turns a step's lengths, which the host never sees, into a list of work items of similar cost.
+// Turns a step's lengths, which the host never sees, into work items of similar cost. A block fills one queue.
 #include "attention/work.cuh"
 
 constexpr int kThreads = 256;
 
+struct QueueRule {
+  int fewest_rows, most_rows;  // of the sequences that the queue takes
+  int tile_rows, tile_keys;
+  int first_wave;    // the items that blocks read without knowing whether they are used
+  int wave;          // the items that fill the card once
+  int split_budget;  // split tiles make no more items than this
+  int least_share;   // in key tiles: items are no smaller, unless it takes that to fill one wave
+  float key_cost;
+};
+
 struct Params {
   const int* seq_lens;
   const int* cu_seqlens_q;
-  WorkItem* items;
-  u32* semaphores;
+  WorkItem* items[2];
+  Counters* counters[2];
   Step step;
-  int tile_rows, tile_keys;
   int max_length;
-  int split_budget;  // the items that fill the card once: split tiles make no more than this
-  int capacity;
-  float key_cost;
+  QueueRule rules[2];
+
+  INLINE const QueueRule& rule() const { return rules[blockIdx.x]; }
 };
 
 struct Sums {
@@ -83,12 +92,14 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
     item.kind = good ? Kind::kSequence : Kind::kBadIndex;
     item.length = good ? length : 0;
   }
-  const u32 rows = item.count * step.group, tile_rows = max(1u, min(rows, u32(p.tile_rows)));
+  const QueueRule& rule = p.rule();
+  const u32 rows = item.count * step.group, tile_rows = min(rows, u32(rule.tile_rows));
+  if (rows < rule.fewest_rows || rows > rule.most_rows) return {};
   const u32 keys = step.window ? min(u32(item.length), step.window + (tile_rows - 1) / step.group) : item.length;
-  const u32 key_tiles = ceil_div<u32>(keys, p.tile_keys);
+  const u32 key_tiles = ceil_div<u32>(keys, rule.tile_keys);
   // One block merges all the splits. Past this many, that takes longer than splitting saves.
-  const u32 worthwhile = sqrtf(__fdividef(keys * p.key_cost, tile_rows));
-  return {item, ceil_div<u32>(rows, p.tile_rows), key_tiles, min(key_tiles, worthwhile)};
+  const u32 worthwhile = sqrtf(__fdividef(keys * rule.key_cost, tile_rows));
+  return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, worthwhile)};
 }
 
 // All threads write the items of these kThreads sequences, however unevenly the sequences share them.
@@ -113,14 +124,16 @@ INLINE u64 write_items(const Params& p, const Sequence& own, u64 next) {
     // A sequence's last rows see the most keys, so they start first.
     item.row_tile = sequences[owner].row_tiles - 1 - index / item.splits;
     item.split = index % item.splits;
-    p.items[(item.splits > 1 ? u32(start) : u32(start >> 32)) + index] = item;
+    p.items[blockIdx.x][(item.splits > 1 ? u32(start) : u32(start >> 32)) + index] = item;
   }
   return next + sums.total;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_constant__ Params p) {
   let_next_kernel_start();
-  for (int i = threadIdx.x; i < p.split_budget * p.step.kv_heads; i += kThreads) p.semaphores[i] = 0;
+  const QueueRule& rule = p.rule();
+  Counters& counters = *p.counters[blockIdx.x];
+  for (int i = threadIdx.x; i < rule.split_budget * p.step.kv_heads; i += kThreads) counters.semaphores()[i] = 0;
   // Fetching the lengths together with the bounds saves a trip to memory.
   if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.seq_lens + threadIdx.x));
 
@@ -131,9 +144,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_con
   u64 cost = 0;
   for (int b = threadIdx.x; b < sequences; b += kThreads) cost += sequence(b).cost();
   cost = block_sums(cost).total;
+  const int full_shares = u32(min(cost, 1ull << 30)) / rule.least_share;
+  const int budget = min(rule.split_budget, max(rule.wave, full_shares));
   const auto with_splits = [&](int b) {
     Sequence chosen = sequence(b);
-    chosen.choose_splits(max(cost, 1ull), p.split_budget);
+    chosen.choose_splits(max(cost, 1ull), budget);
     return chosen;
   };
 
@@ -141,5 +156,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_con
   for (int b = threadIdx.x; b < sequences; b += kThreads) split_items += u32(with_splits(b).items());
   u64 next = block_sums(split_items).total << 32;
   for (int b = 0; b < sequences; b += kThreads) next = write_items(p, with_splits(b + threadIdx.x), next);
-  for (u32 i = (next >> 32) + threadIdx.x; i < p.capacity; i += kThreads) p.items[i] = {};
+  for (u32 i = (next >> 32) + threadIdx.x; i < rule.first_wave; i += kThreads) p.items[blockIdx.x][i] = {};
+  if (threadIdx.x == 0) counters.work = (next >> 32) * p.step.kv_heads, counters.taken = 0;
 }

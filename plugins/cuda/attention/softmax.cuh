@@ -37,10 +37,12 @@ struct RunningSoftmax {
     float decays[kRowBlocks][2];
     bool rose = false;
     each_row<kRowBlocks>([&](int block, int lower) {
-      float top = tops[block][lower];
+      float top = kLowestScore;
       each_column(scores[block], lower, [&](float score, int, int, int) { top = fmaxf(top, score); });
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      // Weights that reach 2^15, not 1, use all of float16's range. The sum is scaled alike.
+      top = fmaxf(tops[block][lower], kSame<T, float16> ? __fadd_ru(top, -15) : top);
       rose |= top > tops[block][lower];
       decays[block][lower] = fast_exp2(tops[block][lower] - top);
       tops[block][lower] = top;

@@ -19,10 +19,10 @@ struct Tile : WorkItem {
   Range keys;         // those of this split
   Range seen_by_all;  // keys that need no mask
 
-  INLINE Tile(const WorkItem* items, const Step& step, int tile_rows, int tile_keys)
-      : WorkItem(items[blockIdx.x / step.kv_heads]),
-        index(blockIdx.x / step.kv_heads),
-        kv_head(blockIdx.x % step.kv_heads),
+  INLINE Tile(const WorkItem* items, u32 work, const Step& step, int tile_rows, int tile_keys)
+      : WorkItem(items[work / step.kv_heads]),
+        index(work / step.kv_heads),
+        kv_head(work % step.kv_heads),
         first_row(row_tile * tile_rows),
         rows(min(tile_rows, count * step.group - first_row)),
         keys{},

@@ -1,7 +1,7 @@
 // What the schedule kernel hands to an attention kernel.
 //
 // A row is one query token and one head of a KV head's group. A sequence's rows are cut into tiles, and a tile's keys
-// into splits. One split of one tile is a work item, which one block takes for each KV head.
+// into splits. One split of one tile is a work item, which is one block's work for each KV head.
 #pragma once
 
 #include "ptx.cuh"
@@ -21,6 +21,26 @@ struct alignas(16) WorkItem {
   int sequence, first_token, count, length;
   int row_tile, split, splits;
 };
+
+// The schedule kernel sets them all.
+struct Counters {
+  u32 work;   // items times KV heads
+  u32 taken;  // of the work past the first wave
+
+  INLINE u32* semaphores() { return reinterpret_cast<u32*>(this + 1); }
+};
+
+// A block's first piece of work is that of its own index. It draws the others, so that none idles while work is left.
+// The whole block calls it. It returns 0 if none is left, and `drawn` is shared memory.
+INLINE u32 draw_work(Counters* counters, u32& drawn) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const u32 work = counters->work, next = work > gridDim.x ? gridDim.x + atomicAdd(&counters->taken, 1) : work;
+    drawn = next < work ? next : 0;
+  }
+  __syncthreads();
+  return drawn;
+}
 
 template <class T>
 __host__ INLINE constexpr T ceil_div(T a, T b) {

@@ -143,13 +143,7 @@ struct Pipeline {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) xqa_attention(const __grid_constant__ Params p) {
-  extern __shared__ __align__(128) Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  await_previous_kernel();
-  const Tile assigned(p.items, p.step, kTileRows, kTileKeys);
-  if (assigned.kind == Kind::kUnused) return;
-
+INLINE void attend(const Params& p, const Tile& assigned, Shared& shared) {
   if (threadIdx.x == 0) shared.tile = assigned;
   Pipeline pipeline(p, assigned, shared);
   const bool found_bad_index = Pages(p.block_table, p.step, assigned).has_bad_index(p.step, assigned);
@@ -166,4 +160,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) xqa_attention(const __
   if (warp.first_row() < tile.rows) warp.softmax.store<Values>(own, warp.key_warp() * kTileRows + warp.first_row());
   __syncthreads();
   finish<4>(p, tile, own, kValueSize);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) xqa_attention(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) Shared shared[];
+  await_previous_kernel();
+  u32 work = blockIdx.x;
+  do {
+    const Tile tile(p.items, work, p.step, kTileRows, kTileKeys);
+    if (tile.kind == Kind::kUnused) return;
+    attend(p, tile, *shared);
+  } while ((work = draw_work(p.counters, shared->drawn)));
 }

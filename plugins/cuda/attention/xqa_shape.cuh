@@ -1,4 +1,4 @@
-// The tensor-core kernel's tiles and shared memory. kvplug/cuda/tiling.py chooses the numbers.
+// The tensor-core kernel's tiles and shared memory. kvplug/cuda/plans/tiling.py chooses the numbers.
 #pragma once
 
 #include "attention/mma.cuh"
@@ -50,5 +50,6 @@ struct Shared {
   };
   // Read from here when needed, it leaves the registers to the accumulators.
   Tile tile;
+  u32 drawn;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);

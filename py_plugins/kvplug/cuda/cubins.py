@@ -2,7 +2,6 @@
 
 import hashlib
 import warnings
-from functools import cache
 from pathlib import Path
 
 from kvplug.cuda.compiler import compile_kernel, compiler_version, options, sources
@@ -12,13 +11,25 @@ from kvplug.files import cache_folder, staged_file
 
 DIGEST_BYTES = hashlib.sha256().digest_size
 
+_in_memory: dict[Kernel, bytes] = {}
+
 
 def kernel_folder() -> Path:
     return cache_folder() / "kernels"
 
 
-@cache
 def cubin(kernel: Kernel) -> bytes:
+    if kernel not in _in_memory:
+        _in_memory[kernel] = stored_or_compiled(kernel)
+    return _in_memory[kernel]
+
+
+def adopt(kernel: Kernel, image: bytes) -> None:
+    """One that came from elsewhere, such as an engine."""
+    _in_memory.setdefault(kernel, image)
+
+
+def stored_or_compiled(kernel: Kernel) -> bytes:
     try:
         path = _path(kernel, compiler_version())
     except KvplugError as no_compiler:

@@ -54,11 +54,11 @@ class Versioned(Structure):
     ]
 
 
-def export(array: Any, stream: int) -> tuple[Any, Tensor, bool]:
+def export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
     """The capsule, which keeps the tensor alive, the tensor, and whether writing to it changes the array."""
     if array.__dlpack_device__()[0] not in DEVICE_MEMORY:
         raise KvplugError("is not in a GPU's memory.")
-    stream = stream or 1  # DLPack's name for the default stream
+    stream = -1 if stream is None else stream or 1  # DLPack's names for no stream and for the default one
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))

@@ -8,6 +8,8 @@ from typing import Any
 from kvplug.cuda.device import Device
 from kvplug.errors import KvplugError, require
 
+NO_GPU = "This needs an NVIDIA GPU and its driver; on the CPU, use the cpu back end."
+
 
 @cache
 def bindings() -> Any:
@@ -16,9 +18,9 @@ def bindings() -> Any:
     try:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError) as error:
-        raise KvplugError("There is no NVIDIA driver here: libcuda.so.1 could not be loaded.") from error
+        raise KvplugError(f"{NO_GPU} There is no NVIDIA driver: libcuda.so.1 could not be loaded.") from error
     if status:
-        raise KvplugError(f"No GPU can be used here. {_failure(driver, 'cuInit', status)}")
+        raise KvplugError(f"{NO_GPU} {_failure(driver, 'cuInit', status)}")
     return driver
 
 

@@ -51,8 +51,18 @@ def xqa_attention(
     run_op(XQA_ATTENTION, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
 
 
-def xqa_workspace_bytes(*inputs: Any, **attributes: Any) -> int:
-    """What `xqa_attention` needs for inputs of these types and shapes, whatever they hold."""
+def xqa_workspace_bytes(
+    query: Any,
+    key_cache: Any,
+    value_cache: Any,
+    block_table: Any,
+    seq_lens: Any,
+    cu_seqlens_q: Any,
+    tree_mask: Any = None,
+    **attributes: Any,
+) -> int:
+    """What `xqa_attention` needs for inputs of these types and shapes, and for any with fewer tokens or sequences."""
+    inputs = (query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
     return workspace_bytes(XQA_ATTENTION, inputs, attributes)
 
 

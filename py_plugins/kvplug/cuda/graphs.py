@@ -1,4 +1,4 @@
-"""CUDA graphs."""
+"""CUDA streams and graphs."""
 
 import weakref
 from collections.abc import Callable
@@ -6,20 +6,27 @@ from collections.abc import Callable
 from kvplug.cuda import driver
 
 
+class Stream:
+    """In the current context. It does not wait for the default stream."""
+
+    def __init__(self) -> None:
+        cuda = driver.bindings()
+        self.handle = int(driver.call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        weakref.finalize(self, cuda.cuStreamDestroy, self.handle).atexit = False
+
+
 class Graph:
     """What `enqueue(stream)` puts on a stream, to be replayed. It keeps `enqueue` alive, and so whatever that holds."""
 
     def __init__(self, enqueue: Callable[[int], object]) -> None:
         self._enqueue = enqueue
-        cuda = driver.bindings()
-        stream = driver.call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        cuda, stream = driver.bindings(), Stream()
+        driver.call("cuStreamBeginCapture", stream.handle, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            enqueue(int(stream))
+            enqueue(stream.handle)
         finally:
             # Unchecked here, so that an error in `enqueue` is the one that is seen.
-            status, graph = cuda.cuStreamEndCapture(stream)
-            cuda.cuStreamDestroy(stream)
+            status, graph = cuda.cuStreamEndCapture(stream.handle)
             if not status:
                 weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
         driver.check("cuStreamEndCapture", status)

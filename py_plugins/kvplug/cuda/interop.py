@@ -26,8 +26,14 @@ def stream_handle(stream: Any) -> int:
     return operator.index(stream)
 
 
-def view_of(name: str, array: Any, stream: int) -> DeviceView:
-    """Work that the array's library has pending on it comes before what is next put on `stream`."""
+def stream_to_order(stream: int) -> int | None:
+    """A stream that is being captured cannot wait for work outside the capture."""
+    status, capturing = driver.bindings().cuStreamIsCapturing(stream)
+    return None if not status and capturing else stream
+
+
+def view_of(name: str, array: Any, stream: int | None) -> DeviceView:
+    """Work that the array's library has pending on it comes before what is next put on `stream`, if there is one."""
     try:
         if isinstance(array, DeviceView):
             view = array
@@ -56,7 +62,7 @@ def device_of(name: str, view: DeviceView) -> int:
     return int(ordinal)
 
 
-def _from_dlpack(array: Any, stream: int) -> DeviceView:
+def _from_dlpack(array: Any, stream: int | None) -> DeviceView:
     capsule, tensor, writable = dlpack.export(array, stream)
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
@@ -64,7 +70,7 @@ def _from_dlpack(array: Any, stream: int) -> DeviceView:
     return DeviceView(tensor.data + tensor.byte_offset, tensor.dtype, shape, capsule, writable)
 
 
-def _from_interface(array: Any, stream: int) -> DeviceView:
+def _from_interface(array: Any, stream: int | None) -> DeviceView:
     interface = array.__cuda_array_interface__
     dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
     # The interface cannot name bfloat16 or fp8, but an array that holds them through ml_dtypes can.
@@ -74,7 +80,7 @@ def _from_interface(array: Any, stream: int) -> DeviceView:
         raise KvplugError("has a mask, but must be dense.")
     if interface.get("strides"):
         _check_dense(shape, interface["strides"], dtype.itemsize)
-    if (producer := interface.get("stream")) and producer != (stream or 1):
+    if stream is not None and (producer := interface.get("stream")) and producer != (stream or 1):
         _order_streams(producer, stream)
     address, read_only = interface["data"]
     return DeviceView(int(address or 0), dtype, shape, array, not read_only)

@@ -1,62 +1,107 @@
 """Putting a plan on a stream."""
 
 import ctypes
-import math
 import struct
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cache
+from operator import add, itemgetter
 from typing import Any
 
 from kvplug.cuda import driver
 from kvplug.cuda.cubins import cubin
-from kvplug.cuda.plan import Kernel, Launch, Plan
+from kvplug.cuda.plan import Copy, Kernel, Launch, Plan
 from kvplug.errors import KvplugError
-from kvplug.ops.schema import Call, Op
 
 PLAIN_SHARED_BYTES = 48 * 1024  # what a kernel can have without asking
+
+_this_thread = threading.local()
 
 
 class CacheCopyWarning(RuntimeWarning):
     """A cache was not updated in place."""
 
 
-def launch_plan(plan: Plan, addresses: Mapping[str, int], stream: int) -> None:
-    """In the current context. It neither waits nor allocates, so it can be captured in a graph."""
-    for name, alignment in plan.alignments.items():
-        if addresses[name] % alignment:
-            raise KvplugError(f"{name} is at {addresses[name]:#x}, but must be aligned to {alignment} bytes.")
-    context = driver.context_id()
-    functions = [
-        _function(launch.kernel, context, max(launch.shared_bytes, PLAIN_SHARED_BYTES)) for launch in plan.launches
-    ]
-    for launch, function in zip(plan.launches, functions, strict=True):
-        pointers = [addresses[name] + offset if name in addresses else 0 for name, offset in launch.pointers]
-        params = ctypes.create_string_buffer(struct.pack(f"{len(pointers)}Q", *pointers) + launch.constants)
-        arguments = ctypes.c_void_p(ctypes.addressof(params))
-        driver.call("cuLaunchKernelEx", _config(launch, stream), function, ctypes.addressof(arguments), 0)
+def cache_copies() -> int:
+    """How often this thread has had to copy a cache."""
+    return int(getattr(_this_thread, "cache_copies", 0))
 
 
-def copy_updated_inputs(op: Op, call: Call, addresses: Mapping[str, int], stream: int) -> None:
-    """Kernels write through an output's pointer, so one that is not in its input's place starts as a copy of it."""
-    for tensor in op.outputs[: len(call.outputs)]:
-        if tensor.updates and addresses[tensor.name] != addresses[tensor.updates]:
-            nbytes = math.prod(call.shape(tensor)) * call.inputs[tensor.updates].dtype.itemsize
-            warnings.warn(
-                f"{op.name}: a cache's output is not bound to its input's buffer, so each run copies the whole cache.",
-                CacheCopyWarning,
-                stacklevel=1,
-            )
-            driver.call("cuMemcpyDtoDAsync", addresses[tensor.name], addresses[tensor.updates], nbytes, stream)
+class PreparedPlan:
+    """A plan with its kernels loaded into the current context and its arguments packed. For one thread at a time."""
+
+    def __init__(self, plan: Plan, tensors: Sequence[str]) -> None:
+        """`tensors` names the addresses that `launch` will get, in their order."""
+        at = {name: index for index, name in enumerate(tensors)}
+        self._launches = [_PreparedLaunch(launch, at) for launch in plan.launches]
+        self._aligned = [(at[name], name, size) for name, size in plan.alignments.items() if size > 1]
+        self._updates = [(at[copy.target], at[copy.source], copy) for copy in plan.copies]
+        self._launch_kernel = driver.bindings().cuLaunchKernelEx
+        self._addresses: list[int] = []
+        self._copies: list[tuple[int, int, Copy]] = []
+        self._stream = 0
+
+    def launch(self, addresses: list[int], stream: int) -> None:
+        """It neither waits nor allocates, so it can be captured in a graph."""
+        if addresses != self._addresses:
+            self._point_to(addresses)
+        if stream != self._stream:
+            self._stream = stream
+            for launch in self._launches:
+                launch.config.hStream = stream
+        for target, source, copy in self._copies:
+            _copy_cache(target, source, copy, stream)
+        for launch in self._launches:
+            (status,) = self._launch_kernel(launch.config, launch.function, launch.arguments, 0)
+            if status:
+                driver.check("cuLaunchKernelEx", status)
+
+    def _point_to(self, addresses: list[int]) -> None:
+        for index, name, alignment in self._aligned:
+            if addresses[index] % alignment:
+                raise KvplugError(f"{name} is at {addresses[index]:#x}, but must be aligned to {alignment} bytes.")
+        if self._updates:
+            pairs = [(addresses[target], addresses[source], copy) for target, source, copy in self._updates]
+            self._copies = [pair for pair in pairs if pair[0] != pair[1]]
+        with_null = [*addresses, 0]
+        for launch in self._launches:
+            launch.pack(launch.params, 0, *map(add, launch.bases(with_null), launch.offsets))
+        self._addresses = addresses
 
 
-def _config(launch: Launch, stream: int) -> Any:
+class _PreparedLaunch:
+    def __init__(self, launch: Launch, at: dict[str, int]) -> None:
+        self.function = loaded_function(launch)
+        self.config = _config(launch)
+        self.bases = itemgetter(*(at.get(pointer.tensor, -1) for pointer in launch.pointers))
+        self.offsets = [pointer.offset for pointer in launch.pointers]
+        self.pack = struct.Struct(f"{len(self.offsets)}Q").pack_into
+        self.params = ctypes.create_string_buffer(bytes(8 * len(self.offsets)) + launch.constants)
+        self._argument_list = ctypes.pointer(self.params)
+        self.arguments = ctypes.addressof(self._argument_list)
+
+
+def loaded_function(launch: Launch) -> Any:
+    """In the current context, where it stays for as long as that lives: a captured graph may still use it."""
+    return _function(launch.kernel, driver.context_id(), max(launch.shared_bytes, PLAIN_SHARED_BYTES))
+
+
+def _copy_cache(target: int, source: int, copy: Copy, stream: int) -> None:
+    _this_thread.cache_copies = cache_copies() + 1
+    message = (
+        "ReshapeAndCache copies the whole cache on every run. Bind each cache's output to the buffer of its input."
+    )
+    warnings.warn(message, CacheCopyWarning, stacklevel=1)
+    driver.call("cuMemcpyDtoDAsync", target, source, copy.nbytes, stream)
+
+
+def _config(launch: Launch) -> Any:
     cuda = driver.bindings()
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *launch.grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes = launch.shared_bytes
-    config.hStream = stream
     if launch.starts_early:
         attribute = cuda.CUlaunchAttribute()
         attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -67,7 +112,6 @@ def _config(launch: Launch, stream: int) -> Any:
 
 @cache
 def _function(kernel: Kernel, context: int, shared_bytes: int) -> Any:
-    """The module stays loaded for as long as the context lives: a captured graph may still use it."""
     image = cubin(kernel)
     try:
         function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", image), kernel.name.encode())

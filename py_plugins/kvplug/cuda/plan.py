@@ -52,6 +52,14 @@ class Launch:
     starts_early: bool = False
 
 
+class Copy(NamedTuple):
+    """Kernels write through an output's pointer, so one that is not in its input's place starts as a copy of it."""
+
+    target: str
+    source: str
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     launches: tuple[Launch, ...] = ()
@@ -59,3 +67,9 @@ class Plan:
     workspace_bytes: int = 0
     # In bytes, for tensors that need more than their element's alignment.
     alignments: Mapping[str, int] = field(default_factory=dict)
+    # Made before the launches, where the two addresses differ.
+    copies: tuple[Copy, ...] = ()
+
+    @property
+    def kernels(self) -> set[Kernel]:
+        return {launch.kernel for launch in self.launches}

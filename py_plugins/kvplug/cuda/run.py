@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any
 
 from kvplug.cuda import driver
-from kvplug.cuda.interop import device_of, stream_handle, view_of
-from kvplug.cuda.launch import copy_updated_inputs, launch_plan
+from kvplug.cuda.interop import device_of, stream_handle, stream_to_order, view_of
+from kvplug.cuda.launch import PreparedPlan
 from kvplug.cuda.memory import DeviceView, scratch
 from kvplug.cuda.plan import WORKSPACE, Plan
-from kvplug.cuda.plans import plan_call
+from kvplug.cuda.plans import planned
 from kvplug.errors import KvplugError
-from kvplug.ops import OPS
-from kvplug.ops.checks import check_call, naming, read_attributes
+from kvplug.ops.checks import naming, read_attributes
 from kvplug.ops.schema import INDEX, Call, Op, Tensor, TensorSpec
 
 Views = dict[str, DeviceView]
@@ -33,30 +32,33 @@ def run_op(
     """`inputs` and `outputs` are in the op's order. Those at the end that the call lacks may be None."""
     with naming(op):
         stream = stream_handle(stream)
-        read, written = _views(op.inputs, inputs, stream), _views(op.outputs, outputs, stream)
+        ordered = stream_to_order(stream)
+        read, written = _views(op.inputs, inputs, ordered), _views(op.outputs, outputs, ordered)
         if workspace is not None:
-            written[WORKSPACE] = view_of(WORKSPACE, workspace, stream)
+            written[WORKSPACE] = view_of(WORKSPACE, workspace, ordered)
         ordinal = _common_device(read | written)
     call, plan = _planned(op, read, attributes, ordinal)
     with naming(op), driver.on_device(ordinal):
         _check_outputs(op, call, plan, written)
         _check_overlaps(op, read, written)
-        if check or os.environ.get("KVPLUG_CUDA_CHECK", "0") not in ("", "0"):
+        if check or checking_asked():
             check_indices(op, call, read, stream)
         addresses = {name: view.address for name, view in (read | written).items()}
-        copy_updated_inputs(op, call, addresses, stream)
-        if workspace is not None or not plan.workspace_bytes:
-            launch_plan(plan, addresses, stream)
-            return
-        with scratch(plan.workspace_bytes, ordinal, stream) as addresses[WORKSPACE]:
-            launch_plan(plan, addresses, stream)
+        with ExitStack() as borrowed:
+            if workspace is None and plan.workspace_bytes:
+                addresses[WORKSPACE] = borrowed.enter_context(scratch(plan.workspace_bytes, ordinal, stream))
+            PreparedPlan(plan, list(addresses)).launch(list(addresses.values()), stream)
 
 
 def workspace_bytes(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> int:
     with naming(op):
-        read = _views(op.inputs, inputs, 0)
+        read = _views(op.inputs, inputs, None)
         ordinal = _common_device(read)
     return _planned(op, read, attributes, ordinal)[1].workspace_bytes
+
+
+def checking_asked() -> bool:
+    return os.environ.get("KVPLUG_CUDA_CHECK", "0") not in ("", "0")
 
 
 def check_indices(op: Op, call: Call, inputs: Views, stream: int) -> None:
@@ -69,7 +71,7 @@ def check_indices(op: Op, call: Call, inputs: Views, stream: int) -> None:
     op.check_indices(call, {name: inputs[name].download(stream) for name in indices})
 
 
-def _views(tensors: Sequence[Tensor], arrays: Sequence[Any], stream: int) -> Views:
+def _views(tensors: Sequence[Tensor], arrays: Sequence[Any], stream: int | None) -> Views:
     count = max((i + 1 for i, array in enumerate(arrays) if array is not None), default=0)
     if count > len(tensors):
         raise KvplugError(f"there are {count} arrays, but the op takes at most {len(tensors)}.")
@@ -90,17 +92,8 @@ def _common_device(views: Views) -> int:
 def _planned(op: Op, inputs: Views, attributes: Mapping[str, Any], ordinal: int) -> tuple[Call, Plan]:
     specs = tuple(TensorSpec(view.dtype, view.shape) for view in inputs.values())
     with naming(op):
-        settings = tuple(read_attributes(op, attributes).items())
-    return _plan(op.name, specs, settings, ordinal)
-
-
-@lru_cache(maxsize=1024)
-def _plan(
-    op_name: str, specs: tuple[TensorSpec, ...], attributes: tuple[tuple[str, Any], ...], ordinal: int
-) -> tuple[Call, Plan]:
-    op = OPS[op_name]
-    call = check_call(op, specs, dict(attributes))
-    return call, plan_call(op, call, driver.device_facts(ordinal))
+        settings, device = tuple(read_attributes(op, attributes).items()), driver.device_facts(ordinal)
+    return planned(op.name, specs, settings, device)
 
 
 def _check_outputs(op: Op, call: Call, plan: Plan, written: Views) -> None:

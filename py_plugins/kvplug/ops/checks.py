@@ -33,7 +33,7 @@ def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) ->
         attributes = read_attributes(op, given)
         inputs = _name_inputs(op, specs, attributes)
         tensors = [tensor for tensor in op.inputs if tensor.name in inputs]
-        types = _bind_types(tensors, inputs)
+        types = bind_types(tensors, inputs)
         sizes = _bind_sizes(tensors, inputs, attributes)
         for attribute in op.attributes:
             _check_list(attribute, attributes[attribute.name], inputs, sizes)
@@ -92,7 +92,7 @@ def _name_inputs(op: Op, specs: Sequence[TensorSpec], attributes: Mapping[str, A
     return {tensor.name: spec for tensor, spec in zip(op.inputs, specs, strict=False)}
 
 
-def _bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> dict[str, DType]:
+def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> dict[str, DType]:
     first: dict[str, str] = {}
     for tensor in tensors:
         dtype = inputs[tensor.name].dtype

@@ -39,10 +39,7 @@ def gpu_runtime() -> ModuleType:
         raise KvplugError(
             f"This ONNX Runtime has no CUDA provider. Run: pip uninstall onnxruntime onnxruntime-gpu && {INSTALL}"
         )
-    try:
-        driver.bindings()
-    except KvplugError as error:
-        raise KvplugError(f"{error} The CPU provider needs no GPU.") from error
+    driver.bindings()
     module: ModuleType = onnxruntime
     return module
 

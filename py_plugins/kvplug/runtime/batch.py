@@ -6,13 +6,8 @@ from dataclasses import dataclass, field
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.memory import physical_bytes
-from kvplug.ort.model import OrtModel, OrtPool
+from kvplug.model import Limits, Model
 from kvplug.step import Segment, pack_step
-
-BLOCK_SIZE = 16
-MAX_SEQUENCES = 64
-MAX_STEP_TOKENS = 1024
 
 
 @dataclass
@@ -24,34 +19,29 @@ class Request:
     finished: bool = False
     blocks: list[int] = field(default_factory=list)
 
-    @property
-    def max_blocks(self) -> int:
-        return blocks_for(self.max_cached)
 
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
-def run_batch(model: OrtModel, requests: Sequence[Request]) -> Iterator[tuple[Request, Array]]:
+def run_batch(model: Model, requests: Sequence[Request]) -> Iterator[tuple[Request, Array]]:
     """Yield a request whenever the logits for its next token are ready. The caller appends a token, or finishes it.
 
     A request starts once the pool can hold it at its longest, so none ever runs out of blocks.
     """
     if not requests:
         return
-    pool = OrtPool(model, _pool_blocks(model, requests), BLOCK_SIZE)
+    limits = model.limits
+    needs = {request.index: limits.blocks_for(request.max_cached) for request in requests}
+    pool = model.pool(_pool_blocks(limits, list(needs.values())))
     free = list(reversed(range(pool.num_blocks)))
     waiting = deque(requests)
     running: list[Request] = []
     while waiting or running:
-        spare = pool.num_blocks - sum(request.max_blocks for request in running)
-        while waiting and len(running) < MAX_SEQUENCES and waiting[0].max_blocks <= spare:
-            spare -= waiting[0].max_blocks
+        spare = pool.num_blocks - sum(needs[request.index] for request in running)
+        while waiting and len(running) < limits.max_batch and needs[waiting[0].index] <= spare:
+            spare -= needs[waiting[0].index]
             running.append(waiting.popleft())
 
-        segments = _next_segments(running, free)
-        for request, segment, logits in zip(running, segments, pool.run(pack_step(segments, BLOCK_SIZE)), strict=False):
+        segments = _next_segments(running, free, limits)
+        rows = pool.run(pack_step(segments, pool.block_size))
+        for request, segment, logits in zip(running, segments, rows, strict=False):
             request.cached += len(segment.tokens)
             if request.cached == len(request.tokens):
                 yield request, logits
@@ -60,27 +50,25 @@ def run_batch(model: OrtModel, requests: Sequence[Request]) -> Iterator[tuple[Re
         running = [request for request in running if not request.finished]
 
 
-def _next_segments(running: Sequence[Request], free: list[int]) -> list[Segment]:
+def _next_segments(running: Sequence[Request], free: list[int], limits: Limits) -> list[Segment]:
     """Work for the first requests. Those that decode started first, so a long prompt cannot crowd them out."""
-    segments, room = [], MAX_STEP_TOKENS
+    segments, room = [], limits.max_tokens
     for request in running:
         if not (tokens := request.tokens[request.cached : request.cached + room]):
             break
         room -= len(tokens)
-        while len(request.blocks) < blocks_for(request.cached + len(tokens)):
+        while len(request.blocks) < limits.blocks_for(request.cached + len(tokens)):
             request.blocks.append(free.pop())
         segments.append(Segment(tokens, request.cached, request.blocks))
     return segments
 
 
-def _pool_blocks(model: OrtModel, requests: Sequence[Request]) -> int:
-    """Pages are only touched as tokens arrive, so room that is never used costs nothing."""
-    needs = sorted((request.max_blocks for request in requests), reverse=True)
-    block_bytes = model.manifest.cache_bytes_per_token * BLOCK_SIZE
-    affordable = physical_bytes() // block_bytes
-    if needs[0] > affordable:
+def _pool_blocks(limits: Limits, needs: list[int]) -> int:
+    """Enough for the longest requests at once."""
+    needs = sorted(needs, reverse=True)
+    if needs[0] > limits.max_blocks:
         raise KvplugError(
-            f"The cache for {needs[0] * BLOCK_SIZE} tokens takes {needs[0] * block_bytes / 2**30:.1f} GiB, which is "
-            "more than this machine's memory. Lower max_new_tokens, or shorten the prompt."
+            f"A sequence needs a cache of {needs[0] * limits.block_size} tokens, but there can be at most "
+            f"{limits.max_blocks * limits.block_size}. {limits.remedy}"
         )
-    return max(needs[0], min(sum(needs[:MAX_SEQUENCES]), affordable // 2))
+    return max(needs[0], min(sum(needs[: limits.max_batch]), limits.usual_blocks))

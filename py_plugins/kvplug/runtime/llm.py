@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from kvplug.errors import KvplugError, check_number
 from kvplug.folder import TOKENIZER
-from kvplug.ort.model import OrtModel
+from kvplug.runtime.backends import open_model
 from kvplug.runtime.batch import Request, run_batch
 from kvplug.runtime.chat import Message
 from kvplug.runtime.sampling import Sampling
@@ -54,9 +54,11 @@ class Options(TypedDict, total=False):
 class LLM:
     """Generates text with a model folder that `kvplug export` made. Calls share the weights, and nothing else."""
 
-    def __init__(self, model: str | os.PathLike[str], *, threads: int | None = None) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, threads: int | None = None, backend: str = "cpu") -> None:
+        """`backend` is "cpu" or "cuda" for ONNX Runtime, or "trt" for the engine that `kvplug build` made."""
         self._folder = Path(model)
-        self._model = OrtModel(self._folder, threads)
+        self._model = open_model(self._folder, backend, threads)
+        self._max_context = self._model.limits.max_context
         has_tokenizer = (self._folder / TOKENIZER).exists()
         self._tokenizer = Tokenizer(self._folder, self._model.manifest.special_tokens) if has_tokenizer else None
 
@@ -112,9 +114,7 @@ class LLM:
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else _listed("prompts", prompts)):
             tokens = self._encode(f"prompt {index}", prompt, chat)
             # The last new token is never fed back, so it needs no place.
-            requests.append(
-                Request(index, tokens, min(len(tokens) + max_new_tokens - 1, self._model.manifest.max_context))
-            )
+            requests.append(Request(index, tokens, min(len(tokens) + max_new_tokens - 1, self._max_context)))
         return self._run(requests, sampling, stops, {*ends, *controls})
 
     def _run(
@@ -154,6 +154,11 @@ class LLM:
         if len(items) > self._model.manifest.max_context:
             raise KvplugError(
                 f"{name} has {len(items)} tokens, but the model's context is {self._model.manifest.max_context}."
+            )
+        if len(items) > self._max_context:
+            raise KvplugError(
+                f"{name} has {len(items)} tokens, but the engine takes {self._max_context}. "
+                "Build it with a larger --max-context."
             )
         return self._token_ids(name, items)
 

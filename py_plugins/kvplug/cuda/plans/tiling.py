@@ -9,7 +9,7 @@ from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT32, DType
 
 TILE_ROWS = (16, 32, 64, 128)
-TILE_BYTES = 64
+BOOKKEEPING_BYTES = 80
 MOST_ACCUMULATORS = 176  # of a thread's 255 registers: with more, some compilers spill
 
 
@@ -45,7 +45,7 @@ class Warps:
     def shared_bytes(self, cache: DType, sizes: tuple[int, int]) -> int:
         key_size, value_size = (-(-size // 16) * 16 for size in sizes)
         inputs = self.rows * (2 * key_size + 4) + self.stages * self.keys * (key_size + value_size) * cache.itemsize
-        return max(inputs, self.key_warps * self.rows * (value_size + 10) * 4) + TILE_BYTES
+        return max(inputs, self.key_warps * self.rows * (value_size + 10) * 4) + BOOKKEEPING_BYTES
 
 
 def uses_tensor_cores(activation: DType, sizes: tuple[int, int]) -> bool:

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kDriverVersion = 13000;
 
-std::mutex lock;
+std::recursive_mutex lock;  // a host function in Python may collect an object that frees device memory
 bool initialised = false;
 thread_local std::map<int, std::string> diagnoses;  // of the latest failure with each status
 

@@ -113,6 +113,10 @@ void launch_graph(ExecutableGraph* executable, Stream* stream) {
   });
 }
 
+void launch_host_function(Stream* stream, void (*function)(void*), void* data) {
+  submit(stream, [=] { function(data); });
+}
+
 void create_event(Event** event, unsigned flags) {
   current_context();
   *event = Handles<Event>::add({.timed = !(flags & 2)});
@@ -188,6 +192,7 @@ EntryPoints stream_entry_points() {
           {"cuGraphLaunch", entry<launch_graph>()},
           {"cuGraphDestroy", entry<Handles<Graph>::remove>()},
           {"cuGraphExecDestroy", entry<Handles<ExecutableGraph>::remove>()},
+          {"cuLaunchHostFunc", entry<launch_host_function>()},
           {"cuEventCreate", entry<create_event>()},
           {"cuEventRecord", entry<record_event>()},
           {"cuEventSynchronize", entry<synchronize_event>()},

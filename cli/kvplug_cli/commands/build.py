@@ -1,0 +1,91 @@
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvplug.cuda import driver
+from kvplug.errors import KvplugError
+from kvplug.files import check_writable, staged_file
+from kvplug.folder import MODEL, read_manifest
+from kvplug.trt import register
+from kvplug.trt.builder import build_engine
+from kvplug.trt.library import is_rtx, product
+from kvplug.trt.profiles import choose_sizes, profiles
+from kvplug.trt.stamp import ENGINE, Stamp, digests
+from kvplug_cli.models import model_folder
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, printable
+
+SUFFIXES = (".engine", ".plan", ".trt")
+
+
+def _size(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(min=1, max=2**31 - 1, help=text, show_default=False)
+    return option
+
+
+def build(
+    model: Annotated[str, typer.Argument(help="A model folder, or a transformers model to export on first use.")],
+    max_batch: Annotated[int | None, _size("Sequences in a step. Default: 64, or 4 without plugins.")] = None,
+    max_tokens: Annotated[int | None, _size("Tokens in a step. Default: 2,048, or 256 without plugins.")] = None,
+    max_context: Annotated[int | None, _size("Tokens of a sequence. Default: up to 8,192, or 1,024.")] = None,
+    block_size: Annotated[int | None, _size("Tokens in a block of the cache. Default: 16.")] = None,
+    num_blocks: Annotated[int | None, _size("The most blocks in a pool. Default: enough for a full batch.")] = None,
+    plugins: Annotated[bool, typer.Option(help="Without them, build the lowered model, which is slow.")] = True,
+    alias_caches: Annotated[
+        bool, typer.Option("--alias-caches", help="Declare caches as updated in place (a TensorRT preview feature).")
+    ] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=f"Default: {ENGINE} in the folder.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Build a TensorRT engine."""
+    import kvplug_export
+    from kvplug_export.onnx_files import load_model, weight_files
+
+    if output and output.suffix not in SUFFIXES:
+        raise KvplugError(f"--output is {output}, but must end in {' or '.join(SUFFIXES)}.")
+    if alias_caches and not plugins:
+        raise KvplugError("--alias-caches does not apply with --no-plugins.")
+    # Asked for now, not after an export.
+    if plugins:
+        register()
+    if not is_rtx():
+        driver.bindings()
+
+    folder = model_folder(model)
+    manifest, source, output = read_manifest(folder), folder / MODEL, output or folder / ENGINE
+    steps = {"max_batch": max_batch, "max_tokens": max_tokens, "max_context": max_context}
+    sizes = choose_sizes(manifest, plugins, **steps, block_size=block_size, num_blocks=num_blocks)
+    weight_files(load_model(source))
+    check_writable(output)
+    with showing_progress() as progress, ExitStack() as stack:
+        if not plugins:
+            progress("Lowering")
+            lowered = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvplug-")), "lowered")
+            kvplug_export.lower(source, lowered)
+            source = lowered / MODEL
+        name = str(Stamp(sizes, plugins, digests(folder)))
+        engine = build_engine(
+            source, profiles(manifest, sizes), name=name, alias_caches=alias_caches, progress=progress
+        )
+        with staged_file(output) as staged:
+            staged.write_bytes(engine)
+
+    if as_json:
+        print_json(
+            {"output": str(output), "bytes": len(engine), "builder": product(), "plugins": plugins, **asdict(sizes)}
+        )
+        return
+    print(
+        printable(
+            f"Built {output} ({len(engine) / 1e6:.0f} MB) with {product()}{'' if plugins else ', without plugins'}."
+        )
+    )
+    print(
+        f"It takes steps of up to {sizes.max_tokens} tokens and {sizes.max_batch} sequences, sequences of up to "
+        f"{sizes.max_context} tokens, and pools of up to {sizes.num_blocks} blocks of {sizes.block_size}."
+    )

@@ -1,0 +1,62 @@
+"""The back ends that a comparison can run."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kvplug.cuda import driver
+from kvplug.errors import KvplugError
+from kvplug.folder import MODEL, is_model_folder
+from kvplug.model import Limits, Model
+from kvplug.ort.cuda_model import CudaModel
+from kvplug.ort.cuda_session import gpu_runtime
+from kvplug.ort.library import selected_kernels
+from kvplug.ort.model import OrtModel
+from kvplug.trt.library import product
+from kvplug.trt.model import TrtModel
+from kvplug.trt.stamp import ENGINE
+from kvplug_cli.polygraphy.engine_runners import SavedEngineRunner
+from kvplug_cli.polygraphy.runners import InPlaceRunner, KvplugCudaRunner, KvplugOrtRunner
+
+
+class Compared(NamedTuple):
+    description: str
+    runner: InPlaceRunner
+    model: Callable[[], Model]
+    limits: Limits | None = None  # if not every step fits
+
+
+def open_backends(file: Path, asked: Sequence[str]) -> tuple[dict[str, Compared], dict[str, str]]:
+    """Those asked for, which must all open; or else those that do, and the reason for each of the others."""
+    opened, left_out = {}, {}
+    for name in asked or OPENERS:
+        try:
+            opened[name] = OPENERS[name](file)
+        except KvplugError as error:
+            if asked or name == "cpu":
+                raise
+            left_out[name] = str(error)
+    return opened, left_out
+
+
+def _cpu(file: Path) -> Compared:
+    description = f"ONNX Runtime, with the {selected_kernels()} kernels"
+    return Compared(description, KvplugOrtRunner(file, "cpu"), lambda: OrtModel(file.parent, file=file.name))
+
+
+def _cuda(file: Path) -> Compared:
+    gpu_runtime()
+    description = f"ONNX Runtime's CUDA provider, on {driver.device_name(0)}"
+    return Compared(description, KvplugCudaRunner(file, "cuda"), lambda: CudaModel(file.parent, file.name))
+
+
+def _trt(file: Path) -> Compared:
+    if file.name != MODEL or not is_model_folder(file.parent):
+        raise KvplugError("Only a model folder has a saved engine. For this file, use: polygraphy run --kvplug-trt")
+    built = TrtModel(file.parent)
+    kind = "with plugins" if built.has_plugins else "without plugins"
+    description = f"{ENGINE} {kind}, in {product()} on {driver.device_name(built.engine.ordinal)}"
+    return Compared(description, SavedEngineRunner(file, built, "trt"), lambda: built, built.limits)
+
+
+OPENERS = {"cpu": _cpu, "cuda": _cuda, "trt": _trt}

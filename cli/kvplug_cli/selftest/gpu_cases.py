@@ -1,0 +1,95 @@
+"""Cases for what only a GPU has: graphs, streams, workspaces, and indices that the host cannot check."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import kvplug.cuda
+from kvplug.cuda.graphs import Graph, Stream
+from kvplug.cuda.memory import DeviceView, uploaded
+from kvplug.cuda.run import run_op, workspace_bytes
+from kvplug.dtypes import FLOAT16, INT8
+from kvplug.ops.schema import Op
+from kvplug_cli.selftest.backends import OnGpu
+from kvplug_cli.selftest.inputs import Inputs, attention_inputs, ints
+from kvplug_cli.selftest.judge import Mismatch, assert_same, check
+
+OP = "XQAAttention"
+REPLAYS = 200
+
+
+def step(lengths: Sequence[int], counts: Sequence[int] | None = None, kv_heads: int = 2) -> Inputs:
+    return attention_inputs(lengths, counts, heads=(4 * kv_heads, kv_heads), sizes=(64, 64), dtype=FLOAT16)
+
+
+def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int]) -> None:
+    def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
+        dirty = uploaded(np.full(workspace_bytes(op, read, given), -1, INT8))
+        enqueue = partial(run_op, op, read, written, given, workspace=dirty)
+        read[4].upload(ints([129, 1, 2]))
+        read[5].upload(ints([0, 1, 2, 3]))
+        enqueue()
+        graph = Graph(lambda stream: enqueue(stream=stream))
+        read[4].upload(ints(lengths))
+        read[5].upload(ints(bounds))
+        graph.launch(0)
+        written[0].download()  # waits, so that the graph and its workspace may go
+
+    inputs = step([1100] * 3, [1, 2, 1]) | {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}
+    check(replace(gpu, execute=execute), OP, inputs, return_lse=1)
+
+
+def repeat_on_a_side_stream(gpu: OnGpu) -> None:
+    """A missing fence between the splits would show as an occasional difference."""
+
+    def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
+        run_op(op, read, written, given)
+        first, side = written[0].download(), Stream()
+        graph = Graph(lambda stream: run_op(op, read, written, given, stream=stream))
+        for _ in range(REPLAYS):
+            written[0].upload(0 * first, side.handle)
+            graph.launch(side.handle)
+            assert_same([written[0].download(side.handle)], [first])
+
+    check(replace(gpu, execute=execute), OP, step([2500, 700, 30], kv_heads=8))
+
+
+def spoil_one_sequence(gpu: OnGpu) -> None:
+    for name, at, value in (("block_table", (1, 2), 2**30), ("block_table", (1, 0), -1), ("seq_lens", 1, 2**31 - 1)):
+        inputs = step([700, 80, 20], [1, 70, 1])
+        inputs[name][at] = value
+        (output,) = gpu(OP, inputs)
+        if not (np.isnan(output[1:71]).all() and np.isfinite(output[[0, 71]]).all()):
+            raise Mismatch(f"with {value} in {name}, NaN is not in all of that sequence's rows and no others")
+
+
+def take_torch_tensors(gpu: OnGpu) -> None:
+    torch, inputs = importlib.import_module("torch"), step([300, 20])
+    tensors = {name: torch.from_numpy(array).to(f"cuda:{gpu.ordinal}") for name, array in inputs.items()}
+    output, expected = torch.zeros_like(tensors["query"]), gpu(OP, inputs)
+    kvplug.cuda.xqa_attention(**tensors, output=output, stream=torch.cuda.current_stream())
+    assert_same([output.cpu().numpy()], expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        workspace = torch.empty(kvplug.cuda.xqa_workspace_bytes(**tensors), dtype=torch.uint8, device=output.device)
+        kvplug.cuda.xqa_attention(**tensors, output=output, workspace=workspace, stream=torch.cuda.current_stream())
+    output.zero_()
+    graph.replay()
+    assert_same([output.cpu().numpy()], expected)
+
+
+GPU_CASES: dict[str, Callable[[OnGpu], None]] = {
+    "CUDA: a graph replayed with longer sequences": partial(
+        replay_with_other_lengths, lengths=[1100, 0, 700], bounds=[0, 1, 1, 2]
+    ),
+    "CUDA: a graph replayed with a prefill": partial(
+        replay_with_other_lengths, lengths=[0, 1000, 0], bounds=[0, 0, 4, 4]
+    ),
+    "CUDA: the same bits every time": repeat_on_a_side_stream,
+    "CUDA: bad indices": spoil_one_sequence,
+}
+TORCH_CASES: dict[str, Callable[[OnGpu], None]] = {"CUDA: torch tensors in a torch graph": take_torch_tensors}

@@ -1,0 +1,94 @@
+"""Cases that build real TensorRT engines with the plugins, and run them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+import kvplug.trt
+from kvplug.cuda.launch import cache_copies
+from kvplug.cuda.memory import DeviceView
+from kvplug.dtypes import FLOAT16
+from kvplug.ops import DOMAIN, OPSET
+from kvplug.ops.schema import Op
+from kvplug.trt.builder import ShapeRange, build_engine
+from kvplug.trt.engine import Context, Engine
+from kvplug_cli.selftest.backends import OnGpu, one_node_model, reference
+from kvplug_cli.selftest.cases import CASES
+from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
+from kvplug_cli.selftest.judge import Mismatch, assert_same
+from kvplug_cli.selftest.suite import Runs
+
+# Each takes a build of some seconds, so they are few.
+CHOSEN = [
+    "XQAAttention: decode, float32",
+    "XQAAttention: mixed step, float16",
+    "XQAAttention: decode, bfloat16 over float8_e4m3fn",
+    "XQAAttention: decode, float16 over int8",
+    "XQAAttention: splits inside a window, float16",
+    "XQAAttention: trees of 40 and 64, float16",
+    "XQAAttention: a packed query, float16",
+    "ReshapeAndCache: aligned, float16",
+    "ReshapeAndCache: packed, bfloat16 over float8_e4m3fn",
+    "MergeAttention: size 128, bfloat16",
+]
+
+
+def engine_cases(gpu: OnGpu) -> Runs:
+    kvplug.trt.register()
+    cases: Runs = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in CHOSEN}
+    return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
+
+
+def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]) -> None:
+    inputs: dict[str, Any] = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
+    model = one_node_model(op.name, inputs, **attributes)
+    for output, view in zip(model.graph.output, written, strict=True):
+        output.CopyFrom(_described(output.name, view.dtype, view.shape))
+    context = Context(Engine(build_engine(model.SerializeToString(), [])), 0)
+    context.bind(inputs | {output.name: view for output, view in zip(model.graph.output, written, strict=True)})
+    context.enqueue(0)
+    written[0].download()  # waits, so that the engine may go
+
+
+def step_in_place(gpu: OnGpu) -> None:
+    """A copy would either reach the plugin as two addresses, or need activations as large as a cache."""
+    inputs = attention_inputs([40, 9], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
+    new = write_inputs(2, sizes=(64, 64), dtype=FLOAT16)
+    blocks = inputs["block_table"][[0, 1], [2, 0]]
+    inputs |= {"key": new["key"], "value": new["value"], "slot_mapping": blocks * 16 + 8}
+    caches, most_blocks = ["key_cache", "value_cache"], 2**17
+    writes = ["key", "key_cache", "slot_mapping", "value", "value_cache"]
+    reads = ["query", "key_cache.out", "value_cache.out", "block_table", "seq_lens", "cu_seqlens_q"]
+    nodes = [
+        helper.make_node("ReshapeAndCache", writes, reads[1:3], domain=DOMAIN),
+        helper.make_node("XQAAttention", reads, ["output"], domain=DOMAIN),
+    ]
+    shapes = {name: ("blocks", *array.shape[1:]) if name in caches else array.shape for name, array in inputs.items()}
+    results = {"output": shapes["query"]} | {f"{name}.out": shapes[name] for name in caches}
+    graph = helper.make_graph(
+        nodes,
+        "step",
+        [_described(name, array.dtype, shapes[name]) for name, array in inputs.items()],
+        [_described(name, FLOAT16, shape) for name, shape in results.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)])
+    block, shape = inputs["key_cache"][0], inputs["key_cache"].shape
+    profile = dict.fromkeys(caches, ShapeRange((1, *block.shape), shape, (most_blocks, *block.shape)))
+    engine, copies = Engine(build_engine(model.SerializeToString(), [profile])), cache_copies()
+    outputs = engine.run(inputs)
+
+    if cache_copies() != copies:
+        raise Mismatch("ReshapeAndCache was given one address for a cache's input and another for its output")
+    if (activations := engine.native.device_memory_size_v2) >= most_blocks * block.nbytes // 2:
+        raise Mismatch(f"the engine wants {activations} bytes of activations, which is room for much of a cache")
+    written = reference("ReshapeAndCache", {name: inputs[name] for name in writes})
+    attended = gpu("XQAAttention", {name.removesuffix(".out"): (inputs | outputs)[name] for name in reads})
+    assert_same([outputs[name] for name in results], [*attended, *written])
+
+
+def _described(name: str, dtype: np.dtype[Any], shape: Sequence[int | str]) -> Any:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -1,0 +1,51 @@
+"""An exported model's inputs and outputs in device memory."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from kvplug.cuda import driver
+from kvplug.cuda.memory import DeviceView, empty
+from kvplug.dtypes import FLOAT32, INT8
+from kvplug.folder import CACHE_TYPES, Manifest
+from kvplug.step import Step
+
+ALIGNMENT = 256  # TensorRT asks this of every address
+
+
+def free_bytes() -> int:
+    return int(driver.call("cuMemGetInfo")[0])
+
+
+def device_caches(manifest: Manifest, num_blocks: int, block_size: int) -> dict[str, DeviceView]:
+    """Not cleared: what lies past a sequence's length is never used."""
+    return {
+        cache.name: empty((num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
+        for cache in manifest.caches
+    }
+
+
+class StepMemory:
+    """Room for a step's inputs and logits. It grows when it must, so steps of one shape keep their addresses."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._inputs, self._logits = empty((0,), INT8), empty((0,), FLOAT32)
+
+    def upload(self, step: Step, stream: int) -> dict[str, DeviceView]:
+        """The step's inputs, which travel in one copy, and `logits`."""
+        *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in step), initial=0)
+        packed = np.zeros(size, INT8)
+        for start, array in zip(starts, step, strict=True):
+            packed[start : start + array.nbytes] = array.ravel().view(INT8)
+        rows = len(step.logit_rows)
+        if size > self._inputs.nbytes:
+            self._inputs = empty((2 * size,), INT8)
+        if rows * self._vocab_size > self._logits.shape[0]:
+            self._logits = empty((rows * self._vocab_size,), FLOAT32)
+        self._inputs.part(0, (size,)).upload(packed, stream)
+        views = {
+            name: DeviceView(self._inputs.address + start, array.dtype, array.shape, self._inputs)
+            for name, start, array in zip(Step._fields, starts, step, strict=True)
+        }
+        return views | {"logits": self._logits.part(0, (rows, self._vocab_size))}

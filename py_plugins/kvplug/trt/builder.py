@@ -1,0 +1,140 @@
+"""From an ONNX file to a serialised engine."""
+
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from kvplug.cuda import driver
+from kvplug.errors import KvplugError
+from kvplug.files import cache_folder, staged_file
+from kvplug.ops import DOMAIN
+from kvplug.ops.attribute_names import check_nodes, walk
+from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
+from kvplug.trt.registry import register
+
+Shape = tuple[int, ...]
+Progress = Callable[[str], object]
+
+
+class ShapeRange(NamedTuple):
+    least: Shape
+    usual: Shape
+    most: Shape
+
+    def holds(self, shape: Shape) -> bool:
+        return len(shape) == len(self.most) and all(map(int.__le__, self.least + shape, shape + self.most))
+
+
+Profile = Mapping[str, ShapeRange]
+
+
+def build_engine(
+    model: Path | bytes,
+    profiles: Sequence[Profile],
+    *,
+    name: str = "",
+    alias_caches: bool = False,
+    progress: Progress = lambda stage: None,
+) -> bytes:
+    """Strongly typed, with float32 kept exact. `name` is the engine's."""
+    trt, has_plugins = tensorrt(), _check_model(model)
+    if has_plugins:
+        register()
+    with _on_card(), ExitStack() as stack:
+        forget_causes()
+        builder = trt.Builder(logger())
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        config = builder.create_builder_config()
+        config.clear_flag(trt.BuilderFlag.TF32)
+        if has_plugins:
+            from kvplug.trt.plugin import declaring_aliases
+
+            stack.enter_context(declaring_aliases(alias_caches))
+            config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, alias_caches)
+
+        progress("Parsing the model")
+        parser = trt.OnnxParser(network, logger())  # it owns the weights, so it must outlive the build
+        if not (parser.parse(model) if isinstance(model, bytes) else parser.parse_from_file(str(model))):
+            errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+            raise failure(f"{product()} cannot parse the model", errors[0] if errors else "")
+        network.name = name or network.name
+        for ranges in profiles:
+            profile = builder.create_optimization_profile()
+            for tensor, shapes in ranges.items():
+                profile.set_shape(tensor, *shapes)
+            config.add_optimization_profile(profile)
+
+        config.progress_monitor = stack.enter_context(_monitor(progress))
+        with nullcontext() if is_rtx() else _timing_cache(config):
+            serialised = builder.build_serialized_network(network, config)
+    if serialised is None:
+        raise failure(f"{product()} cannot build the engine")
+    return bytes(serialised)
+
+
+def _check_model(model: Path | bytes) -> bool:
+    """Whether it has ops of ours. TensorRT would drop a misspelt attribute in silence."""
+    try:
+        proto = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes())
+    except (OSError, DecodeError) as error:
+        raise KvplugError(f"The model is not a readable ONNX file: {error}") from error
+    nodes = list(walk(proto))
+    for node in nodes:
+        if node.domain.startswith("com.microsoft"):
+            raise KvplugError(f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.")
+    check_nodes(nodes)
+    return any(node.domain == DOMAIN for node in nodes)
+
+
+def _on_card() -> AbstractContextManager[None]:
+    """TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none."""
+    return nullcontext() if is_rtx() else driver.on_device(driver.current_device() or 0)
+
+
+@contextmanager
+def _timing_cache(config: Any) -> Iterator[None]:
+    """It only saves time, so one that cannot be read or written is done without."""
+    key = re.sub(r"\W+", "-", f"{product()} {driver.device_name(driver.current_device() or 0)}")
+    path, stored = cache_folder() / "timings" / f"{key}.cache", b""
+    with suppress(OSError):
+        stored = path.read_bytes()
+    for content in dict.fromkeys([stored, b""]):
+        if (timings := config.create_timing_cache(content)) and config.set_timing_cache(timings, False):
+            break
+    forget_causes()
+    yield
+    with suppress(KvplugError), staged_file(path) as staged:
+        staged.write_bytes(bytes(config.get_timing_cache().serialize()))
+
+
+@contextmanager
+def _monitor(progress: Progress) -> Iterator[Any]:
+    """It also stops the build on Ctrl-C, which TensorRT would swallow if it were raised inside a callback."""
+    interrupted, steps = threading.Event(), {}
+
+    class Monitor(tensorrt().IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            steps[phase_name] = num_steps
+            progress(phase_name)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            progress(f"{phase_name}: {step + 1} of {steps.get(phase_name, step + 1)}")
+            return not interrupted.is_set()
+
+        def phase_finish(self, phase_name: str) -> None:
+            steps.pop(phase_name, None)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+            stack.callback(signal.signal, signal.SIGINT, before)
+        yield Monitor()
+    if interrupted.is_set():
+        raise KeyboardInterrupt

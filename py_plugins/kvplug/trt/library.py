@@ -1,0 +1,96 @@
+"""The TensorRT module, its types, and its errors."""
+
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
+from kvplug.errors import KvplugError
+
+OLDEST = (10, 8)
+FULL, RTX = "tensorrt", "tensorrt_rtx"
+NUMPY_TYPES: dict[str, DType] = {"FLOAT": FLOAT32, "HALF": FLOAT16, "BF16": BFLOAT16, "FP8": FLOAT8} | {
+    name: np.dtype(name.lower()) for name in ("INT8", "UINT8", "INT32", "INT64", "BOOL")
+}
+
+# TensorRT reports a failure as None or False, and its cause to a logger or, from a plugin, nowhere.
+_causes: deque[str] = deque(maxlen=1000)
+
+
+@cache
+def tensorrt() -> Any:
+    """TensorRT, or TensorRT-RTX if that is all there is or KVPLUG_TENSORRT_RTX is 1. A process uses only one."""
+    wants_rtx = os.environ.get("KVPLUG_TENSORRT_RTX") == "1"
+    name = RTX if wants_rtx or (not _is_installed(FULL) and _is_installed(RTX)) else FULL
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        install = "tensorrt-rtx" if name == RTX else "tensorrt, or kvplug with its 'tensorrt' extra"
+        raise KvplugError(f"This needs {name}, which could not be imported ({error}). Install {install}.") from error
+    if name == FULL and tuple(map(int, module.__version__.split(".")[:2])) < OLDEST:
+        raise KvplugError(f"TensorRT is {module.__version__}, but kvplug needs 10.8 or later. Upgrade it.")
+    return module
+
+
+def is_rtx() -> bool:
+    return bool(tensorrt().__name__.startswith(RTX))
+
+
+def product() -> str:
+    return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {tensorrt().__version__}"
+
+
+def numpy_type(given: Any) -> DType:
+    """`trt.nptype` has no bfloat16 or fp8. A type that NumPy lacks, such as INT4, is void, which no op takes."""
+    return NUMPY_TYPES.get(given.name, np.dtype("V1"))
+
+
+def data_type(dtype: DType) -> Any:
+    return next(getattr(tensorrt().DataType, name) for name, known in NUMPY_TYPES.items() if known == dtype)
+
+
+@cache
+def logger() -> Any:
+    """One for the process, as TensorRT asks. What is not an error goes to the Python logger of this module."""
+    trt = tensorrt()
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                _causes.append(message)
+            logging.getLogger(__name__).log(logging.INFO if int(severity) <= 2 else logging.DEBUG, "%s", message)
+
+    return Logger()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Around what TensorRT calls in a plugin, since it keeps an exception from its own caller."""
+    try:
+        yield
+    except KvplugError as error:
+        _causes.append(str(error))
+        raise
+
+
+def forget_causes() -> None:
+    _causes.clear()
+
+
+def failure(what: str, remedy: str = "") -> KvplugError:
+    """With the first causes since `forget_causes`: the later ones follow from them."""
+    causes = " ".join(cause.strip().rstrip(".") + "." for cause in list(dict.fromkeys(_causes))[:3])
+    return KvplugError(f"{what}. {causes or 'TensorRT gave no reason.'} {remedy}".strip())
+
+
+def _is_installed(name: str) -> bool:
+    return bool(sys.modules[name] if name in sys.modules else importlib.util.find_spec(name))

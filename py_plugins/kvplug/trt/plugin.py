@@ -1,0 +1,181 @@
+"""One IPluginV3 and one creator for every op. Importing this imports TensorRT."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kvplug.cuda import driver
+from kvplug.cuda.device import Device
+from kvplug.cuda.launch import PreparedPlan
+from kvplug.cuda.memory import DeviceView
+from kvplug.cuda.plan import WORKSPACE, Kernel
+from kvplug.cuda.plans import kernels_up_to, plan_call, planned
+from kvplug.cuda.run import check_indices, checking_asked
+from kvplug.errors import KvplugError
+from kvplug.ops.checks import naming
+from kvplug.ops.schema import Call, Op, TensorSpec
+from kvplug.trt import cargo, signature
+from kvplug.trt.fields import Fields, read_fields
+from kvplug.trt.library import data_type, numpy_type, reporting, tensorrt
+
+if TYPE_CHECKING:
+    import tensorrt as trt
+else:
+    trt = tensorrt()
+
+_aliasing = ContextVar("aliasing", default=False)
+
+
+@contextmanager
+def declaring_aliases(declare: bool) -> Iterator[None]:
+    """Plugins made in this block tell TensorRT that a cache's output is its input. That needs a preview feature."""
+    token = _aliasing.set(declare)
+    try:
+        yield
+    finally:
+        _aliasing.reset(token)
+
+
+@dataclass
+class Node:
+    """What a plugin shares with its clones. TensorRT may configure one of them and serialise another."""
+
+    op: Op
+    attributes: Mapping[str, Any]
+    namespace: str
+    version: str
+    aliased: bool = False
+    from_engine: bool = False
+    device: Device | None = None
+    kernels: set[Kernel] = field(default_factory=set)
+
+
+class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):
+    def __init__(self, node: Node) -> None:
+        for base in Plugin.__bases__:
+            base.__init__(self)
+        self.node = node
+        self._outputs = signature.output_tensors(node.op, node.attributes)
+        self.plugin_name, self.plugin_namespace, self.plugin_version = node.op.name, node.namespace, node.version
+        self.num_outputs = len(self._outputs)
+        self._specs: tuple[TensorSpec, ...] = ()
+        self._checked: Call | None = None
+
+    def get_capability_interface(self, type: Any) -> "Plugin":
+        return self
+
+    def clone(self) -> "Plugin":
+        return Plugin(self.node)
+
+    def attach_to_context(self, resource_context: Any) -> "Plugin":
+        return self.clone()
+
+    @reporting()
+    def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
+        types = signature.output_types(self.node.op, self.node.attributes, [*map(numpy_type, input_types)])
+        return [*map(data_type, types)]
+
+    @reporting()
+    def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
+        shapes = signature.output_shapes(
+            self.node.op, self.node.attributes, [*map(list, inputs)], expr_builder.constant
+        )
+        return [*map(trt.DimsExprs, shapes)]
+
+    def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
+        if in_out[pos].desc.format != trt.TensorFormat.LINEAR:
+            return False
+        tensors = [*self.node.op.inputs[:num_inputs], *self._outputs][: pos + 1]
+        return signature.types_fit(tensors, [numpy_type(tensor.desc.type) for tensor in in_out[: pos + 1]])
+
+    def get_aliased_input(self, output_index: int) -> int:
+        names, updated = [tensor.name for tensor in self.node.op.inputs], self._outputs[output_index].updates
+        return names.index(updated) if self.node.aliased and updated else -1
+
+    @reporting()
+    def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        op, largest = self.node.op, self._largest_call(inputs)
+        self.node.kernels |= plan_call(op, largest, self._device()).kernels
+        if any(tuple(tensor.min) != tuple(tensor.max) for tensor in inputs):
+            self.node.kernels |= kernels_up_to(op, largest, self._device())
+
+    @reporting()
+    def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        return plan_call(self.node.op, self._largest_call(inputs), self._device()).workspace_bytes
+
+    @reporting()
+    def get_fields_to_serialize(self) -> Any:
+        node = self.node
+        self._fields = Fields(node.op, node.attributes, cargo.pack(self._device(), frozenset(node.kernels)))
+        return self._fields.collection
+
+    def set_tactic(self, tactic: int) -> None:
+        """There is only the default one, but TensorRT's bindings insist on the method."""
+
+    @reporting()
+    def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """TensorRT also calls it when only an address has changed."""
+        node, specs = self.node, tuple(TensorSpec(numpy_type(tensor.type), tuple(tensor.dims)) for tensor in inputs)
+        if specs == self._specs:
+            return
+        call, plan = planned(node.op.name, specs, tuple(node.attributes.items()), self._device())
+        with naming(node.op):
+            if (found := _current_card().architecture) != (built := self._device().architecture):
+                raise KvplugError(f"the engine was built for sm_{built}, but the card is sm_{found}. Build it again.")
+            self._plan = PreparedPlan(plan, [*call.inputs, *(tensor.name for tensor in self._outputs), WORKSPACE])
+        # The builder runs plugins on inputs that mean nothing.
+        self._specs, self._checked = specs, call if node.from_engine and checking_asked() else None
+
+    def enqueue(
+        self, input_desc: Any, output_desc: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
+    ) -> None:
+        try:
+            if self._checked:
+                self._check_indices(self._checked, inputs, stream)
+            self._plan.launch([*inputs, *outputs, workspace], stream)
+        except KvplugError:
+            # Entered only now, since a context manager costs as much as a launch.
+            with reporting(), naming(self.node.op):
+                raise
+
+    def _check_indices(self, call: Call, addresses: Sequence[int], stream: int) -> None:
+        views = {
+            tensor.name: DeviceView(address, call.inputs[tensor.name].dtype, call.shape(tensor))
+            for tensor, address in zip(self.node.op.inputs, addresses, strict=False)
+        }
+        check_indices(self.node.op, call, views, stream)
+
+    def _largest_call(self, inputs: Sequence[Any]) -> Call:
+        node, types = self.node, [numpy_type(tensor.desc.type) for tensor in inputs]
+        ranges = [(tuple(tensor.min), tuple(tensor.max)) for tensor in inputs]
+        return signature.largest_call(node.op, node.attributes, types, ranges)
+
+    def _device(self) -> Device:
+        """The card of the build, even on one with more multiprocessors: the workspace was sized for it."""
+        if self.node.device is None:
+            self.node.device = _current_card()
+        return self.node.device
+
+
+class Creator(trt.IPluginCreatorV3One):
+    def __init__(self, op: Op, namespace: str, version: str) -> None:
+        trt.IPluginCreatorV3One.__init__(self)
+        self._op, self._fields = op, Fields.declaring(op)
+        self.name, self.plugin_namespace, self.plugin_version = op.name, namespace, version
+        self.field_names = self._fields.collection
+
+    @reporting()
+    def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
+        with naming(self._op):
+            attributes, packed = read_fields(self._op, field_collection)
+            node = Node(self._op, attributes, self.plugin_namespace, self.plugin_version, _aliasing.get())
+            if packed:
+                node.device, kernels = cargo.unpack(packed)
+                node.kernels, node.from_engine = set(kernels), True
+        return Plugin(node)
+
+
+def _current_card() -> Device:
+    return driver.device_facts(driver.current_device() or 0)

@@ -1,0 +1,41 @@
+"""What an engine knows of how it was built. It travels as the engine's name, so the file stays a plain engine."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kvplug.errors import KvplugError
+from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS
+from kvplug.trt.profiles import EngineSizes
+
+ENGINE = "model.engine"
+
+
+@dataclass(frozen=True)
+class Stamp:
+    sizes: EngineSizes
+    plugins: bool
+    digests: dict[str, str]
+
+    def __str__(self) -> str:
+        return json.dumps({"kvplug": asdict(self)})
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """Of those that are there. The kept logits stand in for the weights, which would take long to read."""
+    files = [folder / name for name in (MANIFEST, MODEL, SOURCE_LOGITS)]
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
+
+
+def read_stamp(name: str, folder: Path) -> Stamp:
+    """Refuses an engine that was built from other files than the folder has now."""
+    try:
+        fields = json.loads(name)["kvplug"]
+        stamp = Stamp(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
+    except (KeyError, TypeError, ValueError):
+        raise KvplugError(f"{folder / ENGINE} was not made by this kvplug. Run `kvplug build`.") from None
+    for file, digest in digests(folder).items():
+        if stamp.digests.get(file, digest) != digest:
+            raise KvplugError(f"{folder / file} has changed since {ENGINE} was built. Run `kvplug build` again.")
+    return stamp

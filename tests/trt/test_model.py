@@ -1,0 +1,237 @@
+"""An exported model's engine: building it, and generating with it."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import emulator
+import kvplug
+from kvplug import KvplugError
+from kvplug.files import cache_folder
+from kvplug.folder import read_manifest
+from kvplug.ort.model import OrtModel, OrtPool
+from kvplug.step import Segment, pack_step
+from kvplug.trt.builder import build_engine
+from kvplug.trt.engine import Context
+from kvplug.trt.model import TrtModel
+from kvplug.trt.profiles import choose_sizes, profiles
+from support.commands import run, run_json
+from support.models import contents, greedy, load_source, set_attribute
+
+SMALL = ["--max-batch", 3, "--max-tokens", 24, "--max-context", 100, "--block-size", 8]
+PROMPTS = [list(range(3, 53)), [9, 8, 7], [40] * 17, [5], [77, 78]]
+FREE = {"max_new_tokens": 6, "stop_tokens": []}
+
+
+@pytest.fixture
+def built(tensorrt, llama_copy):
+    run_json("build", llama_copy, *SMALL)
+    return llama_copy
+
+
+@pytest.fixture(scope="module")
+def expected(llama_source):
+    source = load_source(llama_source)
+    return [greedy(source, prompt, 6)[0] for prompt in PROMPTS]
+
+
+def generated(folder):
+    return [answer.tokens for answer in kvplug.LLM(folder, backend="trt").generate(PROMPTS, **FREE)]
+
+
+def test_greedy_tokens_equal_the_sources_though_the_prompts_pass_every_limit(built, expected):
+    assert generated(built) == expected
+
+
+def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llama_copy, expected, monkeypatch):
+    from kvplug.trt.plugin import Plugin
+
+    run_json("build", llama_copy, *SMALL)
+    enqueues, enqueue = Counter(), Plugin.enqueue
+    monkeypatch.setattr(
+        Plugin, "enqueue", lambda self, *given: enqueues.update([self.plugin_name]) or enqueue(self, *given)
+    )
+    with emulator.profile() as launches:
+        (answer,) = kvplug.LLM(llama_copy, backend="trt").generate(PROMPTS[1:2], **FREE)
+    assert answer.tokens == expected[1]
+    # Two layers. Six steps launch; the prefill, the first decode and its capture enqueue.
+    assert Counter(launch.kernel for launch in launches) == dict.fromkeys(
+        ["reshape_and_cache", "schedule", "plain_attention"], 12
+    )
+    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}
+
+
+def test_one_captured_graph_serves_several_sets_of_lengths(built, monkeypatch):
+    tables = np.arange(39).reshape(3, 13).tolist()
+    pools = [TrtModel(built).pool(39), OrtPool(OrtModel(built), 39, 8)]
+
+    def logits(*segments):
+        ours, cpu = (pool.run(pack_step(segments, 8)) for pool in pools)
+        np.testing.assert_allclose(ours, cpu, atol=1e-4)
+
+    for table in tables:
+        for start in range(0, 96, 24):
+            logits(Segment(range(start, start + 24), start, table))
+    logits(*(Segment([1], 2, table[:1]) for table in tables))
+    monkeypatch.setattr(Context, "enqueue", None)
+    for lengths in ([96, 0, 50], [7, 8, 95], [33, 33, 33]):
+        logits(*(Segment([length], length, table) for length, table in zip(lengths, tables, strict=True)))
+
+
+def test_an_engine_without_plugins_generates_too(tensorrt, llama_copy, expected):
+    assert not run_json("build", llama_copy, "--no-plugins", *SMALL)["plugins"]
+    assert generated(llama_copy) == expected
+    assert "without plugins" in run_json("compare", llama_copy, "--backend", "trt")["backends"]["trt"]
+
+
+def test_a_step_or_a_prompt_outside_the_profile_names_the_flag(built):
+    model, table = TrtModel(built), list(range(14))
+    for segments, words in [
+        ([Segment([1] * 25, 0, table)], "A step has 25 tokens, but the engine takes 24. .* --max-tokens"),
+        ([Segment([1], 0, [block]) for block in range(4)], "4 sequences, but the engine takes 3. .* --max-batch"),
+        ([Segment([1], 100, table)], "101 tokens, but the engine takes 100. .* --max-context"),
+    ]:
+        with pytest.raises(KvplugError, match=words):
+            model.pool(14).run(pack_step(segments, 8))
+    with pytest.raises(KvplugError, match="--num-blocks"):
+        model.pool(40)
+    llm = kvplug.LLM(built, backend="trt")
+    with pytest.raises(KvplugError, match=r"prompt 0 has 101 tokens, but the engine takes 100\. .* --max-context"):
+        llm.generate([[1] * 101])
+    assert len(llm.generate([[1] * 99], **FREE)[0].tokens) == 2
+
+
+def test_an_engine_that_is_missing_stale_or_damaged_says_to_build(built):
+    def error():
+        return run_json("generate", built, "Hi", "--backend", "trt", status=1)["error"]
+
+    set_attribute(built, "window", 5)
+    assert "model.onnx has changed since model.engine was built. Run `kvplug build` again" in error()
+    (built / "model.engine").write_bytes((built / "model.engine").read_bytes()[:999])
+    assert "Build it again with `kvplug build`" in error()
+    (built / "model.engine").unlink()
+    assert "has no model.engine. Make it with: kvplug build" in error()
+
+
+def test_an_engine_of_another_version_or_with_an_unknown_plugin_says_so(stand_in, llama_copy):
+    run_json("build", llama_copy, *SMALL)
+    stored = pickle.loads((path := llama_copy / "model.engine").read_bytes())
+    path.write_bytes(pickle.dumps(stored | {"version": "10.8.0"}))
+    with pytest.raises(KvplugError, match=r"got 10\.8\.0\. An engine loads only in the version of TensorRT"):
+        TrtModel(llama_copy)
+    next(iter(stored["layers"].values())).identity = ("Other", "1", "")
+    path.write_bytes(pickle.dumps(stored))
+    with pytest.raises(KvplugError, match=r"Cannot find plugin: Other.* needs all its plugins registered"):
+        TrtModel(llama_copy)
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ("--max-batch 9 --max-tokens 8", "--max-batch is 9, but cannot be more than --max-tokens, 8"),
+        ("--max-context 201", "the model's context is 200"),
+        ("--num-blocks 3", "one sequence of 200 tokens needs 13"),
+        ("--num-blocks 9000000", "TensorRT's limit for a tensor. Lower --num-blocks to 8388607"),
+        ("--no-plugins --max-batch 1024 --max-tokens 2048", "Lower --max-batch, --max-tokens or --max-context"),
+        ("--no-plugins --alias-caches", "does not apply"),
+        ("-o {folder}/model.onnx", "must end in .engine"),
+    ],
+)
+def test_bad_options_are_named_and_nothing_is_written(tensorrt, llama_copy, arguments, words):
+    before = contents(llama_copy)
+    assert words in run_json("build", llama_copy, *arguments.format(folder=llama_copy).split(), status=1)["error"]
+    assert contents(llama_copy) == before
+
+
+def test_a_failed_build_leaves_the_earlier_engine(built):
+    set_attribute(built, "sinks", [1.0])
+    before = contents(built)
+    assert "sinks has 1 values" in run_json("build", built, *SMALL, status=1)["error"]
+    assert contents(built) == before
+
+
+def test_progress_is_reported_and_ctrl_c_stops_the_build(tensorrt, llama):
+    manifest, stages = read_manifest(llama), []
+    ranges = profiles(manifest, choose_sizes(manifest, True, max_tokens=8))
+
+    def progress(stage):
+        stages.append(stage)
+        if len(stages) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(llama / "model.onnx", ranges, progress=progress)
+    assert stages[0] == "Parsing the model"
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_timings_are_kept_for_the_next_build_and_damage_is_survived(stand_in, llama_copy, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path))
+    for _ in range(2):
+        run_json("build", llama_copy, *SMALL)
+    (path,) = (cache_folder() / "timings").iterdir()
+    assert path.read_bytes() == b"timings:.."  # the stand-in adds a dot a build
+    path.write_bytes(b"junk")
+    run_json("build", llama_copy, *SMALL)
+    assert path.read_bytes() == b"timings:."
+
+
+def test_a_serving_host_needs_only_the_engine_and_the_manifest(built, expected, tmp_path):
+    (tmp_path / "serving").mkdir()
+    for name in ("model.engine", "kvplug.json"):
+        shutil.copy(built / name, tmp_path / "serving")
+    assert kvplug.LLM(tmp_path / "serving", backend="trt").generate(PROMPTS[3:4], **FREE)[0].tokens == expected[3]
+
+
+def test_compare_names_the_back_ends_that_ran(built):
+    report = run_json("compare", built)
+    assert {"cpu", "trt"} <= report["backends"].keys()
+    assert report["backends"].keys() | report["not_run"].keys() == {"cpu", "cuda", "trt"}
+    assert Counter(check["backend"] for check in report["checks"])["trt"] == 4
+    assert "PASSED on trt: model.engine with plugins, in TensorRT" in run("compare", built, "--backend", "trt").stdout
+
+
+def test_compare_with_trt_fails_unless_the_saved_engine_ran(tensorrt, llama):
+    assert "has no model.engine" in run_json("compare", llama, "--backend", "trt", status=1)["error"]
+    assert "has no model.engine" in run_json("compare", llama)["not_run"]["trt"]
+
+
+def test_compare_names_the_first_layer_that_differs(stand_in, llama_copy):
+    run_json("build", llama_copy, *SMALL)
+    stored = pickle.loads((path := llama_copy / "model.engine").read_bytes())
+    first_attention = list(stored["layers"].values())[1]
+    first_attention.fields = [(name, data + (name == "scale"), kind) for name, data, kind in first_attention.fields]
+    path.write_bytes(pickle.dumps(stored))
+    result = run("compare", llama_copy, "--json")
+    assert result.stderr == (
+        "kvplug: key_cache.1.out differs on trt from the lowered model's. The first layer whose cache differs is 1.\n"
+    )
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["first_differing_layer"]) == (1, 1)
+    assert {check["backend"] for check in report["checks"] if check["different"]} == {"trt"}
+
+
+def test_bench_times_a_model_on_each_back_end(built):
+    arguments = ["--backend", "cpu", "--backend", "trt", "--context", 30, "--batch", 2, "--rounds", 1]
+    prefill, decode = run_json("bench", built, *arguments)["steps"]
+    assert (prefill["title"], decode["title"]) == ("prefill of 24", "decode, 2 x 30")
+    assert decode["speedup"]["trt"] == pytest.approx(decode["milliseconds"]["cpu"] / decode["milliseconds"]["trt"])
+    assert decode["largest_logit_difference"] < 1e-4
+
+
+def test_bench_times_each_plugins_enqueue(tensorrt):
+    times = run_json("bench", "--backend", "trt", "--rounds", 1)["enqueues"]
+    assert [(time["op"], time["launches"]) for time in times] == [
+        ("ReshapeAndCache", 1),
+        ("XQAAttention", 2),
+        ("MergeAttention", 1),
+    ]
+    for time in times:
+        spent = time["microseconds"]
+        assert time["over_bare_launch"]["enqueue"] == pytest.approx(spent["enqueue"] / spent["bare launch"])

@@ -1,0 +1,221 @@
+"""Each plugin through its whole life: on TensorRT where there is a GPU, and otherwise in tensorrt_host."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import emulator
+import kvplug.trt
+import tensorrt_host
+from kvplug import KvplugError
+from kvplug.cuda import driver
+from kvplug.cuda.launch import CacheCopyWarning
+from kvplug.dtypes import FLOAT16
+from kvplug.ops import DOMAIN
+from kvplug.trt import cargo
+from kvplug.trt.builder import ShapeRange, build_engine
+from kvplug.trt.engine import Engine
+from kvplug_cli.selftest import on_engine
+from kvplug_cli.selftest.backends import reference
+from kvplug_cli.selftest.cases import CASES
+from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
+from kvplug_cli.selftest.judge import assert_close, assert_same
+from support.backends import described, make_model
+from support.device import finished, python
+
+OP = "XQAAttention"
+STEP_DIMS = {
+    "query": "T..",
+    "block_table": "BM",
+    "seq_lens": "B",
+    "cu_seqlens_q": "C",
+    "key_cache": "N...",
+    "value_cache": "N...",
+}
+
+
+def attention_model(inputs, *attribute_sets, dims=None):
+    """One node for each set of attributes, all on the same inputs."""
+    shapes = {
+        name: [size if symbol == "." else symbol for size, symbol in zip(array.shape, dims[name], strict=True)]
+        for name, array in inputs.items()
+        if dims
+    }
+    nodes = [
+        helper.make_node(OP, list(inputs), [f"output{index}"], domain=DOMAIN, **attributes)
+        for index, attributes in enumerate(attribute_sets or [{}])
+    ]
+    outputs = [described(node.output[0], inputs["query"], None) for node in nodes]
+    described_inputs = [described(name, array, shapes.get(name, ...)) for name, array in inputs.items()]
+    return make_model(nodes, described_inputs, outputs).SerializeToString()
+
+
+def step(lengths, counts=None):
+    return attention_inputs(lengths, counts, heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
+
+
+def wide_profile():
+    ranges = {
+        "query": [(1, 8, 64), (300, 8, 64)],
+        "block_table": [(1, 1), (9, 300)],
+        "seq_lens": [(1,), (9,)],
+        "cu_seqlens_q": [(2,), (10,)],
+    } | {name: [(1, 16, 2, 64), (400, 16, 2, 64)] for name in ("key_cache", "value_cache")}
+    return {name: ShapeRange(least, least, most) for name, (least, most) in ranges.items()}
+
+
+@pytest.mark.parametrize("serialised", [False, True], ids=["before serialisation", "after"])
+@pytest.mark.parametrize("name", CASES)
+def test_case(stand_in, name, serialised, request):
+    if not serialised:
+        request.getfixturevalue("unserialised")
+    CASES[name](replace(stand_in, execute=on_engine.execute))
+
+
+@pytest.fixture
+def unserialised():
+    with tensorrt_host.unserialised():
+        yield
+
+
+@pytest.mark.parametrize("name", [*on_engine.CHOSEN, "a step does not copy the cache pool"])
+def test_real_engines(real_tensorrt, name):
+    on_engine.engine_cases(real_tensorrt)[f"TensorRT: {name}"]()
+
+
+def test_the_check_for_copies_passes_and_can_fail(stand_in, monkeypatch):
+    on_engine.step_in_place(stand_in)
+    run = Engine.run
+    monkeypatch.setattr(Engine, "run", lambda engine, inputs: run(engine, inputs, in_place=False))
+    with pytest.raises(AssertionError, match="one address for a cache's input"), pytest.warns(CacheCopyWarning):
+        on_engine.step_in_place(stand_in)
+
+
+def test_registering_twice_is_harmless(tensorrt):
+    import tensorrt as trt
+
+    kvplug.trt.register()
+    before = len(trt.get_plugin_registry().all_creators)
+    kvplug.trt.register()
+    assert len(trt.get_plugin_registry().all_creators) == before
+    assert trt.get_plugin_registry().get_creator(OP, "1", "kvplug")
+
+
+def test_nodes_keep_their_own_attributes_in_either_namespace(tensorrt):
+    inputs = attention_inputs([30, 9])
+    sets = [{"sinks": [float(node)] * 4, "window": node} for node in range(3)]
+    model = attention_model(inputs, sets[0], sets[1] | {"plugin_namespace": DOMAIN}, sets[2] | {"plugin_version": "1"})
+    outputs = Engine(build_engine(model, [])).run(inputs)
+    assert_close(list(outputs.values()), [reference(OP, inputs, **attributes)[0] for attributes in sets])
+
+
+SERVE = """
+import pathlib, numpy
+from kvplug.trt.engine import Engine
+engine = Engine(pathlib.Path(sys.argv[1]).read_bytes())
+for path in sys.argv[2:]:
+    numpy.savez(path, **engine.run(dict(numpy.load(path))))
+"""
+
+
+def test_an_engine_serves_its_whole_profile_in_a_process_with_no_compiler(tensorrt, tmp_path):
+    steps = [step([4000]), step([300, 7], [7, 7]), step([99], [15]), step([290], [290]), step([90, 700, 5], [90, 1, 0])]
+    (tmp_path / "engine").write_bytes(build_engine(attention_model(steps[0], dims=STEP_DIMS), [wide_profile()]))
+    paths = [tmp_path / f"{index}.npz" for index in range(len(steps))]
+    for path, inputs in zip(paths, steps, strict=True):
+        np.savez(path, **inputs)
+    bare = {"without": ("cuda.bindings.nvrtc",), "KVPLUG_CACHE": str(tmp_path / "empty")}
+    finished(python(SERVE, tmp_path / "engine", *paths, **bare))
+    for path, inputs in zip(paths, steps, strict=True):
+        assert_same([np.load(path)["output0"]], tensorrt(OP, inputs))
+
+
+def test_contexts_of_one_engine_keep_their_own_shapes(tensorrt):
+    from kvplug.cuda.memory import empty, uploaded
+    from kvplug.trt.engine import Context
+
+    steps = [step([300, 7]), step([50], [20])]
+    engine = Engine(build_engine(attention_model(steps[0], dims=STEP_DIMS), [wide_profile()]))
+    contexts, outputs = [Context(engine, 0) for _ in steps], [empty(each["query"].shape, FLOAT16) for each in steps]
+    for context, inputs, output in zip(contexts, steps, outputs, strict=True):
+        context.bind({name: uploaded(array) for name, array in inputs.items()} | {"output0": output})
+    for index in (0, 1, 0):
+        outputs[index].upload(0 * steps[index]["query"])
+        contexts[index].enqueue(0)
+        assert_same([outputs[index].download()], tensorrt(OP, steps[index]))
+
+
+@pytest.mark.parametrize("alias", [False, True])
+def test_caches_are_declared_as_aliases_only_on_request(stand_in, alias):
+    inputs = write_inputs()
+    node = helper.make_node("ReshapeAndCache", list(inputs), ["key_cache.out", "value_cache.out"], domain=DOMAIN)
+    outputs = [described(name, inputs[name.removesuffix(".out")]) for name in node.output]
+    model = make_model([node], [described(*item) for item in inputs.items()], outputs)
+    engine = Engine(build_engine(model.SerializeToString(), [], alias_caches=alias))
+    assert engine.native._layers[0].aliases == ([1, 4] if alias else [-1, -1])
+    with pytest.warns(CacheCopyWarning):
+        assert_same(list(engine.run(inputs, in_place=False).values()), reference("ReshapeAndCache", inputs))
+
+
+@pytest.mark.parametrize(
+    "changes, attributes, words",
+    [
+        ({}, {"windw": 3}, "XQAAttention: there is no attribute windw"),
+        ({}, {"window": -1}, "XQAAttention: attribute window holds -1"),
+        ({}, {"window": 4.0}, "XQAAttention: attribute window is 4.0, but must be of type int"),
+        ({}, {"scale": "large"}, "XQAAttention: attribute scale is of type CHAR"),
+        ({}, {"sinks": [1.0]}, r"sinks has 1 values, but needs 4 \(num_heads\)"),
+        ({}, {"plugin_version": "2"}, "Plugin not found"),
+        ({"seq_lens": np.array([30, 9])}, {}, "seq_lens is int64, but must be int32"),
+        ({"query": np.zeros((2, 128), np.float32)}, {}, "query has 2 dimensions, but must be"),
+        ({"query": np.zeros((2, 5, 32), np.float32)}, {}, "query has 5 heads, which is not a multiple"),
+    ],
+)
+def test_a_bad_node_fails_the_build_with_its_cause(tensorrt, changes, attributes, words):
+    with pytest.raises(KvplugError, match=words):
+        build_engine(attention_model(attention_inputs([30, 9]) | changes, attributes), [])
+
+
+def test_a_profile_must_fix_the_heads(tensorrt):
+    profile = wide_profile() | {"query": ShapeRange((1, 2, 64), (1, 2, 64), (9, 8, 64))}
+    with pytest.raises(KvplugError, match="num_heads ranges from 2 to 8, but a profile must fix it"):
+        build_engine(attention_model(step([9]), dims=STEP_DIMS | {"query": "TH."}), [profile])
+
+
+def test_a_node_that_only_onnx_runtime_has_is_named(tensorrt):
+    x, y = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1])] for name in "xy")
+    model = make_model([helper.make_node("FastGelu", ["x"], ["y"], "act", domain="com.microsoft")], x, y)
+    with pytest.raises(KvplugError, match=r"Node 'act' is com\.microsoft's FastGelu, which only ONNX Runtime has"):
+        build_engine(model.SerializeToString(), [])
+
+
+def test_a_shape_outside_the_profile_is_named(tensorrt):
+    engine = Engine(build_engine(attention_model(step([9]), dims=STEP_DIMS), [wide_profile()]))
+    with pytest.raises(KvplugError, match=r"query has shape \[301, 8, 64\], but the engine takes .* \[300, 8, 64\]"):
+        engine.run(step([301], [301]))
+
+
+def test_the_checking_mode_works_inside_an_engine(tensorrt, monkeypatch):
+    inputs = attention_inputs([30, 9])
+    engine = Engine(build_engine(attention_model(inputs), []))
+    inputs["seq_lens"][1] = 99
+    assert np.isnan(engine.run(inputs)["output0"][1]).all()
+    monkeypatch.setenv("KVPLUG_CUDA_CHECK", "1")
+    with pytest.raises(KvplugError, match=r"The engine failed\. XQAAttention: seq_lens\[1\] is 99"):
+        engine.run(inputs)
+
+
+def test_an_engine_of_another_release_or_card_is_refused(stand_in, monkeypatch):
+    inputs = attention_inputs([30, 9])
+    serialised = build_engine(attention_model(inputs), [])
+    with (
+        driver.on_device(emulator.CARDS[80]),
+        pytest.raises(KvplugError, match="built for sm_90, but the card is sm_80"),
+    ):
+        Engine(serialised).run(inputs)
+    cargo.unpack.cache_clear()
+    monkeypatch.setattr(cargo, "_release", lambda: "later")
+    with pytest.raises(KvplugError, match=r"built by another release of kvplug\. Build it again"):
+        Engine(serialised)
