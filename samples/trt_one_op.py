@@ -14,7 +14,7 @@ HEADS, KV_HEADS, SIZE, BLOCK_SIZE = 8, 2, 64, 16
 rng = np.random.default_rng(0)
 
 # Two sequences, of 40 and 9 tokens, each decode one token.
-inputs = {
+inputs: dict[str, np.ndarray] = {
     "query": rng.standard_normal((2, HEADS, SIZE)).astype(np.float16),
     "key_cache": rng.standard_normal((4, BLOCK_SIZE, KV_HEADS, SIZE)).astype(np.float16),
     "value_cache": rng.standard_normal((4, BLOCK_SIZE, KV_HEADS, SIZE)).astype(np.float16),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvplug
+from kvplug.cuda.compiler import sources
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.slow
@@ -41,3 +42,6 @@ def test_an_installed_kvplug_generates(source, llama, tmp_path):
     assert run("compare", llama)["passed"]
     assert str(tmp_path) in run("doctor")["checks"]["library"]["detail"]
     assert "'export' extra" in run("export", "gpt2", "-o", "out")["error"]
+    assert "'cuda' extra" in run("precompile", llama, "--arch", "sm_90")["error"]
+    (installed,) = tmp_path.glob("venv/lib/*/site-packages/kvplug/cuda/kernels")
+    assert {path.relative_to(installed).as_posix() for path in installed.rglob("*.cu*")} == set(sources())

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import kvplug
+from kvplug_cli.compared import open_backends
 from kvplug_cli.comparison import compare_with_source
 
 FORMAT_1 = Path(__file__).parent / "stored/format1"  # a small random Llama
 
 
 def test_format_1_gives_its_sources_logits_and_tokens():
-    logits, attributes = compare_with_source(FORMAT_1 / "model.onnx")
+    logits, attributes = compare_with_source(file := FORMAT_1 / "model.onnx", open_backends(file, ["cpu"])[0])
     assert logits.largest_error < 1e-5
     assert not attributes.different
     (answer,) = kvplug.LLM(FORMAT_1).generate("Hello", max_new_tokens=8)

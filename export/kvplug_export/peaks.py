@@ -10,7 +10,7 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug.folder import MODEL, CacheInfo
 from kvplug.ort.binding import run_in_place
-from kvplug.ort.session import create_session, plain_errors, quiet_options
+from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug.ort.upcast import FLOAT, append, values
 from kvplug.step import Segment, Step, pack_step
 from kvplug_export.onnx_files import save_in_folder
@@ -38,7 +38,7 @@ def measure_peaks(
     pool = {cache.name: np.zeros((1, LONGEST, cache.kv_heads, cache.head_size), np.float32) for cache in caches}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_in_folder(watched, Path(folder))
-        session = create_session(Path(folder, MODEL), quiet_options())
+        session = create_cpu_session(Path(folder, MODEL), quiet_options())
         for step in _steps(sequences):
             with plain_errors("it fails in float32"):
                 results = run_in_place(session, step._asdict() | pool)

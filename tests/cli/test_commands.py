@@ -1,12 +1,17 @@
 import shutil
 import sys
 
+import onnx
 import pytest
+from ml_dtypes import finfo
 
 import kvplug
+from kvplug.dtypes import BFLOAT16, FLOAT16
 from kvplug_cli import models
 from kvplug_cli.bench import contestants, suite
 from kvplug_cli.bench.workload import Workload
+from kvplug_cli.selftest.backends import one_node_model
+from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.text import printable
 from support.commands import run, run_json
 from support.models import set_attribute
@@ -45,6 +50,17 @@ def test_a_window_too_long_to_show_in_the_logits_fails_under_any_file_name(llama
     result = run("compare", (llama_copy / "model.onnx").rename(llama_copy / "edited.onnx"))
     assert result.exit_code == 1
     assert "attribute window of kvplug node 3 differs" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_a_16_bit_model_may_be_off_by_twice_a_plain_runs_error_and_no_more(tmp_path, dtype):
+    inputs, step = attention_inputs([9], dtype=dtype), float(finfo(dtype).eps)
+    for name, scale in (("right", 0.25), ("wrong", 0.25 * (1 + 16 * step))):
+        onnx.save(one_node_model("XQAAttention", inputs, scale=scale), tmp_path / f"{name}.onnx")
+    options = ["--reference", tmp_path / "right.onnx", "--atol", 0, "--rtol", 0, "--backend", "cpu"]
+    check = run_json("compare", tmp_path / "right.onnx", *options)["checks"][0]
+    assert (check["against"], check["largest_error"] > 0) == ("upcast", True)
+    assert not run_json("compare", tmp_path / "wrong.onnx", *options, status=1)["passed"]
 
 
 def test_a_lowered_model_is_not_compared_with_itself(llama, tmp_path):

@@ -16,6 +16,7 @@ from kvplug_cli.gpu_bench.workload import BatchWorkload
 from kvplug_cli.selftest import backends
 from kvplug_cli.selftest.backends import reference
 from support import commands
+from support.cuda_provider import cuda_provider
 from support.device import ROOT, finished, python
 
 DECODE = BatchWorkload(8, 2, 64, context=40, queries=1, batch=2)
@@ -158,3 +159,18 @@ def test_a_bare_host_runs_them_from_the_source_tree(cuda, tmp_path):
     arguments = (ROOT / "tools/on_gpu.py", "selftest", "--only", "Merge", "-o", tmp_path / "report.json")
     assert "6 of 6 cases pass" in finished(python(code, *arguments, without=absent))[0]
     assert json.loads((tmp_path / "report.json").read_text())["driver"].startswith("CUDA 1")
+
+
+def test_generate_and_compare_on_the_cuda_provider(llama, monkeypatch):
+    expected = commands.run_json("generate", llama, "Hi", "-n", 5)
+    with cuda_provider(monkeypatch):
+        assert commands.run_json("generate", llama, "Hi", "-n", 5, "--backend", "cuda") == expected
+        report = commands.run_json("compare", llama, "--backend", "cuda")
+    assert (list(report["backends"]), len(report["checks"])) == (["cuda"], 5)
+
+
+@pytest.mark.parametrize("arguments", ["generate {} Hi", "compare {}", "bench {}"])
+def test_cuda_where_there_is_none_is_an_error(llama, monkeypatch, arguments):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    arguments = [argument.format(llama) for argument in arguments.split()]
+    assert "no CUDA provider" in run(*arguments, "--backend", "cuda", status=1)

@@ -12,7 +12,7 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.folder import MODEL, MODEL_TYPES, SOURCE_LOGITS, WEIGHTS, read_manifest
 from kvplug.ort.model import OrtModel
-from kvplug.ort.session import UpcastWarning, create_session, quiet_options
+from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
 from kvplug.step import Segment, pack_step
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model
@@ -103,7 +103,7 @@ def test_only_bfloat16_runs_upcast_and_says_so_once(folder):
 def test_the_optimised_graph_casts_no_cache(folder, tmp_path):
     options = quiet_options()
     options.optimized_model_filepath = str(tmp_path / MODEL)
-    create_session(folder / MODEL, options)
+    create_cpu_session(folder / MODEL, options)
     nodes = onnx.load(tmp_path / MODEL, load_external_data=False).graph.node
     for cache in read_manifest(folder).caches:
         assert [node.op_type for node in nodes if cache.name in node.input] == ["ReshapeAndCache"]

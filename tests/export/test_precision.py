@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from kvplug.ort.binding import run_bound
-from kvplug.ort.session import UpcastWarning, create_session, quiet_options, stock_session
+from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options, stock_session
 from kvplug_cli.selftest.backends import one_node_model, reference
 from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.selftest.judge import assert_close
@@ -67,7 +67,7 @@ def test_the_upcast_of_one_node_is_the_op_in_float32(dtype):
     model = ir.from_proto(one_node_model("XQAAttention", inputs))
     assert precision_of(model) == dtype
     to_float32(model)
-    assert_close(run(model, inputs, create_session), reference("XQAAttention", retyped(inputs, FLOAT32)))
+    assert_close(run(model, inputs, create_cpu_session), reference("XQAAttention", retyped(inputs, FLOAT32)))
 
 
 @both_types
@@ -98,7 +98,7 @@ def test_a_plain_attention_rounds_its_weights(dtype, stored_lowered):
 def test_an_upcast_session_keeps_the_types_at_its_edges():
     proto, x, weight = arithmetic(BFLOAT16)
     with pytest.warns(UpcastWarning, match="runs upcast to float32"):
-        session = create_session(proto.SerializeToString())
+        session = create_cpu_session(proto.SerializeToString())
     expected = ((x.astype(FLOAT32) ** 2 + 3) * weight.astype(FLOAT32)).astype(BFLOAT16)
     assert run_bound(session, {"x": x}, {})["y"].tobytes() == expected.tobytes()
 
@@ -106,11 +106,11 @@ def test_an_upcast_session_keeps_the_types_at_its_edges():
 def test_our_ops_alone_run_in_bfloat16_as_they_are():
     model = one_node_model("XQAAttention", retyped(attention_inputs([9]), BFLOAT16))
     with warnings.catch_warnings(action="error"):
-        create_session(model.SerializeToString())
+        create_cpu_session(model.SerializeToString())
 
 
 def test_another_missing_kernel_is_still_an_error():
     x = np.ones((2, 2), np.float64)
     model = make_model([helper.make_node("Acosh", ["x"], ["y"])], [described("x", x)], ["y"])
     with pytest.raises(KvplugError, match="Could not find an implementation for Acosh"):
-        create_session(model.SerializeToString(), quiet_options())
+        create_cpu_session(model.SerializeToString(), quiet_options())

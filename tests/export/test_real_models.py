@@ -1,6 +1,8 @@
 """SmolLM2 and GPT-2, with their real weights, against transformers."""
 
+import json
 import os
+import platform
 import shutil
 
 import numpy as np
@@ -11,10 +13,11 @@ from transformers import AutoConfig, AutoTokenizer
 import kvplug
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.batch import Request, run_batch
-from kvplug_cli.comparison import compare_with_lowered, compare_with_source
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
+from support.commands import run_json
+from support.device import finished, python
 from support.models import greedy, load_source, plain_run
 
 pytestmark = pytest.mark.slow
@@ -120,6 +123,19 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
 
 
 def test_the_comparison_passes(folder):
-    file = folder / "model.onnx"
-    checks = compare_with_lowered(file, file, atol=1e-3, rtol=0, seed=1) + compare_with_source(file)
-    assert [check.different for check in checks] == [[]] * 5
+    report = run_json("compare", folder, "--backend", "cpu", "--rtol", 0)
+    assert [check["different"] for check in report["checks"]] == [[]] * 5
+
+
+def test_tensorrt_rtx_builds_a_real_engine(name, folder, tmp_path):
+    if name == "gpt2" or platform.machine() != "x86_64":
+        pytest.skip("one model is enough, and TensorRT-RTX is only installed on x86-64")
+    arguments = ("build", folder, "--no-plugins", "-o", tmp_path / "model.engine", "--json")
+    main, rtx = "from kvplug_cli.main import main; main()", {"KVPLUG_TENSORRT_RTX": "1"}
+    report = json.loads(finished(python(main, *arguments, driver=False, **rtx))[0])
+    engine = (tmp_path / "model.engine").read_bytes()
+    (tmp_path / "model.engine").unlink()
+    assert report["builder"].startswith("TensorRT-RTX")
+    assert len(engine) > (folder / "model.onnx.data").stat().st_size
+    assert b'{"kvplug": {"sizes": {"max_batch": 4' in engine
+    assert b"value_cache.29.out" in engine

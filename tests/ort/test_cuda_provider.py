@@ -188,7 +188,6 @@ def test_threads_with_no_context_share_a_session(provider):
 def test_the_providers_graph_replays_with_other_lengths(provider):
     inputs, options = attention_inputs([40, 30]), quiet_options(1)
     kvplug.ort.register(options)
-    hand_over.install_planner()
     session = onnxruntime.InferenceSession(attention_model(inputs), options, [(PROVIDER, {"enable_cuda_graph": 1})])
     views, output = {name: uploaded(array) for name, array in inputs.items()}, uploaded(inputs["query"])
     binding = session.io_binding()

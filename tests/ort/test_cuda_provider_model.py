@@ -113,7 +113,6 @@ def test_the_largest_pool_leaves_room_on_the_device(provider, llama):
 
 
 def test_the_sample(provider, llama, expected, monkeypatch, capsys):
-    hand_over.install_planner()
     monkeypatch.setattr(sys, "argv", ["", str(llama), *map(str, PROMPTS[2])])
     runpy.run_path(Path(__file__).parents[2] / "samples/cuda_session.py")
     assert capsys.readouterr().out.split()[-NEW_TOKENS:] == list(map(str, expected[2]))

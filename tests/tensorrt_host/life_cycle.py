@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvplug.trt.field_data import field_data
 from kvplug.trt.library import NUMPY_TYPES
 from tensorrt_host.bindings import real
 
@@ -131,7 +132,7 @@ def serialise(layers, plugins):
     collections = [ask(plugin, RUNTIME, "get_fields_to_serialize") for plugin in plugins]
     gc.collect(0)
     for layer, collection in zip(layers, collections, strict=True):
-        layer.fields = [(each.name, each.data, each.type.name) for each in collection]
+        layer.fields = [(each.name, field_data(each), each.type.name) for each in collection]
 
 
 def blank(shape, dtype):

@@ -1,11 +1,12 @@
 """What happens with no GPU, no TensorRT, an old one, or TensorRT-RTX alone. Each needs a process of its own."""
 
-import json
 import platform
+import subprocess
+import sys
 
 import pytest
 
-from support.device import finished, python
+from support.device import ROOT, finished, python
 
 MAIN = "from kvplug_cli.main import main; main()"
 RTX = {"KVPLUG_TENSORRT_RTX": "1", "driver": False}
@@ -30,18 +31,12 @@ def test_what_is_missing_is_named_with_its_remedy(llama):
         assert words in error
 
 
-def real_engine(folder, path, *options):
-    arguments = ("build", folder, "--no-plugins", "-o", path, "--json", *options)
-    report, engine = json.loads(finished(python(MAIN, *arguments, **RTX))[0]), path.read_bytes()
-    assert report["builder"].startswith("TensorRT-RTX")
-    assert report["bytes"] == len(engine)
-    assert b'{"kvplug": {"sizes": {"max_batch": 4' in engine
-    assert b"key_cache.1.out" in engine
-    return engine
-
-
-@needs_rtx
 @pytest.mark.slow
-def test_tensorrt_rtx_builds_a_real_engine_of_smollm2(smollm2, tmp_path):
-    engine = real_engine(smollm2, tmp_path / "smol.engine")
-    assert len(engine) > 135e6 * 4  # its weights
+def test_the_oldest_tensorrt(stand_in, tmp_path):
+    """Its bindings have other signatures, and misread every list of numbers."""
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "tensorrt-cu12-bindings==10.8.0.43"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    code = "import pytest, tensorrt; assert tensorrt.__version__ < '10.9'; sys.exit(pytest.main(sys.argv[1:]))"
+    chosen = "own_attributes or own_shapes or aliases or (test_case and packed and int8)"
+    process = python(code, ROOT / "tests/trt/test_plugins.py", "-k", chosen, KVPLUG_TEST_BINDINGS=str(tmp_path))
+    assert " passed" in finished(process)[0]

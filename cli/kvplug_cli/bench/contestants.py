@@ -15,7 +15,7 @@ from kvplug.dtypes import Array
 from kvplug.memory import aligned_zeros
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ort.binding import bind
-from kvplug.ort.session import create_session, quiet_options
+from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug_cli.bench.workload import BLOCK_SIZE, Workload
 
 if TYPE_CHECKING:
@@ -155,4 +155,4 @@ def _session(
     opsets = [helper.make_opsetid(*opset) for opset in (("", 21), (DOMAIN, OPSET), ("com.microsoft", 1))]
     graph = helper.make_graph(nodes, "bench", described(inputs), described(outputs))
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    return create_session(model.SerializeToString(), quiet_options(threads))
+    return create_cpu_session(model.SerializeToString(), quiet_options(threads))

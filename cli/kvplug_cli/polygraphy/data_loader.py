@@ -14,7 +14,7 @@ from kvplug.folder import MAX_CONTEXT_KEY
 from kvplug.model import Limits
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ort.binding import run_in_place
-from kvplug.ort.session import create_session, plain_errors, quiet_options
+from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_cli.polygraphy.steps import KINDS, RandomStep
@@ -67,7 +67,7 @@ class StepLoader:
     @reported
     def __iter__(self) -> Iterator[dict[str, Array]]:
         # A trained model magnifies rounding a hundredfold over random keys, so it writes its own past.
-        session = create_session(self._path, quiet_options()) if self._writes_history else None
+        session = create_cpu_session(self._path, quiet_options()) if self._writes_history else None
         return (self._feed(index, session) for index in range(self.iterations))
 
     @reported

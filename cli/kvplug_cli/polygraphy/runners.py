@@ -18,8 +18,8 @@ from polygraphy.common import TensorMetadata
 from kvplug.dtypes import BFLOAT16, Array
 from kvplug.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
-from kvplug.ort.cuda_session import gpu_runtime, run_on_device
-from kvplug.ort.session import create_session, plain_errors, quiet_options, stock_session
+from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
+from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options, stock_session
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_export.lowering.graph import lower_model
@@ -82,7 +82,7 @@ class KvplugOrtRunner(InPlaceRunner):
     prefix = "kvplug-ort-runner"
 
     def _open(self, model: Path | bytes) -> Run:
-        return partial(run_in_place, create_session(model, quiet_options()))
+        return partial(run_in_place, create_cpu_session(model, quiet_options()))
 
 
 class KvplugCudaRunner(InPlaceRunner):
@@ -92,7 +92,7 @@ class KvplugCudaRunner(InPlaceRunner):
 
     def _open(self, model: Path | bytes) -> Run:
         gpu_runtime()
-        return partial(run_on_device, create_session(model, quiet_options(), device="cuda"))
+        return partial(run_on_device, create_cuda_session(model, quiet_options()))
 
 
 class KvplugLoweredRunner(InPlaceRunner):

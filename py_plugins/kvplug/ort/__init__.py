@@ -1,6 +1,7 @@
 """kvplug's ops on ONNX Runtime."""
 
 from kvplug.ort.library import library_path
-from kvplug.ort.session import create_session, register
+from kvplug.ort.providers import create_session
+from kvplug.ort.session import UpcastWarning, register
 
-__all__ = ["create_session", "library_path", "register"]
+__all__ = ["UpcastWarning", "create_session", "library_path", "register"]

@@ -5,11 +5,11 @@ from pathlib import Path
 from kvplug.cuda import driver
 from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes
 from kvplug.dtypes import Array
-from kvplug.errors import KvplugError
-from kvplug.folder import MANIFEST, MODEL, cache_output, read_manifest
+from kvplug.folder import MODEL, cache_output, read_manifest
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
+from kvplug.ort.model import check_inputs
 from kvplug.ort.session import plain_errors, quiet_options
 from kvplug.step import Step, check_step
 
@@ -24,9 +24,7 @@ class CudaModel:
         gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
         self.session = create_cuda_session(folder / file, quiet_options())
         self.ordinal = ordinal_of(self.session)
-        listed = {*Step._fields, *(cache.name for cache in self.manifest.caches)}
-        if odd := listed ^ {tensor.name for tensor in self.session.get_inputs()}:
-            raise KvplugError(f"{file} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
+        check_inputs(self.session, self.manifest, folder / file)
 
     @property
     def limits(self) -> Limits:

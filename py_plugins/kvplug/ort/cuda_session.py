@@ -17,7 +17,6 @@ from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, onnx_file
 from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.binding import copy_to_array
-from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import cpu_nodes
 from kvplug.ort.session import plain_errors, register
 
@@ -51,7 +50,6 @@ def create_cuda_session(
     onnxruntime = gpu_runtime()
     options = options or onnxruntime.SessionOptions()
     register(options)
-    install_planner()
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     check_model_attributes(source)
     if hasattr(onnxruntime, "preload_dlls"):

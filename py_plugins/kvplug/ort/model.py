@@ -1,17 +1,17 @@
 """An exported model on ONNX Runtime, run step by step over caches that stay in place."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, cache_output, read_manifest
+from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, read_manifest
 from kvplug.memory import aligned_zeros, physical_bytes
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
-from kvplug.ort.binding import bind
-from kvplug.ort.library import cache_copies
-from kvplug.ort.session import create_session, plain_errors, quiet_options
+from kvplug.ort.binding import bind, caches_in_place
+from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug.step import Step, check_step
 
 
@@ -20,10 +20,8 @@ class OrtModel:
 
     def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
-        self.session = create_session(folder / file, quiet_options(threads))
-        listed = {*Step._fields, *(cache.name for cache in self.manifest.caches)}
-        if odd := listed ^ {tensor.name for tensor in self.session.get_inputs()}:
-            raise KvplugError(f"{file} and {MANIFEST} in {folder} disagree about the input {min(odd)}.")
+        self.session = create_cpu_session(folder / file, quiet_options(threads))
+        check_inputs(self.session, self.manifest, folder / file)
 
     @property
     def limits(self) -> Limits:
@@ -51,13 +49,13 @@ class OrtPool:
         """The logits of the step's `logit_rows`. A bad step changes no cache."""
         check_step(step, self.model.manifest, self.num_blocks, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
-        copies = cache_copies()
-        with plain_errors("The model failed"):
+        with caches_in_place(), plain_errors("The model failed"):
             bind(self._binding, step._asdict(), {"logits": logits})
             self.model.session.run_with_iobinding(self._binding)
-        if cache_copies() != copies:
-            raise KvplugError(
-                "The model copies a whole cache on every step. Each cache must go from the graph's input straight "
-                "to ReshapeAndCache, and from there straight to the graph's output."
-            )
         return logits
+
+
+def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:
+    listed = {*Step._fields, *(cache.name for cache in manifest.caches)}
+    if odd := listed ^ {tensor.name for tensor in session.get_inputs()}:
+        raise KvplugError(f"{path.name} and {MANIFEST} in {path.parent} disagree about the input {min(odd)}.")

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
 from kvplug.ort.attribute_names import check_model_attributes
+from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
 
 if TYPE_CHECKING:
@@ -39,14 +40,14 @@ def runtime() -> ModuleType:
 def register(options: SessionOptions) -> None:
     """Make the ops known to sessions created with `options`. Doing it again is harmless."""
     selected_kernels()
+    install_planner()
     options.register_custom_ops_library(str(library_path()))
 
 
-def create_session(model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None) -> InferenceSession:
-    """A plain `onnxruntime.InferenceSession` on the CPU, for an ONNX file or a serialised model.
-
-    A bfloat16 model that the provider has no kernels for runs upcast, with an `UpcastWarning`.
-    """
+def create_cpu_session(
+    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None
+) -> InferenceSession:
+    """A bfloat16 model that the provider has no kernels for runs upcast."""
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
@@ -65,7 +66,7 @@ def create_session(model: str | os.PathLike[str] | bytes, options: SessionOption
         "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "
         "Its weights take twice their size in memory; its inputs, outputs and caches keep their types.",
         UpcastWarning,
-        stacklevel=2,
+        stacklevel=3,
     )
     return session
 

@@ -8,6 +8,7 @@ import numpy as np
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import read_attributes
 from kvplug.ops.schema import Op
+from kvplug.trt.field_data import field_data
 from kvplug.trt.library import tensorrt
 
 CARGO = "kvplug_cargo"
@@ -40,9 +41,9 @@ def read_fields(op: Op, collection: Any) -> tuple[dict[str, Any], bytes]:
     given, cargo = {}, b""
     for field in collection:
         if field.name == CARGO:
-            cargo = field.data.tobytes()
+            cargo = field_data(field).tobytes()
         elif field.type.name in ("INT32", "INT64", "FLOAT32", "FLOAT64"):
-            values = field.data.tolist()
+            values = field_data(field).tolist()
             given[field.name] = values if is_list.get(field.name) or len(values) != 1 else values[0]
         else:
             raise KvplugError(f"attribute {field.name} is of type {field.type.name}, but must hold numbers.")
