@@ -5,7 +5,7 @@ NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
 FORMATTED := $(NATIVE) $(shell find plugins/cuda tests -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format generate bench install clean
+.PHONY: demo test test-all lint format generate bench install clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvplug doctor
@@ -15,6 +15,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-all: ARGS += -m ""
+test-all: test
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -42,9 +45,9 @@ clean:
 
 .venv/requirements: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
 $(INSTALLED): .venv/requirements pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install --quiet --editable '.[cpu,cuda,export]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[cpu,cuda,export]'
 	touch $@

@@ -9,7 +9,7 @@ polygraphy run "$model" --kvplug-trt --kvplug-ort --atol 1e-3
 
 # Keep the CPU's results, perhaps from another machine, and compare with them later.
 polygraphy run "$model" --kvplug-ort --save-inputs inputs.json --save-outputs cpu.json
-polygraphy run "$model" --kvplug-trt --load-inputs inputs.json --load-outputs cpu.json --atol 1e-3
+polygraphy run "$model" --kvplug-trt --load-inputs inputs.json --load-outputs cpu.json --atol 1e-3 --save-engine m.engine
 
 # The first comparison as a Python script, to edit.
 polygraphy run "$model" --kvplug-trt --kvplug-ort --atol 1e-3 --gen-script compare.py

@@ -1,3 +1,4 @@
+import fcntl
 import importlib.util
 import platform
 import shutil
@@ -30,9 +31,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def wide_library():
     cmake, build = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", ROOT / "build/wide"
-    options = ["-DKVPLUG_PORTABLE_ONLY=ON", "-DCMAKE_CXX_FLAGS=-DKVPLUG_WIDE"]
-    subprocess.run([cmake, "-S", ROOT, "-B", build, *options], check=True)
-    subprocess.run([cmake, "--build", build, "--parallel", "4"], check=True)
+    options = ["-DKVPLUG_PORTABLE_ONLY=ON", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DKVPLUG_WIDE"]
+    build.mkdir(parents=True, exist_ok=True)
+    with (build / "lock").open("w") as lock:  # other test processes want it too
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([cmake, "-S", ROOT, "-B", build, *options], check=True)
+        subprocess.run([cmake, "--build", build, "--parallel", "4"], check=True)
     return build / "libkvplug_ort.so"
 
 

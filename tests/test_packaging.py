@@ -26,8 +26,9 @@ def git_url(folder):
     return "git+" + ROOT.as_uri().replace("file://", "file://localhost")  # older pips insist on a host
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_installed_kvplug_generates(source, llama, tmp_path):
+@pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.exhaustive)])
+def test_an_installed_kvplug_generates(source, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # unoptimised, which compiles far sooner
     url, programs = source(tmp_path / "dist"), tmp_path / "venv/bin"
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
     subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", f"kvplug[cpu] @ {url}"], check=True)

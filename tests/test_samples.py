@@ -8,6 +8,7 @@ import pytest
 import emulator
 import kvplug
 import tensorrt_host
+from kvplug.trt.engine import Engine
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -49,4 +50,5 @@ def test_the_polygraphy_command_lines(with_tensorrt, llama):
     printed = subprocess.check_output([SAMPLES / "polygraphy.sh", llama], text=True)
     assert printed.count("Passed: 3/3 iterations") == 3
     assert printed.count("Building an engine") == 3
+    assert "block_table" in Engine(Path("m.engine").read_bytes()).inputs
     assert "KvplugTrtRunner" in Path("compare.py").read_text()

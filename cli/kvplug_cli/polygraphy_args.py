@@ -8,6 +8,17 @@ from polygraphy.tools.args.base import BaseRunnerArgs
 from polygraphy.tools.script import Script, make_invocable
 
 PACKAGE = "kvplug_cli.polygraphy"
+BUILDER_FLAGS = (
+    "trt_min_shapes",
+    "trt_opt_shapes",
+    "trt_max_shapes",
+    "trt_outputs",
+    "tf32",
+    "fp16",
+    "bf16",
+    "fp8",
+    "int8",
+)
 
 
 class _RunnerArgs(BaseRunnerArgs):
@@ -20,10 +31,13 @@ class _RunnerArgs(BaseRunnerArgs):
         else:
             model = self.arg_groups[ModelArgs].path
         script.add_import(imports=[self.runner], frm=PACKAGE)
-        script.add_runner(make_invocable(self.runner, model))
+        script.add_runner(make_invocable(self.runner, model, **self._options()))
         # Polygraphy has no hook for a default data loader, and asks for its own after the runners are added.
         if (data := self.arg_groups[DataLoaderArgs]).is_using_random_data():
             data.add_to_script_impl = self._add_step_loader
+
+    def _options(self) -> dict[str, Any]:
+        return {}
 
     def _add_step_loader(self, script: Script) -> Any:
         model, data = self.arg_groups[ModelArgs], self.arg_groups[DataLoaderArgs]
@@ -84,6 +98,22 @@ class TrtRunnerArgs(_RunnerArgs):
     """
 
     runner = "KvplugTrtRunner"
+
+    def parse_impl(self, args: Any) -> None:
+        self._save_engine = getattr(args, "save_engine", None)
+        self._ignored = [f"--{name.replace('_', '-')}" for name in BUILDER_FLAGS if getattr(args, name, None)]
+
+    def add_to_script_impl(self, script: Script) -> None:
+        if self.arg_groups[ModelArgs].model_type == "engine":
+            G_LOGGER.critical("--kvplug-trt builds from an ONNX file. For a saved engine: kvplug compare --backend trt")
+        if self._ignored:
+            G_LOGGER.warning(
+                f"--kvplug-trt ignores {', '.join(self._ignored)}: types and shapes follow from the model."
+            )
+        super().add_to_script_impl(script)
+
+    def _options(self) -> dict[str, Any]:
+        return {"save_engine": self._save_engine}
 
     def get_name_opt_impl(self) -> tuple[str, str]:
         return "TensorRT with kvplug's plugins", "kvplug-trt"

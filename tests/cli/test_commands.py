@@ -54,7 +54,7 @@ def test_a_window_too_long_to_show_in_the_logits_fails_under_any_file_name(llama
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_a_16_bit_model_may_be_off_by_twice_a_plain_runs_error_and_no_more(tmp_path, dtype):
-    inputs, step = attention_inputs([9], dtype=dtype), float(finfo(dtype).eps)
+    inputs, step = attention_inputs([40], [20], dtype=dtype), float(finfo(dtype).eps)
     for name, scale in (("right", 0.25), ("wrong", 0.25 * (1 + 16 * step))):
         onnx.save(one_node_model("XQAAttention", inputs, scale=scale), tmp_path / f"{name}.onnx")
     options = ["--reference", tmp_path / "right.onnx", "--atol", 0, "--rtol", 0, "--backend", "cpu"]

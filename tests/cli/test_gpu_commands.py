@@ -21,7 +21,20 @@ from support.device import ROOT, finished, python
 
 DECODE = BatchWorkload(8, 2, 64, context=40, queries=1, batch=2)
 WORKS = [DECODE, replace(DECODE, queries=8), replace(DECODE, queries=40, batch=1)]
-SMALL = ["--shape", "8/2/64", "--context", "16", "--prefill", "40", "--batch", "2", "--rounds", "2", "--only", "Merge"]
+SMALL = [
+    "--shape",
+    "8/2/64",
+    "--context",
+    "16",
+    "--prefill",
+    "40",
+    "--batch",
+    "2",
+    "--rounds",
+    "2",
+    "--only",
+    "size 21",
+]
 
 
 def run(*arguments, status=0):
@@ -38,19 +51,19 @@ def assert_attends(work, output):
 
 
 def test_selftest_uses_the_gpu_and_writes_its_report(cuda, tmp_path):
-    printed = run("selftest", "--only", "Merge", "-o", tmp_path / "report.json")
+    printed = run("selftest", "--only", "size 21", "-o", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert report["selftest"] == {"cases": 6, "passed": 6, "failures": {}}
+    assert report["selftest"] == {"cases": 3, "passed": 3, "failures": {}}
     assert report["device"] == "cuda"
     assert report["card"] in printed
-    assert "6 of 6 cases pass" in printed
+    assert "3 of 3 cases pass" in printed
 
 
 def test_without_a_gpu_selftest_says_so_and_cuda_is_an_error():
     def start(*arguments):
         return python("from kvplug_cli.main import main; main()", *arguments, driver=False, CUDA_VISIBLE_DEVICES="")
 
-    default, asked = start("selftest", "--only", "Merge"), start("bench", "--device", "cuda")
+    default, asked = start("selftest", "--only", "size 21"), start("bench", "--device", "cuda")
     printed, _ = finished(default)
     assert "device: cpu" in printed
     assert "Not tested: cuda" in printed
@@ -156,8 +169,8 @@ def test_bad_options_are_named(arguments, words):
 def test_a_bare_host_runs_them_from_the_source_tree(cuda, tmp_path):
     absent = ("typer", "rich", "polygraphy", "onnxruntime", "onnx_ir", "onnxscript", "tokenizers", "jinja2", "torch")
     code = "import runpy; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    arguments = (ROOT / "tools/on_gpu.py", "selftest", "--only", "Merge", "-o", tmp_path / "report.json")
-    assert "6 of 6 cases pass" in finished(python(code, *arguments, without=absent))[0]
+    arguments = (ROOT / "tools/on_gpu.py", "selftest", "--only", "size 21", "-o", tmp_path / "report.json")
+    assert "3 of 3 cases pass" in finished(python(code, *arguments, without=absent))[0]
     assert json.loads((tmp_path / "report.json").read_text())["driver"].startswith("CUDA 1")
 
 

@@ -10,6 +10,7 @@ from polygraphy.comparator import RunResults
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
 from kvplug.folder import read_manifest
 from kvplug.step import Step, check_step
+from kvplug_cli.compared import open_backends
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
 from kvplug_cli.selftest.backends import one_node_model
@@ -115,7 +116,7 @@ def symbolic_model():
 )
 def test_any_graph_with_our_ops_can_be_compared(model, tmp_path):
     onnx.save(model, file := tmp_path / "node.onnx")
-    checks = compare_with_lowered(file, file, atol=1e-4, rtol=0, seed=0)
+    checks = compare_with_lowered(file, file, open_backends(file, ["cpu"])[0], atol=1e-4, rtol=0, seed=0)
     assert [check.different for check in checks] == [[]] * 3
     with KvplugOrtRunner(file) as runner:
         for feed in StepLoader(file):

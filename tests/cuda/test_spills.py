@@ -1,10 +1,5 @@
-"""The tuned kernels keep everything in registers.
+"""The kernels keep everything in registers."""
 
-Each architecture gets the shape that needs the most registers, and one more in turn. KVPLUG_TEST_ALL_VARIANTS=1 crosses
-every architecture, type and size.
-"""
-
-import os
 import re
 from itertools import product
 
@@ -18,12 +13,11 @@ from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 TYPES = [(dtype, cache) for dtype in (FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)]
 SIZES = [64, 80, 96, 128, 256]
 
-if os.environ.get("KVPLUG_TEST_ALL_VARIANTS") == "1":
-    VARIANTS = list(product(ARCHITECTURES, TYPES, SIZES))
-else:
-    VARIANTS = [*zip(ARCHITECTURES, TYPES, [128] * 6, strict=True)]
-    VARIANTS += zip(ARCHITECTURES, TYPES[::-1], [256, 64, 80, 96, 256, 96], strict=True)
-VARIANTS.append((90, (FLOAT32, FLOAT32), 128))
+# Each architecture with the size that needs the most registers, and the other sizes once.
+SAMPLE = [*zip(ARCHITECTURES, TYPES, [128] * 6, strict=True), (90, (FLOAT32, FLOAT32), 128)]
+SAMPLE += [(86, TYPES[0], 256), (90, TYPES[3], 96), (80, TYPES[3], 64)]
+REST = [variant for variant in product(ARCHITECTURES, TYPES, SIZES) if variant not in SAMPLE]
+VARIANTS = [*SAMPLE, *(pytest.param(*variant, marks=pytest.mark.exhaustive) for variant in REST)]
 
 
 @pytest.mark.parametrize("architecture, types, size", VARIANTS, ids=str)

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 import kvplug
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.batch import Request, run_batch
+from kvplug.runtime.pools import Pools
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
@@ -77,7 +78,7 @@ def logit_errors(folder, expected):
     """[prompt, step]: the largest difference from transformers, with the prompts in one batch."""
     requests = [Request(index, list(prompt), len(prompt) + 63) for index, (prompt, _, _) in enumerate(expected)]
     errors = np.full((len(PROMPTS), 64), np.nan)
-    for request, logits in run_batch(OrtModel(folder), requests):
+    for request, logits in run_batch(Pools(OrtModel(folder)), requests):
         prompt, tokens, source_logits = expected[request.index]
         step = len(request.tokens) - len(prompt)
         errors[request.index, step] = np.abs(logits - source_logits[step]).max()
@@ -108,6 +109,7 @@ def rounding_noise(name, expected):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
 def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_path):
     export(name, tmp_path, dtype="float16")

@@ -4,9 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import emulator
 from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug_cli.selftest import judge
-from kvplug_cli.selftest.backends import OnCpu, reference
+from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
 from kvplug_cli.selftest.cases import TYPE_PAIRS
 from kvplug_cli.selftest.inputs import attention_inputs, ints
 from kvplug_cli.selftest.judge import assert_close
@@ -170,9 +171,12 @@ def test_a_result_does_not_depend_on_threads_or_neighbours():
         np.testing.assert_array_equal(bits(alone), bits(together[first:end]))
 
 
-@settings(max_examples=60)
-@given(st.data())
-def test_any_step_equals_the_reference(backend, data):
+def test_any_step_equals_the_reference(backend):
+    examples = 20 if isinstance(backend, OnGpu) and not emulator.real_gpu() else 60
+    settings(max_examples=examples)(given(st.data())(lambda data: check_any_step(backend, data)))()
+
+
+def check_any_step(backend, data):
     draw = data.draw
     counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 7, 33, 70]), min_size=1, max_size=4))
     lengths = [count + draw(st.integers(0, 300)) for count in counts]

@@ -17,6 +17,7 @@ from kvplug.ops import DOMAIN
 from kvplug.ort import hand_over
 from kvplug.ort.cuda_model import CudaModel, CudaPool
 from kvplug.runtime.batch import Request, run_batch
+from kvplug.runtime.pools import Pools
 from kvplug.step import Segment, pack_step
 from kvplug_cli.selftest.inputs import ints
 from kvplug_export import export
@@ -42,7 +43,7 @@ def expected(llama_source):
 
 def generate(model, prompts):
     requests = [Request(index, list(prompt), len(prompt) + NEW_TOKENS) for index, prompt in enumerate(prompts)]
-    for request, logits in run_batch(model, requests):
+    for request, logits in run_batch(Pools(model), requests):
         request.tokens.append(int(logits.argmax()))
         request.finished = len(request.tokens) == request.max_cached
     return [request.tokens[-NEW_TOKENS:] for request in requests]

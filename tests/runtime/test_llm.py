@@ -35,14 +35,14 @@ def test_greedy_tokens_equal_the_sources_alone_and_in_a_batch(llm, expected):
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 7}, {"max_batch": 2}, {"usual_blocks": 1}], ids=str)
 def test_chunking_queueing_and_reusing_blocks_change_nothing(llm, expected, monkeypatch, limit):
-    monkeypatch.setattr(model.OrtModel, "limits", llm._model.limits._replace(**limit))
+    monkeypatch.setattr(llm._pools, "limits", llm._pools.limits._replace(**limit))
     assert tokens(llm.generate(PROMPTS, **FREE)) == expected
 
 
-def test_a_cache_larger_than_memory_is_refused(llm, monkeypatch):
+def test_a_cache_larger_than_memory_is_refused(llama, monkeypatch):
     monkeypatch.setattr(model, "physical_bytes", lambda: 4096)
     with pytest.raises(KvplugError, match="Lower max_new_tokens"):
-        llm.generate(PROMPTS)
+        kvplug.LLM(llama).generate(PROMPTS)
 
 
 def test_streams_and_threads_do_not_disturb_each_other(llm, expected):

@@ -130,9 +130,15 @@ class Layer:
 
 def serialise(layers, plugins):
     collections = [ask(plugin, RUNTIME, "get_fields_to_serialize") for plugin in plugins]
+    assert all(isinstance(collection, real.PluginFieldCollection_) for collection in collections)
     gc.collect(0)
     for layer, collection in zip(layers, collections, strict=True):
         layer.fields = [(each.name, field_data(each), each.type.name) for each in collection]
+
+
+def destroy(plugins):
+    for plugin in plugins:
+        plugin.destroy()
 
 
 def blank(shape, dtype):

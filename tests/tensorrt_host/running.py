@@ -87,12 +87,14 @@ class Context:
             index: ask(each, RUNTIME, "attach_to_context", None) for index, each in engine._plugins.items()
         }
         self._shapes = {name: shape for name, shape in self._graph.shapes.items() if -1 not in shape}
+        weakref.finalize(self, life_cycle.destroy, [*self._plugins.values()]).atexit = False
         self._addresses, self._memory, self._program, self._captured = {}, None, None, False
 
     def set_optimization_profile_async(self, profile, stream):
         self._change()
+        assert profile < self._engine.num_optimization_profiles
         self._profile = profile
-        return profile < self._engine.num_optimization_profiles
+        return True
 
     def set_device_memory(self, address, size):
         assert size >= self._engine.device_memory_size_v2
@@ -109,6 +111,7 @@ class Context:
 
     def set_tensor_address(self, name, address):
         assert name in self._engine._names
+        assert address, "TensorRT takes no null address, even for an empty tensor"
         self._change()
         self._addresses[name] = address
         return address % 256 == 0 or self._fail(f"The address of {name} is not aligned to 256 bytes")

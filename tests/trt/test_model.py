@@ -6,6 +6,7 @@ import pickle
 import shutil
 import signal
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -58,13 +59,22 @@ def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llam
         Plugin, "enqueue", lambda self, *given: enqueues.update([self.plugin_name]) or enqueue(self, *given)
     )
     with emulator.profile() as launches:
-        (answer,) = kvplug.LLM(llama_copy, backend="trt").generate(PROMPTS[1:2], **FREE)
+        (answer,) = (llm := kvplug.LLM(llama_copy, backend="trt")).generate(PROMPTS[1:2], **FREE)
     assert answer.tokens == expected[1]
     # Two layers. Six steps launch; the prefill, the first decode and its capture enqueue.
     assert Counter(launch.kernel for launch in launches) == dict.fromkeys(
         ["reshape_and_cache", "schedule", "plain_attention"], 12
     )
     assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}
+    assert llm.generate(PROMPTS[3:4], **FREE)[0].tokens == expected[3]
+    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}  # the pool was kept, and its graph with it
+
+
+def test_a_step_that_cannot_be_captured_still_runs(built, expected, monkeypatch):
+    monkeypatch.setattr("kvplug.trt.model.Graph", Mock(side_effect=KvplugError("No.")))
+    with pytest.warns(UserWarning, match="cannot be captured") as caught:
+        assert kvplug.LLM(built, backend="trt").generate(PROMPTS[1:2], **FREE)[0].tokens == expected[1]
+    assert len(caught) == 1
 
 
 def test_one_captured_graph_serves_several_sets_of_lengths(built, monkeypatch):

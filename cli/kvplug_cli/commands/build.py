@@ -39,7 +39,10 @@ def build(
     alias_caches: Annotated[
         bool, typer.Option("--alias-caches", help="Declare caches as updated in place (a TensorRT preview feature).")
     ] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help=f"Default: {ENGINE} in the folder.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help=f"Default: {ENGINE} in the folder, which is the one that kvplug runs."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Build a TensorRT engine."""
@@ -82,7 +85,7 @@ def build(
         return
     print(
         printable(
-            f"Built {output} ({len(engine) / 1e6:.0f} MB) with {product()}{'' if plugins else ', without plugins'}."
+            f"Built {output} ({len(engine) / 1e6:,.1f} MB) with {product()}{'' if plugins else ', without plugins'}."
         )
     )
     print(

@@ -6,11 +6,12 @@ from pathlib import Path
 from polygraphy.logger import G_LOGGER
 
 from kvplug.cuda import driver
+from kvplug.files import check_writable, staged_file
 from kvplug.trt import register
 from kvplug.trt.builder import Profile, ShapeRange, build_engine
 from kvplug.trt.engine import Engine
 from kvplug.trt.model import TrtModel
-from kvplug_cli.polygraphy.runners import Arrays, InPlaceRunner, Run
+from kvplug_cli.polygraphy.runners import Arrays, InPlaceRunner, ModelSource, Run
 
 # Room for the default steps, so that they share one engine.
 USUAL_SIZES = {"tokens": 256, "batch": 8, "table_width": 32, "num_blocks": 64, "rows": 32}
@@ -21,7 +22,12 @@ class KvplugTrtRunner(InPlaceRunner):
 
     prefix = "kvplug-trt-runner"
 
+    def __init__(self, model: ModelSource, name: str | None = None, save_engine: str | Path | None = None) -> None:
+        super().__init__(model, name)
+        self._engine_path = Path(save_engine) if save_engine else None
+
     def _open(self, model: Path | bytes) -> Run:
+        check_writable(self._engine_path)
         register()
         driver.bindings()
         self._source = model
@@ -33,7 +39,11 @@ class KvplugTrtRunner(InPlaceRunner):
             return
         G_LOGGER.info(f"{self.name:35} | Building an engine")
         self._engine = None
-        self._engine = Engine(build_engine(self._source, [profile] if (profile := self._profile(inputs)) else []))
+        serialised = build_engine(self._source, [profile] if (profile := self._profile(inputs)) else [])
+        if self._engine_path:
+            with staged_file(self._engine_path) as staged:
+                staged.write_bytes(serialised)
+        self._engine = Engine(serialised)
 
     def _profile(self, inputs: Arrays) -> Profile:
         """A size that changes from step to step gets a range. Any other is fixed as it is in `inputs`."""

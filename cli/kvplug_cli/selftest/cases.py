@@ -118,7 +118,12 @@ def _attention_features() -> Iterator[tuple[str, dict[str, Any]]]:
             "a prefill where tokens equal sequences": {"lengths": [0] * 8 + [30], "counts": [0] * 8 + [9]},
             "300 sequences": {"lengths": [3, 1, 9] * 99 + [2, 0, 900], "counts": [1] * 298 + [0, 2], "heads": (2, 1)},
             "splits inside a window": {"lengths": [3000, 700, 701], "window": 700, "attributes": sinks},
-            "splits inside the windows of a prefill": {"lengths": [2500], "counts": [40], "window": 2100},
+            "splits inside the windows of a prefill": {
+                "lengths": [2500],
+                "counts": [40],
+                "window": 2100,
+                "heads": (1, 1),
+            },
             "window 1": {**MIXED, "window": 1},
             "window 33": {**MIXED, "window": 33},
             "not causal": {"lengths": [300, 0, 3], "counts": [2, 1, 40], "attributes": {"causal": 0}},

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import kvplug.cuda
+from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
 from kvplug.cuda.memory import DeviceView, uploaded
 from kvplug.cuda.run import run_op, workspace_bytes
@@ -37,7 +38,7 @@ def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int])
         read[4].upload(ints(lengths))
         read[5].upload(ints(bounds))
         graph.launch(0)
-        written[0].download()  # waits, so that the graph and its workspace may go
+        driver.call("cuStreamSynchronize", 0)  # before the graph and its workspace go
 
     inputs = step([1100] * 3, [1, 2, 1]) | {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}
     check(replace(gpu, execute=execute), OP, inputs, return_lse=1)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 import kvplug.trt
+from kvplug.cuda import driver
 from kvplug.cuda.launch import cache_copies
 from kvplug.cuda.memory import DeviceView
 from kvplug.dtypes import FLOAT16
@@ -39,7 +40,9 @@ CHOSEN = [
 
 def engine_cases(gpu: OnGpu) -> Runs:
     kvplug.trt.register()
-    cases: Runs = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in CHOSEN}
+    # TensorRT has no fp8 tensors on a card without fp8 instructions, though our kernels do.
+    names = [name for name in CHOSEN if "float8" not in name or driver.device_facts(gpu.ordinal).architecture >= 89]
+    cases: Runs = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in names}
     return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
 
 
@@ -51,10 +54,10 @@ def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], a
     context = Context(Engine(build_engine(model.SerializeToString(), [])), 0)
     context.bind(inputs | {output.name: view for output, view in zip(model.graph.output, written, strict=True)})
     context.enqueue(0)
-    written[0].download()  # waits, so that the engine may go
+    driver.call("cuStreamSynchronize", 0)  # before the engine goes
 
 
-def step_in_place(gpu: OnGpu) -> None:
+def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
     """A copy would either reach the plugin as two addresses, or need activations as large as a cache."""
     inputs = attention_inputs([40, 9], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
     new = write_inputs(2, sizes=(64, 64), dtype=FLOAT16)
@@ -78,7 +81,10 @@ def step_in_place(gpu: OnGpu) -> None:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)])
     block, shape = inputs["key_cache"][0], inputs["key_cache"].shape
     profile = dict.fromkeys(caches, ShapeRange((1, *block.shape), shape, (most_blocks, *block.shape)))
-    engine, copies = Engine(build_engine(model.SerializeToString(), [profile])), cache_copies()
+    engine, copies = (
+        Engine(build_engine(model.SerializeToString(), [profile], alias_caches=alias_caches)),
+        cache_copies(),
+    )
     outputs = engine.run(inputs)
 
     if cache_copies() != copies:

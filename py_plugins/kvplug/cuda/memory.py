@@ -13,6 +13,8 @@ from kvplug.cuda import driver
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError
 
+NOWHERE = 256  # an address for an empty array, where a runtime refuses a null one
+
 
 class DeviceView:
     """A dense array in device memory that something else owns."""

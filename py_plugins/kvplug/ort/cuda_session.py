@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from onnx import helper
 
 from kvplug.cuda import driver
-from kvplug.cuda.memory import DeviceView, uploaded
+from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, onnx_file
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 PROVIDER = "CUDAExecutionProvider"
 INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
-NOWHERE = 256  # the address of an empty array: ONNX Runtime refuses a null one
 
 
 def gpu_runtime() -> ModuleType:

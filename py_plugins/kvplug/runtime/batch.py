@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model import Limits, Model
+from kvplug.model import Limits, Pool
+from kvplug.runtime.pools import Pools
 from kvplug.step import Segment, pack_step
 
 
@@ -20,16 +21,22 @@ class Request:
     blocks: list[int] = field(default_factory=list)
 
 
-def run_batch(model: Model, requests: Sequence[Request]) -> Iterator[tuple[Request, Array]]:
+def run_batch(pools: Pools, requests: Sequence[Request]) -> Iterator[tuple[Request, Array]]:
     """Yield a request whenever the logits for its next token are ready. The caller appends a token, or finishes it.
 
     A request starts once the pool can hold it at its longest, so none ever runs out of blocks.
     """
     if not requests:
         return
-    limits = model.limits
+    limits = pools.limits
     needs = {request.index: limits.blocks_for(request.max_cached) for request in requests}
-    pool = model.pool(_pool_blocks(limits, list(needs.values())))
+    with pools.borrowed(_pool_blocks(limits, list(needs.values()))) as pool:
+        yield from _run_in(pool, limits, requests, needs)
+
+
+def _run_in(
+    pool: Pool, limits: Limits, requests: Sequence[Request], needs: dict[int, int]
+) -> Iterator[tuple[Request, Array]]:
     free = list(reversed(range(pool.num_blocks)))
     waiting = deque(requests)
     running: list[Request] = []

@@ -13,6 +13,7 @@ from kvplug.folder import TOKENIZER
 from kvplug.runtime.backends import open_model
 from kvplug.runtime.batch import Request, run_batch
 from kvplug.runtime.chat import Message
+from kvplug.runtime.pools import Pools
 from kvplug.runtime.sampling import Sampling
 from kvplug.runtime.text_stream import TextStream
 from kvplug.runtime.tokenizer import Tokenizer
@@ -52,13 +53,14 @@ class Options(TypedDict, total=False):
 
 
 class LLM:
-    """Generates text with a model folder that `kvplug export` made. Calls share the weights, and nothing else."""
+    """Generates text with a model folder that `kvplug export` made. Calls that overlap share only the weights."""
 
     def __init__(self, model: str | os.PathLike[str], *, threads: int | None = None, backend: str = "cpu") -> None:
         """`backend` is "cpu" or "cuda" for ONNX Runtime, or "trt" for the engine that `kvplug build` made."""
         self._folder = Path(model)
         self._model = open_model(self._folder, backend, threads)
-        self._max_context = self._model.limits.max_context
+        self._pools = Pools(self._model, keep=backend != "cpu")
+        self._max_context = self._pools.limits.max_context
         has_tokenizer = (self._folder / TOKENIZER).exists()
         self._tokenizer = Tokenizer(self._folder, self._model.manifest.special_tokens) if has_tokenizer else None
 
@@ -129,7 +131,7 @@ class LLM:
             repeats[prompt] += 1
             texts.append(TextStream(decode, prompt, stops))
 
-        for request, logits in run_batch(self._model, requests):
+        for request, logits in run_batch(self._pools, requests):
             token, stream = sampling.pick(logits, generators[request.index]), texts[request.index]
             request.tokens.append(token)
             is_stop, is_full = token in stop_tokens, request.cached == request.max_cached

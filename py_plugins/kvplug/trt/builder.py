@@ -3,6 +3,7 @@
 import re
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from kvplug.cuda import driver
+from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staged_file
 from kvplug.ops import DOMAIN
@@ -72,6 +74,8 @@ def build_engine(
             config.add_optimization_profile(profile)
 
         config.progress_monitor = stack.enter_context(_monitor(progress))
+        # If the builder times a plugin, it gives every tensor a buffer of its own.
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=CacheCopyWarning))
         with nullcontext() if is_rtx() else _timing_cache(config):
             serialised = builder.build_serialized_network(network, config)
     if serialised is None:

@@ -1,6 +1,7 @@
 """What a plugin takes into its engine beside its attributes: its kernels, and the card that it planned for."""
 
 import hashlib
+import inspect
 import json
 import lzma
 from dataclasses import asdict
@@ -44,5 +45,12 @@ def unpack(cargo: bytes) -> tuple[Device, frozenset[Kernel]]:
 @cache
 def _release() -> str:
     """Kernels fit only the planners that they were written with, and an engine's workspace only its planner's plans."""
-    planners = [path.read_bytes() for path in sorted(Path(plans.__file__).parent.glob("*.py"))]
+    planners = [
+        path.read_bytes()
+        for path in (
+            Path(inspect.getfile(Device)),
+            Path(inspect.getfile(Kernel)),
+            *sorted(Path(plans.__file__).parent.glob("*.py")),
+        )
+    ]
     return hashlib.sha256(repr((sources(), planners)).encode()).hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvplug.cuda import driver
-from kvplug.cuda.memory import DeviceView, empty, uploaded
+from kvplug.cuda.memory import NOWHERE, DeviceView, empty, uploaded
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output
@@ -80,8 +80,12 @@ class Context:
         forget_causes()
         strategy = tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
         self._native: Any = engine.native.create_execution_context(strategy)
-        if self._native is None or not self._native.set_optimization_profile_async(profile, stream):
+        if self._native is None:
             raise failure(f"{product()} cannot create an execution context")
+        try:
+            self._native.set_optimization_profile_async(profile, stream)
+        except RuntimeError as error:
+            raise failure(f"{product()} cannot select the engine's profile {profile}") from error
         self._native.set_device_memory(self._activations.address, self._activations.nbytes)
 
     def bind(self, views: Mapping[str, DeviceView]) -> None:
@@ -94,7 +98,7 @@ class Context:
             if reshaped and not self._native.set_input_shape(name, view.shape):
                 raise failure(f"The engine does not take {name} of shape {list(view.shape)}")
             moved = not (before and before.address == view.address)
-            if moved and not self._native.set_tensor_address(name, view.address):
+            if moved and not self._native.set_tensor_address(name, view.address or NOWHERE):
                 raise failure(f"The engine does not take {name} at {view.address:#x}")
             self._bound[name] = view
 

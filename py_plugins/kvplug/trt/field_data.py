@@ -21,7 +21,7 @@ def field_data(field: Any) -> Array:
         return values
     # A pybind11 object holds the struct's address after its header, and the struct holds the data's after the name's.
     struct = ctypes.c_void_p.from_address(id(field) + object.__basicsize__).value or 0
-    address = (ctypes.c_void_p * 2).from_address(struct)[1]
+    address = (ctypes.c_size_t * 2).from_address(struct)[1]
     return np.frombuffer(ctypes.string_at(address, values.nbytes), values.dtype)
 
 

@@ -28,7 +28,9 @@ class Fields:
         if cargo:
             self._parts.append((CARGO, np.frombuffer(cargo, np.int8), trt.PluginFieldType.UNKNOWN))
         self._fields = [trt.PluginField(*part) for part in self._parts]
-        self.collection = trt.PluginFieldCollection(self._fields)
+        self._list = trt.PluginFieldCollection(self._fields)
+        # That is only a list of fields, which the bindings can convert by themselves in some threads and not in others.
+        self.collection = trt.PluginFieldCollection_(self._list)
 
     @classmethod
     def declaring(cls, op: Op) -> "Fields":

@@ -5,6 +5,8 @@ import importlib.util
 import logging
 import os
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +25,8 @@ NUMPY_TYPES: dict[str, DType] = {"FLOAT": FLOAT32, "HALF": FLOAT16, "BF16": BFLO
 }
 
 # TensorRT reports a failure as None or False, and its cause to a logger or, from a plugin, nowhere.
-_causes: deque[str] = deque(maxlen=1000)
+_causes: deque[tuple[float, str]] = deque(maxlen=1000)
+_this_thread = threading.local()
 
 
 @cache
@@ -60,14 +63,16 @@ def data_type(dtype: DType) -> Any:
 
 @cache
 def logger() -> Any:
-    """One for the process, as TensorRT asks. What is not an error goes to the Python logger of this module."""
+    """One for the process, as TensorRT asks. Its messages go to the Python logger of this module."""
     trt = tensorrt()
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
-                _causes.append(message)
-            logging.getLogger(__name__).log(logging.INFO if int(severity) <= 2 else logging.DEBUG, "%s", message)
+                _note(message)
+            # The parser warns of every attribute that a node leaves at its default.
+            warns = severity == trt.ILogger.WARNING and "not found in plugin node" not in message
+            logging.getLogger(__name__).log(logging.WARNING if warns else logging.DEBUG, "TensorRT: %s", message)
 
     return Logger()
 
@@ -78,18 +83,24 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except KvplugError as error:
-        _causes.append(str(error))
+        _note(str(error))
         raise
 
 
 def forget_causes() -> None:
-    _causes.clear()
+    """For this thread only. All threads' causes are kept together, since TensorRT may log from one of its own."""
+    _this_thread.since = time.monotonic()
 
 
 def failure(what: str, remedy: str = "") -> KvplugError:
     """With the first causes since `forget_causes`: the later ones follow from them."""
-    causes = " ".join(cause.strip().rstrip(".") + "." for cause in list(dict.fromkeys(_causes))[:3])
+    recent = dict.fromkeys(cause for when, cause in _causes.copy() if when >= getattr(_this_thread, "since", 0))
+    causes = " ".join(cause.strip().rstrip(".") + "." for cause in list(recent)[:3])
     return KvplugError(f"{what}. {causes or 'TensorRT gave no reason.'} {remedy}".strip())
+
+
+def _note(cause: str) -> None:
+    _causes.append((time.monotonic(), cause))
 
 
 def _is_installed(name: str) -> bool:

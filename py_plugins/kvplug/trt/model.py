@@ -1,5 +1,6 @@
 """An exported model's engine, run step by step over caches that stay on the device."""
 
+import warnings
 from pathlib import Path
 
 from kvplug.cuda import driver
@@ -70,6 +71,7 @@ class TrtPool:
             self._written = device_caches(model.manifest, num_blocks, self.block_size)
         self._table_width = min(model.sizes.table_width, num_blocks)
         self._activations, self._stream = model.engine.activations(), Stream()
+        self._captures = True
         self._lanes: dict[int | None, Lane] = {}  # by padded decode size; None takes every other step
 
     def run(self, step: Step) -> Array:
@@ -105,11 +107,18 @@ class TrtPool:
         if cache_copies() != copies:
             raise KvplugError(
                 "The engine copies a whole cache on every step. Each cache must go from the graph's input straight to "
-                "ReshapeAndCache, and from there to the graph's output. If it does, try `kvplug build --alias-caches`."
+                "ReshapeAndCache, and from there to the graph's output. If it does, try `kvplug build --alias-caches`, "
+                "and see that TensorRT does not warn of inserting copies."
             )
         # Only now, for TensorRT does work in a context's first run that a capture does not allow.
-        if size and not checking_asked():
-            lane.graph = Graph(lane.context.enqueue)
+        if size and self._captures and not checking_asked():
+            try:
+                lane.graph = Graph(lane.context.enqueue)
+            except KvplugError as error:
+                self._captures = False
+                warnings.warn(
+                    f"Decode steps cannot be captured as CUDA graphs, and will be slower. {error}", stacklevel=1
+                )
         return views["logits"]
 
 

@@ -1,5 +1,6 @@
 """One IPluginV3 and one creator for every op. Importing this imports TensorRT."""
 
+import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -56,18 +57,25 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
     def __init__(self, node: Node) -> None:
         for base in Plugin.__bases__:
             base.__init__(self)
+        # When TensorRT deletes a plugin, its bindings drop a reference. Were that the last, they would delete it again.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.node = node
         self._outputs = signature.output_tensors(node.op, node.attributes)
         self.plugin_name, self.plugin_namespace, self.plugin_version = node.op.name, node.namespace, node.version
         self.num_outputs = len(self._outputs)
         self._specs: tuple[TensorSpec, ...] = ()
         self._checked: Call | None = None
+        self._plan: PreparedPlan | None = None
 
     def get_capability_interface(self, type: Any) -> "Plugin":
         return self
 
     def clone(self) -> "Plugin":
         return Plugin(self.node)
+
+    def destroy(self) -> None:
+        """The object itself is never freed, so it lets go of all that it holds."""
+        self.__dict__.clear()
 
     def attach_to_context(self, resource_context: Any) -> "Plugin":
         return self.clone()
@@ -120,6 +128,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         node, specs = self.node, tuple(TensorSpec(numpy_type(tensor.type), tuple(tensor.dims)) for tensor in inputs)
         if specs == self._specs:
             return
+        self._specs, self._plan = (), None
         call, plan = planned(node.op.name, specs, tuple(node.attributes.items()), self._device())
         with naming(node.op):
             if (found := _current_card().architecture) != (built := self._device().architecture):
@@ -132,6 +141,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         self, input_desc: Any, output_desc: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
     ) -> None:
         try:
+            if self._plan is None:
+                raise KvplugError("its shapes were refused.")
             if self._checked:
                 self._check_indices(self._checked, inputs, stream)
             self._plan.launch([*inputs, *outputs, workspace], stream)
