@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/kvplug generate models/demo "Why is the sky blue?" --max-new-tokens 64
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-all: ARGS += -m ""
 test-all: test

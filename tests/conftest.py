@@ -28,6 +28,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: not item.parent.get_closest_marker("slow"))
+
+
 @pytest.fixture(scope="session")
 def wide_library():
     cmake, build = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", ROOT / "build/wide"

@@ -166,7 +166,9 @@ def test_a_failed_build_leaves_the_earlier_engine(built):
     assert contents(built) == before
 
 
-def test_progress_is_reported_and_ctrl_c_stops_the_build(tensorrt, llama):
+def test_progress_is_reported_and_ctrl_c_stops_the_build(tensorrt, llama, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     manifest, stages = read_manifest(llama), []
     ranges = profiles(manifest, choose_sizes(manifest, True, max_tokens=8))
 

@@ -136,9 +136,10 @@ def _monitor(progress: Progress) -> Iterator[Any]:
             steps.pop(phase_name, None)
 
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-            stack.callback(signal.signal, signal.SIGINT, before)
+        usual = signal.default_int_handler
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual:
+            signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+            stack.callback(signal.signal, signal.SIGINT, usual)
         yield Monitor()
     if interrupted.is_set():
         raise KeyboardInterrupt
