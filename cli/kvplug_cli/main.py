@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from functools import cache
 from typing import Annotated
 
 import typer
@@ -38,9 +39,14 @@ def _options(
     """Serving-grade attention for ONNX models."""
 
 
+@cache
+def _warn_once(message: str) -> None:
+    print(printable(f"kvplug: {message}"), file=sys.stderr)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not cost the rest of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: printable(f"kvplug: {message}\n")
+    warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     app(prog_name="kvplug")
