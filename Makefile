@@ -4,6 +4,8 @@ BIN := .venv/bin
 NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
 FORMATTED := $(NATIVE) $(shell find plugins/cuda tests -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 INSTALLED := .venv/installed
+# pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint format generate bench install clean
 

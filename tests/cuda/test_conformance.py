@@ -15,10 +15,12 @@ from kvplug.ops import OPS
 if not (folder := os.environ.get("KVPLUG_CONFORMANCE")):
     pytest.skip("KVPLUG_CONFORMANCE is not set", allow_module_level=True)
 sys.path.append(folder)
-sys.dont_write_bytecode = True
+before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # that folder is not ours
 
 import cases  # noqa: E402
 import conformance  # noqa: E402
+
+sys.dont_write_bytecode = before
 
 GOOD = [case for case in cases.cases() if case.op in OPS]
 BAD = [(case, words) for case, words in cases.bad_cases() if case.op in OPS]
