@@ -10,7 +10,7 @@ from kvplug.cuda.driver import device_facts
 from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT16, FLOAT32
 from support.commands import run
-from support.device import finished, python
+from support.device import ROOT, finished, python
 
 KERNEL = Kernel.of("merge_attention.cu", 90, activation=FLOAT16)
 in_a_new_process = cubins.stored_or_compiled
@@ -95,6 +95,13 @@ def test_precompiling_for_a_model(llama):
     files = precompile(llama, "--arch", "sm_80", "--arch", "9.0")["files"]
     names = ("merge_attention", "plain_attention", "reshape_and_cache", "schedule")
     assert sorted(tuple(file.split("-")[:2]) for file in files) == [(n, a) for n in names for a in ("sm_80", "sm_90")]
+
+
+def test_precompiling_for_a_model_follows_its_type(tmp_path):
+    manifest = json.loads((ROOT / "tests/stored/format1/kvplug.json").read_text())
+    caches = [cache | {"dtype": "float16", "head_size": 12} for cache in manifest["caches"]]
+    (tmp_path / "kvplug.json").write_text(json.dumps(manifest | {"dtype": "float16", "caches": caches}))
+    assert precompile(tmp_path, "--arch", 90) == precompile("--head-size", 12, "--dtype", "float16", "--arch", 90)
 
 
 @pytest.mark.parametrize(

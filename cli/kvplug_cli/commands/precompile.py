@@ -12,16 +12,13 @@ from kvplug.cuda.device import Device
 from kvplug.cuda.plans import reachable_kernels
 from kvplug.dtypes import FLOAT8, FLOAT32, INT8, DType
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_TYPES, read_manifest
-from kvplug.ops.schema import ACTIVATION
+from kvplug.folder import CACHE_TYPES, MODEL_TYPES, read_manifest
 from kvplug_cli.bench.machine import core_count
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_json, printable
 
 Variant = tuple[DType, DType, tuple[int, int]]
-
-ACTIVATION_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
 
 
 def precompile(
@@ -50,15 +47,16 @@ def precompile(
 
 
 def _of_model(folder: Path) -> set[Variant]:
-    caches = {cache.name: cache for cache in read_manifest(folder).caches}
+    manifest = read_manifest(folder)
+    activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
     pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
-    return {(FLOAT32, CACHE_TYPES[key.dtype], (key.head_size, value.head_size)) for key, value in pairs}
+    return {(activation, CACHE_TYPES[key.dtype], (key.head_size, value.head_size)) for key, value in pairs}
 
 
 def _of_options(sizes: list[str], dtypes: list[str], caches: list[str] | None) -> set[Variant]:
     variants = set()
     for size, name in product(sizes, dtypes):
-        activation = _named("--dtype", name, ACTIVATION_TYPES)
+        activation = _named("--dtype", name, MODEL_TYPES)
         for cache in (_named("--kv-cache", cache, CACHE_TYPES | {"fp8": FLOAT8}) for cache in caches or [name]):
             if activation not in (cache, FLOAT32) and cache not in (INT8, FLOAT8):
                 raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")
