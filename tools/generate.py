@@ -40,6 +40,7 @@ def native_attribute(attribute: Attribute) -> str:
             next((length for length in attribute.lengths if isinstance(length, int)), 0),
             quoted(next((length.name for length in attribute.lengths if isinstance(length, Dim)), "")),
             quoted(attribute.scales),
+            str(attribute.required).lower(),
         ]
     )
 
@@ -73,12 +74,12 @@ def tensor_row(tensor: Tensor) -> list[str]:
 
 def attribute_row(attribute: Attribute) -> list[object]:
     lengths = " or ".join(f"`{length}`" for length in attribute.lengths)
-    default = "" if attribute.default is None else f"{attribute.default:g}"
+    default = "required" if attribute.required else "" if attribute.default is None else f"{attribute.default:g}"
     return [f"`{attribute.name}`", attribute.kind_name + (lengths and f" ({lengths})"), default, attribute.doc]
 
 
 def section(op: Op) -> str:
-    limited = {dim: None for tensor in op.inputs for dim in tensor.dims if dim.maximum < INT32_MAX}
+    limited = {dim: None for tensor in op.inputs for dim in tensor.dims if dim.minimum < dim.maximum < INT32_MAX}
     parts = [
         f"## {op.name}\n",
         " ".join([op.doc, *(f"`{dim}` is at most {dim.maximum:,}." for dim in limited)]) + "\n",

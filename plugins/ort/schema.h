@@ -38,6 +38,7 @@ struct AttributeSchema {
   size_t fixed_length;
   std::string length_dim;
   std::string scales;
+  bool required;
 
   bool is_list() const { return fixed_length || !length_dim.empty(); }
 };

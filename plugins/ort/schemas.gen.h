@@ -21,13 +21,13 @@ inline OpSchema ReshapeAndCache() {
       {"value_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 2147483647, 0}}, false, "has_value", "", "", "value_cache"},
     },
     {
-      {"has_value", false, 1, 0, 1, 0, "", ""},
-      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache"},
-      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache"},
-      {"k_strides", false, std::nullopt, 0, 2147483647, 3, "", ""},
-      {"k_offset", false, 0, 0, 2147483647, 0, "", ""},
-      {"v_strides", false, std::nullopt, 0, 2147483647, 3, "", ""},
-      {"v_offset", false, 0, 0, 2147483647, 0, "", ""},
+      {"has_value", false, 1, 0, 1, 0, "", "", false},
+      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache", false},
+      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
+      {"k_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"k_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"v_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"v_offset", false, 0, 0, 2147483647, 0, "", "", false},
     },
   };
 }
@@ -49,17 +49,73 @@ inline OpSchema XQAAttention() {
       {"lse", {"lse", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}}, false, "return_lse", "", "", ""},
     },
     {
-      {"causal", false, 1, 0, 1, 0, "", ""},
-      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", ""},
-      {"window", false, 0, 0, 2147483647, 0, "", ""},
-      {"softcap", true, 0.0, 0, 3.4028234663852886e+38, 0, "", ""},
-      {"sinks", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "num_heads", ""},
-      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache"},
-      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache"},
-      {"return_lse", false, 0, 0, 1, 0, "", ""},
-      {"q_strides", false, std::nullopt, 0, 2147483647, 3, "", ""},
-      {"q_offset", false, 0, 0, 2147483647, 0, "", ""},
-      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", ""},
+      {"causal", false, 1, 0, 1, 0, "", "", false},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"softcap", true, 0.0, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"sinks", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "num_heads", "", false},
+      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache", false},
+      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
+      {"return_lse", false, 0, 0, 1, 0, "", "", false},
+      {"q_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"q_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema MLAPrefill() {
+  return {
+    "MLAPrefill",
+    {
+      {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::float8_e4m3fn}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"k_nope", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::float8_e4m3fn}}, {{"keys", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"nope_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"v", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::float8_e4m3fn}}, {{"keys", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"latent_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"row_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"cu_seqlens_k", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"cache_offsets", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"result", {ElementType::bfloat16, ElementType::float16, ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"lse", {"lse", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}}, false, "return_lse", "", "", ""},
+    },
+    {
+      {"causal", false, 1, 0, 1, 0, "", "", false},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"q_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "q", false},
+      {"k_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "k_nope", false},
+      {"v_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "v", false},
+      {"cache_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "latent_cache", false},
+      {"return_lse", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema MLADecode() {
+  return {
+    "MLADecode",
+    {
+      {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"latent_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"latent_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"lse", {"lse", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}}, false, "return_lse", "", "", ""},
+    },
+    {
+      {"latent_size", false, std::nullopt, 1, 1024, 0, "", "", true},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", true},
+      {"causal", false, 1, 0, 1, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"cache_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "latent_cache", false},
+      {"return_lse", false, 0, 0, 1, 0, "", "", false},
     },
   };
 }

@@ -8,7 +8,7 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import Manifest
-from kvplug.ops.indices import check_bounds, check_sequences, check_slots
+from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
 
 
 class Segment(NamedTuple):
@@ -89,5 +89,5 @@ def check_step(step: Step, manifest: Manifest, num_blocks: int, block_size: int)
         if name in limits and (wrong := array[(array < 0) | (array >= limits[name])]).size:
             raise KvplugError(f"{name} holds {wrong[0]}, but must be from 0 to {limits[name] - 1}.")
     check_slots(step.slot_mapping, num_blocks * block_size)
-    check_bounds(step.cu_seqlens_q, tokens)
-    check_sequences(step.block_table, step.seq_lens, step.cu_seqlens_q, num_blocks=num_blocks, block_size=block_size)
+    check_bounds("cu_seqlens_q", step.cu_seqlens_q, tokens)
+    check_sequences(BlockTable(step.block_table, num_blocks, block_size), step.seq_lens, step.cu_seqlens_q)

@@ -1,6 +1,7 @@
 """Inputs for the ops. Whatever must never be read holds NaN, or an index out of range."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,22 +30,9 @@ def attention_inputs(
 ) -> Inputs:
     rng = np.random.default_rng(0)
     counts = [1] * len(lengths) if counts is None else counts
-    pages = [-(-length // block_size) for length in lengths]
-    free = iter(rng.permutation(sum(pages) + 1))
-    table = np.full((len(lengths), max(pages, default=0) + 1), 2**30, np.int32)
-    table[::2] = -1
-    cache = cache or dtype
-    caches = [
-        np.full((sum(pages) + 1, block_size, heads[1], size), 127 if cache == INT8 else np.nan, cache) for size in sizes
-    ]
-    for row, length, count in zip(table, lengths, counts, strict=True):
-        page, offset = divmod(np.arange(max(0, length - count - window + 1) if window else 0, length), block_size)
-        row[np.unique(page)] = [next(free) for _ in np.unique(page)]
-        for stored in caches:
-            real = rng.standard_normal((len(page), *stored.shape[2:]))
-            stored[row[page], offset] = stored_values(real, cache, 0.03 if cache == INT8 else 1)
-    query = rng.standard_normal((sum(counts) + padding, heads[0], sizes[0])).astype(dtype)
-    query[sum(counts) :] = np.nan
+    live = [_seen(length, count, window) for length, count in zip(lengths, counts, strict=True)]
+    table, caches = _paged(rng, live, block_size, [(heads[1], size) for size in sizes], cache or dtype)
+    query = _packed(rng, sum(counts), padding, (heads[0], sizes[0]), dtype)
     inputs = {
         "query": query,
         "key_cache": caches[0],
@@ -57,6 +45,48 @@ def attention_inputs(
         # Not only trees: any bits must work, and those past a token's own must be ignored.
         inputs["tree_mask"] = ints(rng.integers(-(2**31), 2**31, (len(query), tree_words)))
     return inputs
+
+
+def mla_decode_inputs(
+    lengths: Sequence[int], counts: Sequence[int] | None = None, *, heads: int = 4, size: int = 40, **options: Any
+) -> Inputs:
+    """`size` is that of a whole row. The options are those of `attention_inputs`."""
+    inputs = attention_inputs(lengths, counts, heads=(heads, 1), sizes=(size, 0), **options)
+    del inputs["value_cache"]
+    return {"q": inputs.pop("query"), "latent_cache": inputs.pop("key_cache"), **inputs}
+
+
+def mla_prefill_inputs(
+    lengths: Sequence[int],
+    counts: Sequence[int] | None = None,
+    *,
+    offsets: Sequence[int] | None = None,
+    heads: tuple[int, int] = (4, 4),
+    sizes: tuple[int, int, int, int] = (32, 16, 32, 48),
+    block_size: int = 16,
+    dtype: DType = FLOAT32,
+    cache: DType | None = None,
+    window: int = 0,
+    padding: int = 0,
+) -> Inputs:
+    """`sizes` are those of k_nope, the rotary key, v and the latent. By default each key has its query."""
+    rng = np.random.default_rng(0)
+    nope_size, rotary_size, value_size, latent_size = sizes
+    counts = lengths if counts is None else counts
+    starts = offsets or [0] * len(lengths)
+    live = [start + _seen(length, count, window) for length, count, start in zip(lengths, counts, starts, strict=True)]
+    table, (latent_cache,) = _paged(rng, live, block_size, [(1, latent_size + rotary_size)], cache or dtype)
+    latent_cache[..., :latent_size] = _poison(latent_cache.dtype)
+    inputs = {
+        "q": _packed(rng, sum(counts), padding, (heads[0], nope_size + rotary_size), dtype),
+        "k_nope": _packed(rng, sum(lengths), padding, (heads[1], nope_size), dtype),
+        "v": _packed(rng, sum(lengths), padding, (heads[1], value_size), dtype),
+        "latent_cache": latent_cache,
+        "block_table": table,
+        "cu_seqlens_q": ints([0, *np.cumsum(counts)]),
+        "cu_seqlens_k": ints([0, *np.cumsum(lengths)]),
+    }
+    return inputs | {"cache_offsets": ints(offsets)} if offsets else inputs
 
 
 def write_inputs(
@@ -88,3 +118,35 @@ def inside_buffer(rows: Array, offset: int, gap: int) -> tuple[Array, list[int]]
     buffer = np.full((tokens, offset + heads * (size + gap)), np.nan, rows.dtype)
     buffer[:, offset:].reshape(tokens, heads, -1)[..., :size] = rows
     return buffer, [buffer.shape[1], size + gap, 1]
+
+
+def _seen(length: int, count: int, window: int) -> Array:
+    return np.arange(max(0, length - count - window + 1) if window else 0, length)
+
+
+def _poison(dtype: DType) -> float:
+    return 127 if dtype == INT8 else np.nan
+
+
+def _packed(rng: np.random.Generator, rows: int, padding: int, shape: tuple[int, int], dtype: DType) -> Array:
+    packed = rng.standard_normal((rows + padding, *shape)).astype(dtype)
+    packed[rows:] = np.nan
+    return packed
+
+
+def _paged(
+    rng: np.random.Generator, live: Sequence[Array], block_size: int, shapes: Sequence[tuple[int, int]], dtype: DType
+) -> tuple[Array, list[Array]]:
+    """A shuffled table, and a cache for each shape of a row, filled at each sequence's `live` positions alone."""
+    pages = [-(-(int(positions.max(initial=-1)) + 1) // block_size) for positions in live]
+    free = iter(rng.permutation(sum(pages) + 1))
+    table = np.full((len(live), max(pages, default=0) + 1), 2**30, np.int32)
+    table[::2] = -1
+    caches = [np.full((sum(pages) + 1, block_size, *shape), _poison(dtype), dtype) for shape in shapes]
+    for row, positions in zip(table, live, strict=True):
+        page, offset = divmod(positions, block_size)
+        row[np.unique(page)] = [next(free) for _ in np.unique(page)]
+        for stored in caches:
+            real = rng.standard_normal((len(page), *stored.shape[2:]))
+            stored[row[page], offset] = stored_values(real, dtype, 0.03 if dtype == INT8 else 1)
+    return table, caches

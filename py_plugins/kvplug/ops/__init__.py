@@ -6,6 +6,8 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import check_call, naming
 from kvplug.ops.merge_attention import MERGE_ATTENTION
+from kvplug.ops.mla_decode import MLA_DECODE
+from kvplug.ops.mla_prefill import MLA_PREFILL
 from kvplug.ops.onnx_schema import register_with_onnx
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
 from kvplug.ops.schema import DOMAIN, OPSET, Op, TensorSpec
@@ -13,7 +15,7 @@ from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 __all__ = ["DOMAIN", "OPSET", "reference"]
 
-OPS = {op.name: op for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MERGE_ATTENTION)}
+OPS = {op.name: op for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MLA_PREFILL, MLA_DECODE, MERGE_ATTENTION)}
 
 for _op in OPS.values():
     register_with_onnx(_op)

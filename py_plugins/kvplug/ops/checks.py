@@ -35,13 +35,14 @@ def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) ->
         tensors = [tensor for tensor in op.inputs if tensor.name in inputs]
         types = bind_types(tensors, inputs)
         sizes = _bind_sizes(tensors, inputs, attributes)
+        sizes |= {dim.name: attributes[dim.name] for dim in op.outputs[0].dims if attributes.get(dim.name)}
         for attribute in op.attributes:
             _check_list(attribute, attributes[attribute.name], inputs, sizes)
         for tensor in tensors:
             if tensor.strided_by:
                 _check_placement(tensor, inputs[tensor.name], attributes, sizes)
         outputs = [
-            TensorSpec(types.get(out.group.name, out.group.dtypes[0]), tuple(sizes.get(dim.name) for dim in out.dims))
+            TensorSpec(output_type(out, types), tuple(sizes.get(dim.name) for dim in out.dims))
             for out in op.outputs
             if not out.present_if or attributes[out.present_if]
         ]
@@ -66,6 +67,8 @@ def read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
 def _read_attribute(attribute: Attribute, value: Any) -> Any:
     name, kind = attribute.name, attribute.kind
     if value is None:
+        if attribute.required:
+            raise KvplugError(f"attribute {name} is missing, but the op needs it.")
         return (attribute.default,) if attribute.lengths and attribute.default is not None else attribute.default
     is_list = isinstance(value, list | tuple | np.ndarray)
     items = list(value) if is_list else [value]
@@ -105,11 +108,18 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
     types = {group: inputs[name].dtype for group, name in first.items()}
     activation, cache = types[ACTIVATION.name], types.get(CACHE.name)
     if cache is not None and activation not in (cache, FLOAT32) and cache not in QUANTISED_RANGE:
+        own = "" if activation in QUANTISED_RANGE else f"{activation}, "
         raise KvplugError(
             f"{first[CACHE.name]} is {cache}, but under a {activation} {first[ACTIVATION.name]} "
-            f"it must be {activation}, int8 or float8_e4m3fn."
+            f"it must be {own}int8 or float8_e4m3fn."
         )
     return types
+
+
+def output_type(output: Tensor, types: Mapping[str, DType]) -> DType:
+    """`types` is what `bind_types` gave."""
+    dtype = types.get(output.group.name, types[ACTIVATION.name])
+    return dtype if dtype in output.group.dtypes else output.group.dtypes[0]
 
 
 def _bind_sizes(
@@ -136,9 +146,8 @@ def _bind_sizes(
                 continue
             size, known = extent - dim.plus, sizes.get(dim.name)
             if not dim.minimum <= size <= dim.maximum:
-                raise KvplugError(
-                    f"{found}, but must be {tensor.layout} with {dim.name} from {dim.minimum} to {dim.maximum}."
-                )
+                bounds = "" if dim.is_fixed else f" with {dim.name} from {dim.minimum} to {dim.maximum}"
+                raise KvplugError(f"{found}, but must be {tensor.layout}{bounds}.")
             if isinstance(known, int) and known != size:
                 raise KvplugError(
                     f"{found}, but must be {tensor.layout} with {dim.name} = {known}, as in {sources[dim.name]}."

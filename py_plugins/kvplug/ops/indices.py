@@ -1,9 +1,13 @@
 """Checks of index values. plugins/ort/indices.cpp applies the same rules where there is no Python."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.ops.schema import Call
 
 
 def check_slots(slot_mapping: Array, capacity: int) -> None:
@@ -15,41 +19,78 @@ def check_slots(slot_mapping: Array, capacity: int) -> None:
         raise KvplugError(f"slot_mapping holds slot {twice[0]} twice, but each token needs a slot of its own.")
 
 
-def check_bounds(cu_seqlens_q: Array, tokens: int) -> None:
-    if cu_seqlens_q[0] != 0:
-        raise KvplugError(f"cu_seqlens_q[0] is {cu_seqlens_q[0]}, but must be 0.")
-    if (wrong := np.flatnonzero((cu_seqlens_q[1:] < cu_seqlens_q[:-1]) | (cu_seqlens_q[1:] > tokens))).size:
+def check_bounds(name: str, bounds: Array, rows: int, what: str = "tokens") -> None:
+    if bounds[0] != 0:
+        raise KvplugError(f"{name}[0] is {bounds[0]}, but must be 0.")
+    if (wrong := np.flatnonzero((bounds[1:] < bounds[:-1]) | (bounds[1:] > rows))).size:
         at = wrong[0] + 1
         raise KvplugError(
-            f"cu_seqlens_q[{at}] is {cu_seqlens_q[at]}, but must be from {cu_seqlens_q[at - 1]} "
-            f"(the bound before it) to {tokens} (the step's tokens)."
+            f"{name}[{at}] is {bounds[at]}, but must be from {bounds[at - 1]} "
+            f"(the bound before it) to {rows} (the step's {what})."
         )
 
 
+@dataclass(frozen=True)
+class BlockTable:
+    entries: Array
+    num_blocks: int
+    block_size: int
+
+    @property
+    def room(self) -> int:
+        return int(self.entries.shape[1]) * self.block_size
+
+    def check_used(self, b: int, count: int, length: int, window: int, offset: int = 0) -> None:
+        """The entries that the `count` queries of sequence `b` will use."""
+        if not (count and length):
+            return
+        first = (offset + (max(0, length - count - window + 1) if window else 0)) // self.block_size
+        used = self.entries[b, first : -(-(offset + length) // self.block_size)]
+        if (wrong := np.flatnonzero((used < 0) | (used >= self.num_blocks))).size:
+            raise KvplugError(
+                f"block_table[{b}, {first + wrong[0]}] is {used[wrong[0]]}, but the cache has {self.num_blocks} blocks."
+            )
+
+
 def check_sequences(
-    block_table: Array,
-    seq_lens: Array,
-    cu_seqlens_q: Array,
-    *,
-    num_blocks: int,
-    block_size: int,
-    causal: bool = True,
-    window: int = 0,
+    table: BlockTable, seq_lens: Array, cu_seqlens_q: Array, causal: bool = True, window: int = 0
 ) -> None:
-    """Check each length, and the table entries that the sequence's queries will use."""
-    room = block_table.shape[1] * block_size
     for b, (length, count) in enumerate(zip(seq_lens.tolist(), np.diff(cu_seqlens_q).tolist(), strict=True)):
-        if not 0 <= length <= room:
-            raise KvplugError(f"seq_lens[{b}] is {length}, but must be from 0 to {room}, all that block_table holds.")
+        if not 0 <= length <= table.room:
+            raise KvplugError(
+                f"seq_lens[{b}] is {length}, but must be from 0 to {table.room}, all that block_table holds."
+            )
         if causal and count > length:
             raise KvplugError(
                 f"seq_lens[{b}] is {length}, but must count the {count} tokens that cu_seqlens_q gives the sequence."
             )
-        if not count:
-            continue
-        first = max(0, length - count - window + 1) // block_size if window else 0
-        used = block_table[b, first : -(-length // block_size)]
-        if (wrong := np.flatnonzero((used < 0) | (used >= num_blocks))).size:
+        table.check_used(b, count, length, window)
+
+
+def check_paged_step(call: Call, indices: Mapping[str, Array]) -> None:
+    """For the ops whose keys are each sequence's first `seq_lens` positions."""
+    given, bounds = call.attributes, indices["cu_seqlens_q"]
+    check_bounds("cu_seqlens_q", bounds, call.known_sizes["tokens"])
+    check_sequences(_table(call, indices), indices["seq_lens"], bounds, given["causal"], given["window"])
+
+
+def check_packed_step(call: Call, indices: Mapping[str, Array]) -> None:
+    """For MLAPrefill, whose keys are packed, and lie in the cache from `cache_offsets` on."""
+    check_bounds("cu_seqlens_q", indices["cu_seqlens_q"], call.known_sizes["tokens"])
+    check_bounds("cu_seqlens_k", indices["cu_seqlens_k"], call.known_sizes["keys"], "keys")
+    table = _table(call, indices)
+    counts, lengths = (np.diff(indices[name]).tolist() for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    offsets = indices["cache_offsets"].tolist() if "cache_offsets" in indices else [0] * len(counts)
+    for b, (count, length, offset) in enumerate(zip(counts, lengths, offsets, strict=True)):
+        if length > table.room:
+            raise KvplugError(f"cu_seqlens_k gives sequence {b} {length} keys, but block_table holds {table.room}.")
+        if not 0 <= offset <= table.room - length:
             raise KvplugError(
-                f"block_table[{b}, {first + wrong[0]}] is {used[wrong[0]]}, but the cache has {num_blocks} blocks."
+                f"cache_offsets[{b}] is {offset}, but must be from 0 to {table.room - length}: "
+                f"the sequence has {length} keys, and block_table holds {table.room}."
             )
+        table.check_used(b, count, length, call.attributes["window"], offset)
+
+
+def _table(call: Call, indices: Mapping[str, Array]) -> BlockTable:
+    return BlockTable(indices["block_table"], call.known_sizes["num_blocks"], call.known_sizes["block_size"])

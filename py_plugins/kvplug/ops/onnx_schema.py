@@ -17,8 +17,8 @@ def register_with_onnx(op: Op) -> None:
     if onnx.defs.has(op.name, DOMAIN):
         return
     groups = {tensor.group for tensor in op.inputs + op.outputs}
-    attributes = [(item.name, item.kind_name.upper(), item.doc) for item in op.attributes]
-    attributes += [(name, "STRING", "Read by TensorRT alone.") for name in TENSORRT_ATTRIBUTES]
+    attributes = [(item.name, item.kind_name.upper(), item.doc, item.required) for item in op.attributes]
+    attributes += [(name, "STRING", "Read by TensorRT alone.", False) for name in TENSORRT_ATTRIBUTES]
     schema = OpSchema(
         op.name,
         DOMAIN,
@@ -28,8 +28,8 @@ def register_with_onnx(op: Op) -> None:
         outputs=[_parameter(tensor) for tensor in op.outputs],
         type_constraints=[(group.name, [_type_name(dtype) for dtype in group.dtypes], "") for group in groups],
         attributes=[
-            OpSchema.Attribute(name, getattr(OpSchema.AttrType, kind), doc, required=False)
-            for name, kind, doc in attributes
+            OpSchema.Attribute(name, getattr(OpSchema.AttrType, kind), doc, required=required)
+            for name, kind, doc, required in attributes
         ],
     )
     schema.set_type_and_shape_inference_function(partial(_infer, op))

@@ -34,6 +34,10 @@ class Dim:
     maximum: int = INT32_MAX
     plus: int = 0
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.minimum == self.maximum
+
     def __add__(self, extra: int) -> "Dim":
         return replace(self, plus=self.plus + extra)
 
@@ -43,7 +47,7 @@ class Dim:
 
 @dataclass(frozen=True)
 class TypeGroup:
-    """Tensors of one group share a type."""
+    """Tensors of one group share a type. A group of outputs alone has the activations' type, or else its first."""
 
     name: str
     dtypes: tuple[DType, ...]
@@ -90,6 +94,7 @@ class Attribute:
     lengths: tuple[int | Dim, ...] = ()
     # The input whose stored values it scales: it is positive, and 1 unless that input is quantised.
     scales: str = ""
+    required: bool = False
 
     @property
     def kind_name(self) -> str:
@@ -148,6 +153,10 @@ def flag(name: str, default: int, doc: str) -> Attribute:
 def cache_scales(name: str, cache: str) -> Attribute:
     doc = f"`real = stored * scale` for `{cache}`: one value, or one a KV head."
     return Attribute(name, float, doc, default=1.0, lengths=(1, KV_HEADS), scales=cache)
+
+
+def tensor_scale(name: str, tensor: str) -> Attribute:
+    return Attribute(name, float, f"`real = stored * scale` for `{tensor}`.", default=1.0, scales=tensor)
 
 
 def placement(prefix: str, tensor: str) -> tuple[Attribute, Attribute]:
