@@ -3,7 +3,9 @@
 import ctypes
 import fcntl
 import json
+import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,6 +56,12 @@ class LaunchProfile:
     """The same. An atomic counts as a store."""
     instructions: list[InstructionCounts]
     """Every memory and tensor-core instruction, in program order."""
+
+    @property
+    def tensor_flops(self) -> int:
+        """Two for each product of every `mma`, whatever its shape."""
+        shapes = ((re.match(r"mma.*\.m(\d+)n(\d+)k(\d+)", item.opcode), item.executed) for item in self.instructions)
+        return sum(2 * math.prod(map(int, shape.groups())) * executed for shape, executed in shapes if shape)
 
 
 @cache

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import emulator
 from emulator import triton_kernels
-from emulator.harness import call, launch, load_kernel
+from emulator.harness import DriverError, call, launch, load_kernel
 
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp8e4nv": ml_dtypes.float8_e4m3fn}
 TYPE_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
@@ -63,6 +63,22 @@ def test_pipelined_matmul(run, name, ptx_type, transposed):
 
     assert (".trans." in ptx) != transposed
     np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fp8_matmul(run, transposed):
+    a, b = normal(0, (128, 256), TYPES["fp8e4nv"]), normal(1, (256, 192), TYPES["fp8e4nv"])
+    c, stored = np.zeros((128, 192), np.float32), b.T.copy() if transposed else b
+    constants = {"N": 192, "K": 256, "TILE": 64, "B_TRANSPOSED": transposed}
+    uses = ["m16n8k32.row.col.f32.e4m3.e4m3.f32"]
+
+    with emulator.profile() as launches:
+        ptx = run(triton_kernels.matmul, a, stored, c, 256, grid=(2, 3), uses=uses, architecture=89, **constants)
+
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
+    assert launches[0].tensor_flops == 2 * 128 * 192 * 256
+    with pytest.raises(DriverError, match="INVALID_PTX: the target must be sm_89 or later in `mma"):
+        load_kernel(ptx.replace(".target sm_89", ".target sm_86").encode())
 
 
 def test_flash_attention(run):

@@ -162,6 +162,36 @@ def test_broadcasts_atomics_and_half_warps(mutant, fault, seed):
         assert out.tolist() == [64, 64] + [1] * 62
 
 
+# Two teams of four warps, each with a barrier of its own.
+TEAMS = """
+KERNEL kernel(int mutant, int* out) {
+  __shared__ int tile[256], common;
+  const int t = threadIdx.x, team = t / 128;
+  tile[t] = 0;
+  if (t == 0) common = 1000;
+  __syncthreads();
+  tile[t] = t + common;
+  UNLESS(1) asm volatile("bar.sync %0, 128;" :: "r"(1 + team) : "memory");
+  const int other = tile[t ^ MUTANT(2, 128, 96)];
+  asm volatile("bar.sync %0, %1;" :: "r"(1 + MUTANT(3, t % 2, team)), "r"(128 + MUTANT(4, t & 32, 0)) : "memory");
+  tile[t] = out[t] = other;
+  if (t == MUTANT(5, 255, -1)) common = 0;  // its own team read last, and has met since
+}"""
+
+
+@mutants(
+    "shared memory race.*no block barrier",
+    "shared memory race.*no block barrier",
+    "invalid barrier.*lanes disagree",
+    "invalid barrier.*disagree on its threads",
+    "shared memory race.*(read after write|write after read)",
+)
+def test_a_named_barrier_orders_its_own_warps_alone(mutant, fault, seed):
+    out = integers(256)
+    if expect(fault, seed, kernel_of(TEAMS), mutant, out, block=256):
+        assert out.tolist() == (1000 + (integers(256) ^ 96)).tolist()
+
+
 # Each warp copies its own rows into two stages, and synchronises with itself alone.
 PIPELINE = """
 KERNEL kernel(int mutant, const int4* source, int* out, int steps) {

@@ -104,6 +104,7 @@ def test_instruction_counts_of_the_launches_inside_the_profile():
     first, second = launches
     assert inner == [second]
     assert (first.kernel, first.grid, first.block, first.shared_bytes) == ("kernel", (3, 1, 1), (64, 1, 1), 124)
+    assert first.tensor_flops == 12 * 2 * 16 * 8 * 16
     assert first.block_instructions == [2 * (2 + 4 * turns) for turns in (1, 2, 3)]
     assert [(item.opcode[:3], item.file, item.line, item.executed) for item in first.instructions] == [
         ("mma", "loop.cu", 12, 12)

@@ -11,6 +11,14 @@ inline bool RaceDetector::conflict(const Stamp& earlier, const Stamp& stamp) con
   return !grid_.precedes(earlier, stamp.actor());
 }
 
+inline void RaceDetector::keep_other_warp(Cell& cell, const Stamp& stamp) const {
+  const Stamp& other = cell.reads[kOtherWarp];
+  if (!block_.in_this_block(other) || other.warp == stamp.warp) return;
+  const auto same_warp =
+      std::ranges::find_if(cell.further_warps, [&](const Stamp& kept) { return kept.warp == other.warp; });
+  (same_warp == cell.further_warps.end() ? cell.further_warps.emplace_back() : *same_warp) = other;
+}
+
 inline void RaceDetector::read(Cell& cell, const Stamp& stamp, uint64_t address) const {
   if (conflict(cell.write, stamp)) report(cell.write, stamp, address);
   if (stamp.use == Use::kReadOnly) {
@@ -23,16 +31,21 @@ inline void RaceDetector::read(Cell& cell, const Stamp& stamp, uint64_t address)
                        : latest.warp != stamp.warp   ? kOtherWarp
                        : latest.lane != stamp.lane   ? kOtherLane
                                                      : kLatest;
+  if (place == kOtherWarp) keep_other_warp(cell, stamp);
   cell.reads[place] = latest;
   cell.reads[kLatest] = stamp;
 }
 
 inline void RaceDetector::write(Cell& cell, const Stamp& stamp, uint64_t address) const {
   if (conflict(cell.write, stamp)) report(cell.write, stamp, address);
-  for (const Stamp& read : cell.reads) {
-    if (conflict(read, stamp)) report(read, stamp, address);
+  for (const auto reads : {std::span<Stamp>(cell.reads), std::span<Stamp>(cell.further_warps)}) {
+    for (const Stamp& read : reads) {
+      if (conflict(read, stamp)) report(read, stamp, address);
+    }
   }
-  cell = {stamp};
+  cell.write = stamp;
+  cell.reads = {};
+  cell.further_warps.clear();
 }
 
 bool RaceDetector::access(const Stamp& stamp, uint64_t address, uint32_t bytes) {

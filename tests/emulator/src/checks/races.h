@@ -1,6 +1,8 @@
 // Finds conflicting accesses that nothing orders, whichever of them the emulator happened to run first.
 #pragma once
 
+#include <vector>
+
 #include "checks/grid_order.h"
 #include "checks/shadow.h"
 
@@ -20,16 +22,18 @@ class RaceDetector {
   void clear() { shadow_.clear(); }
 
  private:
-  // A write must follow every earlier read. It is enough to keep the latest, and the latest by another lane, by another
-  // warp and by another block, since a barrier that orders one of those orders all before it.
+  // A write must follow every earlier read. It is enough to keep the latest, and the latest by another lane, by each
+  // other warp and by another block, since a barrier that orders one of those orders all before it.
   enum Reader { kLatest, kOtherLane, kOtherWarp, kOtherBlock, kReaders };
 
   struct Cell {
     Stamp write;
     std::array<Stamp, kReaders> reads;
+    std::vector<Stamp> further_warps;  // a named barrier may order the last two readers, and not these
   };
 
   bool conflict(const Stamp& earlier, const Stamp& stamp) const;
+  void keep_other_warp(Cell& cell, const Stamp& stamp) const;
   void read(Cell& cell, const Stamp& stamp, uint64_t address) const;
   void write(Cell& cell, const Stamp& stamp, uint64_t address) const;
   [[noreturn]] void report(const Stamp& earlier, const Stamp& stamp, uint64_t address) const;

@@ -52,6 +52,10 @@ Action barrier(Decoder& decoder) {
       };
     }
     const int lane = first_lane(lanes);
+    for (int other : each(lanes)) {
+      if (warp.row(number)[other] != warp.row(number)[lane])
+        throw Fault{"invalid barrier", "lanes disagree on its number", other};
+    }
     warp.block.arrive(warp, warp.row(number)[lane], warp.row(threads)[lane], lanes & warp.true_lanes(vote),
                       kind != kArrive);
   };

@@ -21,6 +21,7 @@ struct FloatFormat {
   int exponent_bits, fraction_bits;
   bool has_infinity = true;
 
+  constexpr int bits() const { return 1 + exponent_bits + fraction_bits; }
   constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
   constexpr uint32_t sign() const { return 1u << (exponent_bits + fraction_bits); }
   constexpr uint32_t nan() const { return sign() - 1; }

@@ -1,7 +1,8 @@
 // Tensor-core instructions.
 //
 // One register of a fragment is an 8x8 tile of 16-bit elements: lane 4 * row + pair holds columns 2 * pair and
-// 2 * pair + 1. So a row of the register file, read as 64 elements, is that tile in row-major order.
+// 2 * pair + 1. So a row of the register file, read as 64 elements, is that tile in row-major order. An 8-bit
+// fragment is the same with two neighbours along k in each element.
 #include <cstring>
 
 #include "isa/addressing.h"
@@ -31,10 +32,10 @@ Row transposed(const Row& fragment) {
 }
 
 template <const FloatFormat& kFormat>
-Tile widened(const Row& fragment) {
+Tile widened(const Row& fragment, int shift) {
   const auto elements = std::bit_cast<std::array<uint16_t, kSide * kSide>>(fragment);
   std::array<float, kSide * kSide> values;
-  for (size_t index = 0; index < values.size(); ++index) values[index] = kFormat.decode(elements[index]);
+  for (size_t index = 0; index < values.size(); ++index) values[index] = kFormat.decode(elements[index] >> shift);
   return std::bit_cast<Tile>(values);
 }
 
@@ -44,7 +45,7 @@ void take_whole_warp(Decoder& decoder) {
   decoder.instruction.profiled = true;
 }
 
-// A's registers are its upper and lower tiles for each step of 8 along k. B's are one tile a step, stored by columns.
+// A's registers are its upper and lower tiles for each step along k. B's are one tile a step, stored by columns.
 // The accumulator's are the even and odd columns of the upper tile, and then of the lower.
 template <const FloatFormat& kFormat>
 Action multiply_tiles(Decoder& decoder, int steps) {
@@ -54,12 +55,15 @@ Action multiply_tiles(Decoder& decoder, int steps) {
   return [=](Warp& warp, LaneMask) {
     Line sums[2][kSide] = {};
     for (int step = 0; step < steps; ++step) {
-      const auto right = std::bit_cast<std::array<Line, kSide>>(widened<kFormat>(transposed(warp.row(b[step]))));
-      for (int half = 0; half < 2; ++half) {
-        const Tile left = widened<kFormat>(warp.row(a[2 * step + half]));
-        for (int row = 0; row < kSide; ++row) {
+      const Row by_rows = transposed(warp.row(b[step]));
+      for (int shift = 0; shift < 16; shift += kFormat.bits()) {
+        const auto right = std::bit_cast<std::array<Line, kSide>>(widened<kFormat>(by_rows, shift));
+        for (int half = 0; half < 2; ++half) {
+          const Tile left = widened<kFormat>(warp.row(a[2 * step + half]), shift);
+          for (int row = 0; row < kSide; ++row) {
 #pragma GCC unroll 8
-          for (int k = 0; k < kSide; ++k) sums[half][row] += left[row][k] * right[k];
+            for (int k = 0; k < kSide; ++k) sums[half][row] += left[row][k] * right[k];
+          }
         }
       }
     }
@@ -77,8 +81,13 @@ Action multiply_tiles(Decoder& decoder, int steps) {
 
 Action multiply_accumulate(Decoder& decoder) {
   take_whole_warp(decoder);
-  const int steps = 1 + decoder.choose({"m16n8k8", "m16n8k16"});
   decoder.require({"row", "col", "f32", "f32"});
+  if (decoder.take("m16n8k32")) {
+    decoder.require({"e4m3", "e4m3"});
+    decoder.require_architecture(89);
+    return multiply_tiles<kE4m3>(decoder, 2);
+  }
+  const int steps = 1 + decoder.choose({"m16n8k8", "m16n8k16"});
   const bool brain = decoder.choose({"f16", "bf16"});
   decoder.require({brain ? "bf16" : "f16"});
   return brain ? multiply_tiles<kBrain>(decoder, steps) : multiply_tiles<kHalf>(decoder, steps);

@@ -55,6 +55,9 @@ void Block::arrive(Warp& warp, uint32_t number, uint32_t expected_threads, LaneM
     throw Fault{"invalid barrier", concat("number ", number, " for ", expected_threads, " threads"), kWholeWarp};
   }
   Barrier& barrier = barriers_[number];
+  if (barrier.arrived_warps && barrier.expected_threads != expected_threads) {
+    throw Fault{"invalid barrier", concat("the warps at number ", number, " disagree on its threads"), kWholeWarp};
+  }
   order.arrive(warp.index, barrier.clock);
   barrier.expected_threads = expected_threads;
   barrier.arrived_warps += 1;

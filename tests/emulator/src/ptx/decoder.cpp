@@ -133,6 +133,10 @@ std::vector<uint32_t> Decoder::branch_targets() {
   return targets;
 }
 
+void Decoder::require_architecture(int oldest) const {
+  if (symbols_.architecture < oldest) reject(concat("the target must be sm_", oldest, " or later"));
+}
+
 Instruction Decoder::finish(Action action) {
   if (!modifiers_.empty()) reject(concat("unknown modifier .", modifiers_[0]));
   if (peek_operand()) reject("too many operands");

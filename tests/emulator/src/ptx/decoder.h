@@ -46,6 +46,7 @@ class Decoder {
   std::vector<uint32_t> branch_targets();
   Register constant(uint64_t bits);
 
+  void require_architecture(int oldest) const;
   Instruction finish(Action action);
   [[noreturn]] void reject(std::string_view reason) const;
 

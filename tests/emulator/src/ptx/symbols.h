@@ -15,8 +15,11 @@ class Symbols {
  public:
   using Meaning = std::variant<Register, uint64_t /* an address */, const Label*>;
 
-  Symbols(Kernel& kernel, const std::vector<int>& enclosing_scope)
-      : kernel_(kernel), enclosing_scope_(enclosing_scope), scopes_(enclosing_scope.size()) {}
+  Symbols(Kernel& kernel, const std::vector<int>& enclosing_scope, int architecture)
+      : architecture(architecture),
+        kernel_(kernel),
+        enclosing_scope_(enclosing_scope),
+        scopes_(enclosing_scope.size()) {}
 
   void define(const std::string& name, int scope, Meaning meaning) { scopes_[scope][name] = meaning; }
 
@@ -41,6 +44,8 @@ class Symbols {
     if (is_new) found->second = new_register(sizeof bits);
     return found->second;
   }
+
+  const int architecture;  // the module's target
 
  private:
   Kernel& kernel_;
