@@ -42,27 +42,45 @@ void for_each_row(const Attention& attention, const RowBlock& block, Visit visit
   }
 }
 
-PagedRows paged_rows(const Cache& cache, const Sequences& sequences, const RowBlock& block) {
-  return {cache.row(0, block.first_head),
-          sequences.blocks(block.sequence),
-          cache.block_size,
-          cache.kv_heads * cache.head_bytes(),
-          int(cache.size),
-          padded(cache.size)};
+PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowBlock& block) {
+  // Packed rows are one endless block.
+  static constexpr int32_t only_block = 0;
+  if (!rows.size) return {};
+  const bool paged = rows.block_size;
+  return {rows.data + block.first_head * rows.head_bytes,
+          rows.type,
+          paged ? sequences.blocks(block.sequence) : &only_block,
+          paged ? rows.block_size : INT64_MAX,
+          paged ? sequences.offset(block.sequence) : sequences.cu_seqlens_k[block.sequence],
+          rows.row_bytes,
+          rows.head_bytes,
+          int(rows.size),
+          padded(rows.size)};
+}
+
+// Widens a query, a padded part for each part of the keys, and folds in every factor of its scores.
+void prepare_query(const Kernels& kernels, const Attention& attention, const char* stored, int64_t kv_head,
+                   float* query) {
+  for (const KeyRows* part : {&attention.keys, &attention.rotary}) {
+    const int64_t size = part->size;
+    if (!size) continue;
+    kernels.widen(attention.query.type, stored, query, size);
+    const float factor = float(kLog2E * attention.scale * part->scale(kv_head));
+    for (int64_t d = 0; d < size; ++d) query[d] *= factor;
+    std::fill(query + size, query + padded(size), 0.0f);
+    stored += size * element_bytes(attention.query.type);
+    query += padded(size);
+  }
 }
 
 void run_split(const Kernels& kernels, const Attention& attention, const Visibility& visibility, const RowBlock& block,
                int64_t split, const Partial& partial) {
   thread_local AlignedBuffer query_buffer, scratch;
-  const int64_t size = attention.keys.size, stride = padded(size);
+  const int64_t stride = padded(attention.keys.size) + padded(attention.rotary.size);
   float* queries = query_buffer.reserve(block.heads * block.rows * stride);
   std::vector<RowMask> masks(block.rows);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
-    float* query = queries + index * stride;
-    kernels.widen(attention.query.type, attention.query.row(token, head), query, size);
-    const float factor = float(kLog2E * attention.scale * attention.keys.scale(kv_head));
-    for (int64_t d = 0; d < size; ++d) query[d] *= factor;
-    std::fill(query + size, query + stride, 0.0f);
+    prepare_query(kernels, attention, attention.query.row(token, head), kv_head, queries + index * stride);
     if (index < block.rows) masks[index] = visibility[token];
   });
 
@@ -71,9 +89,9 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
                   masks.data(),
                   block.heads,
                   block.rows,
-                  attention.keys.type,
                   paged_rows(attention.keys, attention.sequences, block),
                   paged_rows(attention.values, attention.sequences, block),
+                  paged_rows(attention.rotary, attention.sequences, block),
                   begin,
                   std::min(block.end, begin + block.split_keys),
                   float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
@@ -84,7 +102,7 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
 }
 
 char* output_row(const Attention& attention, int64_t row) {
-  return static_cast<char*>(attention.output) + row * attention.values.size * element_bytes(attention.query.type);
+  return static_cast<char*>(attention.output) + row * attention.values.size * element_bytes(attention.output_type);
 }
 
 void join_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
@@ -108,7 +126,7 @@ void join_splits(const Kernels& kernels, const Attention& attention, const RowBl
     const float factor = float(attention.values.scale(kv_head) / sum);
     for (float& value : total) value = sum == 0 ? 0 : value * factor;
     const int64_t row = token * attention.heads + head;
-    kernels.narrow(attention.query.type, total.data(), output_row(attention, row), size, 1);
+    kernels.narrow(attention.output_type, total.data(), output_row(attention, row), size, 1);
     if (attention.lse) attention.lse[row] = float((maximum + std::log2(sum)) / kLog2E);
   });
 }

@@ -5,21 +5,25 @@
 
 namespace kvplug::cpu {
 
+// What the three attention ops have in common.
 struct Attention {
   TokenRows query;
-  int64_t tokens, heads;
-  Cache keys, values;
+  int64_t tokens, heads, kv_heads = 1;
+  KeyRows keys{}, values{};
+  KeyRows rotary{};  // the end of each key, where that is stored apart from the rest
   Sequences sequences;
   bool causal;
   int64_t window;
-  const int32_t* tree_mask;  // [tokens][tree_words], or null
-  int64_t tree_words;
-  float scale, softcap;
-  const float* sinks;  // [heads], or null
-  void* output;        // [tokens][heads][values.size], of the query's type
-  float* lse;          // [tokens][heads], or null
+  const int32_t* tree_mask = nullptr;  // [tokens][tree_words]
+  int64_t tree_words = 0;
+  double scale;
+  float softcap = 0;
+  const float* sinks = nullptr;  // [heads]
+  ElementType output_type;
+  void* output;  // [tokens][heads][values.size]
+  float* lse;    // [tokens][heads], or null
 
-  int64_t group() const { return heads / keys.kv_heads; }
+  int64_t group() const { return heads / kv_heads; }
 };
 
 void attend(const Runner& runner, const Attention& attention);

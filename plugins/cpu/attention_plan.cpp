@@ -26,17 +26,19 @@ int64_t even_part(int64_t total, int64_t most) { return divide_up(total, divide_
 
 void plan_sequence(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t sequence,
                    std::vector<RowBlock>& blocks) {
-  const int64_t group = attention.group(), kv_heads = attention.keys.kv_heads;
+  const int64_t group = attention.group(), kv_heads = attention.kv_heads;
   const int64_t rows = attention.sequences.queries(sequence) * group;
   const bool decode = rows <= kMostDecodeRows;
 
   int64_t block_heads = 1, block_rows = rows;
   if (decode) {
-    const int64_t head_bytes = std::max(attention.keys.head_bytes(), attention.values.head_bytes());
+    const int64_t head_bytes =
+        std::max(attention.keys.size, attention.values.size) * element_bytes(attention.keys.type);
     block_heads = even_part(kv_heads, kDecodeRowBytes / head_bytes);
   } else {
     const int64_t units = divide_up(rows, kPrefillRowUnit);
-    const int64_t fitting = kPrefillFloats / (attention.keys.size + attention.values.size) / kPrefillRowUnit;
+    const int64_t row_floats = attention.keys.size + attention.rotary.size + attention.values.size;
+    const int64_t fitting = kPrefillFloats / row_floats / kPrefillRowUnit;
     const int64_t most = std::clamp<int64_t>(std::min(fitting, units * kv_heads / kPrefillBlocksWanted), 3, 16);
     block_rows = even_part(units, most) * kPrefillRowUnit;
   }

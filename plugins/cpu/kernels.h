@@ -14,10 +14,13 @@ constexpr int kRowPadding = 16;
 // One sequence's keys or values, starting at the pass's first KV head.
 struct PagedRows {
   const char* base;
+  ElementType type;
   const int32_t* blocks;
   int64_t block_size;
-  int64_t row_bytes;  // from one position to the next within a block
-  int size;           // elements in a head
+  int64_t offset;      // the position of key 0
+  int64_t row_bytes;   // from one position to the next within a block
+  int64_t head_bytes;  // from one KV head to the next
+  int size;            // elements in a head
   int padded_size;
 };
 
@@ -31,11 +34,11 @@ struct RowMask {
 
 // Attention of some query rows over the keys [begin, end) of one sequence. Scores are in log2 units.
 struct Pass {
-  const float* queries;  // [heads][rows][keys.padded_size], scaled
+  const float* queries;  // [heads][rows][keys.padded_size + rotary.padded_size], scaled
   const RowMask* masks;  // [rows]
   int heads, rows;
-  ElementType cache_type;
   PagedRows keys, values;
+  PagedRows rotary;  // the end of each key, if its size is not 0
   int64_t begin, end;
   float softcap;
 

@@ -18,7 +18,7 @@ Visibility::Visibility(const Attention& attention)
   const Sequences& sequences = attention.sequences;
   for (int64_t b = 0; b < sequences.batch; ++b) {
     const int64_t first = sequences.cu_seqlens_q[b], count = sequences.queries(b);
-    const int64_t length = sequences.seq_lens[b], past = length - count;
+    const int64_t length = sequences.keys(b), past = length - count;
     const bool tree = attention.tree_mask && count <= 32 * attention.tree_words;
     const auto left_edge = [&](int64_t depth) {
       return attention.window ? std::max<int64_t>(0, past + depth - attention.window + 1) : 0;
@@ -30,7 +30,7 @@ Visibility::Visibility(const Attention& attention)
         const int64_t edge = left_edge(depths_[first + i]);
         masks_[first + i] = {std::min(edge, past), past, past + i + 1, bits, &depths_[first], edge - past};
       } else {
-        const int64_t end = attention.causal ? past + i + 1 : length;
+        const int64_t end = attention.causal ? std::max<int64_t>(0, past + i + 1) : length;
         masks_[first + i] = {left_edge(i), end, end, nullptr, nullptr, 0};
       }
     }

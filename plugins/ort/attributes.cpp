@@ -51,6 +51,7 @@ Attributes::Attributes(const OpSchema& schema, const KernelInfo* info) {
       refuse("attribute ", attribute.name, " must be of type ", attribute.is_float ? "float" : "int",
              attribute.is_list() ? "s, and not empty." : ".");
     }
+    if (attribute.required) refuse("attribute ", attribute.name, " is missing, but the op needs it.");
     if (attribute.fallback && attribute.is_float) values.floats = {float(*attribute.fallback)};
     if (attribute.fallback && !attribute.is_float) values.ints = {int64_t(*attribute.fallback)};
   }

@@ -33,6 +33,7 @@ Call::Call(const OpSchema& schema, const Attributes& attributes, KernelContext* 
   check_output_count();
   check_types();
   for (size_t i = 0; i < inputs_.size(); ++i) bind_sizes(schema.inputs[i]);
+  bind_attributes(schema.outputs[0]);
   for (const AttributeSchema& attribute : schema.attributes) check_values(attribute);
   for (size_t i = 0; i < inputs_.size(); ++i) check_placement(schema.inputs[i]);
 }
@@ -98,16 +99,21 @@ void Call::check_types() const {
   const ElementType live = inputs_[activation].type, stored = inputs_[cache].type;
   if (live != stored && live != ElementType::float32 && !is_quantised(stored)) {
     refuse(schema_.inputs[cache].name, " is ", type_name(stored), ", but under a ", type_name(live), " ",
-           schema_.inputs[activation].name, " it must be ", type_name(live), ", int8 or float8_e4m3fn.");
+           schema_.inputs[activation].name, " it must be ", is_quantised(live) ? "" : type_name(live) + ", ",
+           "int8 or float8_e4m3fn.");
   }
 }
 
-void Call::bind_sizes(const TensorSchema& tensor) {
+void Call::bind_attributes(const TensorSchema& tensor) {
   for (const Dim& dim : tensor.dims) {
     if (attributes.declares(dim.name) && attributes.length(dim.name)) {
       sizes_.push_back({dim.name, {}, attributes.integer(dim.name)});
     }
   }
+}
+
+void Call::bind_sizes(const TensorSchema& tensor) {
+  bind_attributes(tensor);
   const Tensor& found = input(tensor.name);
   const bool strided = is_strided(tensor);
   if (strided ? found.shape.empty() : found.shape.size() != tensor.dims.size()) refuse_shape(tensor, found);
@@ -115,6 +121,7 @@ void Call::bind_sizes(const TensorSchema& tensor) {
     const Dim& dim = tensor.dims[axis];
     const int64_t size = found.shape[axis] - dim.plus;
     if (size < dim.minimum || size > dim.maximum) {
+      if (dim.minimum == dim.maximum) refuse_shape(tensor, found);
       refuse_shape(tensor, found, " with ", dim.name, " from ", dim.minimum, " to ", dim.maximum);
     }
     const Binding* known = binding(dim.name);
@@ -195,6 +202,8 @@ cpu::Cache Call::cache(std::string_view name, std::string_view scales) const {
   const Tensor& found = input(name);
   return {found.data, found.type, found.shape[1], found.shape[2], found.shape[3], attributes.floats(scales)};
 }
+
+ElementType Call::output_type() const { return schema_.outputs[0].output_type(inputs_[0].type); }
 
 void* Call::output(std::string_view name) const {
   const size_t index = index_of(schema_.outputs, name);

@@ -21,6 +21,7 @@ class Call {
   int64_t size(std::string_view dim) const;
   cpu::TokenRows token_rows(std::string_view input) const;
   cpu::Cache cache(std::string_view input, std::string_view scales) const;
+  ElementType output_type() const;  // of the first output
   // The buffer of an output, in the shape that the schema gives it. Null if the attributes leave it out.
   void* output(std::string_view name) const;
 
@@ -33,6 +34,7 @@ class Call {
   void read_inputs();
   void check_output_count() const;
   void check_types() const;
+  void bind_attributes(const TensorSchema& tensor);
   void bind_sizes(const TensorSchema& tensor);
   void check_values(const AttributeSchema& attribute) const;
   void check_placement(const TensorSchema& tensor) const;

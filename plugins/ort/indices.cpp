@@ -5,6 +5,49 @@
 #include "ort/errors.h"
 
 namespace kvplug::ort {
+namespace {
+
+void check_bounds(const Call& call, const char* name, const char* dim) {
+  const int32_t* bounds = call.input(name).as<int32_t>();
+  const int64_t batch = call.size("batch"), rows = call.size(dim);
+  if (bounds[0] != 0) refuse(name, "[0] is ", bounds[0], ", but must be 0.");
+  for (int64_t b = 1; b <= batch; ++b) {
+    if (bounds[b] < bounds[b - 1] || bounds[b] > rows) {
+      refuse(name, "[", b, "] is ", bounds[b], ", but must be from ", bounds[b - 1], " (the bound before it) to ", rows,
+             " (the step's ", dim, ").");
+    }
+  }
+}
+
+class BlockTable {
+ public:
+  BlockTable(const Call& call, const cpu::Sequences& sequences)
+      : sequences_(sequences),
+        num_blocks_(call.size("num_blocks")),
+        block_size_(call.size("block_size")),
+        window_(call.attributes.integer("window")) {}
+
+  int64_t room() const { return sequences_.table_width * block_size_; }
+
+  // The entries that the queries of sequence b will use.
+  void check_used(int64_t b) const {
+    const int64_t count = sequences_.queries(b), length = sequences_.keys(b), offset = sequences_.offset(b);
+    if (!count || !length) return;
+    const int64_t first = window_ ? std::max<int64_t>(0, length - count - window_ + 1) : 0;
+    for (int64_t page = (offset + first) / block_size_; page * block_size_ < offset + length; ++page) {
+      const int32_t block = sequences_.blocks(b)[page];
+      if (block < 0 || block >= num_blocks_) {
+        refuse("block_table[", b, ", ", page, "] is ", block, ", but the cache has ", num_blocks_, " blocks.");
+      }
+    }
+  }
+
+ private:
+  const cpu::Sequences& sequences_;
+  const int64_t num_blocks_, block_size_, window_;
+};
+
+}  // namespace
 
 void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity) {
   std::vector<int32_t> written;
@@ -20,37 +63,37 @@ void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity) 
   }
 }
 
-void check_bounds(const cpu::Sequences& sequences, int64_t tokens) {
-  const int32_t* bounds = sequences.cu_seqlens_q;
-  if (bounds[0] != 0) refuse("cu_seqlens_q[0] is ", bounds[0], ", but must be 0.");
-  for (int64_t b = 1; b <= sequences.batch; ++b) {
-    if (bounds[b] < bounds[b - 1] || bounds[b] > tokens) {
-      refuse("cu_seqlens_q[", b, "] is ", bounds[b], ", but must be from ", bounds[b - 1], " (the bound before it) to ",
-             tokens, " (the step's tokens).");
-    }
-  }
-}
-
-void check_sequences(const cpu::Sequences& sequences, int64_t num_blocks, int64_t block_size, bool causal,
-                     int64_t window) {
-  const int64_t room = sequences.table_width * block_size;
+void check_paged_step(const Call& call, const cpu::Sequences& sequences) {
+  check_bounds(call, "cu_seqlens_q", "tokens");
+  const BlockTable table(call, sequences);
+  const bool causal = call.attributes.integer("causal");
   for (int64_t b = 0; b < sequences.batch; ++b) {
-    const int64_t length = sequences.seq_lens[b], count = sequences.queries(b);
-    if (length < 0 || length > room) {
-      refuse("seq_lens[", b, "] is ", length, ", but must be from 0 to ", room, ", all that block_table holds.");
+    const int64_t length = sequences.keys(b), count = sequences.queries(b);
+    if (length < 0 || length > table.room()) {
+      refuse("seq_lens[", b, "] is ", length, ", but must be from 0 to ", table.room(),
+             ", all that block_table holds.");
     }
     if (causal && count > length) {
       refuse("seq_lens[", b, "] is ", length, ", but must count the ", count,
              " tokens that cu_seqlens_q gives the sequence.");
     }
-    if (!count) continue;
-    const int64_t first = window ? std::max<int64_t>(0, length - count - window + 1) : 0;
-    for (int64_t page = first / block_size; page * block_size < length; ++page) {
-      const int32_t block = sequences.blocks(b)[page];
-      if (block < 0 || block >= num_blocks) {
-        refuse("block_table[", b, ", ", page, "] is ", block, ", but the cache has ", num_blocks, " blocks.");
-      }
+    table.check_used(b);
+  }
+}
+
+void check_packed_step(const Call& call, const cpu::Sequences& sequences) {
+  check_bounds(call, "cu_seqlens_q", "tokens");
+  check_bounds(call, "cu_seqlens_k", "keys");
+  const BlockTable table(call, sequences);
+  for (int64_t b = 0; b < sequences.batch; ++b) {
+    const int64_t length = sequences.keys(b), offset = sequences.offset(b), room = table.room();
+    if (length > room)
+      refuse("cu_seqlens_k gives sequence ", b, " ", length, " keys, but block_table holds ", room, ".");
+    if (offset < 0 || offset > room - length) {
+      refuse("cache_offsets[", b, "] is ", offset, ", but must be from 0 to ", room - length, ": the sequence has ",
+             length, " keys, and block_table holds ", room, ".");
     }
+    table.check_used(b);
   }
 }
 

@@ -93,7 +93,8 @@ void infer_outputs(const OpSchema& schema, const InferContext* context) {
     }
     std::vector<Extent> shape;
     for (const Dim& dim : tensor.dims) shape.push_back(extents[dim.name]);
-    set_output(context, i, types.emplace(tensor.group.name, tensor.group.types[0]).first->second, shape);
+    const auto source = types.find(types.count(tensor.group.name) ? tensor.group.name : "activation");
+    set_output(context, i, source == types.end() ? tensor.group.types[0] : tensor.output_type(source->second), shape);
   }
 }
 

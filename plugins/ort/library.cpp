@@ -21,6 +21,8 @@ Domain* create_domain() {
   };
   add(schemas::ReshapeAndCache(), reshape_and_cache);
   add(schemas::XQAAttention(), xqa_attention);
+  add(schemas::MLAPrefill(), mla_prefill);
+  add(schemas::MLADecode(), mla_decode);
   add(schemas::MergeAttention(), merge_attention);
   return domain;
 }

@@ -10,6 +10,47 @@
 #include "ort/indices.h"
 
 namespace kvplug::ort {
+namespace {
+
+void check_masks(const Call& call) {
+  if (!call.attributes.integer("causal") && (call.attributes.integer("window") || call.find("tree_mask"))) {
+    refuse("causal is 0, so there can be no window and no tree_mask.");
+  }
+}
+
+// All that the attention ops have in common. The keys and values are left to the caller.
+cpu::Attention read_attention(const Call& call, const char* query,
+                              void (*check_step)(const Call&, const cpu::Sequences&)) {
+  const auto indices = [&](const char* name) { return call.find(name) ? call.input(name).as<int32_t>() : nullptr; };
+  const cpu::Sequences sequences{call.size("batch"),      call.size("table_width"), indices("block_table"),
+                                 indices("cu_seqlens_q"), indices("seq_lens"),      indices("cu_seqlens_k"),
+                                 indices("cache_offsets")};
+  check_step(call, sequences);
+  const std::vector<float>& scale = call.attributes.floats("scale");
+  return {
+      .query = call.token_rows(query),
+      .tokens = call.size("tokens"),
+      .heads = call.size("num_heads"),
+      .sequences = sequences,
+      .causal = bool(call.attributes.integer("causal")),
+      .window = call.attributes.integer("window"),
+      .tree_mask = indices("tree_mask"),
+      .tree_words = call.find("tree_mask") ? call.size("words") : 0,
+      .scale = scale.empty() ? float(1 / std::sqrt(double(call.size("key_size")))) : scale[0],
+      .output_type = call.output_type(),
+      .output = call.output("output"),
+      .lse = static_cast<float*>(call.output("lse")),
+  };
+}
+
+cpu::KeyRows packed_rows(const Call& call, const char* name, const char* scale) {
+  const Tensor& found = call.input(name);
+  const int64_t size = found.shape[2], head_bytes = size * element_bytes(found.type);
+  return {
+      found.as<char>(), found.type, size, 0, found.shape[1] * head_bytes, head_bytes, call.attributes.floats(scale)};
+}
+
+}  // namespace
 
 void reshape_and_cache(const Call& call, const cpu::Runner& runner) {
   const int32_t* slots = call.input("slot_mapping").as<int32_t>();
@@ -34,40 +75,54 @@ void reshape_and_cache(const Call& call, const cpu::Runner& runner) {
 }
 
 void xqa_attention(const Call& call, const cpu::Runner& runner) {
-  const Attributes& attributes = call.attributes;
-  const int64_t tokens = call.size("tokens"), heads = call.size("num_heads"), kv_heads = call.size("kv_heads");
-  const int64_t window = attributes.integer("window");
-  const bool causal = attributes.integer("causal");
-  const Tensor* tree = call.find("tree_mask");
+  const int64_t heads = call.size("num_heads"), kv_heads = call.size("kv_heads");
   if (heads % kv_heads) {
     refuse("query has ", heads, " heads, which is not a multiple of key_cache's ", kv_heads,
            " KV heads. The cache must be [num_blocks, block_size, kv_heads, key_size].");
   }
-  if (!causal && (window || tree)) refuse("causal is 0, so there can be no window and no tree_mask.");
+  check_masks(call);
+  cpu::Attention attention = read_attention(call, "query", check_paged_step);
+  attention.kv_heads = kv_heads;
+  attention.keys = call.cache("key_cache", "k_scales").slice(0, call.size("key_size"));
+  attention.values = call.cache("value_cache", "v_scales").slice(0, call.size("value_size"));
+  attention.softcap = call.attributes.floats("softcap")[0];
+  if (call.attributes.length("sinks")) attention.sinks = call.attributes.floats("sinks").data();
+  cpu::attend(runner, attention);
+}
 
-  const cpu::Sequences sequences{call.size("batch"), call.size("table_width"), call.input("block_table").as<int32_t>(),
-                                 call.input("seq_lens").as<int32_t>(), call.input("cu_seqlens_q").as<int32_t>()};
-  check_bounds(sequences, tokens);
-  check_sequences(sequences, call.size("num_blocks"), call.size("block_size"), causal, window);
+void mla_prefill(const Call& call, const cpu::Runner& runner) {
+  const int64_t heads = call.size("num_heads"), kv_heads = call.size("kv_heads"), row_size = call.size("row_size");
+  const int64_t key_size = call.size("key_size"), nope_size = call.size("nope_size"), rotary = key_size - nope_size;
+  if (heads % kv_heads) {
+    refuse("q has ", heads, " heads, which is not a multiple of k_nope's ", kv_heads, " KV heads.");
+  }
+  if (rotary < 1 || rotary > row_size) {
+    refuse("q's heads have ", key_size, " values, but must have k_nope's ", nope_size,
+           " and then a rotary part of 1 to ", row_size, ", the size of a row of latent_cache.");
+  }
+  if (!call.attributes.integer("causal") && call.attributes.integer("window")) {
+    refuse("causal is 0, so there can be no window.");
+  }
+  cpu::Attention attention = read_attention(call, "q", check_packed_step);
+  attention.kv_heads = kv_heads;
+  attention.keys = packed_rows(call, "k_nope", "k_scale");
+  attention.values = packed_rows(call, "v", "v_scale");
+  attention.rotary = call.cache("latent_cache", "cache_scale").slice(row_size - rotary, rotary);
+  attention.scale *= call.attributes.floats("q_scale")[0];
+  cpu::attend(runner, attention);
+}
 
-  const std::vector<float>&scale = attributes.floats("scale"), &sinks = attributes.floats("sinks");
-  cpu::attend(runner, {
-                          .query = call.token_rows("query"),
-                          .tokens = tokens,
-                          .heads = heads,
-                          .keys = call.cache("key_cache", "k_scales"),
-                          .values = call.cache("value_cache", "v_scales"),
-                          .sequences = sequences,
-                          .causal = causal,
-                          .window = window,
-                          .tree_mask = tree ? tree->as<int32_t>() : nullptr,
-                          .tree_words = tree ? call.size("words") : 0,
-                          .scale = scale.empty() ? float(1 / std::sqrt(double(call.size("key_size")))) : scale[0],
-                          .softcap = attributes.floats("softcap")[0],
-                          .sinks = sinks.empty() ? nullptr : sinks.data(),
-                          .output = call.output("output"),
-                          .lse = static_cast<float*>(call.output("lse")),
-                      });
+void mla_decode(const Call& call, const cpu::Runner& runner) {
+  const int64_t key_size = call.size("key_size"), latent_size = call.size("latent_size");
+  if (latent_size > key_size) {
+    refuse("attribute latent_size is ", latent_size, ", but a row of latent_cache has ", key_size, " values.");
+  }
+  check_masks(call);
+  const cpu::Cache cache = call.cache("latent_cache", "cache_scale");
+  cpu::Attention attention = read_attention(call, "q", check_paged_step);
+  attention.keys = cache.slice(0, key_size);
+  attention.values = cache.slice(0, latent_size);
+  cpu::attend(runner, attention);
 }
 
 void merge_attention(const Call& call, const cpu::Runner& runner) {

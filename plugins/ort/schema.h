@@ -1,6 +1,7 @@
 // The terms of py_plugins/kvplug/ops/schema.py, in which schemas.gen.h declares each op.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,6 +28,11 @@ struct TensorSchema {
   std::string present_if;
   std::string strides, offset;  // the attributes that can place it in a larger buffer
   std::string updates;
+
+  // An output's type, from that of its group's inputs or, if there are none, of the activations.
+  ElementType output_type(ElementType source) const {
+    return std::count(group.types.begin(), group.types.end(), source) ? source : group.types[0];
+  }
 };
 
 struct AttributeSchema {

@@ -69,11 +69,11 @@ struct Visit {
 
 // Calls step(visit, first slot, first row among all heads' rows, constant row count), in the order of memory.
 template <class T, class Step>
-KVPLUG_INLINE void walk_tile(const Pass& pass, int size, const char* const* slots, int count, Step step) {
-  const int heads = pass.heads, rows = pass.rows;
+KVPLUG_INLINE void walk_tile(const Pass& pass, const PagedRows& cache, const char* const* slots, int count, Step step) {
+  const int heads = pass.heads, rows = pass.rows, size = cache.size;
   const int groups = (rows + kMostRows - 1) / kMostRows, group_rows = (rows + groups - 1) / groups;
-  const int64_t head_bytes = size * sizeof(T), prefetch_step = (kLineBytes + groups - 1) / groups;
-  const int64_t share = head_bytes / groups;
+  const int64_t head_bytes = cache.head_bytes, prefetch_step = (kLineBytes + groups - 1) / groups;
+  const int64_t share = size * sizeof(T) / groups;
   for (int slot = 0; slot < count; slot += kStreams) {
     for (int head = 0; head < heads; ++head) {
       Visit<T> visit{slots + slot, size, head * head_bytes, 0, prefetch_step};
@@ -85,11 +85,13 @@ KVPLUG_INLINE void walk_tile(const Pass& pass, int size, const char* const* slot
   }
 }
 
-template <class T>
+// Scores the keys, or adds the share of their rotary parts.
+template <class T, bool Rotary>
 KVPLUG_KERNEL void score_tile(const Pass& pass, const char* const* keys, int count, float* scores) {
-  const float* queries = pass.queries;
-  const int64_t stride = pass.keys.padded_size;
-  walk_tile<T>(pass, pass.keys.size, keys, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
+  const float* queries = pass.queries + (Rotary ? pass.keys.padded_size : 0);
+  const int64_t stride = pass.keys.padded_size + pass.rotary.padded_size;
+  const PagedRows& cache = Rotary ? pass.rotary : pass.keys;
+  walk_tile<T>(pass, cache, keys, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
     Floats sums[Rows][kStreams] = {};
     visit.sweep([&](int64_t d, auto load_key) {
       Floats query[Rows];
@@ -99,7 +101,10 @@ KVPLUG_KERNEL void score_tile(const Pass& pass, const char* const* keys, int cou
         KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) sums[r][i] += query[r] * key;
       }
     });
-    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) write(scores + (row + r) * kKeys + slot, lane_sums(sums[r]));
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+      float* to = scores + (row + r) * kKeys + slot;
+      write(to, Rotary ? read<Quad>(to) + lane_sums(sums[r]) : lane_sums(sums[r]));
+    }
   });
 }
 
@@ -107,8 +112,7 @@ template <class T>
 KVPLUG_KERNEL void weigh_tile(const Pass& pass, const char* const* values, int count, const float* weights) {
   float* weighted = pass.weighted;
   const int64_t stride = pass.values.padded_size;
-  const int size = pass.values.size;
-  walk_tile<T>(pass, size, values, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
+  walk_tile<T>(pass, pass.values, values, count, [=]<int Rows>(Visit<T> visit, int slot, int64_t row, Constant<Rows>) {
     Floats weight[Rows][kStreams];
     KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
       KVPLUG_UNROLL for (int i = 0; i < kStreams; ++i) weight[r][i] = splat(weights[(row + r) * kKeys + slot + i]);
@@ -167,19 +171,21 @@ void run(const Pass& pass, float* scratch) {
   fill(pass.weighted, int64_t(rows) * pass.values.padded_size, 0);
 
   // One list, so that prefetching runs on from the keys into the values, and from those into the next keys.
-  const char* slots[3 * kKeys];
-  const char **keys = slots, **values = slots + kKeys, **next_keys = slots + 2 * kKeys;
+  const char* slots[4 * kKeys];
+  const char **rotary = slots, **keys = rotary + kKeys, **values = keys + kKeys, **next_keys = values + kKeys;
   if (pass.begin < pass.end) locate_streams(pass.keys, pass.begin, pass.end, next_keys);
   for (int64_t first = pass.begin; first < pass.end; first += kKeys) {
     const Order order(first, pass.end);
     std::memcpy(keys, next_keys, kKeys * sizeof *keys);
     locate_streams(pass.values, first, pass.end, values);
     if (first + kKeys < pass.end) locate_streams(pass.keys, first + kKeys, pass.end, next_keys);
-    with_type(pass.cache_type, [&]<class T>(T) {
-      score_tile<T>(pass, keys, order.slots(), scores);
-      softmax_tile(pass, first, order, scores, sums);
-      weigh_tile<T>(pass, values, order.slots(), scores);
-    });
+    with_type(pass.keys.type, [&]<class T>(T) { score_tile<T, false>(pass, keys, order.slots(), scores); });
+    if (pass.rotary.size) {
+      locate_streams(pass.rotary, first, pass.end, rotary);
+      with_type(pass.rotary.type, [&]<class T>(T) { score_tile<T, true>(pass, rotary, order.slots(), scores); });
+    }
+    softmax_tile(pass, first, order, scores, sums);
+    with_type(pass.values.type, [&]<class T>(T) { weigh_tile<T>(pass, values, order.slots(), scores); });
   }
   for (int row = 0; row < rows; ++row) pass.sums[row] = lane_sum(load(sums + row * kLanes));
 }

@@ -18,7 +18,7 @@ struct RowTile {
   // Reads no table entry past `end`: those may hold anything.
   void locate(const PagedRows& cache, int64_t first, int64_t end) {
     count = int(larger<int64_t>(0, smaller<int64_t>(Capacity, end - first)));
-    int64_t page = first / cache.block_size, row = first % cache.block_size;
+    int64_t page = (cache.offset + first) / cache.block_size, row = (cache.offset + first) % cache.block_size;
     for (int i = 0; i < count; ++page, row = 0) {
       const char* block = cache.base + cache.blocks[page] * cache.block_size * cache.row_bytes;
       for (; i < count && row < cache.block_size; ++i, ++row) rows[i] = block + row * cache.row_bytes;
@@ -33,6 +33,8 @@ KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); 
 // once would stall the arithmetic that should hide the wait.
 class Prefetcher {
  public:
+  Prefetcher() = default;
+
   // The whole tile will have been asked for after `steps` calls of step().
   template <int Capacity>
   Prefetcher(const RowTile<Capacity>& tile, int64_t row_bytes, int64_t steps)
@@ -51,9 +53,9 @@ class Prefetcher {
   }
 
  private:
-  const char* const* row_;
-  const char* const* end_;
-  int64_t row_bytes_, step_bytes_, offset_ = 0;
+  const char* const* row_ = nullptr;
+  const char* const* end_ = nullptr;
+  int64_t row_bytes_ = 0, step_bytes_ = 0, offset_ = 0;
 };
 
 }  // namespace

@@ -16,20 +16,31 @@ constexpr int kVectors = 3;                       // of query rows in a panel
 constexpr int kPanel = kVectors * kLanes;         // rows
 constexpr int kStrip = kAccumulators / kVectors;  // keys, or value elements, in a register tile
 static_assert(kKeys % kStrip == 0 && kRowPadding % kStrip == 0);
-using Tile = RowTile<kKeys>;
+
+// The length of a query, and of a key with its rotary part.
+int depth(const Pass& pass) { return pass.rotary.size ? pass.keys.padded_size + pass.rotary.size : pass.keys.size; }
+
+// A latent row is the key, and starts with the value. One copy of it serves as both.
+bool values_are_keys(const Pass& pass) {
+  return pass.values.base == pass.keys.base && pass.values.row_bytes == pass.keys.row_bytes &&
+         pass.values.size <= pass.keys.size;
+}
 
 // Rows of a power-of-two length would all fall into a few sets of the L1 cache.
-int tile_stride(const PagedRows& cache) { return cache.padded_size | kRowPadding; }
+int key_stride(const Pass& pass) { return (pass.keys.padded_size + pass.rotary.padded_size) | kRowPadding; }
+int value_stride(const Pass& pass) {
+  return values_are_keys(pass) ? key_stride(pass) : pass.values.padded_size | kRowPadding;
+}
 
 // The state of kPanel query rows, each array [...][kPanel].
 struct Panel {
   float *queries, *weighted, *maxima, *sums;
 
-  static int64_t floats(const Pass& pass) { return (pass.keys.size + pass.values.padded_size + 2) * kPanel; }
+  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.padded_size + 2) * kPanel; }
 
   Panel(const Pass& pass, float* panels, int row)
       : queries(panels + row / kPanel * floats(pass)),
-        weighted(queries + pass.keys.size * kPanel),
+        weighted(queries + depth(pass) * kPanel),
         maxima(weighted + pass.values.padded_size * kPanel),
         sums(maxima + kPanel) {}
 };
@@ -58,11 +69,11 @@ KVPLUG_INLINE void store_tile(float* to, const Floats (&tile)[kStrip][Vectors]) 
 template <int Vectors>
 KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
                          Prefetcher& ahead) {
-  const int stride = tile_stride(pass.keys);
+  const int stride = key_stride(pass);
   for (int k = 0; k < count; k += kStrip) {
     ahead.step();
     Floats tile[kStrip][Vectors] = {};
-    multiply(tile, keys + k * stride, stride, 1, panel.queries, pass.keys.size);
+    multiply(tile, keys + k * stride, stride, 1, panel.queries, depth(pass));
     store_tile(scores + k * kPanel, tile);
   }
 }
@@ -99,15 +110,33 @@ KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* valu
     KVPLUG_UNROLL for (int s = 0; s < kStrip; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] = load(weighted + s * kPanel + v * kLanes) * shrink[v];
     }
-    multiply(tile, values + d, 1, tile_stride(pass.values), weights, count);
+    multiply(tile, values + d, 1, value_stride(pass), weights, count);
     store_tile(weighted, tile);
   }
 }
 
-// Copies a tile out of the cache as float32, once for all the pass's rows.
-void gather(ElementType type, const PagedRows& cache, const Tile& tile, float* to) {
-  for (int k = 0; k < tile.count; ++k) widen(type, tile.rows[k], to + k * tile_stride(cache), cache.size);
-}
+// Copies a pass's keys, values or rotary keys into a tile as float32, once for all its rows.
+class Loader {
+ public:
+  // The tile after a copied one is prefetched over `steps` calls of `ahead.step()`.
+  Loader(const PagedRows& cache, float* tile, int stride, int steps)
+      : cache_(cache), tile_(tile), stride_(stride), steps_(steps) {}
+
+  void load(int64_t first, int64_t end) {
+    if (!rows_.count) rows_.locate(cache_, first, end);
+    for (int k = 0; k < rows_.count; ++k) widen(cache_.type, rows_.rows[k], tile_ + k * stride_, cache_.size);
+    rows_.locate(cache_, first + kKeys, end);
+    ahead = Prefetcher(rows_, cache_.size * element_bytes(cache_.type), steps_);
+  }
+
+  Prefetcher ahead;
+
+ private:
+  const PagedRows& cache_;
+  float* const tile_;
+  const int stride_, steps_;
+  RowTile<kKeys> rows_;
+};
 
 void start_panels(const Pass& pass, float* panels) {
   for (int row = 0; row < pass.rows; row += kPanel) {
@@ -115,8 +144,8 @@ void start_panels(const Pass& pass, float* panels) {
     fill(panel.queries, Panel::floats(pass), 0);
     fill(panel.maxima, kPanel, kNoMaximum);
     for (int r = 0; r < smaller(kPanel, pass.rows - row); ++r) {
-      const float* query = pass.queries + (row + r) * pass.keys.padded_size;
-      for (int d = 0; d < pass.keys.size; ++d) panel.queries[d * kPanel + r] = query[d];
+      const float* query = pass.queries + (row + r) * (pass.keys.padded_size + pass.rotary.padded_size);
+      for (int d = 0; d < depth(pass); ++d) panel.queries[d * kPanel + r] = query[d];
     }
   }
 }
@@ -137,8 +166,8 @@ struct Scratch {
   int64_t keys = 0, values, scores, panels, end;
 
   explicit Scratch(const Pass& pass)
-      : values((kKeys + kStrip) * tile_stride(pass.keys)),
-        scores(values + kKeys * tile_stride(pass.values)),
+      : values(values_are_keys(pass) ? keys : (kKeys + kStrip) * key_stride(pass)),
+        scores(values + (kKeys + kStrip) * value_stride(pass)),
         panels(scores + (kKeys + kStrip) * kPanel),
         end(panels + (pass.rows + kPanel - 1) / kPanel * Panel::floats(pass)) {}
 };
@@ -152,22 +181,22 @@ void run(const Pass& pass, float* scratch) {
   start_panels(pass, scratch + at.panels);
 
   const int panels = (pass.rows + kPanel - 1) / kPanel;
-  const int64_t bytes = element_bytes(pass.cache_type);
-  Tile key_rows, value_rows;
-  key_rows.locate(pass.keys, pass.begin, pass.end);
-  value_rows.locate(pass.values, pass.begin, pass.end);
+  const int score_steps = panels * (kKeys / kStrip), weigh_steps = panels * larger(1, pass.values.size / kStrip);
+  Loader key_loader(pass.keys, keys, key_stride(pass), values == keys ? weigh_steps : score_steps);
+  Loader rotary_loader(pass.rotary, keys + pass.keys.padded_size, key_stride(pass), panels);
+  Loader value_loader(pass.values, values, value_stride(pass), weigh_steps);
+  Prefetcher& next_keys = (values == keys ? value_loader : key_loader).ahead;
+  Prefetcher& next_values = (values == keys ? key_loader : value_loader).ahead;
   for (int64_t first = pass.begin; first < pass.end; first += kKeys) {
-    const int64_t end = first + key_rows.count;
-    gather(pass.cache_type, pass.keys, key_rows, keys);
-    gather(pass.cache_type, pass.values, value_rows, values);
-    key_rows.locate(pass.keys, end, pass.end);
-    value_rows.locate(pass.values, end, pass.end);
-    Prefetcher next_keys(key_rows, pass.keys.size * bytes, panels * (kKeys / kStrip));
-    Prefetcher next_values(value_rows, pass.values.size * bytes, panels * larger(1, pass.values.size / kStrip));
+    const int64_t end = smaller(first + kKeys, pass.end);
+    key_loader.load(first, pass.end);
+    if (pass.rotary.size) rotary_loader.load(first, pass.end);
+    if (values != keys) value_loader.load(first, pass.end);
 
     for (int row = 0; row < pass.rows; row += kPanel) {
       const int rows = smaller(kPanel, pass.rows - row);
       const RowMask* masks = pass.masks + row;
+      rotary_loader.ahead.step();
       // Keys that no row of the panel sees are skipped.
       int64_t from = end, to = first;
       for (int r = 0; r < rows; ++r) from = smaller(from, masks[r].begin), to = larger(to, masks[r].end);
@@ -177,14 +206,14 @@ void run(const Pass& pass, float* scratch) {
 
       const Panel panel(pass, scratch + at.panels, row);
       with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&]<int Vectors>(Constant<Vectors>) {
-        score<Vectors>(pass, panel, keys + skipped * tile_stride(pass.keys), count, scores, next_keys);
+        score<Vectors>(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
         for (int r = 0; r < rows; ++r) {
           for_unseen_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kHidden; });
         }
         Floats shrink[Vectors];
         softmax<Vectors>(panel, count, scores, shrink);
-        weigh<Vectors>(pass, panel, values + skipped * tile_stride(pass.values), count, scores, shrink, next_values);
+        weigh<Vectors>(pass, panel, values + skipped * value_stride(pass), count, scores, shrink, next_values);
       });
     }
   }
