@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT32, DType
 from kvplug.ort.upcast import FLOAT, MOVES, NARROW, append, caches, infer_types, take_over, upcast, values
+from kvplug_export.lowering.attention import PLAIN_TYPE_KEY
 from kvplug_export.lowering.graph import lower_model
-from kvplug_export.lowering.xqa_attention import PLAIN_TYPE_KEY
 
 
 def precision_of(model: ir.Model) -> DType:

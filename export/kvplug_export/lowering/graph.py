@@ -10,12 +10,14 @@ from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, OPSET, find_op
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Call, TensorSpec
-from kvplug_export.lowering import merge_attention, reshape_and_cache, xqa_attention
+from kvplug_export.lowering import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
 
 # (op builder, call, *inputs) -> outputs
 RULES: dict[str, Callable[..., list[ir.Value]]] = {
     "ReshapeAndCache": reshape_and_cache.lower,
     "XQAAttention": xqa_attention.lower,
+    "MLAPrefill": mla_prefill.lower,
+    "MLADecode": mla_decode.lower,
     "MergeAttention": merge_attention.lower,
 }
 OLDEST_OPSET = 18

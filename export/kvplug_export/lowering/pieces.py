@@ -35,6 +35,10 @@ def per_head(op: Builder, values: Sequence[float]) -> Any:
     return op.Unsqueeze(op.Constant(value_floats=list(values)), [1])
 
 
+def scaled(op: Builder, rows: ir.Value, scales: Sequence[float]) -> Any:
+    return rows if set(scales) == {1} else op.Mul(rows, per_head(op, scales))
+
+
 def token_rows(
     op: Builder, buffer: ir.Value, heads: ir.Value, size: ir.Value, strides: Sequence[int] | None, offset: int
 ) -> Any:

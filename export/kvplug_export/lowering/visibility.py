@@ -1,5 +1,6 @@
-"""Which positions each token sees, as a dense mask over the whole width of the block table."""
+"""Which positions each token sees, as a dense mask over all the room that a sequence may fill."""
 
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -10,8 +11,10 @@ from kvplug_export.lowering.pieces import INT64, Builder, cast, count_to, reshap
 class StepLayout:
     """Per-token values are `[tokens, 1]`, and per-sequence values `[batch, 1]`, to broadcast against `positions`."""
 
-    def __init__(self, op: Builder, tokens: ir.Value, room: ir.Value, seq_lens: ir.Value, bounds: ir.Value) -> None:
-        self.op, self.tokens = op, tokens
+    def __init__(
+        self, op: Builder, tokens: ir.Value, room: ir.Value, seq_lens: ir.Value, bounds: ir.Value, window: int
+    ) -> None:
+        self.op, self.tokens, self.window = op, tokens, window
         self.positions = count_to(op, room)
         bounds, batch = op.Unsqueeze(cast(op, bounds, INT64), [1]), size_of(op, seq_lens, 0)
         self.firsts, ends = op.Slice(bounds, [0], batch, [0]), op.Slice(bounds, [1], op.Add(batch, 1), [0])
@@ -28,15 +31,16 @@ class StepLayout:
     def of_owner(self, per_sequence: ir.Value) -> Any:
         return self.op.Gather(per_sequence, self.owner)
 
-    def live(self, window: int) -> Any:
+    @cached_property
+    def live(self) -> Any:
         """`[batch, room]`: the positions that some token of the sequence may see."""
-        op = self.op
+        op, window = self.op, self.window
         live = op.And(op.Less(self.positions, self.lengths), op.Greater(self.counts, 0))
         return op.And(live, op.Greater(self.positions, op.Sub(self.pasts, window))) if window else live
 
-    def visible(self, causal: bool, window: int, tree_mask: ir.Value | None) -> Any:
+    def visible(self, causal: bool, tree_mask: ir.Value | None) -> Any:
         """`[tokens, room]`"""
-        op = self.op
+        op, window = self.op, self.window
         if not causal:
             return op.And(self.is_real, op.Less(self.positions, self.of_owner(self.lengths)))
         # Both count from the sequence's first token of this step, so earlier keys are negative.
