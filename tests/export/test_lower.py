@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -6,12 +8,14 @@ from onnx import helper
 
 import kvplug
 from kvplug import KvplugError
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.step import Segment, pack_step
 from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug_cli.selftest.judge import assert_close
 from kvplug_export import lower, onnx_files
-from support.backends import described, make_model
+from support.backends import bits, described, lowered, make_model
+from support.device import finished, python
 from support.models import contents
 
 
@@ -22,7 +26,7 @@ def test_stock_onnxruntime_runs_the_lowered_model(llama, tmp_path, output, file)
     assert [opset.domain for opset in onnx.load(tmp_path / file).opset_import] == [""]
 
     ours, stock = kvplug.ort.create_session(llama / "model.onnx"), onnxruntime.InferenceSession(tmp_path / file)
-    feed = pack_step([Segment([4, 5, 6], 2, [2, 0]), Segment([7], 0, [1])], 4)._asdict()
+    feed = pack_step([Segment([4, 5, 6], 2, [2, 0]), Segment([7], 0, [1])], 4).inputs()
     for cache in ours.get_inputs()[len(feed) :]:
         feed[cache.name] = np.random.default_rng(0).standard_normal((3, 4, 2, 8), np.float32)
     assert [output.name for output in stock.get_outputs()] == [output.name for output in ours.get_outputs()]
@@ -112,3 +116,73 @@ def test_what_cannot_be_lowered_is_named(tmp_path, damage, words):
     onnx.save(model, tmp_path / "in.onnx")
     with pytest.raises(KvplugError, match=words):
         lower(tmp_path / "in.onnx", tmp_path / "out.onnx")
+
+
+DECODE = {"latent_size": 24, "scale": 0.2}
+FP8_SCALES = {"q_scale": 0.5, "k_scale": 2.0, "v_scale": 3.0, "cache_scale": 0.25}
+MLA_STEPS = {
+    "no tokens": ("MLAPrefill", mla_prefill_inputs([4], [0]), {}),
+    "no keys": ("MLAPrefill", mla_prefill_inputs([0, 0], [2, 1]), {}),
+    "nothing": ("MLAPrefill", mla_prefill_inputs([0]), {}),
+    "padding alone": ("MLAPrefill", mla_prefill_inputs([0], padding=2), {}),
+    "more queries than keys": ("MLAPrefill", mla_prefill_inputs([3, 0, 9], [7, 2, 12], window=2), {"window": 2}),
+    "a chunk of the context": ("MLAPrefill", mla_prefill_inputs([5, 20], [9, 1], offsets=[70, 3]), {"causal": 0}),
+    "fp8": (
+        "MLAPrefill",
+        mla_prefill_inputs([40, 7], [6, 7], offsets=[13, 0], heads=(6, 2), dtype=FLOAT8, window=9, padding=3),
+        FP8_SCALES | {"window": 9},
+    ),
+    "no tokens to decode": ("MLADecode", mla_decode_inputs([4], [0]), DECODE),
+    "an empty prefix": ("MLADecode", mla_decode_inputs([0, 2], [3, 5], padding=1), DECODE | {"causal": 0}),
+    "trees in a window": (
+        "MLADecode",
+        mla_decode_inputs([70, 50], [9, 40], dtype=BFLOAT16, cache=INT8, window=5, tree_words=1, padding=2),
+        DECODE | {"window": 5, "cache_scale": 0.03},
+    ),
+}
+
+
+@pytest.mark.parametrize("op, inputs, attributes", MLA_STEPS.values(), ids=MLA_STEPS)
+def test_lowered_mla_keeps_the_contract(op, inputs, attributes):
+    assert_close(lowered(op, inputs, **attributes, return_lse=1), reference(op, inputs, **attributes, return_lse=1))
+
+
+@pytest.mark.parametrize("name", ["k_nope", "v"])
+def test_nan_among_packed_keys_stays_in_its_sequence(name):
+    inputs = mla_prefill_inputs([3, 9])
+    (clean,) = lowered("MLAPrefill", inputs)
+    inputs[name][3] = np.nan  # within the room of the first sequence
+    (output,) = lowered("MLAPrefill", inputs)
+    assert np.isnan(output[3:]).all()
+    np.testing.assert_array_equal(bits(output[:3]), bits(clean[:3]))
+
+
+BUILD = """
+import onnx
+from kvplug.trt.builder import ShapeRange, build_engine
+
+def ranges(tensor):
+    dims = tensor.type.tensor_type.shape.dim
+    extra = tensor.name.startswith("cu_")
+    return ShapeRange(*(tuple(dim.dim_value or size + extra for dim in dims) for size in (1, 2, 8)))
+
+for path in sys.argv[1:]:
+    model = onnx.load(path)
+    assert build_engine(model.SerializeToString(), [{tensor.name: ranges(tensor) for tensor in model.graph.input}])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="TensorRT-RTX is only installed on x86-64")
+def test_tensorrt_builds_lowered_mla_with_open_shapes(tmp_path):
+    steps = {
+        "MLAPrefill": (mla_prefill_inputs([9], offsets=[3], heads=(4, 2), dtype=FLOAT16), {}),
+        "MLADecode": (mla_decode_inputs([9], dtype=FLOAT16, tree_words=1), DECODE),
+    }
+    for op, (inputs, attributes) in steps.items():
+        model = one_node_model(op, inputs, **attributes, window=4, return_lse=1)
+        for tensor in model.graph.input:
+            for axis, dim in enumerate(tensor.type.tensor_type.shape.dim[: 1 + (tensor.name == "block_table")]):
+                dim.dim_param = f"{tensor.name}{axis}"
+        onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "in.onnx")
+        lower(tmp_path / "in.onnx", tmp_path / f"{op}.onnx")
+    finished(python(BUILD, *(tmp_path / f"{op}.onnx" for op in steps), driver=False, KVPLUG_TENSORRT_RTX="1"))
