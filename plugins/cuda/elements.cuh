@@ -20,6 +20,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kCondition, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+template <bool kCondition, class Then, class Else>
+using If = typename Choice<kCondition, Then, Else>::Type;
+
 template <class T>
 constexpr bool kQuantised = sizeof(T) == 1;
 

@@ -62,6 +62,12 @@ INLINE void await_copies() {
 LOAD_MATRICES(load_matrices, "")
 LOAD_MATRICES(load_matrices_transposed, ".trans")
 
+// Among the warps that name the same barrier, from 1 to 15.
+template <int kWarps>
+INLINE void sync_warps(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(32 * kWarps) : "memory");
+}
+
 // Publishes what the block wrote before its last barrier, and takes in what earlier arrivals published.
 INLINE u32 arrive(u32* semaphore) {
   u32 earlier;

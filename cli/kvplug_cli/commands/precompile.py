@@ -10,6 +10,7 @@ from kvplug.cuda import driver
 from kvplug.cuda.cubins import kernel_folder, precompile_kernel
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, FLOAT32, INT8, DType
 from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MODEL_TYPES, read_manifest
@@ -17,8 +18,6 @@ from kvplug_cli.bench.machine import core_count
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_json, printable
-
-Variant = tuple[DType, DType, tuple[int, int]]
 
 
 def precompile(
@@ -34,7 +33,7 @@ def precompile(
         raise KvplugError("Give either a model folder, or --head-size with any --dtype and --kv-cache.")
     variants = _of_model(model) if model else _of_options(head_size or [], dtype or ["float16", "bfloat16"], kv_cache)
     devices = [Device(_architecture(name)) for name in arch] if arch else _cards()
-    kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(*variant, d)}, key=str)
+    kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(variant, d)}, key=str)
     files = []
     with showing_progress() as progress, ThreadPoolExecutor(core_count()) as pool:
         for path in pool.map(precompile_kernel, kernels):
@@ -50,7 +49,10 @@ def _of_model(folder: Path) -> set[Variant]:
     manifest = read_manifest(folder)
     activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
     pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
-    return {(activation, CACHE_TYPES[key.dtype], (key.head_size, value.head_size)) for key, value in pairs}
+    return {
+        Variant("XQAAttention", activation, CACHE_TYPES[key.dtype], key.head_size, value.head_size)
+        for key, value in pairs
+    }
 
 
 def _of_options(sizes: list[str], dtypes: list[str], caches: list[str] | None) -> set[Variant]:
@@ -60,7 +62,7 @@ def _of_options(sizes: list[str], dtypes: list[str], caches: list[str] | None) -
         for cache in (_named("--kv-cache", cache, CACHE_TYPES | {"fp8": FLOAT8}) for cache in caches or [name]):
             if activation not in (cache, FLOAT32) and cache not in (INT8, FLOAT8):
                 raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")
-            variants.add((activation, cache, _sizes(size)))
+            variants.add(Variant("XQAAttention", activation, cache, *_sizes(size)))
     return variants
 
 

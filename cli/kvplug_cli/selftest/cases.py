@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE, Array, DType
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE, DType
 from kvplug_cli.selftest.backends import Backend, reference
-from kvplug_cli.selftest.inputs import attention_inputs, inside_buffer, merge_inputs, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, far_into_pool, inside_buffer, merge_inputs, write_inputs
 from kvplug_cli.selftest.judge import assert_same, check
+from kvplug_cli.selftest.mla_cases import mla_cases
 
 Case = Callable[[Backend], None]
 
@@ -55,25 +56,17 @@ def merge(backend: Backend, dtype: DType, size: int) -> None:
 
 def attend_far(backend: Backend, dtype: DType) -> None:
     inputs = attention_inputs([150, 40], [1, 3], heads=(8, 2), sizes=(64, 64), dtype=dtype, cache=FLOAT8)
-    (keys, skipped), (values, _) = _far(inputs["key_cache"]), _far(inputs["value_cache"])
+    (keys, skipped), (values, _) = far_into_pool(inputs["key_cache"]), far_into_pool(inputs["value_cache"])
     far = {"key_cache": keys, "value_cache": values, "block_table": inputs["block_table"] + skipped}
     check(backend, "XQAAttention", inputs, inputs | far)
 
 
 def write_far(backend: Backend) -> None:
     inputs = write_inputs(9, sizes=(64, 64), dtype=FLOAT16)
-    (keys, skipped), (values, _) = _far(inputs["key_cache"]), _far(inputs["value_cache"])
+    (keys, skipped), (values, _) = far_into_pool(inputs["key_cache"]), far_into_pool(inputs["value_cache"])
     far = {"key_cache": keys, "value_cache": values, "slot_mapping": inputs["slot_mapping"] + skipped * keys.shape[1]}
     outputs = backend("ReshapeAndCache", inputs | far)
     assert_same([cache[skipped:] for cache in outputs], reference("ReshapeAndCache", inputs))
-
-
-def _far(cache: Array) -> tuple[Array, int]:
-    """The same blocks after 4 GiB of others, which are never touched and so take no memory on the host."""
-    skipped = 2**32 // cache[0].nbytes
-    far = np.zeros((skipped + len(cache), *cache.shape[1:]), cache.dtype)
-    far[skipped:] = cache
-    return far, skipped
 
 
 def _scales(shape: dict[str, Any]) -> dict[str, Any]:
@@ -145,6 +138,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
         yield f"XQAAttention: {name}", partial(attend, **shape)
     for dtype in (FLOAT16, FLOAT32):
         yield f"XQAAttention: offsets past 32 bits, {dtype}", partial(attend_far, dtype=dtype)
+    yield from mla_cases()
     for dtype, cache in TYPE_PAIRS:
         layouts: dict[str, dict[str, Any]] = {
             "aligned": {"sizes": (128, 80)},

@@ -120,6 +120,14 @@ def inside_buffer(rows: Array, offset: int, gap: int) -> tuple[Array, list[int]]
     return buffer, [buffer.shape[1], size + gap, 1]
 
 
+def far_into_pool(cache: Array) -> tuple[Array, int]:
+    """The same blocks after 4 GiB of others, which are never touched and so take no memory on the host."""
+    skipped = 2**32 // cache[0].nbytes
+    far = np.zeros((skipped + len(cache), *cache.shape[1:]), cache.dtype)
+    far[skipped:] = cache
+    return far, skipped
+
+
 def _seen(length: int, count: int, window: int) -> Array:
     return np.arange(max(0, length - count - window + 1) if window else 0, length)
 

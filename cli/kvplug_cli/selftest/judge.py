@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.cuda.plans.tiling import uses_tensor_cores
+from kvplug.cuda.plans.attention import OPERANDS
+from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, INT8, Array
+from kvplug.ops import OPS
+from kvplug.ops.checks import check_call
+from kvplug.ops.schema import TensorSpec
 from kvplug_cli.selftest.backends import Backend, OnGpu, reference
 from kvplug_cli.selftest.inputs import Inputs
 
@@ -23,8 +27,8 @@ def check(backend: Backend, op: str, inputs: Inputs, given: Inputs | None = None
     outputs = backend(op, given or inputs, **attributes)
     if op == "ReshapeAndCache":
         assert_same(outputs, expected)
-    elif op == "XQAAttention" and isinstance(backend, OnGpu):
-        assert_close(outputs, expected, _weight_rounding(inputs, attributes))
+    elif op in OPERANDS and isinstance(backend, OnGpu):
+        assert_close(outputs, expected, _weight_rounding(op, inputs, attributes))
     else:
         assert_close(outputs, expected)
 
@@ -43,14 +47,26 @@ def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance:
             _assert_all(index, got, want, (got == want) | (np.abs(got - want) <= allowed + (0 if index else allowance)))
 
 
-def _weight_rounding(inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
+def _weight_rounding(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
     """The most that rounding each softmax weight to 16 bits, as tensor cores need, can change each output."""
-    keys, values = inputs["key_cache"], inputs["value_cache"]
-    if not uses_tensor_cores(inputs["query"].dtype, (keys.shape[3], values.shape[3])):
+    call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+    if not Variant.of(op, call).uses_tensor_cores:
         return 0
+    if op == "MLADecode":
+        op, inputs, attributes = "XQAAttention", *_with_value_cache(inputs, **attributes)
+    values = inputs[name := OPERANDS[op][2]]
     magnitudes = np.abs(np.maximum(values, -127) if values.dtype == INT8 else values)
-    weighted = reference("XQAAttention", inputs | {"value_cache": magnitudes}, **attributes)[0]
+    weighted = reference(op, inputs | {name: magnitudes}, **attributes)[0]
     return weighted.astype(np.float64) * (2**-8 if values.dtype == BFLOAT16 else 2**-11)
+
+
+def _with_value_cache(
+    inputs: Inputs, latent_size: int, cache_scale: float = 1, **attributes: Any
+) -> tuple[Inputs, dict[str, Any]]:
+    """A call of MLADecode as one of XQAAttention, whose values can change without its keys."""
+    (_, query), (_, cache), *indices = inputs.items()
+    operands = {"query": query, "key_cache": cache, "value_cache": cache[..., :latent_size]}
+    return operands | dict(indices), attributes | {"k_scales": [cache_scale], "v_scales": [cache_scale]}
 
 
 def _widened(outputs: Sequence[Array], expected: Sequence[Array]) -> list[tuple[Array, Array]]:

@@ -34,10 +34,10 @@ struct Partials {
 
   // Always in the same order, so that results repeat bit for bit.
   template <int kCount>
-  INLINE Partial<kCount> merged(int row, int column) const {
+  INLINE Partial<kCount> merged(int row, int column, int first = 0, int stride = 1) const {
     Partial<kCount> whole;
 #pragma unroll 8
-    for (int i = 0; i < count; ++i) {
+    for (int i = first; i < count; i += stride) {
       const int at = i * rows + row;
       whole.add(sums[at], Vector<float, kCount>::load(outputs + at * pitch + column));
     }
@@ -45,15 +45,24 @@ struct Partials {
   }
 };
 
+INLINE int first_split(const Params& p, const Tile& tile) {
+  return (tile.index - tile.split) * p.step.kv_heads + tile.kv_head * tile.splits;
+}
+
+INLINE Partials split_results(const Params& p, const Tile& tile, int tile_rows, int value_size) {
+  const i64 first_row = i64{first_split(p, tile)} * tile_rows;
+  return {p.split_sums + first_row, p.split_outputs + first_row * value_size, tile.splits, tile_rows, value_size};
+}
+
 template <int kCount>
 INLINE void write_output(const Params& p, const Tile& tile, int row, int column, Partial<kCount> whole) {
   const int head = tile.head(p.step, row);
   // The sink joins here, after the merge: inside a split it would be counted once for each split.
   if (p.has_sinks && tile.kind == Kind::kSequence) whole.add({p.head_values.at(p.head_values.sinks, head), 1}, {});
   const float factor = p.head_values.at(p.head_values.v_scales, tile.kv_head) / whole.sum;
-  Vector<Activation, kCount> output;
+  Vector<Output, kCount> output;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) output[i] = from_float<Activation>(whole.sum == 0 ? 0 : whole.output[i] * factor);
+  for (int i = 0; i < kCount; ++i) output[i] = from_float<Output>(whole.sum == 0 ? 0 : whole.output[i] * factor);
   const i64 at = i64{tile.token(p.step, row)} * p.step.kv_heads * p.step.group + head;
   output.store(p.output + at * p.value_size + column);
   if (p.lse && column == 0) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
@@ -63,10 +72,7 @@ INLINE void write_output(const Params& p, const Tile& tile, int row, int column,
 template <int kCount>
 INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int value_size) {
   const u32 row_vectors = value_size / kCount, vectors = tile.rows * row_vectors;
-  const int first_split = (tile.index - tile.split) * p.step.kv_heads + tile.kv_head * tile.splits;
-  const i64 first_row = i64{first_split} * own.rows;
-  const Partials splits{p.split_sums + first_row, p.split_outputs + first_row * value_size, tile.splits, own.rows,
-                        value_size};
+  const Partials splits = split_results(p, tile, own.rows, value_size);
 
   for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
     const int row = i / row_vectors, column = i % row_vectors * kCount;
@@ -79,11 +85,12 @@ INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int v
       if (column == 0) splits.sums[at] = {partial.top, partial.sum};
     }
   }
-  if (tile.splits == 1) return;
+  if (tile.splits == 1 || kLatent) return;  // MLADecode's are left to merge_splits.cu
 
   // The last block to arrive merges, so none ever waits for another.
   __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && arrive(p.counters->semaphores() + first_split) == tile.splits - 1)) return;
+  u32* semaphore = p.counters->semaphores() + first_split(p, tile);
+  if (!__syncthreads_or(threadIdx.x == 0 && arrive(semaphore) == tile.splits - 1)) return;
   for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
     const int row = i / row_vectors, column = i % row_vectors * kCount;
     write_output(p, tile, row, column, splits.merged<kCount>(row, column));

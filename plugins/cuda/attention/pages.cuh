@@ -18,9 +18,10 @@ struct Pages {
       : table(block_table + i64{tile.sequence} * step.table_width) {}
 
   INLINE PagedKey find(const Step& step, const Tile& tile, int key) const {
-    u32 page = u32(key) / step.block_size;
+    const u32 position = key + tile.cache_offset;
+    u32 page = position / step.block_size;
     asm("" : "+r"(page));  // or the compiler divides a second time for the remainder
-    return {u32(key < tile.keys.end ? table[page] : -1), key - page * step.block_size};
+    return {u32(key < tile.keys.end ? table[page] : -1), position - page * step.block_size};
   }
 
   // This thread's share of the check. A tile's splits cover the whole sequence, so a bad block spoils all its rows.
@@ -28,9 +29,9 @@ struct Pages {
     if (tile.kind != Kind::kSequence) return tile.kind == Kind::kBadIndex;
     const u32 begin = tile.split == 0 ? tile.window_begin(step, 0) : tile.keys.begin;
     const u32 end = tile.split == tile.splits - 1 ? tile.length : tile.keys.end;
-    const u32 blocks = ceil_div<u32>(end, step.block_size);
+    const u32 blocks = tile.length ? ceil_div<u32>(tile.cache_offset + end, step.block_size) : 0;
     bool bad = false;
-    for (u32 i = begin / step.block_size + threadIdx.x; i < blocks; i += blockDim.x) {
+    for (u32 i = (tile.cache_offset + begin) / step.block_size + threadIdx.x; i < blocks; i += blockDim.x) {
       bad |= u32(table[i]) >= step.num_blocks;
     }
     return bad;

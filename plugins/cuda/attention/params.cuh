@@ -1,33 +1,48 @@
-// The arguments of both XQAAttention kernels.
+// The arguments of the attention kernels, which serve three ops.
 #pragma once
 
 #include "attention/work.cuh"
 #include "attributes.cuh"
 #include "elements.cuh"
 
+enum class Op { XQAAttention, MLAPrefill, MLADecode };
+// Keys and values are packed like the queries, and only the keys' rotary part is in the cache.
+constexpr bool kPacked = Op::OP == Op::MLAPrefill;
+// A value is the start of its key.
+constexpr bool kLatent = Op::OP == Op::MLADecode;
+
 using Activation = ACTIVATION;
 using Cache = CACHE;
+using Stored = If<kPacked, Activation, Cache>;
+using Output = If<kQuantised<Activation>, bfloat16, Activation>;
 
 // Scores are in units of log 2 throughout: the host folds log2(e) into `scale`, `softcap` and the sinks.
 struct Params {
   const Activation* query;
-  const Cache* key_cache;
-  const Cache* value_cache;
+  const Stored* keys;
+  const Stored* values;
+  const Cache* rotary_keys;
   const int* block_table;
   const u32* tree_mask;
   const WorkItem* items;
   Counters* counters;
   float2* split_sums;
   float* split_outputs;
-  Activation* output;
+  Output* output;
   float* lse;
   Placement query_placement;
   Step step;
-  int key_size, value_size;
+  int key_size, value_size;  // without the rotary part
+  int rotary_size, rotary_pitch;
+  int tile_rows, heads_together;
   float scale, softcap, inverse_softcap;
+  float rotary_scale;  // as a multiple of the keys'
   int has_sinks;
   HeadValues head_values;
 
+  INLINE u32 in_order(u32 work) const {
+    return kPacked ? in_head_groups(work, counters->work, step.kv_heads, heads_together) : work;
+  }
   INLINE float score_scale(int kv_head) const { return scale * head_values.at(head_values.k_scales, kv_head); }
   INLINE float capped(float score) const { return softcap * tanhf(score * inverse_softcap); }
 };

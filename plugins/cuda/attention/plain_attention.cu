@@ -1,4 +1,4 @@
-// XQAAttention in float32 arithmetic, for any types and head sizes. A warp takes a row, 32 keys at a time.
+// Attention in float32 arithmetic, for any types and head sizes. A warp takes a row, 32 keys at a time.
 #include "attention/finish.cuh"
 #include "attention/pages.cuh"
 
@@ -17,24 +17,43 @@ INLINE float sum_across_lanes(float (&terms)[32]) {
   return terms[0];
 }
 
-// The rows of the cache whose slots some of the lanes hold. All 32 would not fit in registers.
-struct Rows {
-  static constexpr int kCount = 16;
-  const Cache* at[kCount];
+// The rows whose indices some of the lanes hold. All 32 would not fit in registers.
+constexpr int kRowsAtOnce = 16;
 
-  INLINE Rows(const Cache* cache, u32 pitch, u32 own_slot, int first_lane) {
+template <class T>
+struct Rows {
+  const T* at[kRowsAtOnce];
+
+  INLINE Rows(const T* rows, u32 pitch, u32 own_index, int first_lane) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) at[i] = cache + u64{__shfl_sync(kAllLanes, own_slot, first_lane + i)} * pitch;
+    for (int i = 0; i < kRowsAtOnce; ++i) at[i] = rows + u64{__shfl_sync(kAllLanes, own_index, first_lane + i)} * pitch;
   }
 };
+
+// Each lane gets the product of the query with the row whose index it holds.
+template <class T>
+INLINE float dot_products(const Activation* query, int size, const T* keys, u32 pitch, u32 own_index) {
+  float terms[32] = {};
+#pragma unroll
+  for (int first = 0; first < 32; first += kRowsAtOnce) {
+    const Rows<T> rows(keys, pitch, own_index, first);
+#pragma unroll 1
+    for (int column = lane_index(); column < size; column += 32) {
+      const float q = to_float(query[column]);
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; ++i) terms[first + i] += q * to_float(rows.at[i][column]);
+    }
+  }
+  return sum_across_lanes(terms);
+}
 
 // Returns the row's maximum and sum. A lane owns every 32nd column of `output`, so loads from the cache coalesce.
 INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int row, float sum, float* output) {
   const Step& step = p.step;
   const int lane = lane_index();
   const Activation* query = p.query_placement.row(p.query, tile.token(step, row), tile.head(step, row));
-  const Cache *keys = p.key_cache + tile.kv_head * p.key_size, *values = p.value_cache + tile.kv_head * p.value_size;
-  const u32 key_pitch = step.kv_heads * p.key_size, value_pitch = step.kv_heads * p.value_size;
+  const Stored *keys = p.keys + i64{tile.kv_head} * p.key_size, *values = p.values + i64{tile.kv_head} * p.value_size;
+  const u32 key_pitch = step.kv_heads * p.key_size, value_pitch = kLatent ? key_pitch : step.kv_heads * p.value_size;
   float top = kLowestScore;
   for (int column = lane; column < p.value_size; column += 32) output[column] = 0;
 
@@ -43,20 +62,14 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
     const u32 seen = tile.visible(step, p.tree_mask, row, first_key) & __ballot_sync(kAllLanes, own_slot >= 0);
     if (!seen) continue;
     // A hidden key reads a visible one's row with weight 0, which keeps branches out of the loops.
-    const int read_slot = __shfl_sync(kAllLanes, own_slot, seen >> lane & 1 ? lane : __ffs(seen) - 1);
+    const int read_lane = seen >> lane & 1 ? lane : __ffs(seen) - 1, slot = __shfl_sync(kAllLanes, own_slot, read_lane);
+    const u32 index = kPacked ? tile.first_packed_key + first_key + read_lane : slot;
 
-    float terms[32] = {};
-#pragma unroll
-    for (int first = 0; first < 32; first += Rows::kCount) {
-      const Rows rows(keys, key_pitch, read_slot, first);
-#pragma unroll 1
-      for (int column = lane; column < p.key_size; column += 32) {
-        const float q = to_float(query[column]);
-#pragma unroll
-        for (int i = 0; i < Rows::kCount; ++i) terms[first + i] += q * to_float(rows.at[i][column]);
-      }
+    float score = dot_products(query, p.key_size, keys, key_pitch, index);
+    if constexpr (kPacked) {
+      score += p.rotary_scale * dot_products(query + p.key_size, p.rotary_size, p.rotary_keys, p.rotary_pitch, slot);
     }
-    float score = __fmul_rn(sum_across_lanes(terms), p.score_scale(tile.kv_head));
+    score = __fmul_rn(score, p.score_scale(tile.kv_head));
     if (p.softcap) score = p.capped(score);
     if (!(seen >> lane & 1)) score = minus_infinity();
 
@@ -68,15 +81,16 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
     sum = sum * decay + weight;
 
 #pragma unroll 1
-    for (int first = 0; first < 32; first += Rows::kCount) {
-      const Rows rows(values, value_pitch, read_slot, first);
+    for (int first = 0; first < 32; first += kRowsAtOnce) {
+      const Rows<Stored> rows(values, value_pitch, index, first);
+      float weights[kRowsAtOnce];
 #pragma unroll
-      for (int i = 0; i < Rows::kCount; ++i) terms[i] = __shfl_sync(kAllLanes, weight, first + i);
+      for (int i = 0; i < kRowsAtOnce; ++i) weights[i] = __shfl_sync(kAllLanes, weight, first + i);
 #pragma unroll 1
       for (int column = lane; column < p.value_size; column += 32) {
         float added = 0;
 #pragma unroll
-        for (int i = 0; i < Rows::kCount; ++i) added += terms[i] * to_float(rows.at[i][column]);
+        for (int i = 0; i < kRowsAtOnce; ++i) added += weights[i] * to_float(rows.at[i][column]);
         output[column] = output[column] * (first ? 1 : decay) + added;
       }
     }
@@ -93,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(
   await_previous_kernel();
   u32 work = blockIdx.x;
   do {
-    const Tile tile(p.items, work, p.step, kTileRows, kTileKeys);
+    const Tile tile(p.items, p.in_order(work), p.step, kTileRows, kTileKeys);
     if (tile.kind == Kind::kUnused) return;
     const Pages pages(p.block_table, p.step, tile);
     const float sum = first_sum(pages.has_bad_index(p.step, tile));

@@ -1,5 +1,5 @@
 // Turns a step's lengths, which the host never sees, into work items of similar cost. A block fills one queue.
-#include "attention/work.cuh"
+#include "attention/tile.cuh"
 
 constexpr int kThreads = 256;
 
@@ -11,15 +11,18 @@ struct QueueRule {
   int split_budget;  // split tiles make no more items than this
   int least_share;   // in key tiles: items are no smaller, unless it takes that to fill one wave
   float key_cost;
+  int sorts;  // the whole tiles of all sequences by their keys, which is worth its time for prefills
 };
 
 struct Params {
   const int* seq_lens;
   const int* cu_seqlens_q;
+  const int* cu_seqlens_k;  // MLAPrefill has these two, and no seq_lens
+  const int* cache_offsets;
   WorkItem* items[2];
   Counters* counters[2];
   Step step;
-  int max_length;
+  int max_length, packed_keys;
   QueueRule rules[2];
 
   INLINE const QueueRule& rule() const { return rules[blockIdx.x]; }
@@ -78,6 +81,20 @@ struct Sequence {
   INLINE u64 items() const { return item.splits > 1 ? u64{row_tiles} * item.splits : u64{row_tiles} << 32; }
 };
 
+// Returns false if the sequence's indices are bad.
+INLINE bool find_keys(const Params& p, WorkItem& item) {
+  const int b = item.sequence;
+  if (!p.cu_seqlens_k) {
+    item.length = p.seq_lens[b];
+    return item.length >= (p.step.causal ? item.count : 0) && item.length <= p.max_length;
+  }
+  const int first = p.cu_seqlens_k[b], end = p.cu_seqlens_k[b + 1];
+  if ((b ? first < 0 : first != 0) || end < first || end > p.packed_keys) return false;
+  item.first_packed_key = first, item.length = end - first;
+  item.cache_offset = p.cache_offsets ? p.cache_offsets[b] : 0;
+  return item.cache_offset >= 0 && item.cache_offset <= p.max_length - item.length;
+}
+
 // The tokens after the last good bound count as one more sequence, so that every row of the output is written once.
 INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   const Step& step = p.step;
@@ -87,10 +104,8 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   WorkItem item{good_bounds > step.batch ? Kind::kPadding : Kind::kBadIndex, b, good_bounds ? p.cu_seqlens_q[b] : 0};
   item.count = (b < rest ? p.cu_seqlens_q[b + 1] : step.tokens) - item.first_token;
   if (b < rest) {
-    const int length = p.seq_lens[b];
-    const bool good = length >= (step.causal ? item.count : 0) && length <= p.max_length;
-    item.kind = good ? Kind::kSequence : Kind::kBadIndex;
-    item.length = good ? length : 0;
+    item.kind = find_keys(p, item) ? Kind::kSequence : Kind::kBadIndex;
+    if (item.kind == Kind::kBadIndex) item.length = item.cache_offset = 0;
   }
   const QueueRule& rule = p.rule();
   const u32 rows = item.count * step.group, tile_rows = min(rows, u32(rule.tile_rows));
@@ -102,8 +117,17 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, worthwhile)};
 }
 
-// All threads write the items of these kThreads sequences, however unevenly the sequences share them.
-INLINE u64 write_items(const Params& p, const Sequence& own, u64 next) {
+// One of kThreads classes, eight to a doubling of the keys that the tile sees. The longest tiles have the lowest.
+INLINE u32 length_class(const Params& p, const WorkItem& item) {
+  const Tile tile(&item, 0, p.step, p.rule().tile_rows, p.rule().tile_keys);
+  const float keys = max(tile.keys.end - tile.keys.begin, 1);
+  return kThreads - 1 - ((__float_as_uint(keys) - __float_as_uint(1)) >> 20);
+}
+
+// Calls visit(item, its place in an unsorted list) for the items of these kThreads sequences. All threads take part,
+// however unevenly the sequences share them.
+template <class Visit>
+INLINE u64 visit_items(const Sequence& own, u64 next, Visit visit) {
   __shared__ Sequence sequences[kThreads];
   __shared__ u64 starts[kThreads];
   const auto both = [](u64 counts) { return u32(counts) + u32(counts >> 32); };
@@ -124,7 +148,7 @@ INLINE u64 write_items(const Params& p, const Sequence& own, u64 next) {
     // A sequence's last rows see the most keys, so they start first.
     item.row_tile = sequences[owner].row_tiles - 1 - index / item.splits;
     item.split = index % item.splits;
-    p.items[blockIdx.x][(item.splits > 1 ? u32(start) : u32(start >> 32)) + index] = item;
+    visit(item, (item.splits > 1 ? u32(start) : u32(start >> 32)) + index);
   }
   return next + sums.total;
 }
@@ -135,7 +159,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_con
   Counters& counters = *p.counters[blockIdx.x];
   for (int i = threadIdx.x; i < rule.split_budget * p.step.kv_heads; i += kThreads) counters.semaphores()[i] = 0;
   // Fetching the lengths together with the bounds saves a trip to memory.
-  if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.seq_lens + threadIdx.x));
+  const int* lengths = p.cu_seqlens_k ? p.cu_seqlens_k : p.seq_lens;
+  if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(lengths + threadIdx.x));
 
   const int good_bounds = count_good_bounds(p), sequences = max(good_bounds, 1);
   const Sequence first = describe(p, good_bounds, threadIdx.x);
@@ -154,8 +179,28 @@ extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_con
 
   u64 split_items = 0;
   for (int b = threadIdx.x; b < sequences; b += kThreads) split_items += u32(with_splits(b).items());
-  u64 next = block_sums(split_items).total << 32;
-  for (int b = 0; b < sequences; b += kThreads) next = write_items(p, with_splits(b + threadIdx.x), next);
-  for (u32 i = (next >> 32) + threadIdx.x; i < rule.first_wave; i += kThreads) p.items[blockIdx.x][i] = {};
-  if (threadIdx.x == 0) counters.work = (next >> 32) * p.step.kv_heads, counters.taken = 0;
+  split_items = block_sums(split_items).total;
+  const auto visit_all = [&](auto visit) {
+    u64 next = split_items << 32;
+    for (int b = 0; b < sequences; b += kThreads) next = visit_items(with_splits(b + threadIdx.x), next, visit);
+    return u32(next >> 32);
+  };
+
+  // A counting sort. The order within a class varies from run to run, but no result depends on it.
+  __shared__ u32 class_places[kThreads];
+  const auto is_sorted = [&](const WorkItem& item) { return rule.sorts && item.splits == 1; };
+  const auto take_place = [&](const WorkItem& item) { return atomicAdd(&class_places[length_class(p, item)], 1); };
+  if (rule.sorts) {
+    class_places[threadIdx.x] = 0;
+    visit_all([&](const WorkItem& item, u32) {
+      if (is_sorted(item)) take_place(item);
+    });
+    __syncthreads();
+    class_places[threadIdx.x] = split_items + block_sums(class_places[threadIdx.x]).before;
+  }
+  WorkItem* items = p.items[blockIdx.x];
+  const u32 count =
+      visit_all([&](const WorkItem& item, u32 place) { items[is_sorted(item) ? take_place(item) : place] = item; });
+  for (u32 i = count + threadIdx.x; i < rule.first_wave; i += kThreads) items[i] = {};
+  if (threadIdx.x == 0) counters.work = count * p.step.kv_heads, counters.taken = 0;
 }

@@ -62,18 +62,20 @@ struct RunningSoftmax {
     });
   }
 
-  // Stores the warp's rows from `first_row` on, which counts through all of `to`'s partial results.
-  template <class Values>
-  INLINE void store(const Partials& to, int first_row) {
+  // Stores the warp's rows from `first_row` on, which counts through all of `to`'s partial results. Its column
+  // blocks are every kStride-th, from `first_block` on.
+  template <class Values, int kStride>
+  INLINE void store(const Partials& to, int first_row, int first_block) {
     each_row<kRowBlocks>([&](int block, int lower) {
       const int row = first_row + fragment_row(block, lower);
       float sum = sums[block][lower];
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if (lane_index() % 4 == 0) to.sums[row] = {tops[block][lower], sum};
-      each_column(outputs[block], lower, [&](float output, int column_block, int half, int i) {
-        to.outputs[row * to.pitch + 16 * column_block + Values::value_column(half, i)] = output;
-      });
+      if (lane_index() % 4 == 0 && first_block == 0) to.sums[row] = {tops[block][lower], sum};
+#pragma unroll
+      for (int i = 0; i < kValueBlocks; ++i) {
+        Values::store_outputs(to.outputs + row * to.pitch + 16 * (first_block + i * kStride), outputs[block][i], lower);
+      }
     });
   }
 };

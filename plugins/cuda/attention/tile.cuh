@@ -31,7 +31,7 @@ struct Tile : WorkItem {
     const int first = own_token(step, 0), last = own_token(step, rows - 1);
     const bool tree = is_tree(step);
     // A draft's window starts from its depth, which can be anything up to its index.
-    const Range seen{window_begin(step, tree ? 0 : first), step.causal ? past() + last + 1 : length};
+    const Range seen{window_begin(step, tree ? 0 : first), step.causal ? max(0, past() + last + 1) : length};
     seen_by_all = {window_begin(step, last), !step.causal ? length : tree ? past() : past() + first + 1};
 
     const u32 key_tiles = ceil_div<u32>(seen.end - seen.begin, tile_keys);
@@ -40,6 +40,7 @@ struct Tile : WorkItem {
     keys = {start(split), start(split + 1)};
   }
 
+  // Negative if MLAPrefill has more queries than keys.
   INLINE int past() const { return length - count; }
   INLINE bool is_tree(const Step& step) const { return (count - 1) / 32 < step.tree_words && step.tree_words; }
   INLINE int own_token(const Step& step, int row) const { return u32(first_row + row) / step.group; }

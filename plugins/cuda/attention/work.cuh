@@ -16,10 +16,11 @@ struct Step {
 enum class Kind : int { kUnused, kSequence, kPadding, kBadIndex };
 
 // Items of split tiles come first in the list, so an item's index is also that of its partial result.
-struct alignas(16) WorkItem {
+struct alignas(8) WorkItem {
   Kind kind;
   int sequence, first_token, count, length;
   int row_tile, split, splits;
+  int first_packed_key, cache_offset;  // MLAPrefill's
 };
 
 // The schedule kernel sets them all.
@@ -40,6 +41,13 @@ INLINE u32 draw_work(Counters* counters, u32& drawn) {
   }
   __syncthreads();
   return drawn;
+}
+
+// Takes all items for a few KV heads before any for the next few, so that the keys and values in use fit in L2.
+INLINE u32 in_head_groups(u32 work, u32 all_work, u32 kv_heads, u32 together) {
+  if (work >= all_work) return work;
+  const u32 each_group = all_work / kv_heads * together, within = work % each_group;
+  return within / together * kv_heads + work / each_group * together + within % together;
 }
 
 template <class T>

@@ -1,5 +1,23 @@
 """kvplug's ops on NVIDIA GPUs, called directly on any library's arrays."""
 
-from kvplug.cuda.functions import merge_attention, reshape_and_cache, xqa_attention, xqa_workspace_bytes
+from kvplug.cuda.functions import (
+    merge_attention,
+    mla_decode,
+    mla_decode_workspace_bytes,
+    mla_prefill,
+    mla_prefill_workspace_bytes,
+    reshape_and_cache,
+    xqa_attention,
+    xqa_workspace_bytes,
+)
 
-__all__ = ["merge_attention", "reshape_and_cache", "xqa_attention", "xqa_workspace_bytes"]
+__all__ = [
+    "merge_attention",
+    "mla_decode",
+    "mla_decode_workspace_bytes",
+    "mla_prefill",
+    "mla_prefill_workspace_bytes",
+    "reshape_and_cache",
+    "xqa_attention",
+    "xqa_workspace_bytes",
+]

@@ -16,6 +16,7 @@ class Device:
 
     architecture: int
     multiprocessors: int = 1
+    l2_bytes: int = 0
 
     def __post_init__(self) -> None:
         if self.architecture < ARCHITECTURES[0]:

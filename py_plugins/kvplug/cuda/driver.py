@@ -48,7 +48,9 @@ def device_name(ordinal: int) -> str:
 @cache
 def device_facts(ordinal: int) -> Device:
     major, minor = (device_attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-    return Device(10 * major + minor, device_attribute(ordinal, "MULTIPROCESSOR_COUNT"))
+    return Device(
+        10 * major + minor, *(device_attribute(ordinal, name) for name in ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))
+    )
 
 
 def current_device() -> int | None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.ops.merge_attention import MERGE_ATTENTION
+from kvplug.ops.mla_decode import MLA_DECODE
+from kvplug.ops.mla_prefill import MLA_PREFILL
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
 from kvplug.ops.xqa_attention import XQA_ATTENTION
 
@@ -64,6 +66,60 @@ def xqa_workspace_bytes(
     """What `xqa_attention` needs for inputs of these types and shapes, and for any with fewer tokens or sequences."""
     inputs = (query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
     return workspace_bytes(XQA_ATTENTION, inputs, attributes)
+
+
+def mla_prefill(
+    q: Any,
+    k_nope: Any,
+    v: Any,
+    latent_cache: Any,
+    block_table: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    cache_offsets: Any = None,
+    *,
+    output: Any,
+    lse: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    check: bool = False,
+    **attributes: Any,
+) -> None:
+    """Attend over up-projected keys and the cache's rotary keys, into `output` and `lse`."""
+    attributes.setdefault("return_lse", int(lse is not None))
+    inputs = (q, k_nope, v, latent_cache, block_table, cu_seqlens_q, cu_seqlens_k, cache_offsets)
+    run_op(MLA_PREFILL, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
+
+
+def mla_prefill_workspace_bytes(*inputs: Any, **attributes: Any) -> int:
+    """As `xqa_workspace_bytes`, for the inputs of `mla_prefill` in their order."""
+    return workspace_bytes(MLA_PREFILL, inputs, attributes)
+
+
+def mla_decode(
+    q: Any,
+    latent_cache: Any,
+    block_table: Any,
+    seq_lens: Any,
+    cu_seqlens_q: Any,
+    tree_mask: Any = None,
+    *,
+    output: Any,
+    lse: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    check: bool = False,
+    **attributes: Any,
+) -> None:
+    """Attend over the latent cache with absorbed queries, into `output` and `lse`."""
+    attributes.setdefault("return_lse", int(lse is not None))
+    inputs = (q, latent_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
+    run_op(MLA_DECODE, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
+
+
+def mla_decode_workspace_bytes(*inputs: Any, **attributes: Any) -> int:
+    """As `xqa_workspace_bytes`, for the inputs of `mla_decode` in their order."""
+    return workspace_bytes(MLA_DECODE, inputs, attributes)
 
 
 def merge_attention(

@@ -19,7 +19,7 @@ class Kernel:
     macros: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, source: str, architecture: int, **macros: int | DType) -> "Kernel":
+    def of(cls, source: str, architecture: int, **macros: int | str | DType) -> "Kernel":
         return cls(source, architecture, tuple((name.upper(), str(value)) for name, value in macros.items()))
 
     @property

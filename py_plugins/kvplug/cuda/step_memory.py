@@ -34,9 +34,10 @@ class StepMemory:
 
     def upload(self, step: Step, stream: int) -> dict[str, DeviceView]:
         """The step's inputs, which travel in one copy, and `logits`."""
-        *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in step), initial=0)
+        inputs = step.inputs()
+        *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in inputs.values()), initial=0)
         packed = np.zeros(size, INT8)
-        for start, array in zip(starts, step, strict=True):
+        for start, array in zip(starts, inputs.values(), strict=True):
             packed[start : start + array.nbytes] = array.ravel().view(INT8)
         rows = len(step.logit_rows)
         if size > self._inputs.nbytes:
@@ -46,6 +47,6 @@ class StepMemory:
         self._inputs.part(0, (size,)).upload(packed, stream)
         views = {
             name: DeviceView(self._inputs.address + start, array.dtype, array.shape, self._inputs)
-            for name, start, array in zip(Step._fields, starts, step, strict=True)
+            for start, (name, array) in zip(starts, inputs.items(), strict=True)
         }
         return views | {"logits": self._logits.part(0, (rows, self._vocab_size))}

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Copy, Kernel, Plan
-from kvplug.cuda.plans import merge_attention, reshape_and_cache, xqa_attention
-from kvplug.dtypes import DType
+from kvplug.cuda.plans import attention, merge_attention, reshape_and_cache
+from kvplug.cuda.plans.variant import Variant
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call, naming
-from kvplug.ops.schema import Call, Op, TensorSpec
+from kvplug.ops.schema import ACTIVATION, Call, Op, TensorSpec
 
 # The sizes that change from step to step. The others belong to the model.
-STEP_SIZES = frozenset({"tokens", "batch", "table_width", "num_blocks", "block_size", "words"})
+STEP_SIZES = frozenset({"tokens", "keys", "batch", "table_width", "num_blocks", "block_size", "words"})
 
 Settings = tuple[tuple[str, Any], ...]  # the items of read_attributes
 
@@ -30,7 +30,7 @@ class Planner(NamedTuple):
 
 PLANNERS = {
     "ReshapeAndCache": Planner(reshape_and_cache.plan),
-    "XQAAttention": Planner(xqa_attention.plan, xqa_attention.reachable),
+    **{op: Planner(partial(attention.plan, op), partial(attention.reachable, op)) for op in attention.OPERANDS},
     "MergeAttention": Planner(merge_attention.plan),
 }
 
@@ -60,10 +60,10 @@ def kernels_up_to(op: Op, largest: Call, device: Device) -> set[Kernel]:
     return reachable(largest, device) if reachable else plan_call(op, largest, device).kernels
 
 
-def reachable_kernels(activation: DType, cache: DType, sizes: tuple[int, int], device: Device) -> list[Kernel]:
-    """Every variant that a plan can name for these types and key and value sizes, whatever the other shapes."""
-    return [
-        reshape_and_cache.kernel(activation, cache, device),
-        merge_attention.kernel(activation, device),
-        *xqa_attention.kernels(activation, cache, sizes, device),
-    ]
+def reachable_kernels(variant: Variant, device: Device) -> set[Kernel]:
+    """Every kernel that this attention and the ops beside it can need, whatever the other shapes."""
+    kernels = attention.kernels(variant, device)
+    if variant.activation in ACTIVATION.dtypes:
+        kernels.add(reshape_and_cache.kernel(variant.activation, variant.cache, device))
+        kernels.add(merge_attention.kernel(variant.activation, device))
+    return kernels

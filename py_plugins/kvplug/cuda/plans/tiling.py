@@ -1,4 +1,4 @@
-"""The shapes of XQAAttention's two kernels: tiles, pipeline stages and shared memory."""
+"""The shapes of the two attention kernels: tiles, pipeline stages and shared memory."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Kernel
-from kvplug.dtypes import FLOAT32, DType
+from kvplug.cuda.plans.variant import Variant
 
 TILE_ROWS = (16, 32, 64, 128)
-BOOKKEEPING_BYTES = 80
+BOOKKEEPING_BYTES = 96
 MOST_ACCUMULATORS = 176  # of a thread's 255 registers: with more, some compilers spill
 
 
@@ -26,10 +26,11 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Warps:
-    """The macros of plugins/cuda/attention/xqa_shape.cuh."""
+    """The macros of plugins/cuda/attention/tensor_shape.cuh."""
 
     row_warps: int
     key_warps: int
+    column_warps: int
     warp_rows: int
     warp_keys: int
     stages: int
@@ -42,50 +43,69 @@ class Warps:
     def keys(self) -> int:
         return self.key_warps * self.warp_keys
 
-    def shared_bytes(self, cache: DType, sizes: tuple[int, int]) -> int:
-        key_size, value_size = (-(-size // 16) * 16 for size in sizes)
-        inputs = self.rows * (2 * key_size + 4) + self.stages * self.keys * (key_size + value_size) * cache.itemsize
-        return max(inputs, self.key_warps * self.rows * (value_size + 10) * 4) + BOOKKEEPING_BYTES
+    @property
+    def count(self) -> int:
+        return self.row_warps * self.key_warps * self.column_warps
+
+    def shared_bytes(self, variant: Variant) -> int:
+        # A block of fp8 products is 32 deep.
+        depth = 32 // variant.activation.itemsize
+        key_size, rotary_size = (_round_up(size, depth) for size in (variant.key_size, variant.rotary_size))
+        value_size = 0 if variant.is_latent else _round_up(variant.value_size, 16)
+        query_bytes = (key_size + rotary_size) * variant.activation.itemsize + 4
+        key_bytes = (key_size + value_size) * variant.stored.itemsize + rotary_size * variant.cache.itemsize
+        score_bytes = 4 * self.count * self.warp_rows * self.warp_keys if self.column_warps > 1 else 16
+        inputs = self.rows * query_bytes + self.stages * self.keys * key_bytes + score_bytes
+        output_pitch = _round_up(variant.value_size, max(32, 16 * self.column_warps)) + 16 // variant.stored.itemsize
+        return max(inputs, self.key_warps * self.rows * (output_pitch + 2) * 4) + BOOKKEEPING_BYTES
 
 
-def uses_tensor_cores(activation: DType, sizes: tuple[int, int]) -> bool:
-    return activation != FLOAT32 and all(size % 8 == 0 and size <= 256 for size in sizes)
-
-
-def choose_tiling(activation: DType, cache: DType, sizes: tuple[int, int], rows: int, device: Device) -> Tiling:
+def choose_tiling(variant: Variant, rows: int, device: Device) -> Tiling:
     """For sequences that have this many rows: query tokens times the group's heads."""
-    types = {"activation": activation, "cache": cache}
-    if not uses_tensor_cores(activation, sizes):
-        kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **types)
-        return Tiling(kernel, 4, 32, 128, shared_bytes=16 * sizes[1], resident_blocks=3, alignment=1, key_cost=2)
+    if not variant.uses_tensor_cores:
+        kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **variant.macros)
+        return Tiling(kernel, 4, 32, 128, 16 * variant.value_size, resident_blocks=3, alignment=1, key_cost=2)
 
     # With two blocks on a multiprocessor, one computes while the other starts, ends or waits at a barrier.
+    candidates = _wide_candidates if variant.key_size > 288 or variant.value_size > 256 else _candidates
     warps, blocks = next(
         (warps, blocks)
         for most_rows in reversed(TILE_ROWS)
         for blocks in (2, 1)
-        for warps in _candidates(cache, sizes, min(rows, most_rows))
-        if warps.shared_bytes(cache, sizes) <= device.shared_bytes(blocks)
+        for warps in candidates(variant, next(size for size in TILE_ROWS if size >= min(rows, most_rows)))
+        if warps.shared_bytes(variant) <= device.shared_bytes(blocks) and warps.count * blocks <= 8
     )
-    shared_bytes = warps.shared_bytes(cache, sizes)
-    macros = {"key_size": sizes[0], "value_size": sizes[1], **asdict(warps), "shared_bytes": shared_bytes}
-    kernel = Kernel.of("attention/xqa_attention.cu", device.architecture, **types, **macros)
-    threads = 32 * warps.row_warps * warps.key_warps
-    return Tiling(kernel, warps.rows, warps.keys, threads, shared_bytes, blocks, alignment=16, key_cost=warps.rows / 64)
+    sizes = {name: getattr(variant, name) for name in ("key_size", "rotary_size", "value_size")}
+    shared_bytes = warps.shared_bytes(variant)
+    macros = {**variant.macros, **sizes, **asdict(warps), "shared_bytes": shared_bytes}
+    kernel = Kernel.of("attention/tensor_attention.cu", device.architecture, **macros)
+    return Tiling(kernel, warps.rows, warps.keys, 32 * warps.count, shared_bytes, blocks, 16, key_cost=warps.rows / 64)
 
 
-def _candidates(cache: DType, sizes: tuple[int, int], rows: int) -> Iterator[Warps]:
+def _candidates(variant: Variant, rows: int) -> Iterator[Warps]:
     """Best first."""
     # A warp with 32 rows reads shared memory half as often for its products, if its registers can hold their outputs.
-    most_warp_rows = 32 if sizes[1] <= 128 else 16
-    tile_rows = min(next(size for size in TILE_ROWS if size >= rows), 4 * most_warp_rows)
-    warp_rows = min(tile_rows, most_warp_rows)
-    row_warps = tile_rows // warp_rows
+    most_warp_rows = 32 if variant.value_size <= 128 else 16
+    warp_rows = min(rows, most_warp_rows)
+    row_warps = min(rows // warp_rows, 4)
     # Short rows take longer tiles, so that a stage still moves enough bytes to pay for its softmax.
-    tile_keys = 128 if row_warps == 1 and sum(sizes) * cache.itemsize <= 256 else 64
+    key_bytes = (variant.key_size + variant.rotary_size + variant.value_size) * variant.stored.itemsize
+    tile_keys = 128 if row_warps == 1 and key_bytes <= 256 else 64
     for keys in (keys for keys in (128, 64, 48, 32) if keys <= tile_keys):
         key_warps = min(4 // row_warps, keys // 16)
         warp_keys = keys // key_warps
-        accumulators = warp_rows * (warp_keys + sizes[1]) // 32
+        accumulators = warp_rows * (warp_keys + variant.value_size) // 32
         if key_warps != 3 and warp_keys % 16 == 0 and accumulators <= MOST_ACCUMULATORS:
-            yield from (Warps(row_warps, key_warps, warp_rows, warp_keys, stages) for stages in (3, 2))
+            yield from (Warps(row_warps, key_warps, 1, warp_rows, warp_keys, stages) for stages in (3, 2))
+
+
+def _wide_candidates(variant: Variant, rows: int) -> Iterator[Warps]:
+    """For a latent: four warps share the columns of each row. Best first."""
+    warp_rows = min(rows, 32)
+    row_warps = min(rows // warp_rows, 2)
+    for keys in (keys for keys in (64, 32, 16) if 16 * row_warps <= keys <= 1024 // warp_rows):
+        yield from (Warps(row_warps, 1, 4, warp_rows, keys, stages) for stages in (3, 2))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,129 @@
+"""The launches of XQAAttention, MLAPrefill and MLADecode: a schedule, then a kernel for each queue that it fills."""
+
+import math
+from collections.abc import Mapping
+from ctypes import Structure, c_float, c_int32
+from typing import Any
+
+from kvplug.cuda.device import Device
+from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Plan, Pointer
+from kvplug.cuda.plans import schedule
+from kvplug.cuda.plans.attributes import HeadValues, Placement, check_count, head_values, placement
+from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
+from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
+from kvplug.cuda.plans.variant import Variant
+from kvplug.ops.schema import FLOAT32_MAX, INT32_MAX, Call
+
+# The tensors that the kernels take for their queries, keys and values.
+OPERANDS = {
+    "XQAAttention": ("query", "key_cache", "value_cache"),
+    "MLAPrefill": ("q", "k_nope", "v"),
+    "MLADecode": ("q", "latent_cache", "latent_cache"),
+}
+MERGE_THREADS = 512
+
+
+class AttentionConstants(Structure):
+    _fields_ = [
+        ("query_placement", Placement),
+        ("step", Step),
+        *((name, c_int32) for name in ("key_size", "value_size", "rotary_size", "rotary_pitch")),
+        *((name, c_int32) for name in ("tile_rows", "heads_together")),
+        *((name, c_float) for name in ("scale", "softcap", "inverse_softcap", "rotary_scale")),
+        ("has_sinks", c_int32),
+        ("head_values", HeadValues),
+    ]
+
+
+def kernels(variant: Variant, device: Device, rows: int = INT32_MAX) -> set[Kernel]:
+    """For sequences of up to so many rows."""
+    tilings = (choose_tiling(variant, min(rows, height), device) for height in TILE_ROWS)
+    merges = [_merge_kernel(variant, device)] if variant.is_latent else []
+    return {schedule.kernel(device), *(tiling.kernel for tiling in tilings), *merges}
+
+
+def reachable(op: str, call: Call, device: Device) -> set[Kernel]:
+    step = step_of(call)
+    return kernels(Variant.of(op, call), device, step.tokens * step.group)
+
+
+def plan(op: str, call: Call, device: Device) -> Plan:
+    """Right for any lengths that the shapes allow: the schedule kernel cuts the work once it can see them."""
+    variant, step, packed_keys = Variant.of(op, call), step_of(call), call.known_sizes.get("keys", 0)
+    check_count("keys", packed_keys, MAX_LENGTH)
+    constants = _constants(variant, step, _as_xqa_attributes(variant, call.attributes))
+    constants.heads_together = _heads_together(variant, step, packed_keys, device)
+    if not step.tokens:
+        return Plan()
+
+    work = plan_schedule(variant, step, packed_keys, device)
+    rotary_keys = Pointer("latent_cache", (variant.rotary_pitch - variant.rotary_size) * variant.cache.itemsize)
+    inputs = (*map(Pointer, OPERANDS[op]), rotary_keys, Pointer("block_table"), Pointer("tree_mask"))
+    launches, can_start_early = [work.launch], device.architecture >= 90
+    for queue, room in zip(work.queues, work.pointers, strict=True):
+        tiling, constants.tile_rows = queue.tiling, queue.tiling.rows
+        arguments = (*inputs, *room, Pointer("output"), Pointer("lse")), bytes(constants)
+        grid = min(queue.first_wave * step.kv_heads, device.multiprocessors * tiling.resident_blocks), 1
+        early = can_start_early and len(launches) == 1
+        launches.append(Launch(tiling.kernel, grid, tiling.threads, *arguments, tiling.shared_bytes, early))
+        if variant.is_latent and queue.split_budget > 1:
+            grid = min(queue.split_budget, 2 * device.multiprocessors), 1
+            launches.append(Launch(_merge_kernel(variant, device), grid, MERGE_THREADS, *arguments, 0, can_start_early))
+
+    # Only a 16-bit query has a way in for any address.
+    aligned = {*OPERANDS[op][variant.activation.itemsize > 1 :], "latent_cache", "output"} & {*call.inputs, "output"}
+    alignments = dict.fromkeys(sorted(aligned), work.queues[0].tiling.alignment) | {WORKSPACE: 16}
+    return Plan(tuple(launches), work.workspace_bytes, alignments)
+
+
+def _merge_kernel(variant: Variant, device: Device) -> Kernel:
+    vector_size = 4 if variant.uses_tensor_cores else 1
+    return Kernel.of("attention/merge_splits.cu", device.architecture, **variant.macros, vector_size=vector_size)
+
+
+def _as_xqa_attributes(variant: Variant, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    if variant.op == "XQAAttention":
+        return given
+    key_scale, value_scale = (given.get(name, given["cache_scale"]) for name in ("k_scale", "v_scale"))
+    return {
+        **dict.fromkeys(("q_strides", "sinks")),
+        **dict.fromkeys(("q_offset", "softcap"), 0),
+        "scale": given["scale"],
+        "k_scales": [_finite(given.get("q_scale", 1) * key_scale)],
+        "v_scales": [value_scale],
+        "rotary_scale": _finite(given["cache_scale"] / key_scale),
+    }
+
+
+def _constants(variant: Variant, step: Step, given: Mapping[str, Any]) -> AttentionConstants:
+    query_size = variant.key_size + variant.rotary_size
+    softcap = _in_base_2(given["softcap"])
+    return AttentionConstants(
+        placement(given, "q", step.kv_heads * step.group, query_size),
+        step,
+        variant.key_size,
+        variant.value_size,
+        variant.rotary_size,
+        variant.rotary_pitch,
+        scale=_in_base_2(query_size**-0.5 if given["scale"] is None else given["scale"]),
+        softcap=softcap,
+        inverse_softcap=_finite(1 / softcap) if softcap else 0,
+        rotary_scale=given.get("rotary_scale", 1),
+        has_sinks=given["sinks"] is not None,
+        head_values=head_values(given["k_scales"], given["v_scales"], [*map(_in_base_2, given["sinks"] or ())]),
+    )
+
+
+def _heads_together(variant: Variant, step: Step, packed_keys: int, device: Device) -> int:
+    """The most KV heads whose packed keys and values fit in half of L2, which every tile of theirs reads again."""
+    head_bytes = packed_keys * (variant.key_size + variant.value_size) * variant.stored.itemsize
+    most = min(device.l2_bytes // 2 // max(head_bytes, 1), step.kv_heads)
+    return next((heads for heads in range(most, 1, -1) if step.kv_heads % heads == 0), 1)
+
+
+def _in_base_2(logit: float) -> float:
+    return _finite(logit * math.log2(math.e))
+
+
+def _finite(value: float) -> float:
+    return max(-FLOAT32_MAX, min(value, FLOAT32_MAX))

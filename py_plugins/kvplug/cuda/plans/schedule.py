@@ -1,0 +1,160 @@
+"""Queues of attention work: their room in the workspace, and the launch of schedule.cu, which fills them."""
+
+import math
+from ctypes import Structure, c_float, c_int32
+from itertools import accumulate
+from typing import NamedTuple
+
+from kvplug.cuda.device import Device
+from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Pointer
+from kvplug.cuda.plans.attributes import check_count
+from kvplug.cuda.plans.tiling import TILE_ROWS, Tiling, choose_tiling
+from kvplug.cuda.plans.variant import Variant
+from kvplug.ops.schema import INT32_MAX, Call
+
+# Less than int32 holds, so that a position some tiles past the end still fits.
+MAX_LENGTH = 2**31 - 2**12
+# A sequence with more rows than this is a prefill.
+MOST_SHORT_ROWS = 64
+WORK_ITEM_BYTES = 40
+THREADS = 256
+
+
+class Step(Structure):
+    _fields_ = [
+        *((name, c_int32) for name in ("tokens", "batch", "kv_heads", "group")),
+        *((name, c_int32) for name in ("table_width", "num_blocks", "block_size", "causal", "window", "tree_words")),
+    ]
+
+
+class QueueRule(Structure):
+    _fields_ = [
+        *((name, c_int32) for name in ("fewest_rows", "most_rows", "tile_rows", "tile_keys", "first_wave")),
+        *((name, c_int32) for name in ("wave", "split_budget", "least_share")),
+        ("key_cost", c_float),
+        ("sorts", c_int32),
+    ]
+
+
+class ScheduleConstants(Structure):
+    _fields_ = [("step", Step), ("max_length", c_int32), ("packed_keys", c_int32), ("rules", QueueRule * 2)]
+
+
+class Queue(NamedTuple):
+    """The room that a tiling needs, in work items. Each item is taken once for each KV head."""
+
+    tiling: Tiling
+    wave: int  # the items that fill the card once
+    split_budget: int
+    capacity: int
+
+    @property
+    def first_wave(self) -> int:
+        return min(self.wave + 1, self.capacity)
+
+
+class Schedule(NamedTuple):
+    launch: Launch
+    queues: list[Queue]
+    # For each queue's kernel: its items, its counters, and the partial sums and outputs.
+    pointers: list[tuple[Pointer, ...]]
+    workspace_bytes: int
+
+
+def kernel(device: Device) -> Kernel:
+    return Kernel.of("attention/schedule.cu", device.architecture)
+
+
+def step_of(call: Call) -> Step:
+    sizes, given = {"kv_heads": 1} | call.known_sizes, call.attributes
+    check_count("num_heads", sizes["num_heads"], 2**16)
+    check_count("batch", sizes["batch"], 2**30)
+    check_count("tokens times num_heads", sizes["tokens"] * sizes["num_heads"], 2**30)
+    check_count("num_blocks times block_size", sizes["num_blocks"] * sizes["block_size"])
+    return Step(
+        **{name: sizes[name] for name in ("tokens", "batch", "kv_heads", "table_width", "num_blocks", "block_size")},
+        group=sizes["num_heads"] // sizes["kv_heads"],
+        causal=given["causal"],
+        window=given["window"],
+        tree_words=sizes.get("words", 0),
+    )
+
+
+def plan_schedule(variant: Variant, step: Step, packed_keys: int, device: Device) -> Schedule:
+    def queue_for(rows: int) -> Queue:
+        return _queue(step, choose_tiling(variant, min(rows, step.tokens * step.group), device), device)
+
+    queues = list(dict.fromkeys(map(queue_for, _expected_rows(step))))
+    # With room for any tiling, a workspace for the largest shapes serves all smaller ones.
+    room, workspace_bytes = _lay_out([*map(queue_for, TILE_ROWS)], step.kv_heads, variant.value_size)
+    items, counters, partials = room[:2], room[2:4], room[4:]
+    bounds = (0, MOST_SHORT_ROWS, INT32_MAX) if len(queues) == 2 else (0, INT32_MAX)
+    rules = tuple(_rule(variant, step, queue, bounds[i] + 1, bounds[i + 1]) for i, queue in enumerate(queues))
+    launch = Launch(
+        kernel(device),
+        grid=(len(queues), 1),
+        threads=THREADS,
+        pointers=(*map(Pointer, ("seq_lens", "cu_seqlens_q", "cu_seqlens_k", "cache_offsets")), *items, *counters),
+        constants=bytes(ScheduleConstants(step, _max_length(step), packed_keys, rules)),
+    )
+    return Schedule(launch, queues, [(items[i], counters[i], *partials) for i in range(len(queues))], workspace_bytes)
+
+
+def _max_length(step: Step) -> int:
+    return int(min(step.table_width * step.block_size, MAX_LENGTH))
+
+
+def _expected_rows(step: Step) -> list[int]:
+    """Of the sequences of each queue: short ones, then prefills.
+
+    A token a sequence is taken for decode, which must not pay for a second launch. A prefill that hides in such a
+    step comes out right, in low tiles.
+    """
+    if step.tokens == step.batch:
+        return [step.group]
+    rows = step.tokens * step.group
+    if step.batch <= 1:
+        return [rows]
+    usual = -(-step.tokens // step.batch) * step.group
+    short = usual if usual <= MOST_SHORT_ROWS else step.group
+    return [short, rows] if rows > MOST_SHORT_ROWS else [short]
+
+
+def _queue(step: Step, tiling: Tiling, device: Device) -> Queue:
+    # Each sequence that has tokens, and the padding, can leave most of a tile empty.
+    most_empty_rows = tiling.rows - math.gcd(step.group, tiling.rows)
+    row_tiles = (step.tokens * step.group + min(step.batch + 1, step.tokens) * most_empty_rows) // tiling.rows
+    wave = max(device.multiprocessors * tiling.resident_blocks // step.kv_heads, 1)
+    # Several waves of small items even out a ragged step. High tiles get fewer, for their partial results are large.
+    waves = min(8, 256 // tiling.rows)
+    split_budget = min(waves * wave, row_tiles * -(-_max_length(step) // tiling.keys))
+    check_count("the number of tiles", (row_tiles + split_budget) * step.kv_heads)
+    return Queue(tiling, wave, split_budget, capacity=row_tiles + split_budget)
+
+
+def _rule(variant: Variant, step: Step, queue: Queue, fewest_rows: int, most_rows: int) -> QueueRule:
+    tiling = queue.tiling
+    return QueueRule(
+        fewest_rows,
+        most_rows,
+        tiling.rows,
+        tiling.keys,
+        first_wave=queue.first_wave,
+        wave=queue.wave,
+        split_budget=queue.split_budget,
+        least_share=32 * max(tiling.rows, 16) // tiling.keys,
+        # Many blocks share the merge of MLADecode's splits, so it hardly limits their number.
+        key_cost=tiling.rows if variant.is_latent else tiling.key_cost,
+        # One sequence's tiles are in order as they come.
+        sorts=most_rows > MOST_SHORT_ROWS and 1 < step.batch < step.tokens,
+    )
+
+
+def _lay_out(queues: list[Queue], kv_heads: int, value_size: int) -> tuple[list[Pointer], int]:
+    """Items and counters for two queues. Their kernels run in turn, and so share the partial sums and outputs."""
+    items = max(queue.capacity for queue in queues) * WORK_ITEM_BYTES
+    counters = 4 * (2 + max(queue.split_budget for queue in queues) * kv_heads)
+    rows = max(queue.split_budget * queue.tiling.rows for queue in queues) * kv_heads
+    sizes = (items, items, counters, counters, rows * 8, rows * value_size * 4)
+    *starts, end = accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
+    return [Pointer(WORKSPACE, start) for start in starts], end

@@ -1,0 +1,58 @@
+"""What an attention kernel is specialised for: the op, its types and its head sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvplug.dtypes import FLOAT32, DType
+from kvplug.ops.schema import Call
+
+
+@dataclass(frozen=True)
+class Variant:
+    op: str
+    activation: DType
+    cache: DType
+    key_size: int  # without MLAPrefill's rotary part
+    value_size: int
+    rotary_size: int = 0
+    rotary_pitch: int = 0  # the size of the cache's row that holds it
+
+    @classmethod
+    def of(cls, op: str, call: Call) -> "Variant":
+        sizes, types = call.known_sizes, [spec.dtype for spec in call.inputs.values()]
+        if op == "MLAPrefill":
+            rotary = sizes["key_size"] - sizes["nope_size"], sizes["row_size"]
+            return cls(op, types[0], types[3], sizes["nope_size"], sizes["value_size"], *rotary)
+        return cls(op, *types[:2], sizes["key_size"], sizes["latent_size" if op == "MLADecode" else "value_size"])
+
+    @property
+    def is_packed(self) -> bool:
+        return self.op == "MLAPrefill"
+
+    @property
+    def is_latent(self) -> bool:
+        return self.op == "MLADecode"
+
+    @property
+    def stored(self) -> DType:
+        """The type of the keys and values."""
+        return self.activation if self.is_packed else self.cache
+
+    @property
+    def macros(self) -> Mapping[str, Any]:
+        return {"op": self.op, "activation": self.activation, "cache": self.cache}
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        most_keys, most_values = (640, 512) if self.is_latent else (256, 256)
+        # A part of a row has to start on 16 bytes.
+        multiple = 16 // self.cache.itemsize if self.is_packed else 8
+        return (
+            self.activation != FLOAT32
+            and self.key_size + self.rotary_size <= most_keys
+            and self.value_size <= most_values
+            and not any(
+                size % multiple for size in (self.key_size, self.value_size, self.rotary_size, self.rotary_pitch)
+            )
+        )
