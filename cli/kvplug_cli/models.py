@@ -15,7 +15,7 @@ from kvplug_cli.text import printable
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def export_quietly(model: str, output: Path, dtype: str = "float32") -> float:
+def export_quietly(model: str, output: Path, dtype: str = "float32", speculative: bool = False) -> float:
     """With our progress line in place of the libraries' own bars and notices."""
     from kvplug_export import export
 
@@ -23,7 +23,7 @@ def export_quietly(model: str, output: Path, dtype: str = "float32") -> float:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with showing_progress() as progress:
-        return export(model, output, dtype=dtype, progress=progress)
+        return export(model, output, dtype=dtype, speculative=speculative, progress=progress)
 
 
 def model_folder(model: str) -> Path:

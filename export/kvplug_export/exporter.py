@@ -28,11 +28,13 @@ def export(
     output: str | os.PathLike[str],
     *,
     dtype: str = "float32",
+    speculative: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> float:
     """Export a transformers model, given by its Hugging Face id or its folder, to the model folder `output`.
 
-    `dtype` is that of the weights, activations and caches: float32, float16 or bfloat16.
+    `dtype` is that of the weights, activations and caches: float32, float16 or bfloat16. With `speculative` the model
+    has the input `tree_mask`, so that one step can verify a tree of drafts.
 
     Returns the largest difference between the two models' logits. If that is too large, or anything else fails,
     `output` stays as it was. `progress` is called with the name of each stage.
@@ -46,7 +48,7 @@ def export(
         progress("Loading the model")
         for module in ("torch", "transformers"):
             require(module, "Exporting a model", extra="export")
-        probe = _write_model(os.fspath(model), folder, dtype, progress)
+        probe = _write_model(os.fspath(model), folder, dtype, bool(speculative), progress)
 
         progress("Checking the export against its source")
         with warnings.catch_warnings(action="ignore", category=UpcastWarning):
@@ -60,7 +62,7 @@ def export(
     return error
 
 
-def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], object]) -> Probe:
+def _write_model(name: str, folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]) -> Probe:
     """The source model lives only as long as this call, so that it is gone before the export is loaded."""
     from kvplug_export import tracing
     from kvplug_export.source import Source, first_line
@@ -69,15 +71,15 @@ def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], 
     sequences = probe_sequences(source.config.vocab_size, source.max_context, source.window)
     try:
         with _quiet():
-            layers = tracing.survey_layers(source.model)
+            survey = tracing.survey_model(source.model)
             logits = source.tail_logits(sequences)
             plain_error, unstable_rows = source.plain_error(sequences, logits, dtype)
             progress("Tracing it to ONNX")
-            traced = tracing.trace(source.model, layers)
+            traced = tracing.trace(source.model, survey, speculative)
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                caches, samples = tracing.cache_infos(layers), [*sequences, *source.sample_texts]
+                caches, samples = tracing.cache_infos(survey), [*sequences, *source.sample_texts]
                 peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
@@ -88,19 +90,21 @@ def _write_model(name: str, folder: Path, dtype: str, progress: Callable[[str], 
     traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
     save_in_folder(traced, folder)
     source.write_tokenizer(folder)
-    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error, unstable_rows)
+    may_reroute = dtype != "float32" and len(survey.experts) > 0
+    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error, unstable_rows, may_reroute)
     probe.write(folder / SOURCE_LOGITS)
     Manifest(
         model_type=source.config.model_type,
-        layers=len(layers),
-        heads=layers[0].heads,
+        layers=len(survey.layers),
+        heads=survey.layers[0].heads,
         vocab_size=logits.shape[1],
         max_context=source.max_context,
-        caches=tracing.cache_infos(layers, dtype),
+        caches=tracing.cache_infos(survey, dtype),
         stop_tokens=source.stop_tokens,
         node_attributes=node_attributes(traced),
         special_tokens=source.special_tokens,
         dtype=dtype,
+        speculative=speculative,
     ).write(folder)
     return probe
 

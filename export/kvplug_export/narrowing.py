@@ -4,7 +4,7 @@ Some nodes must stay in float32. From them it spreads, as in type promotion, up 
 attention. So a norm is float32 from its squares to its gain, and a residual stream from where it grows too large.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx
 import onnx_ir as ir
@@ -13,7 +13,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN
-from kvplug.ort.upcast import FLOAT, append, caches, infer_types, take_over
+from kvplug.ops.schema import LSE
+from kvplug.ort.upcast import FLOAT, append, caches, in_group, infer_types, take_over
 
 PRODUCTS = {"MatMul", "Gemm"}
 ROTATIONS = {"Cos", "Sin"}
@@ -44,16 +45,17 @@ def narrow(model: ir.Model, dtype: DType, peaks: Mapping[str, float]) -> None:
     for cache in paged:
         cache.type = ir.TensorType(target)
 
-    angles, converted = _angles(graph), dict[ir.Value, ir.Value]()
+    exact, converted = _angles(graph) | _routers(graph), dict[ir.Value, ir.Value]()
+    fixed = paged | in_group(model, LSE)
     for node in list(graph):
         inputs = {index: value for index, value in enumerate(node.inputs) if value and _is_float(value, target)}
-        operands = [value for value in inputs.values() if value not in paged]
-        results = [value for value in node.outputs if value.dtype == FLOAT]
+        operands = [value for value in inputs.values() if value not in fixed]
+        results = [value for value in node.outputs if value.dtype == FLOAT and value not in fixed]
         overflows = any(value.name in too_large for value in (*operands, *results))
-        wide = overflows or node in angles or _stays_wide(node, operands, target)
+        wide = overflows or node in exact or _stays_wide(node, operands, target)
         wanted = FLOAT if wide else target
         for index, value in inputs.items():
-            if value.dtype != wanted and value not in paged:
+            if value.dtype != wanted and value not in fixed:
                 if value not in converted:
                     converted[value] = _convert(value, wanted)
                 node.replace_input_with(index, converted[value])
@@ -71,10 +73,19 @@ def _is_float(value: ir.Value, target: ir.DataType) -> bool:
 
 def _angles(graph: ir.Graph) -> set[ir.Node]:
     """All that leads to a sine or a cosine. In 16 bits, neighbouring positions would get the same angle."""
+    return _leading_to(graph, ROTATIONS)
+
+
+def _routers(graph: ir.Graph) -> set[ir.Node]:
+    """From a router's product to its choice. In 16 bits, experts' scores would often tie."""
+    return _leading_to(graph, {"TopK"}, firsts=PRODUCTS)
+
+
+def _leading_to(graph: ir.Graph, lasts: Collection[str], firsts: Collection[str] = ()) -> set[ir.Node]:
     found = set[ir.Node]()
     for node in reversed(graph):
         readers = (use.node for value in node.outputs if value.dtype == FLOAT for use in value.uses())
-        if node.op_type in ROTATIONS or any(reader in found for reader in readers):
+        if node.op_type in lasts or any(reader in found and reader.op_type not in firsts for reader in readers):
             found.add(node)
     return found
 

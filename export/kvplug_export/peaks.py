@@ -36,12 +36,13 @@ def measure_peaks(
             outputs[value.name] = str(peak.name)
 
     pool = {cache.name: np.zeros((1, LONGEST, cache.kv_heads, cache.head_size), np.float32) for cache in caches}
+    speculative = any(value.name == "tree_mask" for value in model.graph.inputs)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_in_folder(watched, Path(folder))
         session = create_cpu_session(Path(folder, MODEL), quiet_options())
         for step in _steps(sequences):
             with plain_errors("it fails in float32"):
-                results = run_in_place(session, step._asdict() | pool)
+                results = run_in_place(session, (step.with_causal_bits() if speculative else step).inputs() | pool)
             peaks |= {name: max(peaks.get(name, 0), float(results[peak])) for name, peak in outputs.items()}
     return peaks
 

@@ -180,7 +180,12 @@ def _load_model(name: str, dtype: str = "float32") -> Any:
     try:
         # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=dtype,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error

@@ -9,7 +9,8 @@ from typing import Any
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import ACTIVATION, CACHE
 
-FORMAT_VERSION = 1
+# Format 2 adds latent caches and the tree mask. A folder with neither is written in format 1.
+FORMAT_VERSION = 2
 
 MANIFEST = "kvplug.json"
 MODEL = "model.onnx"
@@ -23,6 +24,8 @@ COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS)
 MAX_CONTEXT_KEY = "kvplug.max_context"
 # In the metadata of a model that `kvplug lower` wrote.
 LOWERED_KEY = "kvplug.lowered"
+# In the metadata of two nodes of a layer's experts: their first MatMul, and the Gather that picks among their results.
+EXPERTS_KEY, FIRST_PRODUCT, PICK = "kvplug.experts", "first_product", "pick"
 
 CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
 MODEL_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
@@ -57,6 +60,13 @@ class Manifest:
     special_tokens: Mapping[str, str]
     # Of the weights and activations. A reader that does not know this field needs only the caches' own types.
     dtype: str = "float32"
+    # Whether the model has the input tree_mask.
+    speculative: bool = False
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that holds it, so that every release that can run the model opens it, and no other."""
+        return 2 if self.speculative or any(cache.name.startswith("latent_cache.") for cache in self.caches) else 1
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -65,7 +75,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """Call it last: it notes the files beside it, which tells them from those that the user adds."""
         files = sorted(path.name for path in folder.iterdir())
-        fields = {"format_version": FORMAT_VERSION, "files": files, **asdict(self)}
+        fields = {"format_version": self.format_version, "files": files, **asdict(self)}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
@@ -106,6 +116,7 @@ def read_manifest(folder: Path) -> Manifest:
             node_attributes=[dict(node) for node in fields["node_attributes"]],
             special_tokens=dict(fields["special_tokens"]),
             dtype=_type_name("dtype", fields.get("dtype", "float32"), MODEL_TYPES),
+            speculative=_flag(fields, "speculative"),
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
@@ -116,6 +127,12 @@ def read_manifest(folder: Path) -> Manifest:
 def _count(fields: Mapping[str, Any], name: str) -> int:
     if type(value := fields[name]) is not int or value < 1:
         raise ValueError(f"{name} is {value!r}, but must be a positive integer.")
+    return value
+
+
+def _flag(fields: Mapping[str, Any], name: str) -> bool:
+    if type(value := fields.get(name, False)) is not bool:
+        raise ValueError(f"{name} is {value!r}, but must be true or false.")
     return value
 
 

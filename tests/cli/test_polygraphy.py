@@ -9,7 +9,7 @@ from polygraphy.comparator import RunResults
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
 from kvplug.folder import read_manifest
-from kvplug.step import Step, check_step
+from kvplug.step import Step, checked_step
 from kvplug_cli.compared import open_backends
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
@@ -78,8 +78,8 @@ def test_an_error_has_no_traceback(tmp_path):
 def test_the_loader_makes_a_valid_prefill_decode_and_mixed_step(llama):
     kinds = []
     for feed in StepLoader(llama):
-        step = Step(**{name: feed[name] for name in Step._fields})
-        check_step(step, read_manifest(llama), *feed["key_cache.0"].shape[:2])
+        step = Step(**{name: feed[name] for name in Step._fields if name in feed})
+        checked_step(step, read_manifest(llama), *feed["key_cache.0"].shape[:2])
         counts = np.diff(step.cu_seqlens_q)
         kinds.append((bool((counts > 1).any()), bool((step.seq_lens > counts).any())))
     assert kinds == [(True, False), (False, True), (True, True)]

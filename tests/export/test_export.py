@@ -61,15 +61,15 @@ def test_greedy_tokens_equal_the_sources(tmp_path, model_type, settings):
 
 def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_path, llama_copy, monkeypatch):
     source = save_model(tmp_path / "source", "mistral", **GROUPED, sliding_window=600, max_position_embeddings=999)
-    survey = tracing.survey_layers
+    survey_model = tracing.survey_model
 
     def without_window(model):
-        layers = survey(model)
-        for layer in layers:
+        survey = survey_model(model)
+        for layer in survey.layers:
             del layer.attributes["window"]
-        return layers
+        return survey
 
-    monkeypatch.setattr(tracing, "survey_layers", without_window)
+    monkeypatch.setattr(tracing, "survey_model", without_window)
     before = contents(tmp_path)
     with pytest.raises(KvplugError, match="logits differ from the model's own"):
         export(source, llama_copy)

@@ -13,7 +13,7 @@ STEP = pack_step([Segment([5, 6, 7], 3, [2, 0], logits=2), Segment([8], 0, [1])]
 
 
 def test_a_step_is_packed_as_the_ops_define_it():
-    assert {name: array.tolist() for name, array in STEP._asdict().items()} == {
+    assert {name: array.tolist() for name, array in STEP.inputs().items()} == {
         "input_ids": [5, 6, 7, 8],
         "position_ids": [3, 4, 5, 0],
         "slot_mapping": [11, 0, 1, 4],
@@ -68,7 +68,8 @@ def test_a_model_that_copies_its_cache_is_an_error(llama_copy):
 @pytest.mark.parametrize(
     "changes, words",
     [
-        ({"format_version": 2}, "in format 2.*Upgrade"),
+        ({"format_version": 3}, "in format 3.*Upgrade"),
+        ({"speculative": "no"}, "must be true or false"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),
         ({"caches": [{}]}, "it has no 'dtype'"),
         ({"caches": []}, "disagree about the input key_cache.0"),

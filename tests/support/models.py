@@ -32,6 +32,35 @@ SMALL = {
     "eos_token_id": 0,
 }
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64}
+# Every size differs from the others, so that none can stand in for another.
+LATENT = {
+    "num_key_value_heads": 6,
+    "intermediate_size": 64,
+    "q_lora_rank": None,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+# A dense layer, and then one of experts.
+DEEPSEEK = LATENT | {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 20,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 40.0,
+    "original_max_position_embeddings": 5,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
 
 
 def byte_tokenizer():
@@ -48,7 +77,12 @@ def byte_tokenizer():
 def save_model(folder, model_type, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SMALL | settings)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, tensor in model.state_dict().items():
+        # These start as zeros or ones, which would hide their loss.
+        if name.endswith(("e_score_correction_bias", "proj_bias", "a_layernorm.weight")):
+            tensor += 0.2 * torch.randn_like(tensor)
+    model.save_pretrained(folder)
     return folder
 
 

@@ -15,10 +15,13 @@ def export(
     dtype: Annotated[
         str, typer.Option(metavar="|".join(MODEL_TYPES), help="The type of the weights, activations and caches.")
     ] = "float32",
+    speculative: Annotated[
+        bool, typer.Option("--speculative", help="Add the input tree_mask, so that a step can verify a tree of drafts.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a transformers model with kvplug's ops, and check it against its source."""
-    error = export_quietly(model, output, dtype)
+    error = export_quietly(model, output, dtype, speculative)
     if as_json:
         print_json({"output": str(output), "largest_logit_error": error})
     else:

@@ -72,4 +72,4 @@ class RandomStep:
     def _padded(self, segments: Sequence[Segment], tokens: int) -> dict[str, Array]:
         step = pack_step(segments, self.sizes["block_size"])
         sizes = {name: self.sizes[name] for name in ("batch", "table_width", "rows")}
-        return padded(step, tokens=tokens, **sizes)._asdict()
+        return padded(step, tokens=tokens, **sizes).inputs()

@@ -11,7 +11,7 @@ from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
 from kvplug.ort.model import check_inputs
 from kvplug.ort.session import plain_errors, quiet_options
-from kvplug.step import Step, check_step
+from kvplug.step import Step, checked_step
 
 CACHE_SHARE = 0.9  # of the free memory: the provider takes a step's activations from the rest
 
@@ -49,7 +49,7 @@ class CudaPool:
 
     def run(self, step: Step) -> Array:
         """The logits of the step's `logit_rows`. A bad step changes no cache."""
-        check_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
         with driver.on_device(self.model.ordinal), caches_in_place(), plain_errors("The model failed"):
             inputs = self._memory.upload(step, stream=0)
             logits = inputs.pop("logits")

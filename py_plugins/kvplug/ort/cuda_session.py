@@ -18,7 +18,8 @@ from kvplug.folder import cache_output, onnx_file
 from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
-from kvplug.ort.session import plain_errors, register
+from kvplug.ort.rewriting import routed
+from kvplug.ort.session import open_session, register
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding, SessionOptions
@@ -55,8 +56,7 @@ def create_cuda_session(
         onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
     providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0})]
     before = cpu_nodes()
-    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))):
-        session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+    session = open_session(source, options, providers, routed(source))
     # In both cases ONNX Runtime would carry on, on the CPU.
     if PROVIDER not in session.get_providers():
         raise KvplugError(

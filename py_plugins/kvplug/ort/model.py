@@ -12,7 +12,7 @@ from kvplug.memory import aligned_zeros, physical_bytes
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
-from kvplug.step import Step, check_step
+from kvplug.step import Step, checked_step, input_names
 
 
 class OrtModel:
@@ -47,15 +47,15 @@ class OrtPool:
 
     def run(self, step: Step) -> Array:
         """The logits of the step's `logit_rows`. A bad step changes no cache."""
-        check_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
         with caches_in_place(), plain_errors("The model failed"):
-            bind(self._binding, step._asdict(), {"logits": logits})
+            bind(self._binding, step.inputs(), {"logits": logits})
             self.model.session.run_with_iobinding(self._binding)
         return logits
 
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:
-    listed = {*Step._fields, *(cache.name for cache in manifest.caches)}
+    listed = {*input_names(manifest), *(cache.name for cache in manifest.caches)}
     if odd := listed ^ {tensor.name for tensor in session.get_inputs()}:
         raise KvplugError(f"{path.name} and {MANIFEST} in {path.parent} disagree about the input {min(odd)}.")

@@ -5,21 +5,19 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
 from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
+from kvplug.ort.rewriting import routed, upcast_bfloat16
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -53,15 +51,13 @@ def create_cpu_session(
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     check_model_attributes(source)
     try:
-        return stock_session(source, options)
+        return open_session(source, options, CPU_PROVIDER, routed(source))
     except KvplugError as error:
-        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := _upcast_bfloat16(source)) is None:
+        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source)) is None:
             raise
-    if isinstance(source, Path):
-        options.add_session_config_entry(WEIGHTS_FOLDER, str(source.parent.resolve()))
     # A weight above the default limit would be cast again on every run.
     options.add_session_config_entry(LARGEST_FOLDED, str(2**40))
-    session = stock_session(upcast, options)
+    session = open_session(source, options, CPU_PROVIDER, upcast)
     warnings.warn(
         "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "
         "Its weights take twice their size in memory; its inputs, outputs and caches keep their types.",
@@ -71,27 +67,19 @@ def create_cpu_session(
     return session
 
 
-def _upcast_bfloat16(source: Path | bytes) -> bytes | None:
-    """The model with the same inputs, outputs and weight files, computing in float32. None if it has no bfloat16."""
-    import onnx_ir as ir
-
-    from kvplug.ort.upcast import caches, infer_types, upcast, values
-
-    try:
-        model = ir.from_proto(onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes()))
-    except DecodeError:
-        return None  # ONNX Runtime's own format
-    infer_types(model)
-    if all(value.dtype != ir.DataType.BFLOAT16 for value in values(model)):
-        return None
-    upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)})
-    return bytes(ir.to_proto(model).SerializeToString())
+def open_session(
+    source: Path | bytes, options: SessionOptions, providers: Sequence[object], rewritten: bytes | None = None
+) -> InferenceSession:
+    """`rewritten` is loaded in place of `source`, over the same weight files."""
+    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))):
+        if rewritten and isinstance(source, Path):
+            options.add_session_config_entry(WEIGHTS_FOLDER, str(source.parent.resolve()))
+        return runtime().InferenceSession(rewritten or source, options, providers, enable_fallback=False)
 
 
 def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
     """A session with no ops but those that `options` already has."""
-    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(model, bytes) else str(model))):
-        return runtime().InferenceSession(model, options, CPU_PROVIDER, enable_fallback=False)
+    return open_session(model, options, CPU_PROVIDER)
 
 
 def quiet_options(threads: int | None = None) -> SessionOptions:

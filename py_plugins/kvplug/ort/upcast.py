@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.ops import DOMAIN, find_op
-from kvplug.ops.schema import CACHE
+from kvplug.ops.schema import CACHE, TypeGroup
 
 FLOAT = ir.DataType.FLOAT
 NARROW = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)  # the coarser first
@@ -34,6 +34,11 @@ def values(model: ir.Model) -> Iterator[ir.Value]:
 
 def caches(model: ir.Model) -> set[ir.Value]:
     """What our nodes take or give as a cache."""
+    return in_group(model, CACHE)
+
+
+def in_group(model: ir.Model, group: TypeGroup) -> set[ir.Value]:
+    """The inputs and outputs of our nodes that have one of the schemas' types."""
     return {
         value
         for node in model.graph.all_nodes()
@@ -43,7 +48,7 @@ def caches(model: ir.Model) -> set[ir.Value]:
             (node.outputs, find_op(node.op_type).outputs),
         )
         for value, tensor in zip(found, declared, strict=False)
-        if value is not None and tensor.group is CACHE
+        if value is not None and tensor.group is group
     }
 
 

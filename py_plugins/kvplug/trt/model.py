@@ -13,10 +13,10 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, read_manifest
 from kvplug.model import Limits
-from kvplug.step import Step, check_step, padded
+from kvplug.step import Step, checked_step, padded
 from kvplug.trt.engine import Context, Engine
 from kvplug.trt.library import tensorrt
-from kvplug.trt.profiles import DECODE, PREFILL
+from kvplug.trt.profiles import DECODE, PREFILL, TREE_WORDS
 from kvplug.trt.stamp import ENGINE, read_stamp
 
 
@@ -75,14 +75,20 @@ class TrtPool:
         self._lanes: dict[int | None, Lane] = {}  # by padded decode size; None takes every other step
 
     def run(self, step: Step) -> Array:
-        check_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
         sizes, tokens, batch, rows = self.model.sizes, len(step.input_ids), len(step.seq_lens), len(step.logit_rows)
         _check_limit("A step", tokens, "tokens", sizes.max_tokens, "--max-tokens")
         _check_limit("A step", batch, "sequences", sizes.max_batch, "--max-batch")
         _check_limit("A step", rows, "rows of logits", sizes.max_rows, "--max-batch")
         _check_limit("A sequence", step.seq_lens.max(), "tokens", sizes.max_context, "--max-context")
+        words = 1 if step.tree_mask is None else step.tree_mask.shape[1]
+        if words > TREE_WORDS:
+            raise KvplugError(
+                f"tree_mask has {words} words, but an engine takes {TREE_WORDS}: {32 * TREE_WORDS} drafts."
+            )
         step, size = step._replace(block_table=step.block_table[:, : sizes.table_width]), None
-        if self.model.has_plugins and max(tokens, rows) <= batch and step.block_table.shape[1] <= self._table_width:
+        is_small = max(tokens, rows) <= batch and words == 1 and step.block_table.shape[1] <= self._table_width
+        if self.model.has_plugins and is_small:
             size = min(1 << (batch - 1).bit_length(), sizes.max_batch)
             step = padded(step, tokens=size, batch=size, table_width=self._table_width, rows=size)
         with driver.on_device(self.model.engine.ordinal):

@@ -12,6 +12,7 @@ from kvplug.trt.builder import Profile, Shape, ShapeRange
 PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
 SPARE_ROWS = 256
+TREE_WORDS = 8  # the most in a row of tree_mask
 
 
 class Defaults(NamedTuple):
@@ -77,23 +78,24 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
 def profiles(manifest: Manifest, sizes: EngineSizes) -> list[Profile]:
     """PREFILL takes every step. DECODE takes few tokens, so that TensorRT picks its matrix products for those."""
 
-    def shapes(tokens: int, batch: int, rows: int, width: int, blocks: int) -> dict[str, Shape]:
+    def shapes(tokens: int, batch: int, rows: int, words: int, width: int, blocks: int) -> dict[str, Shape]:
         return {
             **dict.fromkeys(("input_ids", "position_ids", "slot_mapping"), (tokens,)),
             "block_table": (batch, width),
             "seq_lens": (batch,),
             "cu_seqlens_q": (batch + 1,),
             "logit_rows": (rows,),
+            **({"tree_mask": (tokens, words)} if manifest.speculative else {}),
             **{cache.name: (blocks, sizes.block_size, cache.kv_heads, cache.head_size) for cache in manifest.caches},
         }
 
-    def profile(usual: tuple[int, int, int], most: tuple[int, int, int]) -> Profile:
+    def profile(usual: tuple[int, int, int], most: tuple[int, int, int, int]) -> Profile:
         width = sizes.table_width
-        corners = shapes(1, 1, 1, 1, 1), shapes(*usual, width, width), shapes(*most, width, sizes.num_blocks)
+        corners = shapes(*[1] * 6), shapes(*usual, 1, width, width), shapes(*most, width, sizes.num_blocks)
         return {name: ShapeRange(*(corner[name] for corner in corners)) for name in corners[0]}
 
     batch, usual_batch = sizes.max_batch, min(sizes.max_batch, 8)
     return [
-        profile((min(sizes.max_tokens, 1024), 1, 1), (sizes.max_tokens, batch, sizes.max_rows)),
-        profile((usual_batch,) * 3, (batch,) * 3),
+        profile((min(sizes.max_tokens, 1024), 1, 1), (sizes.max_tokens, batch, sizes.max_rows, TREE_WORDS)),
+        profile((usual_batch,) * 3, (batch, batch, batch, 1)),
     ]

@@ -1,0 +1,148 @@
+"""One layer's attention in our ops, as torch code for the tracer. Tensors are `[tokens, heads, size]`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplug.errors import KvplugError
+from kvplug.ops import DOMAIN, OPSET
+
+
+@dataclass
+class Indices:
+    """The step's inputs that attention reads. What follows from them is computed once, for all layers."""
+
+    slot_mapping: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    tree_mask: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.paged = [self.block_table, self.seq_lens, self.cu_seqlens_q]
+        if self.tree_mask is not None:
+            self.paged.append(self.tree_mask)
+
+    @cached_property
+    def prefix_lens(self) -> Tensor:
+        """How many tokens each sequence had before the step."""
+        return self.seq_lens - (self.cu_seqlens_q[1:] - self.cu_seqlens_q[:-1])
+
+
+class KeyValueAttention(torch.nn.Module):
+    """Over a cache of keys and one of values."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any]) -> None:
+        """The tensors are samples, which give the sizes."""
+        super().__init__()
+        self.heads, self.value_size, self.attributes = query.shape[1], value.shape[2], attributes
+        self.cache_rows = {"key_cache": key.shape[1:], "value_cache": value.shape[1:]}
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, step: Indices, caches: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The output, and the written caches."""
+        written = _emit("ReshapeAndCache", [key, caches[0], step.slot_mapping, value, caches[1]], {}, caches)
+        (output,) = _attend("XQAAttention", [query, *written, *step.paged], self.attributes, self.value_size)
+        return output, written
+
+
+# (latent, rotary key) -> (keys, values), each [batch, heads, tokens, size]
+Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class LatentAttention(torch.nn.Module):
+    """Multi-head latent attention, over one cache of latents and rotary keys.
+
+    The step's own tokens are up-projected for MLAPrefill. What came before them is never up-projected: MLADecode reads
+    it as it is cached, with the up-projections moved to the query and the output.
+    """
+
+    key_up: Tensor  # [heads, nope_size, latent_size]
+    value_up: Tensor  # [heads, latent_size, value_size]
+
+    def __init__(
+        self, query: Tensor, latent: Tensor, rotary: Tensor, attributes: dict[str, Any], expand: Expand
+    ) -> None:
+        """The tensors are samples, which give the sizes. `expand` is the model's own up-projection."""
+        super().__init__()
+        if odd := attributes.keys() - {"scale", "window"}:
+            raise KvplugError(f"its latent attention has {min(odd)}, which MLAPrefill and MLADecode do not.")
+        _, self.heads, key_size = query.shape
+        self.attributes = {"scale": key_size**-0.5} | attributes
+        self.cache_rows = {"latent_cache": (1, latent.shape[2] + rotary.shape[2])}
+        key_up, value_up = _up_projections(expand, latent.shape[2], rotary.shape[2])
+        self.register_buffer("key_up", key_up.mT.contiguous())
+        self.register_buffer("value_up", value_up.contiguous())
+
+    def forward(
+        self, query: Tensor, latent: Tensor, rotary: Tensor, step: Indices, caches: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The output, and the written cache."""
+        row = torch.cat([latent, rotary], dim=2)
+        (cache,) = _emit("ReshapeAndCache", [row, caches[0], step.slot_mapping], {"has_value": 0}, caches)
+        if step.tree_mask is not None or "window" in self.attributes:
+            # MLAPrefill has no tree mask, and attention to a prefix no window.
+            return self._absorbed(query, [cache, *step.paged])[0], [cache]
+
+        # Each weight is used as it is stored, here and in `_absorbed`, so that there is only one copy of it.
+        latent = latent.squeeze(1)
+        k_nope, v = (self.key_up @ latent.T).permute(2, 0, 1), (latent @ self.value_up).transpose(0, 1)
+        own = _attend(
+            "MLAPrefill",
+            [query, k_nope, v, cache, step.block_table, step.cu_seqlens_q, step.cu_seqlens_q, step.prefix_lens],
+            self.attributes | {"return_lse": 1},
+            v.shape[2],
+        )
+        prefix = self._absorbed(
+            query, [cache, step.block_table, step.prefix_lens, step.cu_seqlens_q], causal=0, return_lse=1
+        )
+        return _emit("MergeAttention", [*own, *prefix], {}, own)[0], [cache]
+
+    def _absorbed(self, query: Tensor, paged: Sequence[Tensor], **attributes: int) -> list[Tensor]:
+        _, nope_size, latent_size = self.key_up.shape
+        nope, rotary = query.split([nope_size, query.shape[2] - nope_size], dim=2)
+        query = torch.cat([_by_head(nope, self.key_up), rotary], dim=2)
+        given = self.attributes | {"latent_size": latent_size, **attributes}
+        output, *lse = _attend("MLADecode", [query, *paged], given, latent_size)
+        return [_by_head(output, self.value_up), *lse]
+
+
+def _by_head(rows: Tensor, weights: Tensor) -> Tensor:
+    """The heads are the product's batch. With the tokens in front, it would broadcast the weights to each."""
+    return (rows.transpose(0, 1) @ weights).transpose(0, 1)
+
+
+@torch.no_grad()
+def _up_projections(expand: Expand, latent_size: int, rotary_size: int) -> tuple[Tensor, Tensor]:
+    """The matrices behind `expand`, each `[heads, latent_size, size]`. One more row shows that they are all of it."""
+    trial = torch.randn(1, latent_size + rotary_size, generator=torch.Generator().manual_seed(0))
+    rows = torch.cat([torch.eye(latent_size, latent_size + rotary_size), trial])
+    keys, values = (part[0] for part in expand(*rows[None, None].split([latent_size, rotary_size], dim=3)))
+    key_up, value_up = keys[:, :-1, :-rotary_size], values[:, :-1]
+    latent, rotary = trial[0].split([latent_size, rotary_size])
+    expected = torch.cat([latent @ key_up, rotary.expand(len(keys), -1), latent @ value_up], dim=1)
+    if (torch.cat([keys[:, -1], values[:, -1]], dim=1) - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise KvplugError("its keys and values are not a plain projection of the latent, with the rotary key last.")
+    return key_up, value_up
+
+
+def _attend(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any], value_size: int) -> Sequence[Tensor]:
+    query = inputs[0]
+    outputs = [query.new_empty(*query.shape[:2], value_size), query.new_empty(query.shape[:2])]
+    return _emit(op, inputs, attributes, outputs[: 1 + attributes.get("return_lse", 0)])
+
+
+def _emit(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{op}",
+        inputs,
+        attributes,
+        dtypes=[output.dtype for output in outputs],
+        shapes=[output.shape for output in outputs],
+        version=OPSET,
+    )

@@ -1,0 +1,53 @@
+"""A layer's experts with no data-dependent shape, as torch code for the tracer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplug.errors import KvplugError
+from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
+
+
+class AllExperts(torch.nn.Module):
+    """Every expert takes every token, and each token then picks the results of its own.
+
+    Two nodes are marked, by which `kvplug.ort.experts` finds the work that it can leave out.
+    """
+
+    up: Tensor  # [experts, hidden size, inner size], twice as wide with a gate
+    down: Tensor  # [experts, inner size, hidden size]
+    up_bias: Tensor | None  # [experts, 1, size]
+    down_bias: Tensor | None
+
+    def __init__(self, source: Any) -> None:
+        """`source` is a module of transformers' experts interface."""
+        super().__init__()
+        if source.has_post_expert_norm:
+            raise KvplugError("its experts have norms of their own.")
+        self.activate = lambda rows: source._apply_gate(rows) if source.has_gate else source.act_fn(rows)
+        for ours, theirs in (("up", "gate_up_proj" if source.has_gate else "up_proj"), ("down", "down_proj")):
+            # Views: a weight is laid out anew only as it is written.
+            weights = getattr(source, theirs).detach()
+            self.register_buffer(ours, weights if source.is_transposed else weights.mT)
+            bias = getattr(source, f"{theirs}_bias").detach()[:, None] if source.has_bias else None
+            self.register_buffer(f"{ours}_bias", bias)
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """`hidden` is `[tokens, hidden size]`. The others are `[tokens, experts of a token]`."""
+        (tokens, size), (experts, _, width) = hidden.shape, self.up.shape
+        inner = _biased(_marked(FIRST_PRODUCT, "MatMul", hidden, self.up, (experts, tokens, width)), self.up_bias)
+        results = _biased(self.activate(inner) @ self.down, self.down_bias)
+        rows = chosen * tokens + torch.arange(tokens)[:, None]
+        picked = _marked(PICK, "Gather", results.reshape(-1, size), rows, (*chosen.shape, size))
+        return (picked * shares[..., None]).sum(dim=1)
+
+
+def _biased(rows: Tensor, bias: Tensor | None) -> Tensor:
+    return rows if bias is None else rows + bias
+
+
+def _marked(mark: str, op: str, first: Tensor, second: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        op, [first, second], dtype=first.dtype, shape=shape, metadata_props={EXPERTS_KEY: mark}
+    )

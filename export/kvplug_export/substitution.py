@@ -1,0 +1,110 @@
+"""Putting our attention and experts in the place of a transformers model's own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.integrations.moe import ExpertsInterface
+
+from kvplug.errors import KvplugError
+from kvplug_export.attention import Indices, KeyValueAttention, LatentAttention
+from kvplug_export.experts import AllExperts
+
+
+class Survey(torch.nn.Module):
+    """Makes our form of each attention and each set of experts that the model calls, and computes none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers: Any = torch.nn.ModuleList()
+        self.experts: Any = torch.nn.ModuleList()
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        if not options.get("is_causal", getattr(module, "is_causal", True)):
+            raise KvplugError("its attention is not causal.")
+        sinks = options.get("s_aux")
+        attributes = {
+            "scale": None if options.get("scaling") is None else float(options["scaling"]),
+            "window": options.get("sliding_window") or None,
+            "softcap": float(options.get("softcap") or 0) or None,
+            "sinks": None if sinks is None else sinks.tolist(),
+        }
+        given = {name: setting for name, setting in attributes.items() if setting is not None}
+        if _is_latent(module):
+            self.layers.append(LatentAttention(query, key, value, given, partial(type(module).expand_kv, module)))
+            value = self.layers[-1].value_up
+        else:
+            self.layers.append(KeyValueAttention(query, key, value, given))
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    def route(self, module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        self.experts.append(AllExperts(module))
+        return torch.zeros_like(hidden)
+
+
+@dataclass
+class Emitter:
+    """Calls what a survey made, each in its turn."""
+
+    survey: Survey
+    step: Indices
+    caches: Sequence[Tensor]
+    written: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._layers, self._experts = iter(self.survey.layers), iter(self.survey.experts)
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        layer = next(self._layers)
+        caches = self.caches[len(self.written) :][: len(layer.cache_rows)]
+        output: Tensor
+        output, written = layer(query, key, value, self.step, caches)
+        self.written += written
+        return output
+
+    def route(self, module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        output: Tensor = next(self._experts)(hidden, chosen, shares)
+        return output
+
+
+@contextmanager
+def handled_by(model: Any, handler: Survey | Emitter) -> Iterator[None]:
+    """`model` is a whole model or any part of one that has its `config`, and takes a batch of one.
+
+    Not every model hands its keyword arguments down to attention, so the handler cannot travel as one.
+    """
+
+    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        if mask is not None:
+            raise KvplugError("it adds a mask or a bias of its own to the attention scores.")
+        query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
+        return handler.attend(module, query, key, value, options).unsqueeze(0), None
+
+    def experts(module: Any, *routed: Tensor, **named: Tensor) -> Tensor:
+        return handler.route(module, *routed, *named.values())
+
+    # One name for each model, so that exports in other threads do not meet.
+    name, config = f"kvplug_{id(model)}", model.config
+    with ExitStack() as undo:
+        for interface, setting, function in (
+            (AttentionInterface, "_attn_implementation", attention),
+            (ExpertsInterface, "_experts_implementation", experts),
+        ):
+            interface.register(name, function)
+            undo.callback(interface._global_mapping.pop, name)
+            undo.callback(setattr, config, setting, getattr(config, setting))
+            setattr(config, setting, name)
+        # Attention then gets the latent as its key, and the rotary key as its value.
+        for module in filter(_is_latent, model.modules()):
+            module.expand_kv = lambda latent, rotary: (latent, rotary)
+            undo.callback(delattr, module, "expand_kv")
+        yield
+
+
+def _is_latent(module: Any) -> bool:
+    return hasattr(module, "expand_kv")
