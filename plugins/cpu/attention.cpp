@@ -78,8 +78,13 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
   thread_local AlignedBuffer query_buffer, scratch;
   const int64_t stride = padded(attention.keys.size) + padded(attention.rotary.size);
   float* queries = query_buffer.reserve(block.heads * block.rows * stride);
+  const int64_t bytes = (attention.keys.size + attention.rotary.size) * element_bytes(attention.query.type);
   std::vector<RowMask> masks(block.rows);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
+    // One head's queries lie too far apart for the hardware to follow.
+    if (token + 2 < attention.tokens) {
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(attention.query.row(token + 2, head) + at);
+    }
     prepare_query(kernels, attention, attention.query.row(token, head), kv_head, queries + index * stride);
     if (index < block.rows) masks[index] = visibility[token];
   });
@@ -105,36 +110,42 @@ char* output_row(const Attention& attention, int64_t row) {
   return static_cast<char*>(attention.output) + row * attention.values.size * element_bytes(attention.output_type);
 }
 
+void clear_rows(const Attention& attention, int64_t first, int64_t end) {
+  std::fill(output_row(attention, first), output_row(attention, end), 0);
+}
+
 void join_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
   const int64_t size = attention.values.size, stride = padded(size);
-  std::vector<float> total(size);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
+    const auto part = [&](int64_t split) { return Partial(attention, block, partials, split); };
     // The sink joins here: inside a split it would be counted once for each split.
     const double sink = attention.sinks ? kLog2E * attention.sinks[head] : -INFINITY;
     double maximum = sink;
-    for (int64_t split = 0; split < block.splits; ++split) {
-      maximum = std::max<double>(maximum, Partial(attention, block, partials, split).maxima[index]);
-    }
+    for (int64_t split = 0; split < block.splits; ++split)
+      maximum = std::max<double>(maximum, part(split).maxima[index]);
+    const auto weight = [&](int64_t split) { return std::exp2(float(part(split).maxima[index] - maximum)); };
     double sum = attention.sinks ? std::exp2(sink - maximum) : 0;
-    std::fill(total.begin(), total.end(), 0.0f);
-    for (int64_t split = 0; split < block.splits; ++split) {
-      const Partial partial(attention, block, partials, split);
-      const float weight = std::exp2(float(partial.maxima[index] - maximum));
-      sum += weight * partial.sums[index];
-      for (int64_t d = 0; d < size; ++d) total[d] += weight * partial.weighted[index * stride + d];
-    }
-    const float factor = float(attention.values.scale(kv_head) / sum);
-    for (float& value : total) value = sum == 0 ? 0 : value * factor;
+    for (int64_t split = 0; split < block.splits; ++split) sum += weight(split) * part(split).sums[index];
+
     const int64_t row = token * attention.heads + head;
-    kernels.narrow(attention.output_type, total.data(), output_row(attention, row), size, 1);
-    if (attention.lse) attention.lse[row] = float((maximum + std::log2(sum)) / kLog2E);
+    if (attention.lse) attention.lse[row] = sum == 0 ? -INFINITY : float((maximum + std::log2(sum)) / kLog2E);
+    if (sum == 0 || !block.splits) return clear_rows(attention, row, row + 1);
+    const double scale = attention.values.scale(kv_head) / sum;
+    float* total = part(0).weighted + index * stride;
+    const float first_factor = float(weight(0) * scale);
+    for (int64_t d = 0; d < size; ++d) total[d] *= first_factor;
+    for (int64_t split = 1; split < block.splits; ++split) {
+      const float factor = float(weight(split) * scale), *weighted = part(split).weighted + index * stride;
+      for (int64_t d = 0; d < size; ++d) total[d] += factor * weighted[d];
+    }
+    kernels.narrow(attention.output_type, total, output_row(attention, row), size, 1);
   });
 }
 
 void clear_padding(const Attention& attention) {
   const int64_t first = attention.sequences.cu_seqlens_q[attention.sequences.batch] * attention.heads;
   const int64_t end = attention.tokens * attention.heads;
-  std::fill(output_row(attention, first), output_row(attention, end), 0);
+  clear_rows(attention, first, end);
   if (attention.lse) std::fill(attention.lse + first, attention.lse + end, -INFINITY);
 }
 
@@ -157,6 +168,7 @@ void attend(const Runner& runner, const Attention& attention) {
     thread_local AlignedBuffer own;
     const Task& task = plan.tasks[index];
     const RowBlock& block = plan.blocks[task.block];
+    if (!block.splits) return join_splits(runner.kernels, attention, block, nullptr);
     float* partials = block.splits > 1 ? shared + offsets[task.block] : own.reserve(Partial::floats(attention, block));
     run_split(runner.kernels, attention, visibility, block, task.split,
               Partial(attention, block, partials, task.split));

@@ -28,7 +28,11 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
                    std::vector<RowBlock>& blocks) {
   const int64_t group = attention.group(), kv_heads = attention.kv_heads;
   const int64_t rows = attention.sequences.queries(sequence) * group;
+  const int64_t row_floats = attention.keys.size + attention.rotary.size + attention.values.size;
   const bool decode = rows <= kMostDecodeRows;
+  // Each split pays for a set of partial results, which for prefill's many rows needs more keys to be worth it. Over
+  // latents, that many would leave one token's heads to a single thread.
+  const int64_t least_split_keys = kSplitUnit * (decode ? 1 : row_floats > 1024 ? 4 : 8);
 
   int64_t block_heads = 1, block_rows = rows;
   if (decode) {
@@ -37,7 +41,6 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
     block_heads = even_part(kv_heads, kDecodeRowBytes / head_bytes);
   } else {
     const int64_t units = divide_up(rows, kPrefillRowUnit);
-    const int64_t row_floats = attention.keys.size + attention.rotary.size + attention.values.size;
     const int64_t fitting = kPrefillFloats / row_floats / kPrefillRowUnit;
     const int64_t most = std::clamp<int64_t>(std::min(fitting, units * kv_heads / kPrefillBlocksWanted), 3, 16);
     block_rows = even_part(units, most) * kPrefillRowUnit;
@@ -51,11 +54,10 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
       begin = std::min(begin, visibility[first_token + i].begin);
       end = std::max(end, visibility[first_token + i].end);
     }
-    // Each split pays for a set of partial results, which for prefill's many rows needs more keys to be worth it.
-    int64_t split_keys = std::max(divide_up(end - begin, splits_wanted), decode ? kSplitUnit : 8 * kSplitUnit);
+    int64_t split_keys = std::max(divide_up(end - begin, splits_wanted), least_split_keys);
     if (decode) split_keys = std::min(split_keys, kMostDecodeSplitKeys);
     split_keys = divide_up(split_keys, kSplitUnit) * kSplitUnit;
-    const int64_t splits = std::max<int64_t>(1, divide_up(end - begin, split_keys));
+    const int64_t splits = divide_up(end - begin, split_keys);
     for (int64_t head = 0; head < kv_heads; head += block_heads) {
       blocks.push_back({decode ? &kernels.decode : &kernels.prefill, sequence, head, row,
                         int(std::min(block_heads, kv_heads - head)), int(end_row - row), begin, end, splits,
@@ -73,7 +75,7 @@ AttentionPlan plan_attention(const Attention& attention, const Visibility& visib
   }
   for (int64_t index = 0; index < int64_t(plan.blocks.size()); ++index) {
     const RowBlock& block = plan.blocks[index];
-    for (int64_t split = 0; split < block.splits; ++split) {
+    for (int64_t split = 0; split < std::max<int64_t>(1, block.splits); ++split) {
       const int64_t keys = std::min(block.split_keys, block.end - block.begin - split * block.split_keys);
       plan.tasks.push_back({index, split, keys * block.heads * block.rows});
     }

@@ -13,8 +13,8 @@ struct RowBlock {
   const PassKernel* kernel;
   int64_t sequence, first_head, first_row;
   int heads, rows;
-  int64_t begin, end;  // the keys that any of them sees
-  int64_t splits, split_keys;
+  int64_t begin, end;          // the keys that any of them sees
+  int64_t splits, split_keys;  // with no key there is no split, and one task writes the zeros
 };
 
 struct Task {

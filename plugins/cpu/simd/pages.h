@@ -29,6 +29,10 @@ struct RowTile {
 // Into the L2 cache: rows a page apart would evict each other from L1 before their use.
 KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
 
+KVPLUG_INLINE void prefetch_row(const char* row, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(row + at);
+}
+
 // Walks a tile's rows a few lines at a time. The hardware cannot guess the next block, and asking for all of it at
 // once would stall the arithmetic that should hide the wait.
 class Prefetcher {

@@ -11,11 +11,15 @@ namespace kvplug::cpu {
 namespace {
 namespace prefill {
 
-constexpr int kKeys = 128;
-constexpr int kVectors = 3;                       // of query rows in a panel
-constexpr int kPanel = kVectors * kLanes;         // rows
-constexpr int kStrip = kAccumulators / kVectors;  // keys, or value elements, in a register tile
-static_assert(kKeys % kStrip == 0 && kRowPadding % kStrip == 0);
+constexpr int kMostKeys = 128;             // in a tile
+constexpr int kVectors = 3;                // of query rows in a panel
+constexpr int kPanel = kVectors * kLanes;  // rows
+// Keys, or value elements, in a register tile. A panel of fewer vectors needs a longer strip to keep the core busy.
+constexpr int kMostStrip = 8;
+template <int Vectors>
+constexpr int kStrip = kAccumulators / Vectors < kMostStrip ? kAccumulators / Vectors : kMostStrip;
+template <int Vectors>
+using Registers = Floats[kStrip<Vectors>][Vectors];
 
 // The length of a query, and of a key with its rotary part.
 int depth(const Pass& pass) { return pass.rotary.size ? pass.keys.padded_size + pass.rotary.size : pass.keys.size; }
@@ -32,27 +36,30 @@ int value_stride(const Pass& pass) {
   return values_are_keys(pass) ? key_stride(pass) : pass.values.padded_size | kRowPadding;
 }
 
+// A tile shares the L2 cache with the next one, which is on its way.
+int tile_keys(const Pass& pass) { return key_stride(pass) > 384 ? kMostKeys / 2 : kMostKeys; }
+
 // The state of kPanel query rows, each array [...][kPanel].
 struct Panel {
   float *queries, *weighted, *maxima, *sums;
 
-  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.padded_size + 2) * kPanel; }
+  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.size + kMostStrip + 2) * kPanel; }
 
   Panel(const Pass& pass, float* panels, int row)
       : queries(panels + row / kPanel * floats(pass)),
         weighted(queries + depth(pass) * kPanel),
-        maxima(weighted + pass.values.padded_size * kPanel),
+        maxima(weighted + (pass.values.size + kMostStrip) * kPanel),
         sums(maxima + kPanel) {}
 };
 
 // tile[s][v] += the sum over i < depth of scalars[s * across + i * along] * panel[i][v]
 template <int Vectors>
-KVPLUG_INLINE void multiply(Floats (&tile)[kStrip][Vectors], const float* scalars, int64_t across, int64_t along,
+KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, int64_t across, int64_t along,
                             const float* panel, int depth) {
   _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i, scalars += along, panel += kPanel) {
     Floats rows[Vectors];
     KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load(panel + v * kLanes));
-    KVPLUG_UNROLL for (int s = 0; s < kStrip; ++s) {
+    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
       const Floats scalar = splat(scalars[s * across]);
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] += scalar * rows[v];
     }
@@ -60,8 +67,8 @@ KVPLUG_INLINE void multiply(Floats (&tile)[kStrip][Vectors], const float* scalar
 }
 
 template <int Vectors>
-KVPLUG_INLINE void store_tile(float* to, const Floats (&tile)[kStrip][Vectors]) {
-  KVPLUG_UNROLL for (int s = 0; s < kStrip; ++s) {
+KVPLUG_INLINE void store_tile(float* to, const Registers<Vectors>& tile) {
+  KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
     KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) store(to + s * kPanel + v * kLanes, tile[s][v]);
   }
 }
@@ -69,12 +76,12 @@ KVPLUG_INLINE void store_tile(float* to, const Floats (&tile)[kStrip][Vectors]) 
 template <int Vectors>
 KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
                          Prefetcher& ahead) {
-  const int stride = key_stride(pass);
-  for (int k = 0; k < count; k += kStrip) {
+  const int stride = key_stride(pass), size = depth(pass);
+  for (int k = 0; k < count; k += kStrip<Vectors>) {
     ahead.step();
-    Floats tile[kStrip][Vectors] = {};
-    multiply(tile, keys + k * stride, stride, 1, panel.queries, depth(pass));
-    store_tile(scores + k * kPanel, tile);
+    Registers<Vectors> tile = {};
+    multiply<Vectors>(tile, keys + k * stride, stride, 1, panel.queries, size);
+    store_tile<Vectors>(scores + k * kPanel, tile);
   }
 }
 
@@ -103,15 +110,16 @@ KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats 
 template <int Vectors>
 KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* values, int count, const float* weights,
                          const Floats (&shrink)[Vectors], Prefetcher& ahead) {
-  for (int d = 0; d < pass.values.size; d += kStrip) {
+  const int stride = value_stride(pass);
+  for (int d = 0; d < pass.values.size; d += kStrip<Vectors>) {
     ahead.step();
     float* weighted = panel.weighted + d * kPanel;
-    Floats tile[kStrip][Vectors];
-    KVPLUG_UNROLL for (int s = 0; s < kStrip; ++s) {
+    Registers<Vectors> tile;
+    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] = load(weighted + s * kPanel + v * kLanes) * shrink[v];
     }
-    multiply(tile, values + d, 1, value_stride(pass), weights, count);
-    store_tile(weighted, tile);
+    multiply<Vectors>(tile, values + d, 1, stride, weights, count);
+    store_tile<Vectors>(weighted, tile);
   }
 }
 
@@ -119,56 +127,65 @@ KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* valu
 class Loader {
  public:
   // The tile after a copied one is prefetched over `steps` calls of `ahead.step()`.
-  Loader(const PagedRows& cache, float* tile, int stride, int steps)
-      : cache_(cache), tile_(tile), stride_(stride), steps_(steps) {}
+  Loader(const Pass& pass, const PagedRows& cache, float* tile, int stride, int steps)
+      : pass_(pass), cache_(cache), tile_(tile), stride_(stride), steps_(steps) {}
 
-  void load(int64_t first, int64_t end) {
-    if (!rows_.count) rows_.locate(cache_, first, end);
-    for (int k = 0; k < rows_.count; ++k) widen(cache_.type, rows_.rows[k], tile_ + k * stride_, cache_.size);
-    rows_.locate(cache_, first + kKeys, end);
-    ahead = Prefetcher(rows_, cache_.size * element_bytes(cache_.type), steps_);
+  void load(int64_t first) {
+    constexpr int near = 4;
+    const int64_t bytes = cache_.size * element_bytes(cache_.type);
+    if (!rows_.count) locate(first);
+    for (int k = 0; k < rows_.count; ++k) {
+      // Rows a power of two apart push each other out of the L2 cache, so they are asked for again.
+      if (k + near < rows_.count) prefetch_row(rows_.rows[k + near], bytes);
+      widen(cache_.type, rows_.rows[k], tile_ + k * stride_, cache_.size);
+    }
+    locate(first + rows_.count);
+    ahead = Prefetcher(rows_, bytes, steps_);
   }
 
   Prefetcher ahead;
 
  private:
+  void locate(int64_t first) { rows_.locate(cache_, first, smaller(first + tile_keys(pass_), pass_.end)); }
+
+  const Pass& pass_;
   const PagedRows& cache_;
   float* const tile_;
   const int stride_, steps_;
-  RowTile<kKeys> rows_;
+  RowTile<kMostKeys> rows_;
 };
 
 void start_panels(const Pass& pass, float* panels) {
+  const int stride = pass.keys.padded_size + pass.rotary.padded_size;
   for (int row = 0; row < pass.rows; row += kPanel) {
     const Panel panel(pass, panels, row);
     fill(panel.queries, Panel::floats(pass), 0);
     fill(panel.maxima, kPanel, kNoMaximum);
-    for (int r = 0; r < smaller(kPanel, pass.rows - row); ++r) {
-      const float* query = pass.queries + (row + r) * (pass.keys.padded_size + pass.rotary.padded_size);
-      for (int d = 0; d < depth(pass); ++d) panel.queries[d * kPanel + r] = query[d];
-    }
+    transpose(pass.queries + row * stride, stride, panel.queries, kPanel, smaller(kPanel, pass.rows - row),
+              depth(pass));
   }
 }
 
 void finish_panels(const Pass& pass, float* panels) {
-  for (int row = 0; row < pass.rows; ++row) {
+  const int stride = pass.values.padded_size;
+  for (int row = 0; row < pass.rows; row += kPanel) {
     const Panel panel(pass, panels, row);
-    const int r = row % kPanel;
-    pass.maxima[row] = panel.maxima[r];
-    pass.sums[row] = panel.sums[r];
-    float* weighted = pass.weighted + row * pass.values.padded_size;
-    for (int d = 0; d < pass.values.size; ++d) weighted[d] = panel.weighted[d * kPanel + r];
+    const int rows = smaller(kPanel, pass.rows - row);
+    std::memcpy(pass.maxima + row, panel.maxima, rows * sizeof(float));
+    std::memcpy(pass.sums + row, panel.sums, rows * sizeof(float));
+    transpose(panel.weighted, kPanel, pass.weighted + row * stride, stride, pass.values.size, rows);
   }
 }
 
-// A strip may run past the last key that a panel needs, so the key and score tiles have room for one more.
+// A strip may run past the last key or value element that a panel needs, so each tile has room for one more.
 struct Scratch {
-  int64_t keys = 0, values, scores, panels, end;
+  int64_t rows, keys = 0, values, scores, panels, end;
 
   explicit Scratch(const Pass& pass)
-      : values(values_are_keys(pass) ? keys : (kKeys + kStrip) * key_stride(pass)),
-        scores(values + (kKeys + kStrip) * value_stride(pass)),
-        panels(scores + (kKeys + kStrip) * kPanel),
+      : rows(smaller<int64_t>(tile_keys(pass), pass.end - pass.begin) + kMostStrip),
+        values(values_are_keys(pass) ? keys : rows * key_stride(pass)),
+        scores(values + rows * value_stride(pass)),
+        panels(scores + round_up(rows * kPanel, kRowPadding)),
         end(panels + (pass.rows + kPanel - 1) / kPanel * Panel::floats(pass)) {}
 };
 
@@ -180,18 +197,20 @@ void run(const Pass& pass, float* scratch) {
   fill(scratch, at.panels, 0);  // padding is computed on and dropped; stale bits there could be slow subnormals
   start_panels(pass, scratch + at.panels);
 
-  const int panels = (pass.rows + kPanel - 1) / kPanel;
-  const int score_steps = panels * (kKeys / kStrip), weigh_steps = panels * larger(1, pass.values.size / kStrip);
-  Loader key_loader(pass.keys, keys, key_stride(pass), values == keys ? weigh_steps : score_steps);
-  Loader rotary_loader(pass.rotary, keys + pass.keys.padded_size, key_stride(pass), panels);
-  Loader value_loader(pass.values, values, value_stride(pass), weigh_steps);
-  Prefetcher& next_keys = (values == keys ? value_loader : key_loader).ahead;
-  Prefetcher& next_values = (values == keys ? key_loader : value_loader).ahead;
-  for (int64_t first = pass.begin; first < pass.end; first += kKeys) {
-    const int64_t end = smaller(first + kKeys, pass.end);
-    key_loader.load(first, pass.end);
-    if (pass.rotary.size) rotary_loader.load(first, pass.end);
-    if (values != keys) value_loader.load(first, pass.end);
+  const int panels = (pass.rows + kPanel - 1) / kPanel, tile = tile_keys(pass);
+  const int strip = smaller(kMostStrip, kAccumulators / smaller(kVectors, (pass.rows + kLanes - 1) / kLanes));
+  const int score_steps = panels * (tile / strip), weigh_steps = panels * larger(1, pass.values.size / strip);
+  // Where one tile serves as both, the next is fetched through both products.
+  const bool shared = values_are_keys(pass);
+  Loader key_loader(pass, pass.keys, keys, key_stride(pass), shared ? weigh_steps : score_steps);
+  Loader rotary_loader(pass, pass.rotary, keys + pass.keys.padded_size, key_stride(pass), panels);
+  Loader value_loader(pass, pass.values, values, value_stride(pass), weigh_steps);
+  Prefetcher &next_keys = key_loader.ahead, &next_values = shared ? next_keys : value_loader.ahead;
+  for (int64_t first = pass.begin; first < pass.end; first += tile) {
+    const int64_t end = smaller(first + tile, pass.end);
+    key_loader.load(first);
+    if (pass.rotary.size) rotary_loader.load(first);
+    if (!shared) value_loader.load(first);
 
     for (int row = 0; row < pass.rows; row += kPanel) {
       const int rows = smaller(kPanel, pass.rows - row);

@@ -114,6 +114,25 @@ KVPLUG_INLINE Quad lane_sums(const Floats (&x)[4]) {
   return fold_sum(add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3])));
 }
 
+// to[column][row] = from[row][column]
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int rows, int columns) {
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  for (int r = 0; r < rows; r += 4) {
+    int c = 0;
+    for (; r + 4 <= rows && c + 4 <= columns; c += 4) {
+      Quad x[4];
+      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) x[i] = read<Quad>(from + (r + i) * from_stride + c);
+      const Quad y[4] = {low(x[0], x[2]), low(x[1], x[3]), high(x[0], x[2]), high(x[1], x[3])};
+      const Quad z[4] = {low(y[0], y[1]), high(y[0], y[1]), low(y[2], y[3]), high(y[2], y[3])};
+      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) write(to + (c + i) * to_stride + r, z[i]);
+    }
+    for (int row = r; row < smaller(r + 4, rows); ++row) {
+      for (int column = c; column < columns; ++column) to[column * to_stride + row] = from[row * from_stride + column];
+    }
+  }
+}
+
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
