@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kvplug.errors import KvplugError
 from kvplug.ort.cuda_session import create_cuda_session
 from kvplug.ort.session import create_cpu_session
+from kvplug.ort.weight_files import reusable
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -19,7 +20,9 @@ def create_session(
     """A plain `onnxruntime.InferenceSession` for an ONNX file or a serialised model, on "cpu" or "cuda".
 
     CUDA where there is none is an error. On the CPU, a bfloat16 model runs upcast, with an `UpcastWarning`.
+    An exported model's experts compute for their own tokens alone.
     """
     if device not in ("cpu", "cuda"):
         raise KvplugError(f"device is {device!r}, but must be 'cpu' or 'cuda'.")
-    return create_cpu_session(model, options) if device == "cpu" else create_cuda_session(model, options)
+    with reusable(options):
+        return create_cpu_session(model, options) if device == "cpu" else create_cuda_session(model, options)

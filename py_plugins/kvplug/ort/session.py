@@ -18,12 +18,12 @@ from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
 from kvplug.ort.rewriting import routed, upcast_bfloat16
+from kvplug.ort.weight_files import in_place_of
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
-WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 
 
@@ -71,10 +71,11 @@ def open_session(
     source: Path | bytes, options: SessionOptions, providers: Sequence[object], rewritten: bytes | None = None
 ) -> InferenceSession:
     """`rewritten` is loaded in place of `source`, over the same weight files."""
-    with plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))):
-        if rewritten and isinstance(source, Path):
-            options.add_session_config_entry(WEIGHTS_FOLDER, str(source.parent.resolve()))
-        return runtime().InferenceSession(rewritten or source, options, providers, enable_fallback=False)
+    with (
+        plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))),
+        in_place_of(source, rewritten, options) as model,
+    ):
+        return runtime().InferenceSession(model, options, providers, enable_fallback=False)
 
 
 def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
