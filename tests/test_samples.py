@@ -17,8 +17,9 @@ def run(sample, *arguments):
     return subprocess.check_output([sys.executable, SAMPLES / sample, *arguments], text=True)
 
 
-def test_paged_attention():
-    assert float(run("paged_attention.py").split()[-1]) < 1e-5
+@pytest.mark.parametrize("sample", ["paged_attention.py", "mla_prefill.py", "mla_decode.py"])
+def test_an_op_in_a_graph(sample):
+    assert float(run(sample).split()[-1]) < 1e-5
 
 
 def test_own_loop(llama):

@@ -48,6 +48,15 @@ INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
+// Left to itself the compiler breaks some of these up, and the pieces meet in the same banks.
+INLINE void store_shared(u32 to, float a, float b) {
+  asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(to), "f"(a), "f"(b) : "memory");
+}
+
+INLINE void store_shared(u32 to, float a, float b, float c, float d) {
+  asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}
+
 #define LOAD_MATRICES(name, modifier)                                                        \
   INLINE void name(u32(&to)[4], u32 address) {                                               \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \

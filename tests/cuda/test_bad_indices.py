@@ -10,7 +10,7 @@ from kvplug import KvplugError
 from kvplug.cuda.graphs import Graph
 from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug_cli.selftest.judge import assert_same
 from support.device import attend, foreign, with_outputs
 
@@ -62,6 +62,54 @@ def test_any_indices_stay_in_bounds_and_every_row_is_written(cuda, data):
             inputs[name].flat[at] = data.draw(values)
     _, lse = attend(inputs, window=data.draw(st.sampled_from([0, 50, HIGHEST])))
     assert (lse != 1).all()
+
+
+def mla_step(dtype):
+    shape = {"heads": (2, 2), "sizes": (128, 64, 128, 512), "dtype": dtype}
+    return mla_prefill_inputs([40, 80, 20], [1, 70, 3], offsets=[5, 37, 0], **shape)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(
+    "name, at, value, spoilt",
+    [
+        ("block_table", (1, 2), -1, range(1, 71)),
+        ("block_table", (1, 7), HIGHEST, range(1, 71)),
+        ("cache_offsets", 1, -1, range(1, 71)),
+        ("cache_offsets", 1, HIGHEST, range(1, 71)),
+        ("cu_seqlens_k", 0, 1, range(1)),
+        ("cu_seqlens_k", 2, LOWEST, range(1, 74)),
+        ("cu_seqlens_k", 3, 141, range(71, 74)),
+    ],
+    ids=str,
+)
+def test_a_bad_index_of_mla_prefill_spoils_its_sequences_alone(cuda, dtype, name, at, value, spoilt):
+    inputs = mla_step(dtype)
+    (clean,) = cuda("MLAPrefill", inputs)
+    inputs[name][at] = value
+    (output,) = cuda("MLAPrefill", inputs)
+    assert np.isnan(output[spoilt]).all()
+    np.testing.assert_allclose(np.delete(output, spoilt, 0), np.delete(clean, spoilt, 0), atol=2e-3, equal_nan=False)
+
+
+def test_a_bad_block_in_one_split_of_mla_decode_spoils_its_sequence_alone(cuda):
+    inputs = mla_decode_inputs([700, 80], heads=16, size=576, dtype=FLOAT16)
+    inputs["block_table"][0, 30] = -1
+    (output,) = cuda("MLADecode", inputs, latent_size=512, scale=0.1)
+    assert np.isnan(output[0]).all()
+    assert np.isfinite(output[1]).all()
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_any_indices_of_mla_prefill_stay_in_bounds(cuda, data):
+    inputs = mla_step(data.draw(st.sampled_from([FLOAT16, FLOAT32])))
+    values = st.sampled_from([LOWEST, -1, 0, 140, 141, HIGHEST - 1, HIGHEST]) | st.integers(0, 140)
+    for name in ("cu_seqlens_q", "cu_seqlens_k", "cache_offsets", "block_table"):
+        for at in data.draw(st.lists(st.integers(0, inputs[name].size - 1), max_size=2)):
+            inputs[name].flat[at] = data.draw(values)
+    _, lse = cuda("MLAPrefill", inputs, return_lse=1, window=data.draw(st.sampled_from([0, 50, HIGHEST])))
+    assert (lse != 77).all()
 
 
 def test_a_bad_slot_is_skipped_or_named(cuda, monkeypatch):

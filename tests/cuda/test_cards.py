@@ -35,6 +35,14 @@ def test_other_cards(emulated, architecture, name):
     CASES[f"{OP}: {name}"](OnGpu(emulator.CARDS[architecture]))
 
 
+@pytest.mark.parametrize(
+    "architecture, name",
+    [(80, "MLAPrefill: all float8_e4m3fn"), (80, "MLADecode: 128 heads"), (86, "MLADecode: decode, float16")],
+)
+def test_mla_on_other_cards(emulated, architecture, name):
+    CASES[name](OnGpu(emulator.CARDS[architecture]))
+
+
 def test_fp8_without_its_instructions(emulated):
     ampere, ties = OnGpu(emulator.CARDS[80]), np.arange(2**13, dtype=np.uint32) << 19
     key = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32).reshape(1, 1, -1)
@@ -80,9 +88,9 @@ def test_results_do_not_depend_on_the_order_of_blocks(emulated, dtype):
 @pytest.mark.parametrize(
     "file, right, wrong",
     [
-        ("attention/xqa_attention.cu", "kRowWarps == 1 ? __syncwarp() : __syncthreads();", ""),
+        ("attention/tensor_attention.cu", "kWarps == kKeyWarps ? __syncwarp() : __syncthreads();", ""),
         ("ptx.cuh", "atom.acq_rel.gpu", "atom.relaxed.gpu"),
-        ("attention/xqa_attention.cu", "await_previous_kernel();", ""),
+        ("attention/tensor_attention.cu", "await_previous_kernel();", ""),
     ],
     ids=["barrier", "fence", "wait"],
 )

@@ -8,16 +8,22 @@ import pytest
 import emulator
 import kvplug.cuda
 from kvplug.cuda import driver
+from kvplug.cuda.device import Device
 from kvplug.cuda.launch import PreparedPlan
 from kvplug.cuda.memory import uploaded
 from kvplug.cuda.plan import Plan
 from kvplug.cuda.plans import planned
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops.schema import TensorSpec
-from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
+from kvplug_cli.selftest.backends import OnGpu
+from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug_cli.selftest.mla_cases import prefill
 from support.device import foreign, with_outputs
 
 MMA_FLOPS = 2 * 16 * 8 * 16
+FIELDS = "kind sequence first_token count length row_tile split splits"
+WORK_ITEM = np.dtype([(name, INT32) for name in FIELDS.split()])
+DEEPSEEK = (128, 64, 128, 512)
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +39,19 @@ def profiled(inputs, **attributes):
     return launches[-1], [launches[-1].loads[arrays[name].view.address] for name in ("key_cache", "value_cache")]
 
 
-def main_loop_conflicts(launch):
-    """Of everything but the storing and merging of partial results, which comes after the loop."""
-    after = ("softmax.cuh", "finish.cuh", "vector.cuh")
-    counts = [count for count in launch.instructions if not count.file.endswith(after)]
-    assert sum(count.executed for count in counts if count.opcode.startswith("ldmatrix")) > 1000
-    return sum(count.bank_conflicts for count in counts)
+def bank_conflicts(launch, outside=()):
+    assert sum(count.executed for count in launch.instructions if count.opcode.startswith("ldmatrix")) > 1000
+    return sum(count.bank_conflicts for count in launch.instructions if not count.file.endswith(outside))
+
+
+def scheduled(plan, queue=0, **indices):
+    """The work items that the schedule kernel makes."""
+    schedule, workspace = plan.launches[0], uploaded(np.zeros(plan.workspace_bytes // 4, INT32))
+    views = [*(uploaded(ints(values)) for values in indices.values()), workspace]
+    PreparedPlan(Plan((schedule,)), [*indices, "workspace"]).launch([view.address for view in views], 0)
+    start, end = (pointer.offset for pointer in schedule.pointers[4 + queue : 6 + queue])
+    items = np.frombuffer(workspace.download(), WORK_ITEM, (end - start) // WORK_ITEM.itemsize, start)
+    return items[items["kind"] > 0]
 
 
 def tensor_core_flops(launch):
@@ -74,7 +87,8 @@ def test_decode_reads_the_cache_once_in_whole_sectors(size, dtype, cache, drafts
     if cache.itemsize == 2 and drafts == 1:  # even with the queries, the table and the splits' partial results
         assert everything <= 1.05 * minimum
     assert requested >= 0.95 * fetched
-    assert main_loop_conflicts(launch) == 0
+    # After the loop, a warp reads its outputs back across the end of a row, which costs if that is part of a line.
+    assert bank_conflicts(launch, outside=("finish.cuh",) if size % 32 else ()) == 0
 
 
 def test_a_window_reads_only_its_own_keys():
@@ -88,7 +102,7 @@ def test_prefill_skips_masked_tiles(window, most):
     useful = 4 * 4 * 128 * np.minimum(np.arange(1, 1025), window or 1024).sum()
     print(f"tensor-core work {tensor_core_flops(launch) / useful:.3f}x")
     assert useful <= tensor_core_flops(launch) <= most * useful
-    assert main_loop_conflicts(launch) == 0
+    assert bank_conflicts(launch) == 0
 
 
 @pytest.mark.parametrize(
@@ -108,18 +122,74 @@ def test_a_ragged_step_keeps_the_card_busy(lengths, kv_heads):
     indices = [TensorSpec(INT32, shape) for shape in ((len(lengths), 1), (len(lengths),), (len(lengths) + 1,))]
     specs = (TensorSpec(FLOAT16, (len(lengths), 32, 128)), cache, cache, *indices)
     _, plan = planned("XQAAttention", specs, (), driver.device_facts(0))
-    (schedule, attention), workspace = plan.launches, uploaded(np.zeros(plan.workspace_bytes // 4, INT32))
-    views = [uploaded(ints(lengths)), uploaded(ints(range(len(lengths) + 1))), workspace]
-    prepared = PreparedPlan(Plan((schedule,)), ["seq_lens", "cu_seqlens_q", "workspace"])
-    prepared.launch([view.address for view in views], 0)
-
-    items = workspace.download()[: schedule.pointers[3].offset // 4].reshape(-1, 8)
+    items, attention = scheduled(plan, seq_lens=lengths, cu_seqlens_q=range(len(lengths) + 1)), plan.launches[1]
     blocks = [0] * attention.grid[0]
-    for _, _, _, _, length, _, _, splits in items[items[:, 0] > 0].repeat(kv_heads, axis=0):
+    for length, splits in items[["length", "splits"]].repeat(kv_heads).tolist():
         heapq.heapreplace(blocks, blocks[0] + length / splits + 64)
     busy = sum(lengths) * kv_heads / (2 * 132) / max(blocks)
     print(f"{busy:.0%} busy")
     assert busy >= 0.75
+
+
+def test_mla_prefill_does_little_more_than_the_useful_products(emulated):
+    inputs = mla_prefill_inputs([2048], heads=(1, 1), sizes=DEEPSEEK, dtype=FLOAT16)
+    with emulator.profile() as launches:
+        emulated("MLAPrefill", inputs)
+    useful = 2 * (192 + 128) * 2048 * 2049 // 2
+    print(f"tensor-core work {tensor_core_flops(launches[1]) / useful:.3f}x")
+    assert useful <= tensor_core_flops(launches[1]) <= 1.15 * useful
+    assert bank_conflicts(launches[1]) == 0
+
+
+def test_full_tiles_are_not_masked(emulated, monkeypatch):
+    def loads_for_masks(keys, causal):
+        inputs = mla_prefill_inputs([keys], [128], heads=(2, 2), sizes=DEEPSEEK, dtype=FLOAT16)
+        with emulator.profile() as launches:
+            emulated("MLAPrefill", inputs, causal=causal)
+        return sum(count.executed for count in launches[1].instructions if count.file.endswith("tile.cuh"))
+
+    monkeypatch.setattr(driver, "device_facts", lambda _: Device(90, multiprocessors=1))  # so that nothing is split
+    assert loads_for_masks(192, causal=1) == loads_for_masks(384, causal=1) > loads_for_masks(384, causal=0)
+
+
+@pytest.mark.parametrize("architecture, in_fp8", [(80, 0), (90, 192 / 320)])
+def test_fp8_queries_meet_their_keys_on_fp8_tensor_cores_where_there_are_any(architecture, in_fp8):
+    inputs = mla_prefill_inputs([500], heads=(1, 1), sizes=DEEPSEEK, dtype=FLOAT8)
+    with emulator.profile() as launches:
+        OnGpu(emulator.CARDS[architecture])("MLAPrefill", inputs)
+    fp8 = sum(count.executed for count in launches[1].instructions if "mma" in count.opcode and "e4m3" in count.opcode)
+    assert 2 * MMA_FLOPS * fp8 / (tensor_core_flops(launches[1]) + MMA_FLOPS * fp8) == pytest.approx(in_fp8)
+    assert bank_conflicts(launches[1]) == 0
+
+
+def test_the_longest_tiles_of_all_sequences_start_first():
+    counts, lengths = [300, 2000, 130, 900] * 8, [300, 2000, 1500, 900] * 8
+    q, packed = TensorSpec(FLOAT16, (sum(counts), 128, 192)), TensorSpec(FLOAT16, (sum(lengths), 128, 128))
+    indices = [TensorSpec(INT32, shape) for shape in ((32, 1), (33,), (33,))]
+    specs = (q, packed, packed, TensorSpec(FLOAT16, (1, 2000, 1, 576)), *indices)
+    _, plan = planned("MLAPrefill", specs, (), driver.device_facts(0))
+    items = scheduled(plan, 1, cu_seqlens_q=np.cumsum([0, *counts]), cu_seqlens_k=np.cumsum([0, *lengths]))
+    tiles = [(sequence, tile) for sequence, count in enumerate(counts) for tile in range(-(-count // 128))]
+    assert sorted(items[["sequence", "row_tile"]].tolist()) == tiles
+    keys = items["length"] - items["count"] + np.minimum(128 * (items["row_tile"] + 1), items["count"])
+    assert (keys <= 9 / 8 * np.minimum.accumulate(keys)).all()
+
+
+def test_heads_taken_a_few_at_a_time_are_all_done(emulated, monkeypatch):
+    monkeypatch.setattr(driver, "device_facts", lambda _: Device(90, 2, l2_bytes=4 * 210 * 256 * 2))
+    prefill(emulated, lengths=[140, 4, 66], counts=[140, 1, 66], heads=(6, 6))
+
+
+@pytest.mark.parametrize("heads, cache, times", [(16, FLOAT16, 1), (16, FLOAT8, 1), (128, FLOAT16, 2)], ids=str)
+def test_mla_decode_reads_a_latent_once_for_up_to_64_heads(heads, cache, times):
+    arrays = foreign(mla_decode_inputs([1024], heads=heads, size=576, dtype=FLOAT16, cache=cache))
+    output = uploaded(np.zeros((1, heads, 512), FLOAT16))
+    with emulator.profile() as launches:
+        kvplug.cuda.mla_decode(**arrays, output=output, latent_size=512, scale=0.1)
+    read = launches[1].loads[arrays["latent_cache"].view.address]
+    assert read.bytes == read.sector_bytes == times * 1024 * 576 * cache.itemsize
+    assert tensor_core_flops(launches[1]) == 2 * heads * 1024 * (576 + 512)
+    assert bank_conflicts(launches[1]) == 0
 
 
 def test_a_prefill_among_decodes_takes_the_high_tiles():

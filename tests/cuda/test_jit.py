@@ -108,6 +108,7 @@ def test_precompiling_for_a_model_follows_its_type(tmp_path):
     "arguments, words",
     [
         ("", "Give either a model folder, or --head-size"),
+        ("--mla 128/64", "--mla is '128/64', but must be such as 128/64/128/512"),
         ("--head-size 0", "--head-size is '0'"),
         ("--head-size 64 --dtype half", "--dtype is 'half', but must be one of float32, float16, bfloat16"),
         ("--head-size 64 --kv-cache bfloat16", "--kv-cache is bfloat16, but under float16"),

@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvplug import KvplugError
-from kvplug.cuda.device import ARCHITECTURES, Device
+from kvplug.cuda.device import Device
 from kvplug.cuda.plans import plan_call, reachable_kernels
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
-from kvplug.dtypes import FLOAT16, INT8, INT32
+from kvplug.cuda.plans.variant import Variant
+from kvplug.dtypes import FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
 
-H100 = Device(90, 132)
+H100 = Device(90, 132, 50 * 2**20)
 
 
 def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, **attributes):
@@ -53,14 +54,50 @@ def test_a_workspace_serves_all_smaller_steps(tokens, batch, width):
 @given(st.integers(1, 5000), st.integers(0, 300), st.integers(1, 40), st.sampled_from([64, 100, 256]))
 def test_precompiling_covers_every_plan(tokens, batch, group, size):
     kernels = {launch.kernel for launch in plan(tokens, batch, (2 * group, 2), size).launches}
-    assert kernels <= set(reachable_kernels(FLOAT16, FLOAT16, (size, size), H100))
+    assert kernels <= reachable_kernels(Variant("XQAAttention", FLOAT16, FLOAT16, size, size), H100)
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, 87, 121])
+def mla_plans(tokens, keys, batch, heads):
+    cache, table = TensorSpec(FLOAT16, (1000, 16, 1, 576)), TensorSpec(INT32, (batch, 600))
+    lengths, bounds = TensorSpec(INT32, (batch,)), TensorSpec(INT32, (batch + 1,))
+    q, absorbed = (TensorSpec(FLOAT16, (tokens, heads, size)) for size in (192, 576))
+    packed = TensorSpec(FLOAT16, (keys, heads, 128))
+    calls = {
+        "MLAPrefill": ([q, packed, packed, cache, table, bounds, bounds], {}),
+        "MLADecode": ([absorbed, cache, table, lengths, bounds], {"latent_size": 512, "scale": 1.0}),
+    }
+    return [plan_call(OPS[op], check_call(OPS[op], *call), H100) for op, call in calls.items()]
+
+
+@given(*[st.lists(st.integers(1, most), min_size=2, max_size=2).map(sorted) for most in (600, 9000, 300)])
+def test_mla_workspaces_and_kernels_serve_all_smaller_steps(tokens, keys, batch):
+    variants = (
+        Variant("MLAPrefill", FLOAT16, FLOAT16, 128, 128, 64, 576),
+        Variant("MLADecode", FLOAT16, FLOAT16, 576, 512),
+    )
+    plans = (mla_plans(tokens[i], keys[i], batch[i], 6) for i in range(2))
+    for variant, small, large in zip(variants, *plans, strict=True):
+        assert small.workspace_bytes <= large.workspace_bytes
+        assert small.kernels <= reachable_kernels(variant, H100)
+
+
+def tuned_variants():
+    sizes = range(8, 257, 8)
+    for cache in (FLOAT16, INT8):
+        yield from (Variant("XQAAttention", FLOAT16, cache, *pair) for pair in product(sizes, sizes))
+        for latent, rotary in product(range(8, 513, 8), (0, 32, 128)):
+            yield Variant("MLADecode", FLOAT16, cache, latent + rotary, latent)
+    for types in ((FLOAT16, FLOAT16), (FLOAT16, INT8), (FLOAT8, FLOAT8)):
+        for nope, value, rotary in product((16, 48, 128, 192), (16, 128, 144, 256), (16, 64)):
+            yield Variant("MLAPrefill", *types, nope, value, rotary, 576)
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 90])  # each size of shared memory that there is
 def test_every_tuned_size_has_a_tiling_that_fits(architecture):
-    device, sizes = Device(architecture), range(8, 257, 8)
-    for cache, key_size, value_size, rows in product((FLOAT16, INT8), sizes, sizes, TILE_ROWS):
-        tiling = choose_tiling(FLOAT16, cache, (key_size, value_size), rows, device)
+    device = Device(architecture)
+    for variant, rows in product(tuned_variants(), TILE_ROWS):
+        tiling = choose_tiling(variant, rows, device)
+        assert tiling.kernel.name == "tensor_attention"
         assert tiling.shared_bytes <= device.shared_bytes(tiling.resident_blocks)
         assert tiling.keys // (tiling.threads // 32) in range(4, 33, 4)
 

@@ -8,21 +8,48 @@ import pytest
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import ARCHITECTURES, Device
 from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
+from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 
 TYPES = [(dtype, cache) for dtype in (FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)]
-SIZES = [64, 80, 96, 128, 256]
+PLAIN = FLOAT32, FLOAT32
+SHAPES = [("XQAAttention", size, size) for size in (64, 80, 96, 128, 256)]
+SHAPES += [
+    ("MLAPrefill", 128, 128, 64, 576),
+    ("MLAPrefill", 64, 64, 32, 288),
+    ("MLADecode", 576, 512),
+    ("MLADecode", 288, 256),
+]
+VARIANTS = [Variant(op, *types, *sizes) for (op, *sizes), types in product(SHAPES, [*TYPES, PLAIN])]
+VARIANTS += [Variant("MLAPrefill", FLOAT8, cache, 128, 128, 64, 576) for cache in (FLOAT8, INT8)]
 
-# Each architecture with the size that needs the most registers, and the other sizes once.
-SAMPLE = [*zip(ARCHITECTURES, TYPES, [128] * 6, strict=True), (90, (FLOAT32, FLOAT32), 128)]
-SAMPLE += [(86, TYPES[0], 256), (90, TYPES[3], 96), (80, TYPES[3], 64)]
-REST = [variant for variant in product(ARCHITECTURES, TYPES, SIZES) if variant not in SAMPLE]
-VARIANTS = [*SAMPLE, *(pytest.param(*variant, marks=pytest.mark.exhaustive) for variant in REST)]
+# The shapes that need the most registers, with every architecture and pair of types once.
+TIGHTEST = [SHAPES[3], SHAPES[5], SHAPES[7], SHAPES[5], SHAPES[3], SHAPES[4]]
+SAMPLE = [
+    (card, Variant(op, *types, *sizes))
+    for card, types, (op, *sizes) in zip(ARCHITECTURES, TYPES, TIGHTEST, strict=True)
+]
+SAMPLE += [(90, Variant("MLAPrefill", *PLAIN, 128, 128, 64, 576))]
 
 
-@pytest.mark.parametrize("architecture, types, size", VARIANTS, ids=str)
-def test_no_spills_and_no_warnings(architecture, types, size):
-    for kernel in reachable_kernels(*types, (size, size), Device(architecture)):
+def assert_no_spills(kernels):
+    for kernel in kernels:
         log = compile_kernel(kernel).log
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0"] * 3, f"{kernel}\n{log}"
         assert "warning" not in log
+
+
+@pytest.mark.parametrize("architecture, variant", SAMPLE, ids=str)
+def test_the_highest_tiles_do_not_spill(architecture, variant):
+    assert_no_spills([choose_tiling(variant, TILE_ROWS[-1], Device(architecture)).kernel])
+
+
+def test_no_kernel_of_latent_decode_spills():
+    assert_no_spills(reachable_kernels(Variant("MLADecode", BFLOAT16, BFLOAT16, 576, 512), Device(90)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_kernel_spills(architecture):
+    assert_no_spills({kernel for variant in VARIANTS for kernel in reachable_kernels(variant, Device(architecture))})

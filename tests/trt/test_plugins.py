@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from kvplug.trt.engine import Engine
 from kvplug_cli.selftest import on_engine
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug_cli.selftest.judge import assert_close, assert_same
 from support.backends import described, make_model
 from support.device import finished, python
@@ -38,7 +39,7 @@ STEP_DIMS = {
 }
 
 
-def attention_model(inputs, *attribute_sets, dims=None):
+def attention_model(inputs, *attribute_sets, dims=None, op=OP):
     """One node for each set of attributes, all on the same inputs."""
     shapes = {
         name: [size if symbol == "." else symbol for size, symbol in zip(array.shape, dims[name], strict=True)]
@@ -46,10 +47,10 @@ def attention_model(inputs, *attribute_sets, dims=None):
         if dims
     }
     nodes = [
-        helper.make_node(OP, list(inputs), [f"output{index}"], domain=DOMAIN, **attributes)
+        helper.make_node(op, list(inputs), [f"output{index}"], domain=DOMAIN, **attributes)
         for index, attributes in enumerate(attribute_sets or [{}])
     ]
-    outputs = [described(node.output[0], inputs["query"], None) for node in nodes]
+    outputs = [described(node.output[0], next(iter(inputs.values())), None) for node in nodes]
     described_inputs = [described(name, array, shapes.get(name, ...)) for name, array in inputs.items()]
     return make_model(nodes, described_inputs, outputs).SerializeToString()
 
@@ -128,16 +129,35 @@ for path in sys.argv[2:]:
 """
 
 
+def served_without_a_compiler(engine, steps):
+    paths = [engine.with_name(f"{index}.npz") for index in range(len(steps))]
+    for path, inputs in zip(paths, steps, strict=True):
+        np.savez(path, **inputs)
+    finished(
+        python(SERVE, engine, *paths, without=("cuda.bindings.nvrtc",), KVPLUG_CACHE=str(engine.with_name("empty")))
+    )
+    return [np.load(path).values() for path in paths]
+
+
 def test_an_engine_serves_its_whole_profile_in_a_process_with_no_compiler(tensorrt, tmp_path):
     steps = [step([4000]), step([300, 7], [7, 7]), step([99], [15]), step([290], [290]), step([90, 700, 5], [90, 1, 0])]
     (tmp_path / "engine").write_bytes(build_engine(attention_model(steps[0], dims=STEP_DIMS), [wide_profile()]))
-    paths = [tmp_path / f"{index}.npz" for index in range(len(steps))]
-    for path, inputs in zip(paths, steps, strict=True):
-        np.savez(path, **inputs)
-    bare = {"without": ("cuda.bindings.nvrtc",), "KVPLUG_CACHE": str(tmp_path / "empty")}
-    finished(python(SERVE, tmp_path / "engine", *paths, **bare))
-    for path, inputs in zip(paths, steps, strict=True):
-        assert_same([np.load(path)["output0"]], tensorrt(OP, inputs))
+    for inputs, (output,) in zip(steps, served_without_a_compiler(tmp_path / "engine", steps), strict=True):
+        assert_same([output], tensorrt(OP, inputs))
+
+
+@pytest.mark.parametrize("op", ["MLAPrefill", "MLADecode"])
+def test_an_mla_engine_carries_the_kernels_of_its_whole_profile(tensorrt, op, tmp_path):
+    if op == "MLAPrefill":
+        attributes, make = {}, partial(mla_prefill_inputs, heads=(2, 2), sizes=(128, 64, 128, 512), dtype=FLOAT16)
+    else:
+        attributes, make = {"latent_size": 512, "scale": 0.1}, partial(mla_decode_inputs, size=576, dtype=FLOAT16)
+    steps = [make([1], [1]), make([400, 7], [1, 7]), make([90, 500, 5], [90, 1, 0])]
+    dims = STEP_DIMS | {"q": "T..", "k_nope": "K..", "v": "K..", "latent_cache": "N...", "cu_seqlens_k": "C"}
+    profile = {name: ShapeRange(least.shape, least.shape, steps[-1][name].shape) for name, least in steps[0].items()}
+    (tmp_path / "engine").write_bytes(build_engine(attention_model(steps[0], attributes, dims=dims, op=op), [profile]))
+    for inputs, (output,) in zip(steps, served_without_a_compiler(tmp_path / "engine", steps), strict=True):
+        assert_same([output], tensorrt(op, inputs, **attributes))
 
 
 def test_contexts_of_one_engine_keep_their_own_shapes(tensorrt):
@@ -184,6 +204,11 @@ def test_caches_are_declared_as_aliases_only_on_request(stand_in, alias):
 def test_a_bad_node_fails_the_build_with_its_cause(tensorrt, changes, attributes, words):
     with pytest.raises(KvplugError, match=words):
         build_engine(attention_model(attention_inputs([30, 9]) | changes, attributes), [])
+
+
+def test_a_node_without_a_required_attribute_fails_the_build(tensorrt):
+    with pytest.raises(KvplugError, match="MLADecode: attribute scale is missing"):
+        build_engine(attention_model(mla_decode_inputs([9]), {"latent_size": 32}, op="MLADecode"), [])
 
 
 def test_a_profile_must_fix_the_heads(tensorrt):

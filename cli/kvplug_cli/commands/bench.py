@@ -16,6 +16,7 @@ from kvplug_cli.bench.model_steps import StepTimes, time_steps
 from kvplug_cli.bench.workload import CONTEXT, PREFILL, ROUNDS, SHAPES
 from kvplug_cli.commands.selftest import deliver
 from kvplug_cli.gpu_bench.enqueue import enqueue_times
+from kvplug_cli.gpu_bench.mla_workload import mla_workloads
 from kvplug_cli.gpu_bench.report import gpu_report
 from kvplug_cli.gpu_bench.workload import workloads
 from kvplug_cli.models import model_folder
@@ -38,7 +39,7 @@ def bench(
         list[BackendName] | None, typer.Option("--backend", "--device", help="Repeatable with a model. Default: cpu.")
     ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="HEADS/KV_HEADS/SIZE. Repeatable. Default: 32/8/128 and 9/3/64.")
+        list[str] | None, typer.Option(help="HEADS/KV_HEADS/SIZE. Repeatable. Default: 32/8/128, 9/3/64 and MLA.")
     ] = None,
     context: Annotated[int, typer.Option(min=1, help="Tokens in the cache for decode.")] = CONTEXT,
     prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt for prefill.")] = PREFILL,
@@ -70,12 +71,14 @@ def bench(
             steps = [step for size in batch or [1] for step in time_steps(models, context, prefill, size, rounds)]
         _report_steps(list({step.title: step for step in steps}.values()), output, as_json)
     elif backends == ["cpu"]:
-        bench_cpu_kernels(shapes, context, prefill, threads or core_count(), rounds, output, as_json)
+        bench_cpu_kernels(shapes, context, prefill, not shape, threads or core_count(), rounds, output, as_json)
     elif backends == ["trt"]:
         _report_enqueues(rounds, output, as_json)
     else:
         with showing_progress(animated=False) as progress:
-            report = gpu_report(progress, only, list(workloads(shapes, context, prefill, batch or ())), rounds)
+            works = list(workloads(shapes, context, prefill, batch or ()))
+            works += [] if shape else mla_workloads(context, prefill, batch or ())
+            report = gpu_report(progress, only, works, rounds)
         deliver(report, output, as_json)
 
 

@@ -1,7 +1,8 @@
 """kvplug's kernels as contestants, and the plain copy that the ones that only move data are set beside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,26 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16, FLOAT32, INT8, Array
 from kvplug_cli.bench.workload import BLOCK_SIZE
+from kvplug_cli.gpu_bench.mla_workload import LATENT, NOPE, MLADecodeWorkload, MLAPrefillWorkload
 from kvplug_cli.gpu_bench.timing import Contestant, captured
 from kvplug_cli.gpu_bench.workload import BatchWorkload
 
 
 def attention(work: BatchWorkload, copies: Sequence[int]) -> Contestant:
-    query = uploaded(work.batch_query)
+    query, bounds = uploaded(work.batch_query), uploaded(work.cu_seqlens_q)
     caches = [_repeated(cache, (max(copies) + 1) * work.batch) for cache in work.paged_caches]
-    lengths = uploaded(work.seq_lens), uploaded(work.cu_seqlens_q)
-    steps = [(query, *caches, uploaded(work.block_table(copy)), *lengths) for copy in copies]
-    output, workspace = empty(query.shape, query.dtype), empty((kvplug.cuda.xqa_workspace_bytes(*steps[0]),), INT8)
-    runs = [partial(kvplug.cuda.xqa_attention, *step, output=output, workspace=workspace) for step in steps]
+    tables = {copy: uploaded(work.block_table(copy)) for copy in set(copies)}
+    if isinstance(work, MLAPrefillWorkload):
+        packed = [np.ascontiguousarray(rows, FLOAT16) for rows in (work.keys[..., :NOPE], work.values)]
+        steps = {
+            copy: (query, *(_repeated(rows, work.batch) for rows in packed), *caches, table, bounds, bounds)
+            for copy, table in tables.items()
+        }
+    else:
+        steps = {copy: (query, *caches, table, uploaded(work.seq_lens), bounds) for copy, table in tables.items()}
+    attend, workspace_bytes = _functions(work)
+    output, workspace = empty(work.output_shape, FLOAT16), empty((workspace_bytes(*steps[0]),), INT8)
+    runs = [partial(attend, *steps[copy], output=output, workspace=workspace) for copy in copies]
     return captured(runs, output.download)
 
 
@@ -49,6 +59,16 @@ def device_copy(moved_bytes: int, copies: Sequence[int]) -> Contestant:
     size = moved_bytes // 2
     pairs = {copy: (uploaded(np.ones(size, INT8)), empty((size,), INT8)) for copy in set(copies)}
     return captured([partial(_copy, *pairs[copy]) for copy in copies], pairs[0][1].download)
+
+
+def _functions(work: BatchWorkload) -> list[Callable[..., Any]]:
+    cuda = kvplug.cuda
+    if isinstance(work, MLADecodeWorkload):
+        functions: list[Callable[..., Any]] = [cuda.mla_decode, cuda.mla_decode_workspace_bytes]
+        return [partial(function, latent_size=LATENT, scale=work.size**-0.5) for function in functions]
+    if isinstance(work, MLAPrefillWorkload):
+        return [cuda.mla_prefill, cuda.mla_prefill_workspace_bytes]
+    return [cuda.xqa_attention, cuda.xqa_workspace_bytes]
 
 
 def _copy(source: DeviceView, target: DeviceView, stream: int = 0) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvplug.dtypes import FLOAT16, Array
 from kvplug_cli.bench.workload import BLOCK_SIZE
+from kvplug_cli.gpu_bench.mla_workload import LATENT, ROTARY, MLADecodeWorkload, MLAPrefillWorkload
 from kvplug_cli.gpu_bench.timing import Contestant
 from kvplug_cli.gpu_bench.workload import BatchWorkload
 
@@ -23,15 +24,18 @@ FLASHINFER_WORKSPACE_BYTES = 2**28
 
 
 def peers(work: BatchWorkload) -> dict[str, Peer]:
-    chosen: dict[str, Peer] = {}
-    if work.cache == FLOAT16:
-        chosen["SDPA flash"] = partial(torch_sdpa, backend="FLASH_ATTENTION")
-        chosen["SDPA cuDNN"] = partial(torch_sdpa, backend="CUDNN_ATTENTION")
-    if importlib.util.find_spec("flashinfer"):
-        chosen["FlashInfer"] = flashinfer_wrapper
+    if isinstance(work, MLADecodeWorkload):
+        sdpa: dict[str, Peer] = {"SDPA efficient": partial(torch_sdpa_over_latents, backend="EFFICIENT_ATTENTION")}
+        flashinfer: dict[str, Peer] = {"FlashInfer": flashinfer_mla} if work.cache == FLOAT16 else {}
+    else:
+        sdpa = {
+            "SDPA flash": partial(torch_sdpa, backend="FLASH_ATTENTION"),
+            "SDPA cuDNN": partial(torch_sdpa, backend="CUDNN_ATTENTION"),
+        }
+        flashinfer = {"FlashInfer": flashinfer_ragged if isinstance(work, MLAPrefillWorkload) else flashinfer_wrapper}
         if work.is_decode:
-            chosen["FlashInfer XQA"] = flashinfer_xqa
-    return chosen
+            flashinfer["FlashInfer XQA"] = flashinfer_xqa
+    return (sdpa if work.cache == FLOAT16 else {}) | (flashinfer if importlib.util.find_spec("flashinfer") else {})
 
 
 def contestant(peer: Peer, work: BatchWorkload, copies: Sequence[int]) -> Contestant:
@@ -46,7 +50,7 @@ def contestant(peer: Peer, work: BatchWorkload, copies: Sequence[int]) -> Contes
             output = run(copy)
 
     def last_output(_owner_of_the_inputs: Run = run) -> Array:
-        return output.cpu().numpy().reshape(work.batch_query.shape)
+        return output.cpu().numpy().reshape(work.output_shape)
 
     return Contestant(graph.replay, len(copies), last_output)
 
@@ -55,13 +59,15 @@ def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> R
     """Over dense caches: it has no pages to gather."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.attention.bias import causal_lower_right
-    from torch.nn.functional import scaled_dot_product_attention
+    from torch.nn.functional import pad, scaled_dot_product_attention
 
     query = _tensor(work.batch_query, device).unflatten(0, (work.batch, -1)).transpose(1, 2)
     keys, values = (
         _tensor(rows.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
         for rows in (work.keys, work.values)
     )
+    if backend == "FLASH_ATTENTION":  # it needs values as wide as the keys
+        values = pad(values, (0, work.size - work.value_size))
     is_prefill = work.queries == work.context
     mask = None
     if not (is_prefill or work.is_decode):
@@ -73,7 +79,22 @@ def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> R
         with sdpa_kernel(getattr(SDPBackend, backend)):
             return scaled_dot_product_attention(
                 query, keys[copy], values[copy], mask, is_causal=is_prefill, enable_gqa=True
-            ).transpose(1, 2)
+            ).transpose(1, 2)[..., : work.value_size]
+
+    return run
+
+
+def torch_sdpa_over_latents(work: BatchWorkload, copies: int, device: str, backend: str) -> Run:
+    """A token's heads pass for the queries of one head, so that it too reads each row once for all of them."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    query = _tensor(work.batch_query, device).unsqueeze(1)
+    keys = _tensor(work.keys.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
+
+    def run(copy: int) -> Tensor:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return scaled_dot_product_attention(query, keys[copy], keys[copy, ..., :LATENT])
 
     return run
 
@@ -101,6 +122,31 @@ def flashinfer_xqa(work: BatchWorkload, copies: int, device: str) -> Run:
     query, caches, workspace = _paged(work, copies, device)
     table, lengths = _tensor(work.block_table(0), device), _tensor(work.seq_lens, device)
     return lambda copy: attend(query, caches[copy], workspace, table, lengths, work.context, work.size**-0.5)
+
+
+def flashinfer_mla(work: BatchWorkload, copies: int, device: str) -> Run:
+    query, caches, workspace = _paged(work, copies, device)
+    bounds, table, lengths = (
+        _tensor(x, device) for x in (work.cu_seqlens_q, work.block_table(0).ravel(), work.seq_lens)
+    )
+    wrapper = importlib.import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper(workspace)
+    sizes = work.heads, LATENT, ROTARY, BLOCK_SIZE
+    wrapper.plan(bounds, bounds * work.pages, table, lengths, *sizes, False, work.size**-0.5, query.dtype, query.dtype)
+    parts = [(*query.split(LATENT, -1), *cache.squeeze(2).split(LATENT, -1)) for (cache,) in caches]
+    return lambda copy: wrapper.run(*parts[copy])
+
+
+def flashinfer_ragged(work: BatchWorkload, copies: int, device: str) -> Run:
+    """Over keys that were joined beforehand, which is not timed."""
+    query, _, workspace = _paged(work, 0, device)
+    keys, values = (
+        _tensor(x.astype(FLOAT16), device).repeat(copies, work.batch, 1, 1) for x in (work.keys, work.values)
+    )
+    bounds = _tensor(work.cu_seqlens_q, device)
+    wrapper = importlib.import_module("flashinfer").BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD")
+    options = {"head_dim_vo": work.value_size, "causal": True, "q_data_type": query.dtype}
+    wrapper.plan(bounds, bounds, work.heads, work.kv_heads, work.size, **options)
+    return lambda copy: wrapper.run(query, keys[copy], values[copy])
 
 
 def _paged(work: BatchWorkload, copies: int, device: str) -> tuple[Tensor, list[Any], Tensor]:

@@ -40,7 +40,7 @@ def peak_gigabytes_per_second(ordinal: int) -> float:
 
 def races(works: Sequence[BatchWorkload], ordinal: int, rounds: int) -> dict[str, Callable[[], Race]]:
     chosen = {work.title: partial(_attention_race, work, ordinal, rounds) for work in works}
-    work = works[-1]
+    work = [work for work in works if type(work) is BatchWorkload][-1]
     for op, make, moved in (
         ("ReshapeAndCache", ours.cache_write, 2 * work.cache_bytes),
         ("MergeAttention", ours.merge, 3 * work.batch_query.nbytes),

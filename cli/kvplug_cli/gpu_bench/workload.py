@@ -23,6 +23,14 @@ class BatchWorkload(Workload):
     cache: DType = FLOAT16
 
     @property
+    def value_size(self) -> int:
+        return self.size
+
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.batch * self.queries, self.heads, self.value_size
+
+    @property
     def title(self) -> str:
         kind = "decode" if self.is_decode else "prefill" if self.queries == self.context else f"{self.queries} drafts"
         cache = "" if self.cache == FLOAT16 else f", {self.cache}"
@@ -34,11 +42,11 @@ class BatchWorkload(Workload):
 
     @property
     def moved_bytes(self) -> int:
-        return self.cache_bytes + 2 * self.batch_query.nbytes
+        return self.cache_bytes + self.batch_query.nbytes // self.size * (self.size + self.value_size)
 
     @property
     def flops(self) -> int:
-        return self.batch * super().flops
+        return self.batch * super().flops // (2 * self.size) * (self.size + self.value_size)
 
     @property
     def pages(self) -> int:
@@ -51,11 +59,13 @@ class BatchWorkload(Workload):
     @cached_property
     def paged_caches(self) -> list[Array]:
         """One sequence's keys and values. A pool repeats them for each sequence of each copy."""
-        caches = [np.zeros((self.pages, BLOCK_SIZE, self.kv_heads, self.size), self.cache) for _ in range(2)]
+        return [self.paged(self.keys), self.paged(self.values)]
+
+    def paged(self, rows: Array) -> Array:
+        cache = np.zeros((self.pages, BLOCK_SIZE, *rows.shape[1:]), self.cache)
         page, row = divmod(np.arange(self.context), BLOCK_SIZE)
-        for cache, rows in zip(caches, (self.keys, self.values), strict=True):
-            cache[self._page_order[page], row] = stored_values(rows, self.cache)
-        return caches
+        cache[self._page_order[page], row] = stored_values(rows, self.cache)
+        return cache
 
     def block_table(self, copy: int) -> Array:
         sequences = np.arange(copy * self.batch, (copy + 1) * self.batch)
@@ -70,10 +80,11 @@ class BatchWorkload(Workload):
         return np.arange(self.batch + 1, dtype=np.int32) * self.queries
 
     def check(self, output: Array) -> None:
-        """The last token of the first sequence and of the last one, against the reference."""
+        """The last token of the first sequence and of the last one, against plain attention over whole keys."""
         rows = [self.queries - 1, len(output) - 1]
         indices = (np.stack([self._page_order] * 2), [self.context] * 2, [0, 1, 2])
-        inputs = (self.batch_query[rows], *self.paged_caches, *(np.array(index, np.int32) for index in indices))
+        caches = [self.paged(rows) for rows in (self.keys, self.values)]
+        inputs = (self.batch_query[rows], *caches, *(np.array(index, np.int32) for index in indices))
         (expected,) = reference("XQAAttention", *inputs)
         if not np.abs(output[rows] - expected).max() <= 3e-3 * np.abs(expected).max():
             raise KvplugError("kvplug's output differs from the reference.")

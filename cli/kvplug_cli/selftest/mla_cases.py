@@ -69,7 +69,7 @@ def _prefill_shapes() -> Iterator[tuple[str, Shape]]:
     yield "bfloat16", {**RAGGED, "dtype": BFLOAT16}
     yield "bfloat16 over int8", {**PROMPT, "dtype": BFLOAT16, "cache": INT8}
     yield "float32 over bfloat16", {**PROMPT, "dtype": FLOAT32, "cache": BFLOAT16}
-    yield "all fp8", {**PROMPT, "dtype": FLOAT8}
+    yield f"all {FLOAT8}", {**PROMPT, "dtype": FLOAT8}
     yield "fp8 over int8, sizes 48 + 16", {**PROMPT, "dtype": FLOAT8, "cache": INT8, "sizes": (48, 16, 80, 32)}
     yield "sizes 64 + 32", {"lengths": [50], "counts": [33], "sizes": (64, 32, 64, 256)}
     yield "sizes 40 + 8", {**PROMPT, "sizes": (40, 8, 24, 16)}

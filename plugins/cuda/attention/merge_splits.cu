@@ -5,8 +5,8 @@
 constexpr int kThreads = 512, kCount = VECTOR_SIZE;
 
 // `ways` neighbouring lanes share a vector, each with its own splits, so that all the loads are in flight at once.
-INLINE void merge_share(const Params& p, const Tile& tile, int tile_rows) {
-  const Partials splits = split_results(p, tile, tile_rows, p.value_size);
+INLINE void merge_share(const Params& p, const Tile& tile) {
+  const Partials splits = split_results(p, tile, p.tile_rows, p.value_size);
   const u32 row_vectors = p.value_size / kCount, vectors = tile.rows * row_vectors;
   const u32 share = ceil_div<u32>(vectors, tile.splits), end = min(vectors, (tile.split + 1) * share);
   const u32 ways = tile.splits > 32 ? 8 : tile.splits > 16 ? 4 : tile.splits > 8 ? 2 : 1, way = threadIdx.x % ways;
@@ -29,8 +29,8 @@ INLINE void merge_share(const Params& p, const Tile& tile, int tile_rows) {
 extern "C" __global__ void __launch_bounds__(kThreads, 2) merge_splits(const __grid_constant__ Params p) {
   await_previous_kernel();
   for (u32 work = blockIdx.x; work < p.counters->work; work += gridDim.x) {
-    const Tile tile(p.items, work, p.step, p.tile_rows, 1);
+    const Tile tile = p.tile(work, p.tile_rows, 1);
     if (tile.splits == 1) return;
-    merge_share(p, tile, p.tile_rows);
+    merge_share(p, tile);
   }
 }

@@ -6,7 +6,6 @@
 
 #include "attention/swizzle.cuh"
 #include "elements.cuh"
-#include "vector.cuh"
 
 // [half of the columns][upper row, upper row, lower row, lower row]
 using Sums = float[2][4];
@@ -101,13 +100,13 @@ struct Fragments {
   static INLINE int query_pair(int pair) { return kQuantised<T> ? pair % 2 * 4 + pair / 2 : pair; }
 
   // Stores this lane's part of one row of a block of outputs, in the order of the values' columns.
-  static INLINE void store_outputs(float* block, const Sums& sums, int lower) {
+  static INLINE void store_outputs(u32 block, const Sums& sums, int lower) {
     const float *left = sums[0] + 2 * lower, *right = sums[1] + 2 * lower;
     if constexpr (kQuantised<T>) {
-      Vector<float, 4>{left[0], right[0], left[1], right[1]}.store(block + lane_index() % 4 * 4);
+      store_shared(block + lane_index() % 4 * 16, left[0], right[0], left[1], right[1]);
     } else {
-      Vector<float, 2>{left[0], left[1]}.store(block + lane_index() % 4 * 2);
-      Vector<float, 2>{right[0], right[1]}.store(block + lane_index() % 4 * 2 + 8);
+      store_shared(block + lane_index() % 4 * 8, left[0], left[1]);
+      store_shared(block + lane_index() % 4 * 8 + 32, right[0], right[1]);
     }
   }
 };

@@ -1,7 +1,7 @@
 // The arguments of the attention kernels, which serve three ops.
 #pragma once
 
-#include "attention/work.cuh"
+#include "attention/tile.cuh"
 #include "attributes.cuh"
 #include "elements.cuh"
 
@@ -23,6 +23,8 @@ struct Params {
   const Stored* values;
   const Cache* rotary_keys;
   const int* block_table;
+  const int* cu_seqlens_k;
+  const int* cache_offsets;
   const u32* tree_mask;
   const WorkItem* items;
   Counters* counters;
@@ -40,9 +42,16 @@ struct Params {
   int has_sinks;
   HeadValues head_values;
 
-  INLINE u32 in_order(u32 work) const {
-    return kPacked ? in_head_groups(work, counters->work, step.kv_heads, heads_together) : work;
+  INLINE Tile tile(u32 work, int rows, int keys) const {
+    if (kPacked) work = in_head_groups(work, counters->work, step.kv_heads, heads_together);
+    Tile tile(items, work, step, rows, keys);
+    if (kPacked && tile.kind == Kind::kSequence) {
+      tile.first_packed_key = cu_seqlens_k[tile.sequence];
+      tile.cache_offset = cache_offsets ? cache_offsets[tile.sequence] : 0;
+    }
+    return tile;
   }
+
   INLINE float score_scale(int kv_head) const { return scale * head_values.at(head_values.k_scales, kv_head); }
   INLINE float capped(float score) const { return softcap * tanhf(score * inverse_softcap); }
 };

@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(
   await_previous_kernel();
   u32 work = blockIdx.x;
   do {
-    const Tile tile(p.items, p.in_order(work), p.step, kTileRows, kTileKeys);
+    const Tile tile = p.tile(work, kTileRows, kTileKeys);
     if (tile.kind == Kind::kUnused) return;
     const Pages pages(p.block_table, p.step, tile);
     const float sum = first_sum(pages.has_bad_index(p.step, tile));

@@ -81,18 +81,15 @@ struct Sequence {
   INLINE u64 items() const { return item.splits > 1 ? u64{row_tiles} * item.splits : u64{row_tiles} << 32; }
 };
 
-// Returns false if the sequence's indices are bad.
-INLINE bool find_keys(const Params& p, WorkItem& item) {
-  const int b = item.sequence;
+// A sequence's keys. Negative if its indices are bad.
+INLINE int count_keys(const Params& p, int b, int queries) {
   if (!p.cu_seqlens_k) {
-    item.length = p.seq_lens[b];
-    return item.length >= (p.step.causal ? item.count : 0) && item.length <= p.max_length;
+    const int length = p.seq_lens[b];
+    return length >= (p.step.causal ? queries : 0) && length <= p.max_length ? length : -1;
   }
-  const int first = p.cu_seqlens_k[b], end = p.cu_seqlens_k[b + 1];
-  if ((b ? first < 0 : first != 0) || end < first || end > p.packed_keys) return false;
-  item.first_packed_key = first, item.length = end - first;
-  item.cache_offset = p.cache_offsets ? p.cache_offsets[b] : 0;
-  return item.cache_offset >= 0 && item.cache_offset <= p.max_length - item.length;
+  const int first = p.cu_seqlens_k[b], end = p.cu_seqlens_k[b + 1], offset = p.cache_offsets ? p.cache_offsets[b] : 0;
+  if ((b ? first < 0 : first != 0) || end < first || end > p.packed_keys) return -1;
+  return offset >= 0 && offset <= p.max_length - (end - first) ? end - first : -1;
 }
 
 // The tokens after the last good bound count as one more sequence, so that every row of the output is written once.
@@ -104,8 +101,9 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   WorkItem item{good_bounds > step.batch ? Kind::kPadding : Kind::kBadIndex, b, good_bounds ? p.cu_seqlens_q[b] : 0};
   item.count = (b < rest ? p.cu_seqlens_q[b + 1] : step.tokens) - item.first_token;
   if (b < rest) {
-    item.kind = find_keys(p, item) ? Kind::kSequence : Kind::kBadIndex;
-    if (item.kind == Kind::kBadIndex) item.length = item.cache_offset = 0;
+    const int length = count_keys(p, b, item.count);
+    item.kind = length >= 0 ? Kind::kSequence : Kind::kBadIndex;
+    item.length = max(length, 0);
   }
   const QueueRule& rule = p.rule();
   const u32 rows = item.count * step.group, tile_rows = min(rows, u32(rule.tile_rows));
@@ -153,7 +151,7 @@ INLINE u64 visit_items(const Sequence& own, u64 next, Visit visit) {
   return next + sums.total;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) schedule(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_constant__ Params p) {
   let_next_kernel_start();
   const QueueRule& rule = p.rule();
   Counters& counters = *p.counters[blockIdx.x];

@@ -72,9 +72,10 @@ struct RunningSoftmax {
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (lane_index() % 4 == 0 && first_block == 0) to.sums[row] = {tops[block][lower], sum};
+      const u32 first_output = shared_address(to.outputs + row * to.pitch + 16 * first_block);
 #pragma unroll
       for (int i = 0; i < kValueBlocks; ++i) {
-        Values::store_outputs(to.outputs + row * to.pitch + 16 * (first_block + i * kStride), outputs[block][i], lower);
+        Values::store_outputs(first_output + i * kStride * 16 * sizeof(float), outputs[block][i], lower);
       }
     });
   }

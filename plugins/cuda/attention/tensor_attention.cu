@@ -214,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kWarps > 4 ? 1 : 2)
   await_previous_kernel();
   u32 work = blockIdx.x;
   do {
-    const Tile tile(p.items, p.in_order(work), p.step, kTileRows, kTileKeys);
+    const Tile tile = p.tile(work, kTileRows, kTileKeys);
     if (tile.kind == Kind::kUnused) return;
     attend(p, tile, *shared);
   } while ((work = draw_work(p.counters, shared->drawn)));

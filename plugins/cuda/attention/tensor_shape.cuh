@@ -42,7 +42,7 @@ constexpr int kValueOffset = kLatent ? 0 : Rotary::kKeysEnd;
 constexpr int kValueBlocks = ceil_div(kValueSize, 16), kWarpValueBlocks = ceil_div(kValueBlocks, kColumnWarps);
 
 // The spare columns put the rows that a warp stores together in different banks.
-constexpr int kOutputPitch = ceil_div(16 * kWarpValueBlocks * kColumnWarps, 32) * 32 + (kQuantised<Stored> ? 16 : 8);
+constexpr int kOutputPitch = 16 * kWarpValueBlocks * kColumnWarps | (kQuantised<Stored> ? 16 : 8);
 
 struct Stage {
   u8 bytes[kValueOffset + kTileKeys * Values::kRowBytes];

@@ -16,8 +16,9 @@ INLINE u32 range_bits(Range range, int first) {
 struct Tile : WorkItem {
   int index, kv_head;
   int first_row, rows;
-  Range keys;         // those of this split
-  Range seen_by_all;  // keys that need no mask
+  Range keys;                                  // those of this split
+  Range seen_by_all;                           // keys that need no mask
+  int first_packed_key = 0, cache_offset = 0;  // MLAPrefill's
 
   INLINE Tile(const WorkItem* items, u32 work, const Step& step, int tile_rows, int tile_keys)
       : WorkItem(items[work / step.kv_heads]),

@@ -16,11 +16,10 @@ struct Step {
 enum class Kind : int { kUnused, kSequence, kPadding, kBadIndex };
 
 // Items of split tiles come first in the list, so an item's index is also that of its partial result.
-struct alignas(8) WorkItem {
+struct alignas(16) WorkItem {
   Kind kind;
   int sequence, first_token, count, length;
   int row_tile, split, splits;
-  int first_packed_key, cache_offset;  // MLAPrefill's
 };
 
 // The schedule kernel sets them all.

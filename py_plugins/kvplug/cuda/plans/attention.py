@@ -20,6 +20,7 @@ OPERANDS = {
     "MLAPrefill": ("q", "k_nope", "v"),
     "MLADecode": ("q", "latent_cache", "latent_cache"),
 }
+INDICES = ("block_table", "cu_seqlens_k", "cache_offsets", "tree_mask")
 MERGE_THREADS = 512
 
 
@@ -58,7 +59,7 @@ def plan(op: str, call: Call, device: Device) -> Plan:
 
     work = plan_schedule(variant, step, packed_keys, device)
     rotary_keys = Pointer("latent_cache", (variant.rotary_pitch - variant.rotary_size) * variant.cache.itemsize)
-    inputs = (*map(Pointer, OPERANDS[op]), rotary_keys, Pointer("block_table"), Pointer("tree_mask"))
+    inputs = (*map(Pointer, OPERANDS[op]), rotary_keys, *map(Pointer, INDICES))
     launches, can_start_early = [work.launch], device.architecture >= 90
     for queue, room in zip(work.queues, work.pointers, strict=True):
         tiling, constants.tile_rows = queue.tiling, queue.tiling.rows

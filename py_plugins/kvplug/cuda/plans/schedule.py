@@ -16,7 +16,7 @@ from kvplug.ops.schema import INT32_MAX, Call
 MAX_LENGTH = 2**31 - 2**12
 # A sequence with more rows than this is a prefill.
 MOST_SHORT_ROWS = 64
-WORK_ITEM_BYTES = 40
+WORK_ITEM_BYTES = 32
 THREADS = 256
 
 

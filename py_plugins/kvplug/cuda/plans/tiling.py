@@ -56,7 +56,7 @@ class Warps:
         key_bytes = (key_size + value_size) * variant.stored.itemsize + rotary_size * variant.cache.itemsize
         score_bytes = 4 * self.count * self.warp_rows * self.warp_keys if self.column_warps > 1 else 16
         inputs = self.rows * query_bytes + self.stages * self.keys * key_bytes + score_bytes
-        output_pitch = _round_up(variant.value_size, max(32, 16 * self.column_warps)) + 16 // variant.stored.itemsize
+        output_pitch = _round_up(variant.value_size, 16 * self.column_warps) | 16 // variant.stored.itemsize
         return max(inputs, self.key_warps * self.rows * (output_pitch + 2) * 4) + BOOKKEEPING_BYTES
 
 
