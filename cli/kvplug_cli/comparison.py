@@ -15,14 +15,14 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
-from kvplug.folder import SOURCE_LOGITS, is_model_folder, read_manifest
+from kvplug.folder import EXPERTS_KEY, SOURCE_LOGITS, is_model_folder, read_manifest
 from kvplug_cli.compared import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import PlainRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS
 from kvplug_export.onnx_files import load_model, node_attributes, our_nodes
 from kvplug_export.precision import precision_of
-from kvplug_export.probe import Probe
+from kvplug_export.probe import Probe, rerouted
 
 EXPECTED, PLAIN = "expected", "plain"
 
@@ -58,11 +58,16 @@ def compare_with_lowered(
     limits = next((backend.limits for backend in backends.values() if backend.limits), None)
     try:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
-            results = dict(Comparator.run(runners, data_loader=StepLoader(model, seed=seed).within(limits)).items())
+            feeds = list(StepLoader(model, seed=seed).within(limits))
+            results = dict(Comparator.run(runners, data_loader=feeds).items())
             expected = results[EXPECTED]
             for name in backends:
                 if odd := set(results[name][0].keys()) ^ set(expected[0].keys()):
                     raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
+            if is_narrow and any(EXPERTS_KEY in node.metadata_props for node in loaded.graph):
+                for name in backends:
+                    for found, exact, feed in zip(results[name], expected, feeds, strict=True):
+                        _excuse_rerouted(found, exact, len(feed.get("input_ids", ())))
             allowed = {name: atol + 2 * _plain_error(results, name) for name in expected[0].keys()}  # noqa: SIM118
             compare = SimpleCompareFunc(atol=allowed, rtol=rtol, infinities_compare_equal=True)
             verdicts = {name: [*map(compare, results[name], expected)] for name in backends}
@@ -104,6 +109,16 @@ def compare_with_source(model: Path, backends: Mapping[str, Compared]) -> list[C
         for name, error in errors.items()
     ]
     return [*sequences, Check("attributes", "source", None, len(found), None, changed)]
+
+
+def _excuse_rerouted(found: Any, exact: Any, tokens: int) -> None:
+    """A token has one row: `[heads, size]` of a cache, or `[vocabulary]` of the logits."""
+    for name in found.keys():  # noqa: SIM118
+        array = found[name].copy()
+        rows, wanted = (each.reshape(-1, math.prod(array.shape[array.ndim // 2 :])) for each in (array, exact[name]))
+        excused = rerouted(np.abs(rows.astype(np.float64) - wanted).max(axis=1), min(tokens, len(rows)))
+        rows[excused] = wanted[excused]
+        found[name] = array
 
 
 def _plain_error(results: Mapping[str, Sequence[Any]], output: str) -> float:

@@ -113,6 +113,11 @@ def greedy(model, prompt, count):
     return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).numpy()
 
 
+@torch.no_grad()
+def all_logits(model, tokens):
+    return model(torch.tensor([tokens])).logits[0].numpy()
+
+
 def plain_run(folder, output):
     """Every 16-bit tensor is rounded, as on a GPU. ONNX Runtime alone would keep most of them in float32."""
     model, manifest = load_model(folder / MODEL), read_manifest(folder)
@@ -123,10 +128,10 @@ def plain_run(folder, output):
     return OrtModel(output)
 
 
-def set_attribute(folder, name, value):
-    """On the model's last attention node."""
+def set_attribute(folder, name, value, op="XQAAttention"):
+    """On the model's last node of that op."""
     model = onnx.load(folder / "model.onnx", load_external_data=False)
-    node = [node for node in model.graph.node if node.op_type == "XQAAttention"][-1]
+    node = [node for node in model.graph.node if node.op_type == op][-1]
     kept = [attribute for attribute in node.attribute if attribute.name != name]
     node.ClearField("attribute")
     node.attribute.extend([*kept, onnx.helper.make_attribute(name, value)])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 # For sizes that neither the model nor the step fixes.
-FALLBACK_SIZES = {"num_heads": 4, "kv_heads": 2, "key_size": 16, "value_size": 16}
+FALLBACK_SIZES = {"num_heads": 4, "kv_heads": 2, "key_size": 16, "value_size": 16, "nope_size": 8, "row_size": 24}
 
 
 class StepLoader:

@@ -34,10 +34,14 @@ class ModelInputs:
 
 def _role(value: ir.Value) -> str:
     """What the ops call this input, or else its own name without the layer."""
-    for node, index in value.uses():
-        if node.domain == DOMAIN and node.op_type in OPS and index < len(OPS[node.op_type].inputs):
-            return OPS[node.op_type].inputs[index].name
-    return (value.name or "").partition(".")[0]
+    own = (value.name or "").partition(".")[0]
+    roles = [
+        OPS[node.op_type].inputs[index].name
+        for node, index in value.uses()
+        if node.domain == DOMAIN and node.op_type in OPS and index < len(OPS[node.op_type].inputs)
+    ]
+    # Where a step's tokens are their own keys, one tensor has the bounds of both.
+    return "cu_seqlens_q" if "cu_seqlens_q" in roles else next(iter(roles), own)
 
 
 def _dims(shape: Iterable[int | ir.SymbolicDim]) -> list[int | str]:

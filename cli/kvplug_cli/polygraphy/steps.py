@@ -48,6 +48,7 @@ class RandomStep:
             "table_width": max(1, int(needs.max())),
             "rows": size("rows", np.minimum(counts, 3).sum(), "max_rows"),
             "words": 1,
+            "keys": max(1, int((pasts + counts).sum())),
             **fixed,
         }
 
@@ -72,4 +73,7 @@ class RandomStep:
     def _padded(self, segments: Sequence[Segment], tokens: int) -> dict[str, Array]:
         step = pack_step(segments, self.sizes["block_size"])
         sizes = {name: self.sizes[name] for name in ("batch", "table_width", "rows")}
-        return padded(step, tokens=tokens, **sizes).inputs()
+        step = padded(step, tokens=tokens, **sizes)
+        # Packed keys are each sequence's last, as many as there is room for.
+        bounds = np.minimum(np.cumsum([0, *step.seq_lens]), self.sizes["keys"])
+        return step.inputs() | {"cu_seqlens_k": bounds, "cache_offsets": step.seq_lens - np.diff(bounds)}
