@@ -8,7 +8,7 @@ from ml_dtypes import finfo
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
 from kvplug_cli import models
-from kvplug_cli.bench import contestants, suite
+from kvplug_cli.bench import contestants, cpu_report, suite
 from kvplug_cli.bench.workload import Workload
 from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import attention_inputs
@@ -129,11 +129,23 @@ def test_bench_times_every_contestant():
     arguments = ["bench", "--shape", "4/2/64", "--context", 8192, "--prefill", 40, "--rounds", 1]
     report = run_json(*arguments)
     decode, prefill = report["races"]
+    assert report["mla_races"] == []
     assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]
     assert list(decode["milliseconds"]) == [*prefill["milliseconds"], "torch SDPA, group folded"]
     ours, *peers = decode["milliseconds"].values()
     assert decode["speedup"] == pytest.approx(min(peers) / ours)
     assert "of memory's" in run(*arguments).stdout
+
+
+def test_bench_races_latent_attention_unless_it_is_given_shapes(monkeypatch):
+    # Less of what the test above covers. Each race still checks that its outputs agree.
+    monkeypatch.setattr(cpu_report, "pool_costs", lambda *_: [])
+    monkeypatch.setattr(suite, "MOST_COPIES", 2)
+    monkeypatch.setattr("kvplug_cli.bench.timing.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("kvplug_cli.commands.bench.SHAPES", [(2, 1, 16)])
+    decode, prefill = run_json("bench", "--context", 40, "--prefill", 40, "--rounds", 1)["mla_races"]
+    assert list(decode["milliseconds"]) == ["kvplug", "transformers"]
+    assert list(prefill["milliseconds"]) == ["kvplug", "torch SDPA"]
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch):

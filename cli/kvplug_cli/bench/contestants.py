@@ -27,13 +27,10 @@ Contestant = Callable[[Workload, int, int], list[Run]]
 
 def kvplug_ops(work: Workload, copies: int, threads: int, spare_blocks: int = 0) -> list[Run]:
     """ReshapeAndCache, then XQAAttention, over shuffled blocks."""
-    used = -(-work.context // BLOCK_SIZE)
-    table = np.random.default_rng(0).permutation(used + spare_blocks)[:used].astype(np.int32)
-    positions = np.arange(work.context, dtype=np.int32)
-    slots = table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    table, slots = shuffled_blocks(work.context, spare_blocks)
 
     def paged(rows: Array) -> Array:
-        cache = aligned_zeros((used + spare_blocks, BLOCK_SIZE, *rows.shape[1:]), rows.dtype)
+        cache = aligned_zeros((len(table) + spare_blocks, BLOCK_SIZE, *rows.shape[1:]), rows.dtype)
         cache.fill(0)  # all of the pool is in memory, as it is in a server that has run for a while
         cache.reshape(-1, *rows.shape[1:])[slots[: -work.queries]] = rows[: -work.queries]
         return cache
@@ -54,7 +51,7 @@ def kvplug_ops(work: Workload, copies: int, threads: int, spare_blocks: int = 0)
         ),
     ]
     caches = [{"k": paged(work.keys), "v": paged(work.values)} for _ in range(copies)]
-    return _onnx_runs(work, nodes, inputs, caches, threads)
+    return onnx_runs(nodes, inputs, caches, work.query.shape, threads)
 
 
 def group_query_attention(work: Workload, copies: int, threads: int) -> list[Run]:
@@ -74,8 +71,9 @@ def group_query_attention(work: Workload, copies: int, threads: int) -> list[Run
         num_heads=work.heads,
         kv_num_heads=work.kv_heads,
     )
-    caches = [{"k": _heads_first(work.keys), "v": _heads_first(work.values)} for _ in range(copies)]
-    return _onnx_runs(work, [node], inputs, caches, threads)
+    caches = [{"k": heads_first(work.keys), "v": heads_first(work.values)} for _ in range(copies)]
+    runs = onnx_runs([node], inputs, caches, inputs["query"].shape, threads)
+    return [partial(lambda run: run().reshape(work.query.shape), run) for run in runs]
 
 
 def torch_sdpa(work: Workload, copies: int, threads: int, fold_group: bool = False) -> list[Run]:
@@ -83,7 +81,7 @@ def torch_sdpa(work: Workload, copies: int, threads: int, fold_group: bool = Fal
     import torch
 
     torch.set_num_threads(threads)
-    query = torch.from_numpy(_heads_first(work.query))
+    query = torch.from_numpy(heads_first(work.query))
     if fold_group:
         query = query.reshape(1, work.kv_heads, -1, work.size)
 
@@ -94,7 +92,7 @@ def torch_sdpa(work: Workload, copies: int, threads: int, fold_group: bool = Fal
         return output.numpy().reshape(work.heads, work.queries, work.size).swapaxes(0, 1)
 
     return [
-        partial(run, torch.from_numpy(_heads_first(work.keys)), torch.from_numpy(_heads_first(work.values)))
+        partial(run, torch.from_numpy(heads_first(work.keys)), torch.from_numpy(heads_first(work.values)))
         for _ in range(copies)
     ]
 
@@ -113,21 +111,33 @@ def peers(work: Workload) -> dict[str, Contestant]:
     return found
 
 
-def _heads_first(rows: Array) -> Array:
+def shuffled_blocks(context: int, spare_blocks: int = 0) -> tuple[Array, Array]:
+    """One sequence's blocks, and the slot of each of its tokens."""
+    used = -(-context // BLOCK_SIZE)
+    table = np.random.default_rng(0).permutation(used + spare_blocks)[:used].astype(np.int32)
+    positions = np.arange(context, dtype=np.int32)
+    return table, table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def heads_first(rows: Array) -> Array:
     array = aligned_zeros((1, rows.shape[1], rows.shape[0], rows.shape[2]), rows.dtype)
     array[0] = rows.swapaxes(0, 1)
     return array
 
 
-def _onnx_runs(
-    work: Workload,
+def onnx_runs(
     nodes: Sequence[onnx.NodeProto],
     inputs: Mapping[str, Array],
     caches: Sequence[Mapping[str, Array]],
+    shape: tuple[int, ...],
     threads: int,
 ) -> list[Run]:
-    output = np.empty_like(inputs["query"])
-    bound = [({**inputs, **cache}, {"output": output, "k.out": cache["k"], "v.out": cache["v"]}) for cache in caches]
+    """The nodes give `output`, which has `shape`, and update each cache `X` in place as `X.out`."""
+    output = np.empty(shape, np.float32)
+    bound = [
+        ({**inputs, **cache}, {"output": output} | {f"{name}.out": array for name, array in cache.items()})
+        for cache in caches
+    ]
     session = _session(nodes, *bound[0], threads)
 
     def prepare(fed: Mapping[str, Array], written: Mapping[str, Array]) -> Run:
@@ -136,7 +146,7 @@ def _onnx_runs(
 
         def run(_alive: object = fed) -> Array:
             session.run_with_iobinding(binding)
-            return output.reshape(work.query.shape)
+            return output
 
         return run
 

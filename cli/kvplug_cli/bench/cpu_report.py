@@ -7,8 +7,8 @@ from pathlib import Path
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import plain_errors, runtime
 from kvplug_cli.bench.machine import cpu_name
-from kvplug_cli.bench.suite import OURS, PoolCost, Race, pool_costs, race
-from kvplug_cli.bench.workload import Workload
+from kvplug_cli.bench.suite import OURS, PoolCost, Race, latent_race, pool_costs, race
+from kvplug_cli.bench.workload import LatentWorkload, Workload
 from kvplug_cli.output import showing_progress
 from kvplug_cli.packages import installed_version
 from kvplug_cli.text import deliver_json, print_table
@@ -18,6 +18,7 @@ def bench_cpu_kernels(
     shapes: Sequence[tuple[int, int, int]],
     context: int,
     prefill: int,
+    with_mla: bool,
     threads: int,
     rounds: int,
     output: Path | None,
@@ -29,38 +30,40 @@ def bench_cpu_kernels(
         "kernels": selected_kernels(),
         "onnxruntime": runtime().__version__,
         "torch": installed_version("torch"),
+        "transformers": installed_version("transformers"),
     }
     decodes = [Workload(*sizes, context, 1) for sizes in shapes]
-    races = []
+    latents = [LatentWorkload(context, 1)] if setting["transformers"] else []
+    latents = [*latents, LatentWorkload(prefill, prefill)] if with_mla and setting["torch"] else []
     with showing_progress(animated=False) as progress:
-        for work in decodes + [Workload(*sizes, prefill, prefill) for sizes in shapes]:
-            progress(f"Timing {_title(work)}")
-            with plain_errors(f"{_title(work)} cannot be timed"):
-                races.append(race(work, threads, rounds))
+
+        def timed(work: Workload | LatentWorkload) -> Race:
+            progress(f"Timing {work.title}")
+            with plain_errors(f"{work.title} cannot be timed"):
+                return race(work, threads, rounds) if isinstance(work, Workload) else latent_race(work, threads, rounds)
+
+        races = [*map(timed, decodes + [Workload(*sizes, prefill, prefill) for sizes in shapes])]
+        mla_races = [*map(timed, latents)]
         progress("Timing decode in a small pool and a large one")
         pools = pool_costs(decodes[0], threads, rounds)
 
-    report = {**setting, "races": [*map(asdict, races)], "pools": [*map(asdict, pools)]}
-    if deliver_json(report, output, as_json):
+    results = {"races": [*map(asdict, races)], "mla_races": [*map(asdict, mla_races)], "pools": [*map(asdict, pools)]}
+    if deliver_json(setting | results, output, as_json):
         return
     print(", ".join(f"{name}: {value or 'not installed, so not timed'}" for name, value in setting.items()))
     for title, table in (
         (
             "Medians in milliseconds, and kvplug's speed over the fastest peer (lowest-highest round)",
-            _race_table(races),
+            _race_table(races + mla_races),
         ),
-        (f"{_title(decodes[0])}, repeated on one cache", _pool_table(pools)),
+        (f"{decodes[0].title}, repeated on one cache", _pool_table(pools)),
     ):
         print(f"\n{title}")
         print_table(table)
 
 
-def _title(work: Workload) -> str:
-    return f"{'decode' if work.is_decode else 'prefill'} {work.heads}/{work.kv_heads}/{work.size} at {work.context}"
-
-
 def _race_table(races: list[Race]) -> list[list[str]]:
-    names = list(races[0].milliseconds)
+    names = list(dict.fromkeys(name for result in races for name in result.milliseconds))
     rows = [["", *names, "speed", OURS + "'s rate"]]
     for result in races:
         rate = f"{result.gigaflops:.0f} GFLOPS"
@@ -68,7 +71,7 @@ def _race_table(races: list[Race]) -> list[list[str]]:
             rate = f"{read:.1f} GB/s, {read / limit:.0%} of memory's {limit:.1f}"
         times = [f"{result.milliseconds[name]:.3g}" if name in result.milliseconds else "" for name in names]
         low, high = result.speedup_range
-        rows.append([_title(result.work), *times, f"{result.speedup:.2f}x ({low:.2f}-{high:.2f})", rate])
+        rows.append([result.work.title, *times, f"{result.speedup:.2f}x ({low:.2f}-{high:.2f})", rate])
     return rows
 
 

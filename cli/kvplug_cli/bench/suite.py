@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.contestants import kvplug_ops, peers
+from kvplug_cli.bench.contestants import Run, kvplug_ops, peers
 from kvplug_cli.bench.machine import ROTATED_BYTES, memory_reader, resident_bytes
 from kvplug_cli.bench.timing import time_in_turns
-from kvplug_cli.bench.workload import BLOCK_SIZE, Workload
+from kvplug_cli.bench.workload import BLOCK_SIZE, LatentWorkload, Workload
 
 OURS, MEMORY = "kvplug", "memory"
 MOST_COPIES = 1024
@@ -17,7 +17,7 @@ MOST_COPIES = 1024
 
 @dataclass(frozen=True)
 class Race:
-    work: Workload
+    work: Workload | LatentWorkload
     milliseconds: dict[str, float]  # each contestant's median
     fastest_peer: str
     speedup: float  # the median of the rounds' ratios to that peer
@@ -35,8 +35,33 @@ class PoolCost:
 
 
 def race(work: Workload, threads: int, rounds: int) -> Race:
-    copies = min(-(-ROTATED_BYTES // work.cache_bytes), MOST_COPIES) if work.is_decode else 1
+    copies = _copies(work.cache_bytes) if work.is_decode else 1
     field = {name: make(work, copies, threads) for name, make in {OURS: kvplug_ops, **peers(work)}.items()}
+    return _judge(work, field, work.cache_bytes, threads, rounds)
+
+
+def latent_race(work: LatentWorkload, threads: int, rounds: int) -> Race:
+    """It needs torch and, for decode, transformers."""
+    if work.is_decode:
+        from kvplug_cli.bench.mla_layer import DecodeStep
+
+        step = DecodeStep(work)
+        field = {OURS: step.exported(_copies(work.layer_bytes), threads), "transformers": step.original(threads)}
+    else:
+        from kvplug_cli.bench.mla_prefill import Prompt
+
+        prompt = Prompt(work)
+        field = {OURS: prompt.kvplug_ops(threads), "torch SDPA": prompt.torch_sdpa(threads)}
+    return _judge(work, field, work.layer_bytes, threads, rounds)
+
+
+def _copies(size: int) -> int:
+    return min(-(-ROTATED_BYTES // size), MOST_COPIES)
+
+
+def _judge(
+    work: Workload | LatentWorkload, field: dict[str, list[Run]], decode_bytes: int, threads: int, rounds: int
+) -> Race:
     ours = field[OURS][0]()
     for name, runs in field.items():
         if not np.allclose(runs[0](), ours, rtol=0, atol=1e-4):
@@ -55,7 +80,7 @@ def race(work: Workload, threads: int, rounds: int) -> Race:
         speedup=float(np.median(ratios)),
         speedup_range=[float(ratios.min()), float(ratios.max())],
         gigaflops=work.flops / median[OURS] / 1e9,
-        gigabytes_per_second=work.cache_bytes / median[OURS] / 1e9 if limit else None,
+        gigabytes_per_second=decode_bytes / median[OURS] / 1e9 if limit else None,
         memory_gigabytes_per_second=ROTATED_BYTES / median[MEMORY] / 1e9 if limit else None,
     )
 

@@ -28,6 +28,10 @@ class Workload:
         return self.queries == 1
 
     @property
+    def title(self) -> str:
+        return f"{'decode' if self.is_decode else 'prefill'} {self.heads}/{self.kv_heads}/{self.size} at {self.context}"
+
+    @property
     def cache_bytes(self) -> int:
         return 2 * self.context * self.kv_heads * self.size * 4
 
@@ -51,3 +55,52 @@ class Workload:
 
     def _normal(self, seed: int, tokens: int, heads: int) -> Array:
         return np.random.default_rng(seed).standard_normal((tokens, heads, self.size), np.float32)
+
+
+@dataclass(frozen=True)
+class LatentWorkload:
+    """The same with latent attention: a prompt's attention alone, or one token through a whole attention layer.
+
+    The sizes are DeepSeek-V2-Lite's.
+    """
+
+    context: int
+    queries: int
+    heads: int = 16
+    nope_size: int = 128
+    rotary_size: int = 64
+    value_size: int = 128
+    latent_size: int = 512
+    hidden_size: int = 2048
+
+    @property
+    def is_decode(self) -> bool:
+        return self.queries == 1
+
+    @property
+    def title(self) -> str:
+        return f"{'MLA layer decode' if self.is_decode else 'MLA prefill'}, {self.heads} heads at {self.context}"
+
+    @property
+    def key_size(self) -> int:
+        return self.nope_size + self.rotary_size
+
+    @property
+    def row_size(self) -> int:
+        return self.latent_size + self.rotary_size
+
+    @property
+    def weights(self) -> int:
+        """Of the layer's projections."""
+        outer = self.hidden_size * (self.heads * (self.key_size + self.value_size) + self.row_size)
+        return outer + self.latent_size * self.heads * (self.nope_size + self.value_size)
+
+    @property
+    def layer_bytes(self) -> int:
+        return 4 * (self.weights + self.context * self.row_size)
+
+    @property
+    def flops(self) -> int:
+        if self.is_decode:
+            return 2 * (self.weights + self.context * self.heads * (self.row_size + self.latent_size))
+        return self.context * (self.context + 1) * self.heads * (self.key_size + self.value_size)
