@@ -90,9 +90,9 @@ def compare_with_lowered(
 def compare_with_source(model: Path, backends: Mapping[str, Compared]) -> list[Check]:
     """A wrong attribute is lowered faithfully, so only these checks, or another reference, can see it.
 
-    There are none for a model that is not in the folder of an export.
+    There are none for a model that is not in the folder of an export, or was rewritten without a check.
     """
-    if not is_model_folder(folder := model.parent):
+    if not is_model_folder(folder := model.parent) or not read_manifest(folder).checked:
         return []
     probe = Probe.read(folder / SOURCE_LOGITS)
     errors = {name: probe.largest_error(backend.model()) for name, backend in backends.items()}

@@ -2,5 +2,6 @@
 
 from kvplug_export.exporter import export
 from kvplug_export.lowering.files import lower
+from kvplug_export.rewriting.rewriter import rewrite
 
-__all__ = ["export", "lower"]
+__all__ = ["export", "lower", "rewrite"]

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-import kvplug
 from kvplug.errors import KvplugError, require
-from kvplug.folder import MAX_CONTEXT_KEY, MODEL_TYPES, SOURCE_LOGITS, Manifest
+from kvplug.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
-from kvplug.ort.model import OrtModel
-from kvplug.ort.session import UpcastWarning, runtime
+from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
+from kvplug_export.finishing import largest_error, write_folder
 from kvplug_export.narrowing import narrow
-from kvplug_export.onnx_files import node_attributes, save_in_folder
+from kvplug_export.onnx_files import node_attributes
 from kvplug_export.peaks import measure_peaks
 from kvplug_export.probe import Probe, probe_sequences
 
@@ -51,8 +50,7 @@ def export(
         probe = _write_model(os.fspath(model), folder, dtype, bool(speculative), progress)
 
         progress("Checking the export against its source")
-        with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-            error = probe.largest_error(OrtModel(folder))
+        error = largest_error(probe, folder)
         if not error <= probe.tolerance:
             raise KvplugError(
                 f"{model} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
@@ -86,14 +84,10 @@ def _write_model(name: str, folder: Path, dtype: str, speculative: bool, progres
         raise source.refusal(first_line(error.__cause__ or error)) from error
 
     progress("Writing the model")
-    traced.producer_name, traced.producer_version = "kvplug", kvplug.__version__
-    traced.metadata_props[MAX_CONTEXT_KEY] = str(source.max_context)
-    save_in_folder(traced, folder)
     source.write_tokenizer(folder)
     may_reroute = dtype != "float32" and len(survey.experts) > 0
     probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error, unstable_rows, may_reroute)
-    probe.write(folder / SOURCE_LOGITS)
-    Manifest(
+    manifest = Manifest(
         model_type=source.config.model_type,
         layers=len(survey.layers),
         heads=survey.layers[0].heads,
@@ -105,7 +99,8 @@ def _write_model(name: str, folder: Path, dtype: str, speculative: bool, progres
         special_tokens=source.special_tokens,
         dtype=dtype,
         speculative=speculative,
-    ).write(folder)
+    )
+    write_folder(folder, traced, manifest, probe)
     return probe
 
 

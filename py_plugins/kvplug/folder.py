@@ -62,6 +62,8 @@ class Manifest:
     dtype: str = "float32"
     # Whether the model has the input tree_mask.
     speculative: bool = False
+    # False after `kvplug rewrite --no-check`. The folder then has no logits of its source.
+    checked: bool = True
 
     @property
     def format_version(self) -> int:
@@ -117,6 +119,7 @@ def read_manifest(folder: Path) -> Manifest:
             special_tokens=dict(fields["special_tokens"]),
             dtype=_type_name("dtype", fields.get("dtype", "float32"), MODEL_TYPES),
             speculative=_flag(fields, "speculative"),
+            checked=_flag(fields, "checked", default=True),
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
@@ -130,8 +133,8 @@ def _count(fields: Mapping[str, Any], name: str) -> int:
     return value
 
 
-def _flag(fields: Mapping[str, Any], name: str) -> bool:
-    if type(value := fields.get(name, False)) is not bool:
+def _flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    if type(value := fields.get(name, default)) is not bool:
         raise ValueError(f"{name} is {value!r}, but must be true or false.")
     return value
 

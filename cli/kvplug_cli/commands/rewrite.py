@@ -1,0 +1,48 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvplug.folder import TOKENIZER
+from kvplug_cli.options import JsonFlag
+from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_json, print_table, printable
+
+
+def rewrite(
+    model: Annotated[Path, typer.Argument(help="An ONNX decoder with a KV cache, or a folder with a model.onnx.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to write.")],
+    max_context: Annotated[
+        int | None, typer.Option(help="The context length. Default: that of the config.json beside the model.")
+    ] = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Skip the comparison with the source. kvplug.json records that.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rewrite an ONNX model to use kvplug's ops, and check it against its source."""
+    import kvplug_export
+
+    with showing_progress() as progress:
+        report = kvplug_export.rewrite(model, output, max_context=max_context, check=not no_check, progress=progress)
+    if as_json:
+        print_json({"output": str(output), "checked": not no_check, **asdict(report)})
+        return
+
+    rows = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
+    for index, layer in enumerate(report.layers):
+        became = [f"{layer.heads} heads over {layer.kv_heads} of size {layer.key_size}", f"scale {layer.scale:.4g}"]
+        became += [f"window {layer.window}"] * bool(layer.window) + [f"softcap {layer.softcap:g}"] * bool(layer.softcap)
+        rows.append([str(index), layer.found, printable(layer.node), ", ".join(became + ["sinks"] * bool(layer.sinks))])
+    print_table(rows)
+    note = ", since nothing beside the model gives one. --max-context sets another" * report.context_assumed
+    print(f"The context is {report.max_context} tokens{note}.")
+    if not (output / TOKENIZER).exists():
+        print(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
+    verdict = "It was not checked against the source."
+    if report.largest_logit_error is not None:
+        verdict = (
+            f"Its logits are within {report.largest_logit_error:.1e} of the source's ({report.tolerance:.1e} allowed)."
+        )
+    print(printable(f"Rewrote {model} to {output}. {verdict}"))

@@ -1,0 +1,50 @@
+"""The type and shapes of the ops that onnx's own inference does not know, or cannot work out from an open head size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from kvplug_export.rewriting.nodes import EXPERTS, GQA, MHA, MICROSOFT, attribute, operand, optional
+
+Shapes = tuple[ir.DataType, list[tuple[int, ...]]]
+SpecOf = Callable[[ir.Value], Any]
+
+
+def _like_input(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    return spec(operand(node, 0)).dtype, [spec(operand(node, 0)).shape]
+
+
+def _product(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    rows = spec(operand(node, 0))
+    return rows.dtype, [(*rows.shape[:-1], attribute(node, "N"))]
+
+
+def _lookup(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    table, indices, scales = (spec(operand(node, index)) for index in range(3))
+    packed = 8 // attribute(node, "bits", 4) if table.dtype == ir.DataType.UINT8 else 1
+    shape, axis = (*table.shape[:-1], table.shape[-1] * packed), attribute(node, "gather_axis", 0) % len(table.shape)
+    return scales.dtype, [(*shape[:axis], *indices.shape, *shape[axis + 1 :])]
+
+
+def _attention(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    """The output, and the present keys and values."""
+    query = spec(operand(node, 0))
+    heads = attribute(node, "num_heads") or attribute(node, "q_num_heads") or query.shape[1]
+    kv_heads = attribute(node, "kv_num_heads") or heads
+    if optional(node, 1) is None:
+        size = query.shape[-1] // (heads + 2 * kv_heads if len(query.shape) == 3 else 1)
+        keys = values = (1, kv_heads, query.shape[1], size)
+    else:
+        shapes = (spec(operand(node, index)).shape for index in (1, 2))
+        keys, values = (one if len(one) == 4 else (1, kv_heads, one[1], one[2] // kv_heads) for one in shapes)
+    output = (*query.shape[:3], values[3]) if len(query.shape) == 4 else (*query.shape[:2], heads * values[3])
+    return query.dtype, [output, *((*shape[:2], past + shape[2], shape[3]) for shape in (keys, values))]
+
+
+CONTRIB_SHAPES: dict[str, Callable[[ir.Node, SpecOf, int], Shapes]] = {
+    **dict.fromkeys(("Attention", GQA, MHA), _attention),
+    **dict.fromkeys(EXPERTS, _like_input),
+    MICROSOFT + "MatMulNBits": _product,
+    MICROSOFT + "GatherBlockQuantized": _lookup,
+}

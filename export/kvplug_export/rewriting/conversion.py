@@ -1,0 +1,178 @@
+"""From the source graph to one with the interface of an exported model, in place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from kvplug.errors import KvplugError
+from kvplug.folder import CacheInfo
+from kvplug.ort.upcast import NARROW
+from kvplug_export.rewriting import paged
+from kvplug_export.rewriting.context import table_limit
+from kvplug_export.rewriting.interface import Cache, Interface, read_interface
+from kvplug_export.rewriting.layer import Layer, LayerReport
+from kvplug_export.rewriting.nodes import EXPERTS, GQA, MHA, Builder, Refusal, kind, operand
+from kvplug_export.rewriting.original import Original
+from kvplug_export.rewriting.packing import Packing
+from kvplug_export.rewriting.rules import (
+    branches,
+    decomposed,
+    fused_activations,
+    fused_norms,
+    fused_products,
+    group_query_attention,
+    multi_head_attention,
+    old_opsets,
+    rotary_embedding,
+    standard_attention,
+)
+from kvplug_export.rewriting.rules.dynamic_quantisation import quantise_by_token
+from kvplug_export.rewriting.rules.head import find_head
+from kvplug_export.rewriting.trace import StepFailure, Steps, Trace
+
+READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | None]] = {
+    "MatMul": decomposed.read,
+    "Attention": standard_attention.read,
+    GQA: group_query_attention.read,
+    MHA: multi_head_attention.read,
+}
+EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
+    **fused_norms.EXPANSIONS,
+    **fused_activations.EXPANSIONS,
+    **fused_products.EXPANSIONS,
+    **rotary_embedding.EXPANSIONS,
+}
+QUANTISED = {"DequantizeLinear", "MatMulInteger", "com.microsoft.MatMulNBits", "com.microsoft.QMoE"}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    layers: list[LayerReport]
+    caches: list[CacheInfo]
+    vocab_size: int
+    max_context: int
+    original: Original
+
+
+def convert(model: ir.Model, max_context: int) -> Conversion:
+    """The context becomes shorter than `max_context` if the graph's own tables are."""
+    graph = model.graph
+    op = Builder(graph)
+    _flatten(model)
+    opset = old_opsets.upgrade(op)
+    switch = branches.unmerge(op)
+    _drop_copies(op)
+    interface = read_interface(graph, switch)
+    place = graph.outputs.index(interface.logits)
+    for chunked in (True, False):
+        steps = Steps(interface, opset, max_context, chunked)
+        try:
+            _expand(op, steps, list(graph))
+            steps.first.spec(graph.outputs[place])
+            break
+        except StepFailure:
+            # Some graphs have a mask for a whole prompt, or for one token, and for nothing between.
+            if not chunked:
+                raise
+    interface.logits = graph.outputs[place]
+    _drop_copies(op)
+
+    nodes = _live_nodes(graph, interface)
+    steps.end_at(max_context := min(max_context, table_limit(nodes, steps) or max_context))
+    layers = _read_layers(nodes, interface, steps)
+    head = find_head(nodes, interface.logits, steps)
+    vocab_size = _vocab_size(nodes, interface, steps)
+    rounds = any(kind(node) in QUANTISED or _is_16_bit(node, steps) for node in nodes)
+    original = Original.of(interface, layers, steps, rounds, any(kind(node) in EXPERTS for node in nodes))
+    widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
+
+    step = paged.step_inputs()
+    bridges = {layer.output: layer.inputs for layer in layers}
+    if head.last_token is not None:
+        bridges[head.last_token.outputs[0]] = [head.hidden]
+    kept = Packing(op, steps, interface, step["input_ids"], step["position_ids"]).pack(nodes, bridges)
+    head.pick(op, step["logit_rows"])
+    caches = paged.connect(op, step, layers, interface.logits, steps)
+    for node in kept:
+        if node in widths:
+            quantise_by_token(op, node, widths[node])
+    paged.tidy(model)
+    return Conversion([layer.report for layer in layers], caches, vocab_size, max_context, original)
+
+
+def _flatten(model: ir.Model) -> None:
+    """No functions, and every weight a constant of the main graph."""
+    try:
+        for step in (
+            common.TopologicalSortPass,
+            common.InlinePass,
+            common.RemoveInitializersFromInputsPass,
+            common.LiftSubgraphInitializersToMainGraphPass,
+        ):
+            step()(model)
+    except (ValueError, RuntimeError) as error:
+        raise KvplugError(f"it is damaged: {error}") from error
+
+
+def _drop_copies(op: Builder) -> None:
+    for node in op.graph:
+        if kind(node) in ("Identity", "Dropout") and not node.outputs[0].is_graph_output():
+            op.substitute(node, partial(list, node.inputs[:1]))
+
+
+def _expand(op: Builder, steps: Steps, nodes: Sequence[ir.Node]) -> None:
+    """No branches, and standard ops in place of ONNX Runtime's own, where there are any."""
+    for node in nodes:
+        if kind(node) == "If":
+            _expand(op, steps, branches.settle(op, node, steps))
+        elif kind(node) in EXPANSIONS:
+            op.substitute(node, partial(EXPANSIONS[kind(node)], op, node, steps.first))
+
+
+def _live_nodes(graph: ir.Graph, interface: Interface) -> list[ir.Node]:
+    """Those that the logits depend on, in order."""
+    needed: set[ir.Value | None] = {interface.logits}
+    nodes = []
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> list[Layer]:
+    layers, unread = [], dict(interface.caches)
+    for node in nodes:
+        if kind(node) in READERS and (layer := READERS[kind(node)](node, interface.caches, steps)):
+            for cache in (layer.keys, layer.values):
+                if unread.pop(cache.joined, None) is None:
+                    raise Refusal(node, f"shares the cache '{cache.past.name}' with another attention.")
+                kept = steps.far.shape(cache.present)[cache.axis]
+                if kept < (layer.report.window - 1 if layer.report.window else steps.far.total):
+                    raise Refusal(node, f"keeps only {kept} positions of '{cache.past.name}', but its mask shows more.")
+            layers.append(layer)
+    for joined, cache in unread.items():
+        producer = joined.producer()
+        assert producer is not None
+        raise Refusal(producer, f"extends '{cache.past.name}', but what reads it is not softmax(q·k)·v in floats.")
+    return layers
+
+
+def _vocab_size(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> int:
+    """Each logit must be a token that can be fed back."""
+    size = steps.first.shape(interface.logits)[-1]
+    lookups = (node for node in nodes if kind(node).rpartition(".")[2] in ("Gather", "GatherBlockQuantized"))
+    tables = [steps.first.shape(operand(node, 0))[0] for node in lookups if steps.carriers(node) == [operand(node, 1)]]
+    if not tables or size > tables[0] or (size < tables[0] and interface.logits.name != "logits"):
+        raise KvplugError(
+            f"its output '{interface.logits.name}' does not hold a logit for each token of its embedding."
+        )
+    return size
+
+
+def _is_16_bit(node: ir.Node, steps: Steps) -> bool:
+    return any(steps.first.spec(value).dtype in NARROW for value in steps.carriers(node))

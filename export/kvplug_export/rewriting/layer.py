@@ -1,0 +1,47 @@
+"""One layer's attention, whatever form it was found in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from kvplug_export.rewriting.interface import Cache
+from kvplug_export.rewriting.nodes import Builder
+
+# (builder, position_ids) -> the step's queries, keys and values, each [tokens, heads, size]
+Operands = Callable[[Builder, ir.Value], Sequence[ir.Value]]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """What was found, and the attributes of the XQAAttention that it became."""
+
+    node: str
+    found: str
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+    sinks: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Layer:
+    report: LayerReport
+    keys: Cache
+    values: Cache
+    inputs: Sequence[ir.Value]  # all that `operands` reads of the source graph: the queries first, the values last
+    operands: Operands
+    output: ir.Value
+    heads_first: bool  # in `output`; otherwise the tokens are
+    fixed_buffer: bool = False  # the source's past has room for what is to come
+
+
+def by_token(op: Builder, value: ir.Value, heads: int, size: int, heads_first: bool = False) -> ir.Value:
+    """`[tokens, heads, size]`"""
+    if heads_first:
+        return op("Transpose", op("Reshape", value, [heads, -1, size]), perm=[1, 0, 2])
+    return op("Reshape", value, [-1, heads, size])

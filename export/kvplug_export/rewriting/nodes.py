@@ -1,0 +1,132 @@
+"""Reading, making and refusing nodes."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.errors import KvplugError
+
+MICROSOFT = "com.microsoft."
+GQA, MHA = MICROSOFT + "GroupQueryAttention", MICROSOFT + "MultiHeadAttention"
+# Which input of each fused attention is its past keys. The past values come next.
+PAST_INPUT = {"Attention": 4, GQA: 3, MHA: 6}
+PRODUCTS = {"MatMul", "Gemm", "Einsum", "MatMulInteger", MICROSOFT + "MatMulNBits"}
+EXPERTS = {MICROSOFT + "MoE", MICROSOFT + "QMoE"}
+REDUCTIONS = {f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")}
+REDUCTIONS |= {"ReduceSumSquare"}
+RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+
+
+class Refusal(KvplugError):
+    """What the graph does cannot be expressed with our ops."""
+
+    def __init__(self, node: ir.Node, reason: str) -> None:
+        super().__init__(f"{describe(node)} {reason}")
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} '{name_of(node)}'"
+
+
+def name_of(node: ir.Node) -> str:
+    return node.name or node.outputs[0].name or ""
+
+
+def kind(node: ir.Node | None) -> str:
+    """The op's type, after its domain unless that is ONNX's own."""
+    return "" if node is None else f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    if (value := optional(node, index)) is None:
+        raise Refusal(node, f"lacks its input {index}.")
+    return value
+
+
+def present(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None]
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read its data, and not only its shape."""
+    return [node for node in value.consumers() if kind(node) not in ("Shape", "Size")]
+
+
+def check_known(node: ir.Node, attributes: Collection[str], inputs: Collection[int]) -> None:
+    """Fused ops gain options with each release, and one that was ignored would change the result."""
+    if odd := node.attributes.keys() - attributes:
+        raise Refusal(node, f"has the attribute {min(odd)}, which kvplug does not reproduce.")
+    for index, value in enumerate(node.inputs):
+        if value is not None and index not in inputs:
+            raise Refusal(node, f"has input {index} ('{value.name}'), which kvplug does not reproduce.")
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    if old.is_graph_output():
+        new.name, old.name = old.name, new.name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+class Builder:
+    """Adds nodes to a graph, in front of `self.place` or else at its end. Numbers and arrays become constants."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self.place: ir.Node | None = None
+        self._constants: dict[object, ir.Value] = {}
+        self._numbers = count()
+
+    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.many(op, 1, *inputs, **attributes)[0]
+
+    def many(self, op: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+        domain, _, op_type = op.rpartition(".")
+        values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
+        name = self._name(op_type)
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
+        for index, output in enumerate(node.outputs):
+            output.name = f"{name}.{index}"
+        if self.place is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.place, node)
+        return node.outputs
+
+    def constant(self, content: Any) -> ir.Value:
+        array = np.asarray(content, np.float32 if type(content) is float else None)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
+            name = self._name("constant")
+            self._constants[key] = ir.val(name, const_value=ir.tensor(array.copy(), name=name))
+            self.graph.register_initializer(self._constants[key])
+        return self._constants[key]
+
+    def cast(self, value: ir.Value, found: ir.DataType, wanted: ir.DataType) -> ir.Value:
+        return value if found == wanted else self("Cast", value, to=wanted)
+
+    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> None:
+        """`make` gives what takes the place of each of the node's outputs."""
+        self.place = node
+        try:
+            made = make()
+        finally:
+            self.place = None
+        for index, old in enumerate(node.outputs):
+            if index < len(made) and (new := made[index]) is not None:
+                replace(old, new)
+            elif old.uses() or old.is_graph_output():
+                raise Refusal(node, f"has its output {index} in use, which kvplug does not reproduce.")
+        self.graph.remove(node, safe=True)
+
+    def _name(self, what: str) -> str:
+        return f"kvplug.{what}_{next(self._numbers)}"

@@ -1,0 +1,104 @@
+"""The rewritten graph's own inputs, outputs and nodes."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from kvplug.folder import CacheInfo, cache_output
+from kvplug.ops import DOMAIN, OPSET
+from kvplug.step import Segment, pack_step
+from kvplug_export.onnx_files import STEP_DIMS
+from kvplug_export.rewriting.layer import Layer
+from kvplug_export.rewriting.nodes import Builder, replace
+from kvplug_export.rewriting.trace import Steps
+
+FLOAT = ir.DataType.FLOAT
+IR_VERSION = 10
+
+
+def step_inputs() -> dict[str, ir.Value]:
+    return {
+        name: ir.val(name, ir.DataType.from_numpy(array.dtype), [*STEP_DIMS[name].values()])
+        for name, array in pack_step([Segment([0], 0, [0])], block_size=1).inputs().items()
+    }
+
+
+def connect(
+    op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], logits: ir.Value, steps: Steps
+) -> list[CacheInfo]:
+    """Put our ops in place of each layer's attention, and give the graph an exported model's inputs and outputs."""
+    graph, source = op.graph, steps.first.spec(logits)
+    graph.outputs.clear()
+    # The last first, so that what a layer reads is still the source's own value.
+    caches = [pair for layer in reversed(layers) for pair in reversed(_attend(op, step, layer, steps))][::-1]
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if value.name in step or str(value.name).startswith(("logits", "key_cache.", "value_cache.")):
+            value.name = f"source.{value.name}"
+
+    infos = []
+    for index, (cache, written) in enumerate(caches):
+        assert cache.dtype is not None and cache.shape is not None
+        cache.name = f"{'value' if index % 2 else 'key'}_cache.{index // 2}"
+        written.name, written.type, written.shape = cache_output(cache.name), cache.type, cache.shape
+        infos.append(CacheInfo(cache.name, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy()))
+    result = op.cast(op("Reshape", logits, [-1, source.shape[-1]]), source.dtype, FLOAT)
+    result.name, result.type, result.shape = "logits", ir.TensorType(FLOAT), ir.Shape(["rows", source.shape[-1]])
+    graph.inputs.clear()
+    graph.inputs.extend([*step.values(), *(cache for cache, _ in caches)])
+    graph.outputs.extend([result, *(written for _, written in caches)])
+    graph.opset_imports[DOMAIN] = OPSET
+    return infos
+
+
+def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Steps) -> list[tuple[ir.Value, ir.Value]]:
+    """Returns each of its caches, before and after the write."""
+    report, spec = layer.report, steps.first.spec
+    found = [spec(value).dtype for value in (layer.inputs[0], layer.keys.joined, layer.values.joined)]
+    stored = spec(layer.keys.past).dtype
+    dtype = stored if set(found) == {stored} else FLOAT
+    rows = (report.heads, report.key_size), (report.kv_heads, report.key_size), (report.kv_heads, report.value_size)
+    query, key, value = (
+        _typed(op.cast(operand, own, dtype), dtype, row)
+        for operand, own, row in zip(layer.operands(op, step["position_ids"]), found, rows, strict=True)
+    )
+    caches = [ir.val("", stored, ["num_blocks", "block_size", *row]) for row in rows[1:]]
+    written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, key, caches[0], step["slot_mapping"], value, caches[1])
+    options = {"window": report.window, "softcap": report.softcap, "sinks": report.sinks}
+    tables = (step[name] for name in ("block_table", "seq_lens", "cu_seqlens_q"))
+    attributes = {"scale": report.scale} | {name: option for name, option in options.items() if option}
+    output = op(f"{DOMAIN}.XQAAttention", query, *written, *tables, **attributes)
+    _typed(output, dtype, (report.heads, report.value_size))
+
+    shape = list(spec(layer.output).shape)
+    shape[-2] = -1
+    if layer.heads_first:
+        output = op("Transpose", output, perm=[1, 0, 2])
+    replace(layer.output, op.cast(op("Reshape", output, shape), dtype, spec(layer.output).dtype))
+    return list(zip(caches, written, strict=True))
+
+
+def _typed(value: ir.Value, dtype: ir.DataType, row: Sequence[int]) -> ir.Value:
+    value.type, value.shape = ir.TensorType(dtype), ir.Shape(["tokens", *row])
+    return value
+
+
+def tidy(model: ir.Model) -> None:
+    """Drop all that the outputs no longer need, and what the source declared of shapes, which no longer holds."""
+    graph = model.graph
+    graph.sort()
+    common.RemoveUnusedNodesPass()(model)
+    ours = {value for node in graph if node.domain == DOMAIN for value in (*node.inputs, *node.outputs)}
+    for node in graph:
+        for value in node.outputs:
+            if value not in ours and not value.is_graph_output():
+                value.type = value.shape = None
+    for step in (
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.RemoveUnusedOpsetsPass(),
+        common.NameFixPass(),
+        common.ClearMetadataAndDocStringPass(),
+    ):
+        step(model)
+    model.metadata_props.clear()
+    model.ir_version = max(model.ir_version, IR_VERSION)

@@ -1,0 +1,52 @@
+"""ONNX Runtime's fused norms, in standard ops. Its sessions fuse them again."""
+
+import onnx_ir as ir
+
+from kvplug_export.rewriting.nodes import MICROSOFT, Builder, attribute, operand, optional
+from kvplug_export.rewriting.trace import Trace
+
+
+def rms_norm(
+    op: Builder, rows: ir.Value, dtype: ir.DataType, gain: ir.Value, result: ir.DataType, epsilon: float, axes: int = 1
+) -> ir.Value:
+    """Over the last `axes`, in float32."""
+    rows = op.cast(rows, dtype, ir.DataType.FLOAT)
+    mean = op("ReduceMean", op("Pow", rows, 2.0), list(range(-axes, 0)))
+    return op("Mul", op.cast(op("Div", rows, op("Sqrt", op("Add", mean, epsilon))), ir.DataType.FLOAT, result), gain)
+
+
+def _simplified(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+    rows, gain = operand(node, 0), operand(node, 1)
+    rank, epsilon = len(trace.shape(rows)), attribute(node, "epsilon", 1e-5)
+    axes = rank - attribute(node, "axis", -1) % rank
+    return [rms_norm(op, rows, trace.spec(rows).dtype, gain, trace.spec(gain).dtype, epsilon, axes)]
+
+
+def _skip(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
+    is_simplified, gain, epsilon = "Simplified" in node.op_type, operand(node, 2), attribute(node, "epsilon", 1e-12)
+    total = op("Add", operand(node, 0), operand(node, 1))
+    if (bias := optional(node, 3 if is_simplified else 4)) is not None:
+        total = op("Add", total, bias)
+    if is_simplified:
+        normed = rms_norm(op, total, trace.spec(total).dtype, gain, trace.spec(gain).dtype, epsilon)
+    else:
+        normed = op("LayerNormalization", total, gain, optional(node, 3), epsilon=epsilon)
+    return [normed, None, None, total]
+
+
+def _embed(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
+    total = op(
+        "Add", op("Gather", operand(node, 2), operand(node, 0)), op("Gather", operand(node, 3), operand(node, 8))
+    )
+    if (segments := optional(node, 1)) is not None:
+        total = op("Add", total, op("Gather", operand(node, 4), segments))
+    epsilon = attribute(node, "epsilon", 1e-12)
+    return [op("LayerNormalization", total, operand(node, 5), operand(node, 6), epsilon=epsilon), None, total]
+
+
+EXPANSIONS = {
+    "SimplifiedLayerNormalization": _simplified,
+    MICROSOFT + "SkipSimplifiedLayerNormalization": _skip,
+    MICROSOFT + "SkipLayerNormalization": _skip,
+    MICROSOFT + "EmbedLayerNormalization": _embed,
+}

@@ -1,0 +1,29 @@
+"""Bringing a graph up to the oldest opset that can be lowered. onnx's converter stops at ONNX Runtime's own ops."""
+
+import onnx_ir as ir
+
+from kvplug.errors import KvplugError
+from kvplug_export.lowering.graph import OLDEST_OPSET
+from kvplug_export.rewriting.nodes import REDUCTIONS, Builder, kind
+
+OLDEST_SOURCE = 11
+NOW_INPUTS = {"Split": "split"} | dict.fromkeys(("Squeeze", "Unsqueeze", *REDUCTIONS), "axes")
+
+
+def upgrade(op: Builder) -> int:
+    """Returns the opset that the graph then has."""
+    version = op.graph.opset_imports.get("", 0)
+    if version < OLDEST_SOURCE:
+        raise KvplugError(f"it has ONNX opset {version}, and {OLDEST_SOURCE} or later is needed.")
+    if version >= OLDEST_OPSET:
+        return version
+    for node in op.graph.all_nodes():
+        if (name := NOW_INPUTS.get(kind(node), "")) in node.attributes:
+            node.resize_inputs(2)
+            node.replace_input_with(1, op.constant(list(node.attributes.pop(name).value)))
+        elif kind(node) == "Split" and len(node.inputs) == 1:
+            node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
+        elif kind(node) in ("Softmax", "LogSoftmax") and version < 13 and "axis" not in node.attributes:
+            node.attributes["axis"] = ir.AttrInt64("axis", 1)
+    op.graph.opset_imports[""] = OLDEST_OPSET
+    return OLDEST_OPSET

@@ -1,0 +1,34 @@
+"""ONNX's own `Attention`, from opset 23."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.dtypes import Array
+from kvplug_export.rewriting.fused import Fused
+from kvplug_export.rewriting.interface import Cache
+from kvplug_export.rewriting.layer import Layer
+from kvplug_export.rewriting.masks import read_window, visible_in
+from kvplug_export.rewriting.nodes import attribute, check_known, operand, optional
+from kvplug_export.rewriting.trace import Steps, Trace
+
+ATTRIBUTES = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
+ATTRIBUTES |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
+
+
+def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer:
+    check_known(node, ATTRIBUTES, range(6))
+    shape = steps.first.shape(operand(node, 0))
+    fused = Fused(node, caches, steps, shape[1] if len(shape) == 4 else attribute(node, "q_num_heads"))
+    left, right = (attribute(node, f"{side}_window_size", -1) for side in ("left", "right"))
+    right = 0 if attribute(node, "is_causal") else right
+
+    def visible(trace: Trace) -> Array:
+        # Without a past of its own, the op counts queries from key 0, whatever came before them.
+        queries = trace.positions if fused.has_past else np.arange(trace.tokens)
+        ahead = np.arange(trace.total) - queries[:, None]
+        inside = ((ahead <= right) | (right < 0)) & ((-ahead <= left) | (left < 0))
+        return np.asarray(inside & visible_in(node, trace, optional(node, 3)))
+
+    return fused.layer(window=read_window(node, steps, visible))

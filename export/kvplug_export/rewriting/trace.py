@@ -1,0 +1,257 @@
+"""What the source graph does in one step of given sizes, worked out without its weights.
+
+Every value gets a type and a shape. Those that do not depend on the tokens, such as masks, positions and the targets of
+reshapes, also get their content when it is asked for.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
+from kvplug_export.rewriting.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, kind, operand, present
+
+# The inputs whose content decides an op's shapes.
+SIZES: dict[str, Sequence[int]] = {
+    **dict.fromkeys(
+        ("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "TopK", "OneHot", *REDUCTIONS), (1,)
+    ),
+    **{"ConstantOfShape": (0,), "Slice": (1, 2, 3, 4), "Range": (0, 1, 2), "Pad": (1, 3)},
+}
+SHORTEST_CONTEXT = 8
+
+
+class StepFailure(Refusal):
+    """The source itself cannot take a step of these sizes."""
+
+
+class Origin(IntEnum):
+    """The most that a value depends on."""
+
+    CONSTANT = 0
+    STEP = 1  # its sizes and positions
+    TOKENS = 2
+
+
+class Spec(NamedTuple):
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+    origin: Origin
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Op:
+    """An op with its attributes. Layers repeat, so each is prepared once and remembers its shapes."""
+
+    def __init__(self, proto: onnx.NodeProto, opset: int) -> None:
+        self.proto, self.opset = proto, opset
+        self._known: dict[object, list[tuple[ir.DataType, tuple[int, ...]] | None]] = {}
+
+    def infer(
+        self, specs: Mapping[str, Spec], sizes: Mapping[str, Array]
+    ) -> list[tuple[ir.DataType, tuple[int, ...]] | None]:
+        """None for an output whose shape is open."""
+        key = (*specs.values(), *(array.tobytes() for array in sizes.values()))
+        if key not in self._known:
+            types = {name: onnx.helper.make_tensor_type_proto(spec.dtype, spec.shape) for name, spec in specs.items()}
+            data = {name: onnx.numpy_helper.from_array(array) for name, array in sizes.items()}
+            schema = onnx.defs.get_schema(self.proto.op_type, self.opset)
+            imports = [onnx.helper.make_opsetid("", self.opset)]
+            found = onnx.shape_inference.infer_node_outputs(schema, self.proto, types, data, opset_imports=imports)
+            self._known[key] = [_static(found.get(name)) for name in self.proto.output]
+        return self._known[key]
+
+    def run(self, arrays: Mapping[str, Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return [np.asarray(array) for array in self._evaluator.run(None, arrays)]
+
+    @cached_property
+    def _evaluator(self) -> Any:
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(self.proto, opsets={"": self.opset})
+
+
+class Ops:
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._by_node: dict[ir.Node, Op] = {}
+        self._by_content: dict[bytes, Op] = {}
+
+    def __getitem__(self, node: ir.Node) -> Op:
+        if node not in self._by_node:
+            proto = onnx.NodeProto(
+                op_type=node.op_type,
+                input=["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)],
+                output=[f"out{index}" for index in range(len(node.outputs))],
+                attribute=[ir.serde.serialize_attribute(item) for item in node.attributes.values()],
+            )
+            self._by_node[node] = self._by_content.setdefault(proto.SerializeToString(), Op(proto, self._opset))
+        return self._by_node[node]
+
+
+class Trace:
+    """A step of `tokens` tokens of one sequence, after `past` others."""
+
+    def __init__(self, interface: Interface, ops: Ops, tokens: int, past: int) -> None:
+        self.tokens, self.past, self.total = tokens, past, past + tokens
+        self.positions = np.arange(past, self.total)
+        self._caches, self._ops = interface.caches, ops
+        self._arrays = interface.feed(np.zeros(tokens), past)
+        self._specs = {
+            value: Spec(dtype_of(value), array.shape, Origin.TOKENS if value is interface.ids else Origin.STEP)
+            for value, array in self._arrays.items()
+        }
+        for cache in interface.caches.values():
+            shape = [past if axis == cache.axis else dim or 1 for axis, dim in enumerate(dims(cache.past))]
+            self._specs[cache.past] = Spec(dtype_of(cache.past), tuple(shape), Origin.TOKENS)
+
+    def spec(self, wanted: ir.Value) -> Spec:
+        # Not by recursion: a model is deeper than Python's stack.
+        pending = [wanted]
+        while wanted not in self._specs:
+            value = pending[-1]
+            if value in self._specs:
+                pending.pop()
+            elif (tensor := ir.convenience.get_const_tensor(value)) is not None:
+                self._specs[value] = Spec(tensor.dtype, tensor.shape.numpy(), Origin.CONSTANT)
+            elif (node := value.producer()) is None:
+                raise KvplugError(f"it is damaged: nothing makes its value '{value.name}'.")
+            elif missing := [item for item in present(node.inputs) if item not in self._specs]:
+                pending += missing
+            else:
+                self._specs.update(zip(node.outputs, self._infer(node), strict=False))
+                if value not in self._specs:
+                    raise Refusal(node, f"has its output '{value.name}' in use, which kvplug does not reproduce.")
+        return self._specs[wanted]
+
+    def shape(self, value: ir.Value) -> tuple[int, ...]:
+        return self.spec(value).shape
+
+    def array(self, value: ir.Value) -> Array:
+        """The content of a value that does not depend on the tokens."""
+        if value not in self._arrays:
+            assert self.spec(value).origin < Origin.TOKENS
+            if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+                return tensor.numpy()
+            node = value.producer()
+            assert node is not None
+            self._arrays.update(zip(node.outputs, self.run(node), strict=False))
+        return self._arrays[value]
+
+    def run(self, node: ir.Node, given: Mapping[ir.Value, Array] | None = None) -> list[Array]:
+        """The node's outputs. `given` has stand-ins for its inputs that depend on the tokens."""
+        if kind(node) == "Shape":
+            shape = self.shape(operand(node, 0))
+            return [np.array(shape[attribute(node, "start", 0) : attribute(node, "end")], np.int64)]
+        if kind(node) == "Size":
+            return [np.array(self.spec(operand(node, 0)).size, np.int64)]
+        arrays = {
+            f"in{index}": given[value] if given and value in given else self.array(value)
+            for index, value in enumerate(node.inputs)
+            if value is not None
+        }
+        try:
+            return self._ops[node].run(arrays)
+        except Exception as error:  # NumPy's, from any op
+            raise self._failure(node, error) from error
+
+    def _infer(self, node: ir.Node) -> list[Spec]:
+        inputs = {f"in{index}": self._specs[value] for index, value in enumerate(node.inputs) if value is not None}
+        origin = max((spec.origin for spec in inputs.values()), default=Origin.CONSTANT)
+        if kind(node) in ("Shape", "Size"):
+            return [Spec(ir.DataType.INT64, self.run(node)[0].shape, min(origin, Origin.STEP))]
+        if kind(node) == "Concat" and (cache := self._caches.get(node.outputs[0])):
+            # Some graphs leave the past's head size open.
+            shape = [dim + self.past * (axis == cache.axis) for axis, dim in enumerate(inputs["in1"].shape)]
+            return [Spec(inputs["in1"].dtype, tuple(shape), origin)]
+        if kind(node) not in CONTRIB_SHAPES and (node.domain or not onnx.defs.has(node.op_type)):
+            raise Refusal(node, "is an op that kvplug does not know, so it cannot tell that it keeps tokens apart.")
+
+        sizes = {}
+        for index in SIZES.get(kind(node), ()):
+            if (name := f"in{index}") in inputs:
+                if inputs[name].origin == Origin.TOKENS:
+                    raise Refusal(node, "has a shape that depends on the tokens' values.")
+                sizes[name] = self.array(operand(node, index))
+        try:
+            if kind(node) in CONTRIB_SHAPES:
+                dtype, shapes = CONTRIB_SHAPES[kind(node)](node, self.spec, self.past)
+                return [Spec(dtype, shape, origin) for shape in shapes]
+            found = self._ops[node].infer(inputs, sizes)
+        except KvplugError:
+            raise
+        except Exception as error:  # onnx's have no common base
+            raise self._failure(node, error) from error
+        if None not in found:
+            return [Spec(*item, origin) for item in found if item]
+        if origin == Origin.TOKENS:
+            raise Refusal(node, "has a shape that depends on the tokens' values.")
+        return [Spec(ir.DataType.from_numpy(array.dtype), array.shape, origin) for array in self.run(node)]
+
+    def _failure(self, node: ir.Node, error: Exception) -> Refusal:
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        return StepFailure(node, f"does not work for {self.tokens} tokens after {self.past} others: {cause}")
+
+
+class Steps:
+    """Traces at sizes that tell apart constants, what follows the step's length, and what follows the past's."""
+
+    def __init__(self, interface: Interface, opset: int, max_context: int, chunked: bool) -> None:
+        """`chunked`: the source can take several tokens after a past."""
+        self._interface, self._ops, self.chunked = interface, Ops(opset), chunked
+        past = 2 if chunked else 0
+        self.near = [Trace(interface, self._ops, *sizes) for sizes in ((3, past), (5, past), (1, 6))]
+        self.first = self.near[0]
+        self.end_at(max_context)
+
+    def end_at(self, max_context: int) -> None:
+        if max_context < SHORTEST_CONTEXT:
+            raise KvplugError(f"its context is {max_context} tokens, and at least {SHORTEST_CONTEXT} are needed.")
+        tokens = 2 if self.chunked and not self._interface.takes_one_token else 1
+        self.far = Trace(self._interface, self._ops, tokens, max_context - tokens)
+        self.all = [*self.near, self.far]
+        # Those that the source is meant for. A branch that was traced with one token may have no causal mask.
+        self.meant = [trace for trace in self.all if trace.tokens == 1 or not self._interface.takes_one_token]
+
+    def origin(self, value: ir.Value) -> Origin:
+        return self.first.spec(value).origin
+
+    def carriers(self, node: ir.Node) -> list[ir.Value]:
+        """Its inputs that depend on the tokens."""
+        return [value for value in dict.fromkeys(present(node.inputs)) if self.origin(value) == Origin.TOKENS]
+
+    def constant(self, value: ir.Value) -> Array | None:
+        """Its content, if that is the same in every step."""
+        if self.origin(value) == Origin.TOKENS or len({trace.shape(value) for trace in self.all}) > 1:
+            return None
+        first = self.first.array(value)
+        return first if all(np.array_equal(first, trace.array(value)) for trace in self.all[1:]) else None
+
+    def position_offset(self, value: ir.Value) -> int | None:
+        """If it holds each token's position plus some number, then that number."""
+        if self.origin(value) != Origin.STEP or any(trace.spec(value).size != trace.tokens for trace in self.all):
+            return None
+        offsets = np.concatenate([trace.array(value).ravel().astype(float) - trace.positions for trace in self.all])
+        return int(offsets[0]) if (offsets == offsets[0].round()).all() else None
+
+
+def _static(found: onnx.TypeProto | None) -> tuple[ir.DataType, tuple[int, ...]] | None:
+    if found is None or not found.tensor_type.HasField("shape"):
+        return None
+    shape = found.tensor_type.shape.dim
+    if not all(dim.HasField("dim_value") for dim in shape):
+        return None
+    return ir.DataType(found.tensor_type.elem_type), tuple(dim.dim_value for dim in shape)
