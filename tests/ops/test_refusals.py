@@ -4,13 +4,27 @@ import numpy as np
 import pytest
 
 from kvplug import KvplugError
-from kvplug.dtypes import BFLOAT16, FLOAT16, INT8
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug_cli.selftest.backends import OnCpu, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs, write_inputs
+from kvplug_cli.selftest.inputs import (
+    attention_inputs,
+    ints,
+    merge_inputs,
+    mla_decode_inputs,
+    mla_prefill_inputs,
+    write_inputs,
+)
 from support.backends import bits
 
 WRITE, ATTEND, MERGE = "ReshapeAndCache", "XQAAttention", "MergeAttention"
-GOOD = {WRITE: write_inputs, ATTEND: lambda: attention_inputs([20, 5], [1, 5]), MERGE: merge_inputs}
+PREFILL, DECODE = "MLAPrefill", "MLADecode"
+GOOD = {
+    WRITE: write_inputs,
+    ATTEND: lambda: attention_inputs([20, 5], [1, 5]),
+    PREFILL: lambda: mla_prefill_inputs([20, 5], [1, 5]),
+    DECODE: lambda: mla_decode_inputs([20, 5], [1, 5]),
+    MERGE: merge_inputs,
+}
 
 
 def zeros(*shape, dtype=np.float32):
@@ -23,6 +37,8 @@ def caches(*shape, dtype=np.float32):
 
 INT8_CACHES = caches(4, 16, 2, 32, dtype=INT8)
 PACKED = {"q_strides": [128, 32, 1], "num_heads": 4}
+LATENT = {"latent_size": 32, "scale": 0.2}
+FP8_OPERANDS = {name: GOOD[PREFILL]()[name].astype(FLOAT8) for name in ("q", "k_nope", "v")}
 
 # The op, the inputs that replace good ones (None removes one), the attributes, and what the message says.
 CASES = [
@@ -82,6 +98,36 @@ CASES = [
     (ATTEND, {}, {"num_heads": 8}, "with num_heads = 8, as in attribute num_heads"),
     (ATTEND, {}, {"q_strides": [128, 32, 1]}, "q_strides needs num_heads"),
     (ATTEND, {"query": zeros(6, 127)}, PACKED, "query has 762 elements, but q_strides and q_offset reach 768"),
+    (PREFILL, {"q": zeros(6, 6, 48)}, {}, "q has 6 heads, which is not a multiple of k_nope's 4 KV heads"),
+    (
+        PREFILL,
+        {"q": zeros(6, 4, 32)},
+        {},
+        "have 32 values, but must have k_nope's 32 and then a rotary part of 1 to 64",
+    ),
+    (PREFILL, {"q": zeros(6, 4, 97)}, {}, "q's heads have 97 values"),
+    (PREFILL, {"v": zeros(24, 4, 32)}, {}, "with keys = 25, as in k_nope"),
+    (PREFILL, {"v": zeros(25, 4, 32, dtype=FLOAT8)}, {}, "v is float8_e4m3fn, but must have the type of q, float32"),
+    (PREFILL, FP8_OPERANDS, {}, "under a float8_e4m3fn q it must be int8 or float8_e4m3fn."),
+    (PREFILL, {"latent_cache": zeros(4, 16, 2, 64)}, {}, "but must be [num_blocks, block_size, 1, row_size]."),
+    (PREFILL, {"cu_seqlens_k": ints([2, 20, 25])}, {}, "cu_seqlens_k[0] is 2, but must be 0"),
+    (PREFILL, {"cu_seqlens_k": ints([0, 20, 26])}, {}, "from 20 (the bound before it) to 25 (the step's keys)"),
+    (PREFILL, {"cu_seqlens_q": ints([0, 1, 7])}, {}, "from 1 (the bound before it) to 6 (the step's tokens)"),
+    (PREFILL, {"block_table": ints([[0], [1]])}, {}, "gives sequence 0 20 keys, but block_table holds 16"),
+    (PREFILL, {"cache_offsets": ints([-1, 0])}, {}, "cache_offsets[0] is -1, but must be from 0 to 28: the sequence"),
+    (PREFILL, {"cache_offsets": ints([0, 2**31 - 1])}, {}, "cache_offsets[1] is 2147483647, but must be from 0 to 43"),
+    (PREFILL, {"cache_offsets": ints([13, 0])}, {}, "block_table[0, 2] is -1, but the cache has 4 blocks"),
+    (PREFILL, {}, {"causal": 0, "window": 3}, "causal is 0, so there can be no window."),
+    (PREFILL, {}, {"q_scale": 2.0}, "q_scale holds 2, but must be 1: q is float32"),
+    (DECODE, {}, {"scale": 0.2}, "attribute latent_size is missing, but the op needs it"),
+    (DECODE, {}, {"latent_size": 32}, "attribute scale is missing, but the op needs it"),
+    (DECODE, {}, LATENT | {"latent_size": 0}, "latent_size holds 0, but must be from 1 to 1024"),
+    (DECODE, {}, LATENT | {"latent_size": 41}, "latent_size is 41, but a row of latent_cache has 40 values"),
+    (DECODE, {}, LATENT | {"cache_scale": 0.0}, "cache_scale holds 0, but must be positive"),
+    (DECODE, {"q": zeros(6, 4, 32)}, LATENT, "with key_size = 32, as in q"),
+    (DECODE, {"q": zeros(6, 4, 40, dtype=FLOAT8)}, LATENT, "q is float8_e4m3fn, but must be float32 or"),
+    (DECODE, {"seq_lens": ints([33, 5])}, LATENT, "block_table[0, 2] is -1"),
+    (DECODE, {"tree_mask": zeros(6, 1, dtype=np.int32)}, LATENT | {"causal": 0}, "no window and no tree_mask"),
     (MERGE, {"output_b": zeros(5, 3, 20)}, {}, "with value_size = 21, as in output_a"),
     (MERGE, {"lse_a": zeros(5, 3, dtype=FLOAT16)}, {}, "lse_a is float16, but must be float32"),
 ]

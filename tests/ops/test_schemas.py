@@ -5,10 +5,16 @@ from onnx import helper
 
 import kvplug
 from generate import generated
-from kvplug.dtypes import FLOAT16, INT8
+from kvplug.dtypes import FLOAT8, FLOAT16, INT8
 from kvplug.ops.onnx_schema import tensor_spec
 from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
+from kvplug_cli.selftest.inputs import (
+    attention_inputs,
+    merge_inputs,
+    mla_decode_inputs,
+    mla_prefill_inputs,
+    write_inputs,
+)
 from support.backends import described
 
 
@@ -29,6 +35,10 @@ CASES = [
      [("float16", ["T", 4, 20]), ("float32", ["T", 4])]),
     ("XQAAttention", PACKED, {"q_strides": [300, 32, 1], "num_heads": 6, "plugin_namespace": "kvplug"},
      [("float32", ["T", 6, 20])]),
+    ("MLAPrefill", mla_prefill_inputs([9], dtype=FLOAT16, cache=INT8), {}, [("float16", ["T", 4, 32])]),
+    ("MLAPrefill", mla_prefill_inputs([9], dtype=FLOAT8), {"return_lse": 1},
+     [("bfloat16", ["T", 4, 32]), ("float32", ["T", 4])]),
+    ("MLADecode", mla_decode_inputs([9], cache=INT8), {"latent_size": 24, "scale": 0.2}, [("float32", ["T", 4, 24])]),
     ("ReshapeAndCache", write_inputs(cache=INT8), {}, [("int8", [3, 4, 2, 24]), ("int8", [3, 4, 2, 40])]),
 ]  # fmt: skip
 
