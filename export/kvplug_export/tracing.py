@@ -1,10 +1,12 @@
 """Tracing a transformers model into ONNX, with our ops in place of its attention."""
 
+from functools import cache
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -12,19 +14,10 @@ from kvplug.errors import KvplugError
 from kvplug.folder import EXPERTS_KEY, CacheInfo, cache_output
 from kvplug.step import Segment, pack_step
 from kvplug_export.attention import Indices
+from kvplug_export.onnx_files import STEP_DIMS
 from kvplug_export.substitution import Emitter, Survey, handled_by
 
 ONNX_OPSET = 21
-STEP_DIMS = {
-    "input_ids": {0: "tokens"},
-    "position_ids": {0: "tokens"},
-    "slot_mapping": {0: "tokens"},
-    "block_table": {0: "batch", 1: "table_width"},
-    "seq_lens": {0: "batch"},
-    "cu_seqlens_q": {0: "bounds"},
-    "logit_rows": {0: "rows"},
-    "tree_mask": {0: "tokens", 1: "words"},
-}
 
 
 class ComplexAsPairs(TorchFunctionMode):
@@ -84,6 +77,7 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
     if speculative:
         inputs["tree_mask"] = torch.zeros(len(example.input_ids), 13, dtype=torch.int32)
     caches = cache_infos(survey)
+    _keep_the_optimiser_linear()
     program = torch.onnx.export(
         PagedModel(model, survey).eval(),
         ([*inputs.values()], [torch.zeros(6, 11, cache.kv_heads, cache.head_size) for cache in caches]),
@@ -104,3 +98,15 @@ def _clear_metadata(model: ir.Model) -> None:
     ClearMetadataAndDocStringPass()(model)
     for node, mark in marks.items():
         node.metadata_props[EXPERTS_KEY] = mark
+
+
+@cache
+def _keep_the_optimiser_linear() -> None:
+    """One of its rules walks the whole graph at every node, though it can only match at a Slice."""
+    rule: Any = slice_split_rule
+    try_anywhere = rule.try_rewrite
+
+    def try_at_slices(model: ir.Model, graph: Any, node: ir.Node, **options: Any) -> Any:
+        return try_anywhere(model, graph, node, **options) if node.op_type == "Slice" else None
+
+    rule.try_rewrite = try_at_slices
