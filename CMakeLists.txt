@@ -40,6 +40,8 @@ add_library(kvplug_ort MODULE
   plugins/ort/plan.cpp
   plugins/ort/planner.cpp)
 target_link_libraries(kvplug_ort PRIVATE ${CMAKE_DL_LIBS})
+target_precompile_headers(kvplug_ort PRIVATE <algorithm> <atomic> <cmath> <functional> <map> <memory> <optional>
+                          <sstream> <string> <vector>)
 if(NOT APPLE)
   # ONNX Runtime unloads the library with the session options, which a session can outlive.
   target_link_options(kvplug_ort PRIVATE "LINKER:-z,nodelete")

@@ -1,8 +1,8 @@
-import fcntl
+import gc
 import importlib.util
+import os
 import platform
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import emulator
+import native_builds
 import tensorrt_host
 from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
@@ -28,6 +29,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # The workers fill the cores. A pool's threads would spin while they wait for one that has no core.
+    if config.getoption("numprocesses", None):
+        for library in ("OMP", "OPENBLAS", "ORT_INTRA_OP"):
+            os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """torch and transformers are millions of objects, which every full collection would walk."""
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: not item.parent.get_closest_marker("slow"))
@@ -35,14 +48,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def wide_library():
-    cmake, build = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", ROOT / "build/wide"
-    options = ["-DKVPLUG_PORTABLE_ONLY=ON", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DKVPLUG_WIDE"]
-    build.mkdir(parents=True, exist_ok=True)
-    with (build / "lock").open("w") as lock:  # other test processes want it too
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        subprocess.run([cmake, "-S", ROOT, "-B", build, *options], check=True)
-        subprocess.run([cmake, "--build", build, "--parallel", "4"], check=True)
-    return build / "libkvplug_ort.so"
+    return native_builds.wide_library()
 
 
 def _cuda(name, monkeypatch):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def built_wheel(folder):
     # The wheel is built from the sdist, so this shows that both are whole.
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True)
     return next(folder.glob("*.whl")).as_uri()
 
 
@@ -30,8 +30,9 @@ def git_url(folder):
 def test_an_installed_kvplug_generates(source, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # unoptimised, which compiles far sooner
     url, programs = source(tmp_path / "dist"), tmp_path / "venv/bin"
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-    subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", f"kvplug[cpu] @ {url}"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", f"kvplug[cpu] @ {url}"], check=True)
 
     def run(*arguments):
         return json.loads(

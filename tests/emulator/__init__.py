@@ -1,12 +1,10 @@
 """A stand-in for the CUDA driver that interprets PTX on the CPU and checks every access. See README.md."""
 
 import ctypes
-import fcntl
 import json
 import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,11 +13,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from cmake_build import build
+
 CARDS = {90: 0, 80: 1, 86: 2, 89: 3, 100: 4, 120: 5, 75: 6}
 """The device ordinal of each architecture."""
 
-_SOURCE = Path(__file__).resolve().parent
-_BUILD = _SOURCE.parent.parent / "build/emulator"
 _LIBRARY = "libcuda.so.1"
 
 
@@ -77,20 +75,7 @@ def real_gpu() -> bool:
 @cache
 def library_folder() -> Path:
     """Build the library if it is stale, and return the folder to put on a child's LD_LIBRARY_PATH."""
-    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
-    _BUILD.mkdir(parents=True, exist_ok=True)
-    with (_BUILD / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (_BUILD / _LIBRARY).exists():
-            _run(cmake, "-S", _SOURCE, "-B", _BUILD)
-        _run(cmake, "--build", _BUILD, "--parallel", str(len(os.sched_getaffinity(0))))
-    return _BUILD
-
-
-def _run(*command: str | Path) -> None:
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode:
-        raise RuntimeError(f"The emulator did not build:\n{result.stdout}")
+    return build(Path(__file__).resolve().parent, "emulator")
 
 
 @cache

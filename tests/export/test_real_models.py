@@ -1,8 +1,6 @@
 """SmolLM2 and GPT-2, with their real weights, against transformers."""
 
-import json
 import os
-import platform
 import shutil
 
 import numpy as np
@@ -18,8 +16,8 @@ from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
 from support.commands import run_json
-from support.device import finished, python
 from support.models import greedy, load_source, plain_run
+from support.rtx import check_rtx_build
 
 pytestmark = pytest.mark.slow
 
@@ -129,15 +127,6 @@ def test_the_comparison_passes(folder):
     assert [check["different"] for check in report["checks"]] == [[]] * 5
 
 
-def test_tensorrt_rtx_builds_a_real_engine(name, folder, tmp_path):
-    if name == "gpt2" or platform.machine() != "x86_64":
-        pytest.skip("one model is enough, and TensorRT-RTX is only installed on x86-64")
-    arguments = ("build", folder, "--no-plugins", "-o", tmp_path / "model.engine", "--json")
-    main, rtx = "from kvplug_cli.main import main; main()", {"KVPLUG_TENSORRT_RTX": "1"}
-    report = json.loads(finished(python(main, *arguments, driver=False, **rtx))[0])
-    engine = (tmp_path / "model.engine").read_bytes()
-    (tmp_path / "model.engine").unlink()
-    assert report["builder"].startswith("TensorRT-RTX")
-    assert len(engine) > (folder / "model.onnx.data").stat().st_size
-    assert b'{"kvplug": {"sizes": {"max_batch": 4' in engine
-    assert b"value_cache.29.out" in engine
+@pytest.mark.exhaustive
+def test_tensorrt_rtx_builds_a_real_engine(folder, tmp_path):
+    check_rtx_build(folder, tmp_path / "model.engine")

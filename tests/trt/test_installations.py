@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support.device import ROOT, finished, python
+from support.rtx import check_rtx_build
 
 MAIN = "from kvplug_cli.main import main; main()"
 RTX = {"KVPLUG_TENSORRT_RTX": "1", "driver": False}
@@ -29,6 +30,10 @@ def test_what_is_missing_is_named_with_its_remedy(llama):
         printed, error = finished(process, status=1)
         assert (printed, error.count("\n")) == ("", 1)
         assert words in error
+
+
+def test_tensorrt_rtx_builds_a_real_engine(llama, tmp_path):
+    check_rtx_build(llama, tmp_path / "model.engine")
 
 
 @pytest.mark.slow
