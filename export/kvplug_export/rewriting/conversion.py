@@ -20,6 +20,7 @@ from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
 from kvplug_export.rewriting.rules import (
     branches,
+    copies,
     decomposed,
     fused_activations,
     fused_norms,
@@ -41,6 +42,7 @@ READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | 
     MHA: multi_head_attention.read,
 }
 EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
+    **copies.EXPANSIONS,
     **fused_norms.EXPANSIONS,
     **fused_activations.EXPANSIONS,
     **fused_products.EXPANSIONS,
@@ -65,7 +67,7 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
     _flatten(model)
     opset = old_opsets.upgrade(op)
     switch = branches.unmerge(op)
-    _drop_copies(op)
+    copies.drop_copies(op)
     interface = read_interface(graph, switch)
     place = graph.outputs.index(interface.logits)
     for chunked in (True, False):
@@ -79,7 +81,7 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
             if not chunked:
                 raise
     interface.logits = graph.outputs[place]
-    _drop_copies(op)
+    copies.drop_copies(op)
 
     nodes = _live_nodes(graph, interface)
     steps.end_at(max_context := min(max_context, table_limit(nodes, steps) or max_context))
@@ -116,12 +118,6 @@ def _flatten(model: ir.Model) -> None:
             step()(model)
     except (ValueError, RuntimeError) as error:
         raise KvplugError(f"it is damaged: {error}") from error
-
-
-def _drop_copies(op: Builder) -> None:
-    for node in op.graph:
-        if kind(node) in ("Identity", "Dropout") and not node.outputs[0].is_graph_output():
-            op.substitute(node, partial(list, node.inputs[:1]))
 
 
 def _expand(op: Builder, steps: Steps, nodes: Sequence[ir.Node]) -> None:

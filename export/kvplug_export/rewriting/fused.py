@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug_export.rewriting.chains import cached
+from kvplug_export.rewriting.chains import Cached, cached
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, Operands, by_token
 from kvplug_export.rewriting.nodes import PAST_INPUT, Builder, Refusal, attribute, kind, name_of, operand, optional
@@ -18,6 +18,7 @@ class Fused:
         self.has_past = optional(node, PAST_INPUT[kind(node)]) is not None
         self.is_packed = optional(node, 1) is None
         self._query, self._gain = operand(node, 0), 1.0
+        self._cached: Sequence[Cached] = ()
         if self.has_past:
             self._read_own_past(caches)
         else:
@@ -31,7 +32,6 @@ class Fused:
             raise Refusal(self.node, "has a past that is not an input of the graph.")
         self._caches = [caches[output] for output in outputs]
         (_, self.kv_heads, _, self.key_size), self.value_size = shape(outputs[0]), shape(outputs[1])[3]
-        self._cached = None
         self._inputs = [operand(self.node, index) for index in range(1 if self.is_packed else 3)]
 
     def _read_concats(self, caches: Mapping[ir.Value, Cache]) -> None:

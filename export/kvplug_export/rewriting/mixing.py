@@ -20,7 +20,7 @@ from kvplug_export.rewriting.nodes import (
 from kvplug_export.rewriting.trace import Steps
 
 ELEMENTWISE = """
-    Abs Add And BitShift BitwiseAnd BitwiseOr Cast CastLike Ceil Celu Clip Cos DequantizeLinear Div Elu Equal Erf Exp
+    Abs Add And BitShift BitwiseAnd BitwiseOr Cast Ceil Celu Clip Cos DequantizeLinear Div Elu Equal Erf Exp
     Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean
     Min Mish Mod Mul Neg Not Or Pow PRelu QuantizeLinear Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign
     Sqrt Sub Sum Swish Tanh Where Xor
@@ -80,6 +80,9 @@ def _worked_axes(node: ir.Node, steps: Steps) -> Sequence[int]:
         return range(attribute(node, "axis", -1) % rank, rank)
     if kind(node) == "DynamicQuantizeLinear":
         return [rank - 1]
+    if kind(node) == "GatherND":
+        start = attribute(node, "batch_dims", 0)
+        return range(start, start + trace.shape(operand(node, 1))[-1])
     if kind(node) == "CumSum":
         return [trace.array(operand(node, 1)).item() % rank]
     if kind(node) == "Slice":

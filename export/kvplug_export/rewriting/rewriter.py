@@ -7,13 +7,14 @@ from numbers import Integral
 from pathlib import Path
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import Manifest
+from kvplug.folder import TOKENIZER, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
 from kvplug_export.finishing import largest_error, write_folder
 from kvplug_export.onnx_files import model_file, node_attributes
 from kvplug_export.probe import Probe, probe_sequences
+from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.rewriting.companions import Companions
 from kvplug_export.rewriting.conversion import convert
 from kvplug_export.rewriting.layer import LayerReport
@@ -40,46 +41,58 @@ def rewrite(
     *,
     max_context: int | None = None,
     check: bool = True,
+    kv_cache: str | None = None,
+    weights: str | None = None,
+    text: str | os.PathLike[str] | None = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Report:
     """Rewrite an ONNX decoder with a KV cache, given by its file or its folder, into the model folder `output`.
 
     `max_context` takes the place of the context length in the files beside it. With `check`, its logits are compared
     with the source's on stock ONNX Runtime. If they differ, or anything else fails, `output` stays as it was.
-    `progress` is called with the name of each stage.
+    `kv_cache`, `weights` and `text` are as for `export`. `progress` is called with the name of each stage.
     """
     if max_context is not None:
         check_number("max_context", max_context, Integral, SHORTEST_CONTEXT, LONGEST_CONTEXT)
-    if check:
+    quantisation = Quantisation(kv_cache, weights, text)
+    if check or quantisation:
         runtime()
         selected_kernels()
     file, target = model_file(Path(model)), Path(output)
     check_output(file, target)
     with staged_folder(target) as folder:
-        report, probe = _write_model(file, folder, max_context, check, progress)
-        if probe is None:
-            return report
-        progress("Checking the result against its source")
-        error = largest_error(probe, folder)
-        if not error <= probe.tolerance:
-            raise KvplugError(
-                f"{file} cannot be rewritten: the result's logits differ from its own by {error:.3g}, and at most "
-                f"{probe.tolerance:.3g} is allowed. {_likely_cause(report)}"
-            )
-    return replace(report, largest_logit_error=error, tolerance=probe.tolerance)
+        report, probe = _write_model(file, folder, max_context, check, quantisation, progress)
+        if probe is not None:
+            progress("Checking the result against its source")
+            error = largest_error(probe, folder)
+            if not error <= probe.tolerance:
+                raise KvplugError(
+                    f"{file} cannot be rewritten: the result's logits differ from its own by {error:.3g}, and at most "
+                    f"{probe.tolerance:.3g} is allowed. {_likely_cause(report)}"
+                )
+            report = replace(report, largest_logit_error=error, tolerance=probe.tolerance)
+        quantisation.apply(folder, progress)
+    return report
 
 
 def _write_model(
-    file: Path, folder: Path, max_context: int | None, check: bool, progress: Callable[[str], object]
+    file: Path,
+    folder: Path,
+    max_context: int | None,
+    check: bool,
+    quantisation: Quantisation,
+    progress: Callable[[str], object],
 ) -> tuple[Report, Probe | None]:
     progress("Reading the model")
     model, companions = load_source(file), Companions(file.parent)
+    quantisation.check_tokenizer(TOKENIZER in companions.files)
     stated = max_context or companions.max_context
     progress("Rewriting its attention")
     try:
         found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT))
     except KvplugError as error:
         raise KvplugError(f"{file} cannot be rewritten: {error}") from error
+    quantisation.check_type(found.caches[0].dtype)
 
     probe = None
     if check:

@@ -25,7 +25,8 @@ def load_source(file: Path) -> ir.Model:
     for value in _initializers(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = _located(value.const_value, file.parent)
-    for body in (model.graph, *model.functions.values()):
+    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
+    for body in bodies:
         for node in body.all_nodes():
             for name, attribute in list(node.attributes.items()):
                 if isinstance(attribute.value, ir.ExternalTensor):

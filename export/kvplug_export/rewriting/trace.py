@@ -6,6 +6,7 @@ reshapes, also get their content when it is asked for.
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ SIZES: dict[str, Sequence[int]] = {
     **{"ConstantOfShape": (0,), "Slice": (1, 2, 3, 4), "Range": (0, 1, 2), "Pad": (1, 3)},
 }
 SHORTEST_CONTEXT = 8
+LARGEST_ARRAY = 2**27
 
 
 class StepFailure(Refusal):
@@ -126,7 +128,7 @@ class Trace:
             if value in self._specs:
                 pending.pop()
             elif (tensor := ir.convenience.get_const_tensor(value)) is not None:
-                self._specs[value] = Spec(tensor.dtype, tensor.shape.numpy(), Origin.CONSTANT)
+                self._specs[value] = Spec(tensor.dtype, tuple(tensor.shape.numpy()), Origin.CONSTANT)
             elif (node := value.producer()) is None:
                 raise KvplugError(f"it is damaged: nothing makes its value '{value.name}'.")
             elif missing := [item for item in present(node.inputs) if item not in self._specs]:
@@ -148,6 +150,8 @@ class Trace:
                 return tensor.numpy()
             node = value.producer()
             assert node is not None
+            if self.spec(value).size > LARGEST_ARRAY:
+                raise StepFailure(node, f"is too large to follow in a context of {self.total}. Lower --max-context.")
             self._arrays.update(zip(node.outputs, self.run(node), strict=False))
         return self._arrays[value]
 
@@ -223,6 +227,7 @@ class Steps:
         tokens = 2 if self.chunked and not self._interface.takes_one_token else 1
         self.far = Trace(self._interface, self._ops, tokens, max_context - tokens)
         self.all = [*self.near, self.far]
+        self._whole_context = Trace(self._interface, self._ops, max_context, 0)
         # Those that the source is meant for. A branch that was traced with one token may have no causal mask.
         self.meant = [trace for trace in self.all if trace.tokens == 1 or not self._interface.takes_one_token]
 
@@ -238,7 +243,12 @@ class Steps:
         if self.origin(value) == Origin.TOKENS or len({trace.shape(value) for trace in self.all}) > 1:
             return None
         first = self.first.array(value)
-        return first if all(np.array_equal(first, trace.array(value)) for trace in self.all[1:]) else None
+        if any(not np.array_equal(first, trace.array(value)) for trace in self.all[1:]):
+            return None
+        # A long prompt may differ from all of those, if the source can take one.
+        with suppress(StepFailure):
+            return first if np.array_equal(first, self._whole_context.array(value)) else None
+        return first
 
     def position_offset(self, value: ir.Value) -> int | None:
         """If it holds each token's position plus some number, then that number."""

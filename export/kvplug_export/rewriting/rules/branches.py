@@ -24,8 +24,8 @@ def settle(op: Builder, node: ir.Node, steps: Steps) -> list[ir.Node]:
     if (choice := steps.constant(operand(node, 0))) is None:
         raise Refusal(
             node,
-            "chooses its branch by the step's tokens or length, as LongRoPE does, so one sequence's logits would depend "
-            "on its neighbours. If it changes at some length, --max-context can keep the model below that.",
+            "chooses its branch by the step's tokens or length, as LongRoPE does, so one sequence's logits would "
+            "depend on its neighbours. If it changes at some length, --max-context can stay below that.",
         )
     return _inline(op, node, bool(choice.item()))
 

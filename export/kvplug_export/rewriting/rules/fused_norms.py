@@ -15,7 +15,7 @@ def rms_norm(
     return op("Mul", op.cast(op("Div", rows, op("Sqrt", op("Add", mean, epsilon))), ir.DataType.FLOAT, result), gain)
 
 
-def _simplified(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+def _simplified(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
     rows, gain = operand(node, 0), operand(node, 1)
     rank, epsilon = len(trace.shape(rows)), attribute(node, "epsilon", 1e-5)
     axes = rank - attribute(node, "axis", -1) % rank

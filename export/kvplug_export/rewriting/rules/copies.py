@@ -1,0 +1,29 @@
+"""Nodes that change nothing, or take only a type from their input, would hide what is connected to what."""
+
+from functools import partial
+
+import onnx_ir as ir
+
+from kvplug_export.rewriting.nodes import Builder, kind, operand, present
+from kvplug_export.rewriting.trace import Trace
+
+
+def drop_copies(op: Builder) -> None:
+    for node in op.graph:
+        if kind(node) not in ("Identity", "Dropout", "Concat") or node.outputs[0].is_graph_output():
+            continue
+        # A cache that starts empty leaves Concat(empty, past).
+        sources = [value for value in present(node.inputs) if not _is_empty(value)]
+        if kind(node) != "Concat" or len(sources) == 1:
+            op.substitute(node, partial(list, sources[:1] or node.inputs[:1]))
+
+
+def _is_empty(value: ir.Value) -> bool:
+    return (tensor := ir.convenience.get_const_tensor(value)) is not None and tensor.size == 0
+
+
+def _cast_like(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+    return [op("Cast", operand(node, 0), to=trace.spec(operand(node, 1)).dtype)]
+
+
+EXPANSIONS = {"CastLike": _cast_like}
