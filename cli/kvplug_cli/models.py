@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder
@@ -15,7 +16,7 @@ from kvplug_cli.text import printable
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def export_quietly(model: str, output: Path, dtype: str = "float32", speculative: bool = False) -> float:
+def export_quietly(model: str, output: Path, **options: Any) -> float:
     """With our progress line in place of the libraries' own bars and notices."""
     from kvplug_export import export
 
@@ -23,7 +24,7 @@ def export_quietly(model: str, output: Path, dtype: str = "float32", speculative
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with showing_progress() as progress:
-        return export(model, output, dtype=dtype, speculative=speculative, progress=progress)
+        return export(model, output, progress=progress, **options)
 
 
 def model_folder(model: str) -> Path:

@@ -20,3 +20,11 @@ class BackendName(StrEnum):
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ReportPath = Annotated[Path | None, typer.Option("--output", "-o", help="Also write the report here, as JSON.")]
+KvCache = Annotated[
+    str | None,
+    typer.Option(metavar="float16|bfloat16|int8|fp8", help="Store the caches in this type, with calibrated scales."),
+]
+Weights = Annotated[str | None, typer.Option(metavar="int8|int4", help="Quantise the weights, for ONNX Runtime only.")]
+Text = Annotated[
+    Path | None, typer.Option(help="A text file to calibrate and judge those two on. Default: a short one of kvplug's.")
+]

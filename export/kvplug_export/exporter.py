@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,20 +21,33 @@ from kvplug_export.narrowing import narrow
 from kvplug_export.onnx_files import node_attributes
 from kvplug_export.peaks import measure_peaks
 from kvplug_export.probe import Probe, probe_sequences
+from kvplug_export.quantisation.stages import Quantisation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from kvplug_export.source import Source
 
 
 def export(
-    model: str | os.PathLike[str],
+    model: "str | os.PathLike[str] | PreTrainedModel",
     output: str | os.PathLike[str],
     *,
     dtype: str = "float32",
     speculative: bool = False,
+    kv_cache: str | None = None,
+    weights: str | None = None,
+    text: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> float:
-    """Export a transformers model, given by its Hugging Face id or its folder, to the model folder `output`.
+    """Export a transformers model, given by its Hugging Face id, its folder or itself, to the model folder `output`.
 
     `dtype` is that of the weights, activations and caches: float32, float16 or bfloat16. With `speculative` the model
-    has the input `tree_mask`, so that one step can verify a tree of drafts.
+    has the input `tree_mask`, so that one step can verify a tree of drafts. `tokenizer` takes the place of the model's.
+
+    `kv_cache` (float16, bfloat16, int8, fp8) and `weights` (int8, int4) quantise the model once it has been checked.
+    They are calibrated and judged on the file `text`, and the perplexities go in the folder's kvplug.json.
 
     Returns the largest difference between the two models' logits. If that is too large, or anything else fails,
     `output` stays as it was. `progress` is called with the name of each stage.
@@ -43,30 +57,40 @@ def export(
     # What the final check needs is asked for now, not after minutes of work.
     runtime()
     selected_kernels()
+    quantisation = Quantisation(kv_cache, weights, text)
+    quantisation.check_type(dtype)
     with staged_folder(Path(output)) as folder:
         progress("Loading the model")
         for module in ("torch", "transformers"):
             require(module, "Exporting a model", extra="export")
-        probe = _write_model(os.fspath(model), folder, dtype, bool(speculative), progress)
+        from kvplug_export.source import Source
+
+        source = Source(model, tokenizer)
+        quantisation.check_tokenizer(source.tokenizer is not None)
+        name, probe = source.name, _write_model(source, folder, dtype, bool(speculative), progress)
+        del source  # before the export is loaded
 
         progress("Checking the export against its source")
         error = largest_error(probe, folder)
         if not error <= probe.tolerance:
             raise KvplugError(
-                f"{model} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
+                f"{name} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
                 f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce"
                 + {"float32": ".", "float16": " in float16. Try bfloat16."}.get(dtype, f" in {dtype}. Try float32.")
             )
+        quantisation.apply(folder, progress)
     return error
 
 
-def _write_model(name: str, folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]) -> Probe:
-    """The source model lives only as long as this call, so that it is gone before the export is loaded."""
+def _write_model(
+    source: "Source", folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]
+) -> Probe:
     from kvplug_export import tracing
-    from kvplug_export.source import Source, first_line
+    from kvplug_export.rope import long_rope_after
+    from kvplug_export.source import first_line
 
-    source = Source(name)
-    sequences = probe_sequences(source.config.vocab_size, source.max_context, source.window)
+    switch = long_rope_after(source.config)
+    sequences = probe_sequences(source.config.vocab_size, source.max_context, max(source.window, switch))
     try:
         with _quiet():
             survey = tracing.survey_model(source.model)
@@ -99,6 +123,7 @@ def _write_model(name: str, folder: Path, dtype: str, speculative: bool, progres
         special_tokens=source.special_tokens,
         dtype=dtype,
         speculative=speculative,
+        long_rope_after=switch,
     )
     write_folder(folder, traced, manifest, probe)
     return probe

@@ -38,14 +38,11 @@ def narrow(model: ir.Model, dtype: DType, peaks: Mapping[str, float]) -> None:
     paged = caches(model)
     for cache in graph.outputs:
         if cache in paged and cache.name in too_large:
-            raise KvplugError(
-                f"{cache.name.removesuffix('.out')} would hold values of {peaks[cache.name]:,.0f}, and {dtype} ends "
-                f"at {largest:,.0f}, which leaves no safe margin. Export it in bfloat16."
-            )
+            check_cache_range(cache.name.removesuffix(".out"), peaks[cache.name], "Export it in bfloat16.")
     for cache in paged:
         cache.type = ir.TensorType(target)
 
-    exact, converted = _angles(graph) | _routers(graph), dict[ir.Value, ir.Value]()
+    exact, converted = _angles(graph) | routers(graph), dict[ir.Value, ir.Value]()
     fixed = paged | in_group(model, LSE)
     for node in list(graph):
         inputs = {index: value for index, value in enumerate(node.inputs) if value and _is_float(value, target)}
@@ -67,6 +64,15 @@ def narrow(model: ir.Model, dtype: DType, peaks: Mapping[str, float]) -> None:
     RemoveUnusedNodesPass()(model)
 
 
+def check_cache_range(name: str, peak: float, remedy: str) -> None:
+    """For a float16 cache."""
+    if peak * HEADROOM > (largest := float(ir.DataType.FLOAT16.max)):
+        raise KvplugError(
+            f"{name} would hold values of {peak:,.0f}, and float16 ends at {largest:,.0f}, which leaves no safe "
+            f"margin. {remedy}"
+        )
+
+
 def _is_float(value: ir.Value, target: ir.DataType) -> bool:
     return value.dtype in (FLOAT, target)
 
@@ -76,7 +82,7 @@ def _angles(graph: ir.Graph) -> set[ir.Node]:
     return _leading_to(graph, ROTATIONS)
 
 
-def _routers(graph: ir.Graph) -> set[ir.Node]:
+def routers(graph: ir.Graph) -> set[ir.Node]:
     """From a router's product to its choice. In 16 bits, experts' scores would often tie."""
     return _leading_to(graph, {"TopK"}, firsts=PRODUCTS)
 

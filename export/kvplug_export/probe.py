@@ -119,7 +119,8 @@ def _replay(model: Model, sequences: Sequence[Array], firsts: Sequence[int]) -> 
     tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
     pool, starts = model.pool(sum(counts)), [0] * len(sequences)
     logits: list[list[Array]] = [[] for _ in sequences]
-    for ends in _schedule(lengths):
+    for planned in _schedule(lengths):
+        ends = [0 if limits.hides_length(end, length) else end for end, length in zip(planned, lengths, strict=True)]
         while shares := _next_step(starts, ends, firsts, limits):
             segments = [
                 Segment(sequences[index][starts[index] : end].tolist(), starts[index], tables[index].tolist(), rows)
@@ -157,9 +158,9 @@ def _next_step(
     shares: dict[int, tuple[int, int]] = {}
     tokens, rows = limits.max_tokens, limits.max_rows
     for index, (start, end, first) in enumerate(zip(starts, ends, firsts, strict=True)):
-        if start < end and tokens and rows and len(shares) < limits.max_batch:
-            first = max(first, start)
-            end = min(end, start + tokens, first + rows)
+        first = max(first, start)
+        end, goal = min(end, start + tokens, first + rows), end
+        if start < end and rows and len(shares) < limits.max_batch and not limits.hides_length(end, goal):
             wanted = max(1, end - first)
             shares[index] = end, wanted
             tokens, rows = tokens - (end - start), rows - wanted

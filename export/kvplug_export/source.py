@@ -1,12 +1,15 @@
 """The transformers model that is being exported."""
 
+import os
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -14,6 +17,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE, TOKENIZER, is_model_folder
 from kvplug_export.probe import CHUNK, TAIL
+from kvplug_export.rope import long_rope_after
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
@@ -25,14 +29,28 @@ SAMPLE_TEXT = (
 
 
 class Source:
-    def __init__(self, name: str) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
         """Refuses what it can from the configuration alone, before any weights are downloaded."""
-        self.name = name
-        self.config = _load_config(name)
-        if reason := _obstacle(self.config):
+        if isinstance(model, str | os.PathLike):
+            self.name, self._loaded = os.fspath(model), None
+            self.config = _load_config(self.name)
+        elif isinstance(model, transformers.PreTrainedModel):
+            self.name, self._loaded, self.config = model.name_or_path or type(model).__name__, model, model.config
+        else:
+            raise KvplugError(
+                f"The model is a {type(model).__name__}, but must be an id, a folder or a PreTrainedModel."
+            )
+        if reason := _obstacle(self.config, self._loaded):
             raise self.refusal(reason)
-        self.tokenizer = _load_tokenizer(name)
-        self.model = _load_model(name)
+        if tokenizer is None and (self._loaded is None or _has_a_source(self._loaded)):
+            tokenizer = _load_tokenizer(self.name)
+        if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+            raise KvplugError(f"The tokenizer of {self.name} has no {TOKENIZER} form.")
+        self.tokenizer = tokenizer
+        self.model = self._in_type("float32")
+
+    def _in_type(self, dtype: str) -> Any:
+        return _load_model(self.name, dtype) if self._loaded is None else _copy_model(self._loaded, dtype)
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")
@@ -88,7 +106,7 @@ class Source:
         return float(np.delete(errors, unstable).max()), unstable
 
     def _row_errors(self, sequences: Sequence[Array], logits: Array, dtype: str) -> Array:
-        model = _load_model(self.name, dtype)
+        model = self._in_type(dtype)
         with _Float32Sums():
             return np.asarray(np.abs(_tail_logits(model, sequences) - logits).max(axis=1))
 
@@ -115,7 +133,9 @@ def _tail_logits(model: Any, sequences: Sequence[Array]) -> Array:
     tails = []
     for sequence in sequences:
         cache, parts = None, []
-        for chunk in torch.from_numpy(sequence)[None].split(CHUNK, dim=1):
+        # The first must show LongRoPE whether the sequence is long.
+        cuts = list(range(max(CHUNK, long_rope_after(model.config) + 1), len(sequence), CHUNK))
+        for chunk in torch.from_numpy(sequence)[None].tensor_split(cuts, dim=1):
             output = model(chunk, cache=cache, use_cache=True, logits_to_keep=TAIL)
             cache = output.cache
             parts.append(output.logits[0])
@@ -142,14 +162,15 @@ def _load_config(name: str) -> Any:
         raise KvplugError(f"{name} {what}: {first_line(error)}") from error
 
 
-def _obstacle(config: Any) -> str | None:
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+def _obstacle(config: Any, loaded: Any) -> str | None:
+    is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING if loaded is None else loaded.can_generate()
+    if config.is_encoder_decoder or not is_decoder:
         return "it is not a decoder-only language model."
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return "it is an encoder, not a decoder-only language model."
     if config.get_text_config() is not config:
         return "it is not a text-only model."
-    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if loaded is None else loaded
     if not architecture.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
     if getattr(config, "quantization_config", None):
@@ -159,8 +180,8 @@ def _obstacle(config: Any) -> str | None:
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales queries by their row in the step, which for packed tokens is not their position."
     rope = getattr(config, "rope_parameters", None) or {}
-    if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in (rope, *rope.values())):
-        return "LongRoPE would make one sequence's logits depend on its neighbours in a batch."
+    if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in rope.values()):
+        return "it has LongRoPE for some kinds of layer alone."
     return None
 
 
@@ -171,9 +192,35 @@ def _load_tokenizer(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise KvplugError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise KvplugError(f"The tokenizer of {name} has no {TOKENIZER} form.")
     return tokenizer
+
+
+def _has_a_source(model: Any) -> bool:
+    """Whether it came from a folder that is still there, or from the hub."""
+    name = model.name_or_path
+    if not name or Path(name).is_dir():
+        return bool(name)
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except ValueError:  # neither a folder nor an id
+        return False
+
+
+def _copy_model(loaded: Any, dtype: str) -> Any:
+    """The user's own model stays as it is: on its device, in its type and in its mode."""
+    if any(weight.is_meta for weight in loaded.parameters()):
+        raise KvplugError("Some of the model's weights are offloaded or were never loaded. Export its folder.")
+    # Given the converted weights beforehand, the copy makes no others on the way.
+    converted = {
+        id(weight): torch.nn.Parameter(weight.detach().to("cpu", getattr(torch, dtype), copy=True), requires_grad=False)
+        for weight in loaded.parameters()
+        if weight.is_floating_point()
+    }
+    model = deepcopy(loaded, converted).cpu().eval()
+    for buffer in (buffer for buffer in model.buffers() if buffer.is_floating_point()):
+        buffer.data = buffer.float()
+    model.config._attn_implementation = model.config._experts_implementation = "eager"
+    return model
 
 
 def _load_model(name: str, dtype: str = "float32") -> Any:

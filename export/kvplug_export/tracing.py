@@ -15,6 +15,7 @@ from kvplug.folder import EXPERTS_KEY, CacheInfo, cache_output
 from kvplug.step import Segment, pack_step
 from kvplug_export.attention import Indices
 from kvplug_export.onnx_files import STEP_DIMS
+from kvplug_export.rope import FixedRope
 from kvplug_export.substitution import Emitter, Survey, handled_by
 
 ONNX_OPSET = 21
@@ -34,13 +35,13 @@ class PagedModel(torch.nn.Module):
 
     def __init__(self, model: Any, survey: Survey) -> None:
         super().__init__()
-        self.model, self.paged = model, survey
+        self.model, self.paged, self.rope = model, survey, FixedRope(model)
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(STEP_DIMS, inputs, strict=False))
         tokens, positions, rows = (step.pop(name) for name in ("input_ids", "position_ids", "logit_rows"))
         emitter = Emitter(self.paged, Indices(**step), caches)
-        with handled_by(self.model, emitter), ComplexAsPairs():
+        with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
             output = self.model(
                 input_ids=tokens[None], position_ids=positions[None], logits_to_keep=rows, use_cache=False
             )
@@ -66,11 +67,6 @@ def cache_infos(survey: Survey, dtype: str = "float32") -> list[CacheInfo]:
 
 
 def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
-    for module in model.modules():
-        # Dynamic RoPE only departs from the default past the context, where kvplug does not go.
-        if getattr(module, "rope_type", None) == "dynamic":
-            module.rope_type = "default"
-
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = {name: torch.from_numpy(array) for name, array in example.inputs().items()}

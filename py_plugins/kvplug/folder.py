@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import ACTIVATION, CACHE
 
-# Format 2 adds latent caches and the tree mask. A folder with neither is written in format 1.
+# Format 2 adds latent caches, the tree mask and LongRoPE. A folder with none of them is written in format 1.
 FORMAT_VERSION = 2
 
 MANIFEST = "kvplug.json"
@@ -64,11 +64,17 @@ class Manifest:
     speculative: bool = False
     # False after `kvplug rewrite --no-check`. The folder then has no logits of its source.
     checked: bool = True
+    # With LongRoPE, a sequence longer than this takes other rotary factors, for all of its tokens. 0: there are none.
+    long_rope_after: int = 0
+    # What --weights made of them, and the perplexity before it and --kv-cache, and after each.
+    weights: str | None = None
+    perplexity: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def format_version(self) -> int:
         """The oldest that holds it, so that every release that can run the model opens it, and no other."""
-        return 2 if self.speculative or any(cache.name.startswith("latent_cache.") for cache in self.caches) else 1
+        is_latent = any(cache.name.startswith("latent_cache.") for cache in self.caches)
+        return 2 if is_latent or self.speculative or self.long_rope_after else 1
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -120,6 +126,9 @@ def read_manifest(folder: Path) -> Manifest:
             dtype=_type_name("dtype", fields.get("dtype", "float32"), MODEL_TYPES),
             speculative=_flag(fields, "speculative"),
             checked=_flag(fields, "checked", default=True),
+            long_rope_after=_count(fields, "long_rope_after") if fields.get("long_rope_after") else 0,
+            weights=fields.get("weights"),
+            perplexity=dict(fields.get("perplexity", {})),
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None

@@ -20,6 +20,11 @@ class Limits(NamedTuple):
     max_batch: int = 64
     max_tokens: int = 1024
     max_rows: int = 1024
+    long_rope_after: int = 0
+
+    def hides_length(self, end: int, length: int) -> bool:
+        """Whether a step that ends at `end` would give short rotary factors to a sequence that needs the long ones."""
+        return end <= self.long_rope_after < length
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -49,4 +54,5 @@ class Model(Protocol):
 def memory_limits(manifest: Manifest, available_bytes: int) -> Limits:
     max_blocks = available_bytes // (manifest.cache_bytes_per_token * BLOCK_SIZE)
     remedy = "That is all that memory can hold. Lower max_new_tokens, or shorten the prompt."
-    return Limits(manifest.max_context, max_blocks, max_blocks // 2, remedy)
+    limits = Limits(manifest.max_context, max_blocks, max_blocks // 2, remedy, long_rope_after=manifest.long_rope_after)
+    return limits._replace(max_tokens=max(limits.max_tokens, manifest.long_rope_after + limits.max_batch))

@@ -1,8 +1,10 @@
 import json
 import shutil
+from copy import deepcopy
 
 import onnx
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -10,7 +12,7 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
 from kvplug_export import export, tracing
-from support.models import GROUPED, contents, greedy, load_source, save_model
+from support.models import GROUPED, contents, greedy, save_model
 
 
 def test_the_graph_has_the_documented_interface(llama):
@@ -42,23 +44,6 @@ def test_an_export_holds_no_local_path(llama, llama_source):
         assert str(llama_source.parent).encode() not in data
 
 
-@pytest.mark.parametrize(
-    "model_type, settings",
-    [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "max_position_embeddings": 40}),
-        ("mistral", {**GROUPED, "sliding_window": 9}),
-        ("qwen3", {**GROUPED, "head_dim": 16}),
-        ("gemma2", {**GROUPED, "head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 0.5}),
-        ("llama", {**GROUPED, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
-    ],
-)
-def test_greedy_tokens_equal_the_sources(tmp_path, model_type, settings):
-    source, prompt = save_model(tmp_path / "source", model_type, **settings), list(range(3, 23))
-    export(source, tmp_path / "out")
-    (answer,) = kvplug.LLM(tmp_path / "out").generate([prompt], max_new_tokens=16, stop_tokens=[])
-    assert answer.tokens == greedy(load_source(source), prompt, 16)[0]
-
-
 def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_path, llama_copy, monkeypatch):
     source = save_model(tmp_path / "source", "mistral", **GROUPED, sliding_window=600, max_position_embeddings=999)
     survey_model = tracing.survey_model
@@ -76,9 +61,6 @@ def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_pat
     assert contents(tmp_path) == before
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "rope_theta": 1e4}
-
-
 @pytest.mark.parametrize(
     "config, words",
     [
@@ -88,7 +70,6 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": 
         (transformers.BloomConfig(), "AttentionInterface"),
         (transformers.MambaConfig(), "AttentionInterface"),
         (transformers.LlamaConfig(quantization_config={"quant_method": "gptq", "bits": 4}), "quantised"),
-        (transformers.Phi3Config(rope_parameters=LONGROPE), "LongRoPE"),
         (transformers.Llama4TextConfig(), "row in the step"),
         (transformers.LlamaConfig(), "weights .* cannot be loaded"),
     ],
@@ -100,6 +81,26 @@ def test_an_unsupported_model_is_refused_without_its_weights(tmp_path, llama_cop
     with pytest.raises(KvplugError, match=words):
         export(tmp_path / "source", llama_copy)
     assert contents(tmp_path) == before
+
+
+def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_source, dtype="bfloat16").train()
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()  # which no folder could say
+    before = deepcopy(model)
+    export(model, tmp_path / "out")
+
+    assert (model.training, model.dtype, model.config._attn_implementation) == (True, torch.bfloat16, "sdpa")
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    (answer,) = kvplug.LLM(tmp_path / "out").generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])
+    assert answer.tokens == greedy(before.float().eval(), [5, 6, 7], 8)[0]
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_what_is_no_language_model_is_refused(llama_source, tmp_path):
+    with pytest.raises(KvplugError, match="The model is a Linear, but must be an id, a folder or a PreTrainedModel"):
+        export(torch.nn.Linear(1, 1), tmp_path / "out")
+    with pytest.raises(KvplugError, match="not a decoder-only language model"):
+        export(transformers.AutoModel.from_pretrained(llama_source), tmp_path / "out")
 
 
 def test_an_unknown_model_is_refused(tmp_path):

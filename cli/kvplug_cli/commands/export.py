@@ -5,7 +5,8 @@ import typer
 
 from kvplug.folder import MODEL_TYPES
 from kvplug_cli.models import export_quietly
-from kvplug_cli.options import JsonFlag
+from kvplug_cli.options import JsonFlag, KvCache, Text, Weights
+from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, printable
 
 
@@ -18,11 +19,17 @@ def export(
     speculative: Annotated[
         bool, typer.Option("--speculative", help="Add the input tree_mask, so that a step can verify a tree of drafts.")
     ] = False,
+    kv_cache: KvCache = None,
+    weights: Weights = None,
+    text: Text = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a transformers model with kvplug's ops, and check it against its source."""
-    error = export_quietly(model, output, dtype, speculative)
+    error = export_quietly(
+        model, output, dtype=dtype, speculative=speculative, kv_cache=kv_cache, weights=weights, text=text
+    )
     if as_json:
-        print_json({"output": str(output), "largest_logit_error": error})
+        print_json({"output": str(output), "largest_logit_error": error, **perplexity_fields(output)})
     else:
         print(printable(f"Exported {model} to {output}. Its logits are within {error:.1e} of the source's."))
+        print_perplexities(output)

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from kvplug.folder import TOKENIZER
-from kvplug_cli.options import JsonFlag
+from kvplug_cli.options import JsonFlag, KvCache, Text, Weights
 from kvplug_cli.output import showing_progress
+from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, print_table, printable
 
 
@@ -19,15 +20,27 @@ def rewrite(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Skip the comparison with the source. kvplug.json records that.")
     ] = False,
+    kv_cache: KvCache = None,
+    weights: Weights = None,
+    text: Text = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite an ONNX model to use kvplug's ops, and check it against its source."""
     import kvplug_export
 
     with showing_progress() as progress:
-        report = kvplug_export.rewrite(model, output, max_context=max_context, check=not no_check, progress=progress)
+        report = kvplug_export.rewrite(
+            model,
+            output,
+            max_context=max_context,
+            check=not no_check,
+            kv_cache=kv_cache,
+            weights=weights,
+            text=text,
+            progress=progress,
+        )
     if as_json:
-        print_json({"output": str(output), "checked": not no_check, **asdict(report)})
+        print_json({"output": str(output), "checked": not no_check, **asdict(report), **perplexity_fields(output)})
         return
 
     rows = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
@@ -46,3 +59,4 @@ def rewrite(
             f"Its logits are within {report.largest_logit_error:.1e} of the source's ({report.tolerance:.1e} allowed)."
         )
     print(printable(f"Rewrote {model} to {output}. {verdict}"))
+    print_perplexities(output)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 import kvplug
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import Array
-from kvplug.ops import DOMAIN, OPS, OPSET
+from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
+from kvplug.ort.one_op import one_op_model
 from kvplug.ort.session import plain_errors, quiet_options, stock_session
 from kvplug_cli.selftest.inputs import Inputs
 
@@ -32,17 +32,7 @@ def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
 
 
 def one_node_model(op: str, inputs: Inputs, **attributes: Any) -> onnx.ModelProto:
-    """Its outputs have no types, so that those must be inferred."""
-    settings = {attribute.name: attribute.default for attribute in OPS[op].attributes} | attributes
-    outputs = [tensor.name for tensor in OPS[op].outputs if not tensor.present_if or settings[tensor.present_if]]
-    node = helper.make_node(op, list(inputs), outputs, domain=DOMAIN, **attributes)
-    described = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in inputs.items()
-    ]
-    graph = helper.make_graph([node], op, described, [*map(helper.make_empty_tensor_value_info, outputs)])
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return one_op_model(OPS[op], {name: TensorSpec(x.dtype, x.shape) for name, x in inputs.items()}, attributes)
 
 
 def run_model(model: onnx.ModelProto, inputs: Inputs, options: Any) -> list[Array]:

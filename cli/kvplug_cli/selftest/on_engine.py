@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from onnx import helper
 
 import kvplug.trt
@@ -15,6 +14,7 @@ from kvplug.cuda.memory import DeviceView
 from kvplug.dtypes import FLOAT16
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.schema import Op
+from kvplug.ort.one_op import value_info
 from kvplug.trt.builder import ShapeRange, build_engine
 from kvplug.trt.engine import Context, Engine
 from kvplug_cli.selftest.backends import OnGpu, one_node_model, reference
@@ -53,7 +53,7 @@ def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], a
     inputs: dict[str, Any] = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
     model = one_node_model(op.name, inputs, **attributes)
     for output, view in zip(model.graph.output, written, strict=True):
-        output.CopyFrom(_described(output.name, view.dtype, view.shape))
+        output.CopyFrom(value_info(output.name, view.dtype, view.shape))
     context = Context(Engine(build_engine(model.SerializeToString(), [])), 0)
     context.bind(inputs | {output.name: view for output, view in zip(model.graph.output, written, strict=True)})
     context.enqueue(0)
@@ -78,8 +78,8 @@ def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
     graph = helper.make_graph(
         nodes,
         "step",
-        [_described(name, array.dtype, shapes[name]) for name, array in inputs.items()],
-        [_described(name, FLOAT16, shape) for name, shape in results.items()],
+        [value_info(name, array.dtype, shapes[name]) for name, array in inputs.items()],
+        [value_info(name, FLOAT16, shape) for name, shape in results.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)])
     block, shape = inputs["key_cache"][0], inputs["key_cache"].shape
@@ -97,7 +97,3 @@ def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
     written = reference("ReshapeAndCache", {name: inputs[name] for name in writes})
     attended = gpu("XQAAttention", {name.removesuffix(".out"): (inputs | outputs)[name] for name in reads})
     assert_same([outputs[name] for name in results], [*attended, *written])
-
-
-def _described(name: str, dtype: np.dtype[Any], shape: Sequence[int | str]) -> Any:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -61,7 +61,10 @@ def _next_segments(running: Sequence[Request], free: list[int], limits: Limits) 
     """Work for the first requests. Those that decode started first, so a long prompt cannot crowd them out."""
     segments, room = [], limits.max_tokens
     for request in running:
-        if not (tokens := request.tokens[request.cached : request.cached + room]):
+        if limits.hides_length(request.cached, len(request.tokens)):
+            request.cached = 0  # its keys were rotated with the short factors
+        tokens = request.tokens[request.cached : request.cached + room]
+        if not tokens or limits.hides_length(request.cached + len(tokens), len(request.tokens)):
             break
         room -= len(tokens)
         while len(request.blocks) < limits.blocks_for(request.cached + len(tokens)):

@@ -46,6 +46,7 @@ class TrtModel:
             max_batch=sizes.max_batch,
             max_tokens=sizes.max_tokens,
             max_rows=sizes.max_rows,
+            long_rope_after=self.manifest.long_rope_after,
         )
 
     def pool(self, num_blocks: int) -> "TrtPool":

@@ -46,8 +46,9 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
     """`given` has the fields of EngineSizes. None stands for the default."""
     defaults = WITH_PLUGINS if plugins else LOWERED
     max_batch = given.get("max_batch") or min(defaults.max_batch, given.get("max_tokens") or INT32_MAX)
-    max_tokens = given.get("max_tokens") or max(defaults.max_tokens, max_batch)
     max_context = given.get("max_context") or min(defaults.max_context, manifest.max_context)
+    switch = manifest.long_rope_after if manifest.long_rope_after < max_context else 0
+    max_tokens = given.get("max_tokens") or max(defaults.max_tokens, switch + max_batch)
     block_size = given.get("block_size") or BLOCK_SIZE
     width = -(-max_context // block_size)
     most_blocks = INT32_MAX // (block_size * max(cache.kv_heads * cache.head_size for cache in manifest.caches))
@@ -55,6 +56,11 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
 
     if max_batch > max_tokens:
         raise KvplugError(f"--max-batch is {max_batch}, but cannot be more than --max-tokens, {max_tokens}.")
+    if max_tokens <= switch:
+        raise KvplugError(
+            f"--max-tokens is {max_tokens}, but with LongRoPE a sequence of more than {switch} tokens needs that many "
+            f"and one more in its first step. Raise it, or lower --max-context to {switch}."
+        )
     if max_context > manifest.max_context:
         raise KvplugError(f"--max-context is {max_context}, but the model's context is {manifest.max_context}.")
     if num_blocks < width:

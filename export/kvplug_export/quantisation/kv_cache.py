@@ -1,0 +1,60 @@
+"""Giving a model's caches another type, with a scale for each KV head."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
+from kvplug.errors import KvplugError
+from kvplug.model import BLOCK_SIZE
+from kvplug.ops import DOMAIN, find_op
+from kvplug.ort.model import OrtModel, OrtPool
+from kvplug_export.narrowing import check_cache_range
+from kvplug_export.quantisation.text import PASSAGE, run_passage
+
+# For values larger than the text's. A float loses nothing by more; an integer pays for it in steps.
+HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
+
+
+def measure_caches(model: OrtModel, passages: list[list[int]]) -> dict[str, Array]:
+    """The largest magnitude in each head of each cache."""
+    pool = OrtPool(model, PASSAGE // BLOCK_SIZE, BLOCK_SIZE)
+    peaks = {name: np.zeros(cache.shape[2]) for name, cache in pool.caches.items()}
+    # Rotary keys turn with their position, so the passages are spread over the whole context.
+    last_start = model.manifest.max_context - max(map(len, passages))
+    for passage, first_position in zip(passages, np.linspace(last_start, 0, len(passages)).astype(int), strict=True):
+        for _ in run_passage(pool, passage, first_position):
+            pass
+        for name, cache in pool.caches.items():
+            peaks[name] = np.maximum(peaks[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))
+    return peaks
+
+
+def retype_caches(model: ir.Model, dtype: DType, peaks: Mapping[str, Array]) -> None:
+    """Change `model` in place."""
+    for cache in (value for value in model.graph.inputs if value.name in peaks):
+        name, peak = str(cache.name), peaks[str(cache.name)]
+        if not np.isfinite(peak).all():
+            raise KvplugError(f"{name} holds values that are not finite.")
+        if dtype == FLOAT16:
+            check_cache_range(name, float(peak.max()), remedy="Use a bfloat16 cache.")
+        ((writer, index),) = cache.uses()
+        tensor = find_op(writer.op_type).inputs[index].name
+        written = writer.outputs[[output.updates for output in find_op(writer.op_type).outputs].index(tensor)]
+        for value in (cache, written):
+            value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
+            if dtype in QUANTISED_RANGE:
+                _set_scales(value, np.where(peak > 0, peak * HEADROOM[dtype] / QUANTISED_RANGE[dtype][1], 1))
+
+
+def _set_scales(cache: ir.Value, scales: Array) -> None:
+    """On each of our nodes that takes the cache, in the attribute that its schema names for that input."""
+    for node, index in cache.uses():
+        if node.domain == DOMAIN:
+            op = find_op(node.op_type)
+            (found,) = (attribute for attribute in op.attributes if attribute.scales == op.inputs[index].name)
+            values = scales.tolist()
+            node.attributes.add(
+                ir.AttrFloat32s(found.name, values) if found.lengths else ir.AttrFloat32(found.name, *values)
+            )

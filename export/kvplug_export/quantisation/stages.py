@@ -1,0 +1,105 @@
+"""What `--weights` and `--kv-cache` do to a folder, with the perplexity after each."""
+
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from kvplug.dtypes import FLOAT8, QUANTISED_RANGE
+from kvplug.errors import KvplugError
+from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, SOURCE_LOGITS, TOKENIZER, read_manifest
+from kvplug.ort.model import OrtModel
+from kvplug.ort.session import UpcastWarning
+from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
+from kvplug_export.probe import Probe
+from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
+from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, perplexity, read_text
+from kvplug_export.quantisation.weights import quantise_weights, quantiser
+
+KV_CACHE_TYPES = {**{name: CACHE_TYPES[name] for name in ("float16", "bfloat16", "int8")}, "fp8": FLOAT8}
+WEIGHT_BITS = {"int8": 8, "int4": 4}
+
+
+class Quantisation:
+    """Made before the long work starts, so that bad options are refused at once."""
+
+    def __init__(self, kv_cache: str | None, weights: str | None, text: str | os.PathLike[str] | None) -> None:
+        for name, value, known in (("kv_cache", kv_cache, KV_CACHE_TYPES), ("weights", weights, WEIGHT_BITS)):
+            if value is not None and value not in known:
+                raise KvplugError(f"{name} is {value!r}, but must be one of {', '.join(known)}.")
+        if text is not None and not (kv_cache or weights):
+            raise KvplugError("A text is for calibrating and judging kv_cache or weights, but neither is given.")
+        self._cache, self._weights = KV_CACHE_TYPES[kv_cache] if kv_cache else None, weights
+        self._text = read_text(SAMPLE if text is None else Path(text)) if self else ""
+        if weights:
+            quantiser(WEIGHT_BITS[weights])
+
+    def __bool__(self) -> bool:
+        return self._cache is not None or self._weights is not None
+
+    def check_tokenizer(self, has_tokenizer: bool) -> None:
+        if self and not has_tokenizer:
+            raise KvplugError(f"kv_cache and weights are judged on text, but the model has no {TOKENIZER}.")
+
+    def check_type(self, dtype: str) -> None:
+        if (
+            self._cache is not None
+            and self._cache not in QUANTISED_RANGE
+            and dtype not in ("float32", self._cache.name)
+        ):
+            raise KvplugError(f"kv_cache is {self._cache}, but in a {dtype} model it must be that, int8 or fp8.")
+        if self._weights and dtype == "bfloat16":
+            raise KvplugError("The weights of a bfloat16 model cannot be quantised. Use float32 or float16.")
+
+    def apply(self, folder: Path, progress: Callable[[str], object]) -> None:
+        """`folder` is not the user's yet, and is left in pieces if this fails."""
+        if not self:
+            return
+        manifest, graph = read_manifest(folder), load_model(folder / MODEL)
+        passages = cut_into_passages(self._text, folder, manifest)
+        figures: dict[str, float] = {}
+
+        def judged(stage: str) -> OrtModel:
+            progress("Measuring its perplexity")
+            with warnings.catch_warnings(action="ignore", category=UpcastWarning):
+                model = OrtModel(folder)
+            figures[stage] = perplexity(model, passages.held_out)
+            if not math.isfinite(figures[stage]):
+                raise KvplugError(f"The model's perplexity is {figures[stage]} at the stage '{stage}'.")
+            return model
+
+        model = judged("unquantised")
+        if self._weights:
+            progress(f"Quantising its weights to {self._weights}")
+            del model
+            quantise_weights(graph, folder, WEIGHT_BITS[self._weights])
+            _save_over(graph, folder)
+            graph, model = load_model(folder / MODEL), judged("weights")
+        if self._cache is not None:
+            progress(f"Calibrating its {self._cache} cache")
+            retype_caches(graph, self._cache, measure_caches(model, passages.calibration))
+            del model
+            ir.save(graph, folder / MODEL)
+            manifest = replace(manifest, caches=[replace(cache, dtype=self._cache.name) for cache in manifest.caches])
+            manifest.write(folder)
+            model = judged("kv_cache")
+        if (kept := folder / SOURCE_LOGITS).exists():
+            probe = Probe.read(kept)
+            replace(probe, plain_error=max(probe.plain_error, probe.largest_error(model))).write(kept)
+        (folder / MANIFEST).unlink()
+        replace(manifest, node_attributes=node_attributes(graph), weights=self._weights, perplexity=figures).write(
+            folder
+        )
+
+
+def _save_over(model: ir.Model, folder: Path) -> None:
+    """The old weights are read while the new ones are written."""
+    with tempfile.TemporaryDirectory(dir=folder) as aside:
+        save_in_folder(model, Path(aside))
+        for file in Path(aside).iterdir():
+            file.replace(folder / file.name)

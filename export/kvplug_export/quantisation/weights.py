@@ -1,0 +1,100 @@
+"""Turning a model's matrix products into MatMulNBits, with ONNX Runtime's own quantiser."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.ort.experts import route_experts
+from kvplug.ort.session import runtime
+from kvplug_export.narrowing import routers
+
+MICROSOFT = "com.microsoft"
+BLOCK_SIZE = 32  # weights that share a scale
+INT8_ARITHMETIC = 4  # without it, the CPU provider widens the whole matrix again for every product
+
+Quantiser = Callable[[Array], tuple[Array, Array, Array]]
+
+
+def quantiser(bits: int) -> Quantiser:
+    """From `[inputs, outputs]` to packed weights, scales and zero points."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)  # or that import would set up logging for the whole program
+    try:
+        from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+        config = nbits.DefaultWeightOnlyQuantConfig(block_size=BLOCK_SIZE, bits=bits)
+        quantise: Quantiser = nbits.DefaultWeightOnlyQuantizer(config).qbits_block_quant
+    except (ImportError, AttributeError, TypeError) as error:
+        version = runtime().__version__
+        raise KvplugError(f"The quantiser of ONNX Runtime {version} cannot be used ({error}). Upgrade it.") from None
+    finally:
+        logging.root.removeHandler(placeholder)
+    return quantise
+
+
+def quantise_weights(model: ir.Model, folder: Path, bits: int) -> None:
+    """Change `model`, whose weights are in `folder`, in place."""
+    kept, quantise = routers(model.graph), quantiser(bits)
+    # MatMulNBits takes one matrix, so each expert needs nodes of its own.
+    route_experts(model)
+    ir.external_data.set_base_dir(model.graph, folder)
+    packed: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
+    for node in list(model.graph):
+        if node not in kept and (weight := _weight_of(node)):
+            if weight not in packed:
+                packed[weight] = _packed(model.graph, *weight, quantise)
+            _replace(model.graph, node, packed[weight], _matrix_shape(*weight), bits)
+    if not packed:
+        raise KvplugError("it has no float weights to quantise.")
+    model.graph.opset_imports[MICROSOFT] = 1
+    RemoveUnusedNodesPass()(model)
+
+
+def _weight_of(node: ir.Node) -> tuple[ir.Value, bool] | None:
+    """The constant matrix that a product takes, and whether it takes it transposed."""
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    is_plain_gemm = (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (1, 1, 0)
+    if node.domain or not (node.op_type == "MatMul" or (node.op_type == "Gemm" and is_plain_gemm)):
+        return None
+    weight, transposed = node.inputs[1], bool(given.get("transB"))
+    # A head that is tied to the embedding takes it through a Transpose.
+    if weight and (source := weight.producer()) and source.op_type == "Transpose":
+        weight, transposed = source.inputs[0], transposed != (tuple(source.attributes.get_ints("perm", ())) != (0, 1))
+    if weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
+        return None
+    return (weight, transposed) if weight.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16) else None
+
+
+def _matrix_shape(weight: ir.Value, transposed: bool) -> tuple[int, ...]:
+    assert weight.const_value is not None
+    return tuple(weight.const_value.shape.numpy()[:: -1 if transposed else 1])
+
+
+def _packed(graph: ir.Graph, weight: ir.Value, transposed: bool, quantise: Quantiser) -> list[ir.Value]:
+    assert weight.const_value is not None
+    matrix = weight.const_value.numpy()
+    arrays = quantise(np.ascontiguousarray(matrix.T if transposed else matrix))
+    values = []
+    for part, array in zip(("packed", "scales", "zero_points"), arrays, strict=True):
+        values.append(ir.val(f"{weight.name}{'.T' * transposed}.{part}", const_value=ir.tensor(array)))
+        graph.register_initializer(values[-1])
+    return values
+
+
+def _replace(graph: ir.Graph, node: ir.Node, packed: list[ir.Value], shape: tuple[int, ...], bits: int) -> None:
+    (rows, _, *bias), (result,) = node.inputs, node.outputs
+    given: dict[str, Any] = {"K": shape[0], "N": shape[1], "bits": bits, "block_size": BLOCK_SIZE}
+    nodes = [ir.node("MatMulNBits", [rows, *packed], given | {"accuracy_level": INT8_ARITHMETIC}, domain=MICROSOFT)]
+    if any(bias):
+        nodes[0].outputs[0].name, nodes[0].outputs[0].type = f"{result.name}.unbiased", result.type
+        nodes.append(ir.node("Add", [nodes[0].outputs[0], *bias]))
+    for index, new in enumerate(nodes):
+        new.name = f"{result.name}.quantised.{index}"
+    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, [result], nodes[-1].outputs)

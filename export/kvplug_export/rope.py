@@ -1,0 +1,54 @@
+"""Rotary embeddings that transformers adapts to the longest sequence of a batch, made to ignore the others."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplug_export.attention import Indices
+
+
+def long_rope_after(config: Any) -> int:
+    """The length past which LongRoPE takes its long factors. 0 if that never happens."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+    return int(switch) if switch < config.max_position_embeddings else 0
+
+
+class FixedRope(torch.nn.Module):
+    """Changes the model: each of its adaptive rotary modules keeps the factors of a short sequence."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._switch = long_rope_after(model.config)
+        # Dynamic RoPE only departs from the default past the context, where kvplug does not go.
+        self._short = [part for part in model.modules() if getattr(part, "rope_type", None) in ("dynamic", "longrope")]
+        self.long = torch.nn.ModuleList(deepcopy(self._short) if self._switch else [])
+        for modules, position in ((self._short, 0), (self.long, self._switch)):
+            for module in modules:
+                module(torch.zeros(1), torch.tensor([[position]]))
+                module.rope_type = "default"
+
+    @contextmanager
+    def by_sequence(self, step: Indices) -> Iterator[None]:
+        """In this block, the tokens of a long sequence take the long factors."""
+        with ExitStack() as undo:
+            for short, long in zip(self._short, self.long, strict=False):
+                short.forward = partial(_either, short.forward, long, self._are_long(step))
+                undo.callback(delattr, short, "forward")
+            yield
+
+    def _are_long(self, step: Indices) -> Tensor:
+        """`[tokens, 1]`."""
+        tokens = torch.arange(step.slot_mapping.shape[0], dtype=torch.int32)[:, None]
+        is_own = (step.cu_seqlens_q[:-1] <= tokens) & (tokens < step.cu_seqlens_q[1:])
+        return (is_own * step.seq_lens).amax(dim=1, keepdim=True) > self._switch
+
+
+def _either(short: Any, long: Any, are_long: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
+    pairs = zip(long(*arguments, **named), short(*arguments, **named), strict=True)
+    return tuple(torch.where(are_long, *pair) for pair in pairs)

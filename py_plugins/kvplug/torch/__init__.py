@@ -1,0 +1,9 @@
+"""kvplug's ops for torch modules. They run in eager mode, and `torch.onnx.export` writes them as our nodes."""
+
+from kvplug.errors import require
+
+require("torch", "kvplug.torch", extra="export")
+
+from kvplug.torch.functions import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention  # noqa: E402
+
+__all__ = ["merge_attention", "mla_decode", "mla_prefill", "reshape_and_cache", "xqa_attention"]

@@ -1,0 +1,51 @@
+"""A use of an op on torch tensors, checked against its schema."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, DType
+from kvplug.errors import KvplugError
+from kvplug.ops.checks import check_call, naming
+from kvplug.ops.schema import Op, TensorSpec
+
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT32)}
+NUMPY_TYPES = {ours: theirs for theirs, ours in TORCH_TYPES.items()}
+
+
+class TorchCall:
+    """While a model is traced, its sizes may be symbols."""
+
+    def __init__(self, op: Op, tensors: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> None:
+        count = max((index + 1 for index, tensor in enumerate(tensors) if tensor is not None), default=0)
+        with naming(op):
+            self.inputs = {
+                tensor.name: _tensor(tensor.name, given)
+                for tensor, given in zip(op.inputs[:count], tensors, strict=False)
+            }
+        symbols = {str(size): size for tensor in self.inputs.values() for size in tensor.shape}
+        given = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in attributes.items()}
+        call = check_call(op, [*map(_spec, self.inputs.values())], given)
+
+        self.op = op
+        # In the schema's types, so that `scale=1` is stored as a float and `return_lse=True` as an integer.
+        self.attributes = {name: call.attributes[name] for name, value in given.items() if value is not None}
+        self.outputs = {
+            tensor: (TORCH_TYPES[dtype], [symbols.get(str(size), size) for size in shape or ()])
+            for tensor, (dtype, shape) in zip(op.outputs, call.outputs, strict=False)
+        }
+
+
+def _tensor(name: str, given: object) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise KvplugError(f"{name} is " + ("missing." if given is None else f"a {type(given).__name__}, not a tensor."))
+    if given.dtype not in NUMPY_TYPES:
+        raise KvplugError(f"{name} is {given.dtype}, which no op takes. Indices are int32.")
+    return given
+
+
+def _spec(tensor: Tensor) -> TensorSpec:
+    dtype: DType = NUMPY_TYPES[tensor.dtype]
+    return TensorSpec(dtype, tuple(size if isinstance(size, int) else str(size) for size in tensor.shape))

@@ -1,0 +1,73 @@
+"""Running a call now: on the CUDA kernels for tensors on a GPU, and otherwise through ONNX Runtime."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kvplug.cuda.run import run_op
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.ops import OPS
+from kvplug.ops.checks import naming
+from kvplug.ops.schema import CACHE, TensorSpec
+from kvplug.ort.binding import run_bound
+from kvplug.ort.one_op import one_op_model
+from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
+from kvplug.torch.calls import NUMPY_TYPES, TorchCall
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+
+def run(call: TorchCall) -> list[Tensor]:
+    with naming(call.op):
+        device, inputs = _device(call), _dense_inputs(call)
+    outputs = {
+        tensor.name: call.inputs[tensor.updates] if tensor.updates else torch.empty(shape, dtype=dtype, device=device)
+        for tensor, (dtype, shape) in call.outputs.items()
+    }
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            written = [tensor.detach() for tensor in outputs.values()]
+            run_op(call.op, [*inputs.values()], written, call.attributes, stream=torch.cuda.current_stream())
+    else:
+        specs = tuple((name, TensorSpec(NUMPY_TYPES[x.dtype], (None,) * x.ndim)) for name, x in inputs.items())
+        session = _session(call.op.name, specs, tuple(call.attributes.items()), torch.get_num_threads())
+        with plain_errors("The call failed"):
+            run_bound(session, *({name: _array(x) for name, x in side.items()} for side in (inputs, outputs)))
+    return list(outputs.values())
+
+
+def _device(call: TorchCall) -> torch.device:
+    names = {tensor.device: name for name, tensor in call.inputs.items()}
+    if len(names) > 1 or next(iter(names)).type not in ("cpu", "cuda"):
+        places = " and ".join(f"{name} is on {device}" for device, name in names.items())
+        raise KvplugError(f"{places}, but all tensors must be on the CPU or on one CUDA device.")
+    return next(iter(names))
+
+
+def _dense_inputs(call: TorchCall) -> dict[str, Tensor]:
+    for declared, tensor in zip(call.op.inputs, call.inputs.values(), strict=False):
+        if declared.group is CACHE and not tensor.is_contiguous():
+            raise KvplugError(f"{declared.name} has strides {tensor.stride()}, but a cache must be contiguous.")
+    return {name: tensor.detach().contiguous() for name, tensor in call.inputs.items()}
+
+
+def _array(tensor: Tensor) -> Array:
+    """The same memory. torch gives NumPy no bfloat16 or fp8, so it goes as integers."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
+    return tensor.detach().view(integers).numpy().view(NUMPY_TYPES[tensor.dtype])
+
+
+@lru_cache(maxsize=256)
+def _session(
+    op: str, inputs: tuple[tuple[str, TensorSpec], ...], attributes: tuple[tuple[str, Any], ...], threads: int
+) -> InferenceSession:
+    options = quiet_options(threads)
+    # Between two calls, torch's own threads need the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return create_cpu_session(one_op_model(OPS[op], dict(inputs), dict(attributes)).SerializeToString(), options)

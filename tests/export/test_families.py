@@ -1,0 +1,127 @@
+"""The model families that docs/export.md lists, each from a small random configuration."""
+
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import kvplug
+from kvplug import KvplugError
+from kvplug.folder import read_manifest
+from kvplug.ort.model import OrtModel
+from kvplug.step import Segment, pack_step
+from kvplug.trt.profiles import choose_sizes
+from kvplug_export import export
+from support.models import GROUPED, all_logits, greedy, load_source, save_model
+
+
+class Family(NamedTuple):
+    model_type: str
+    covered: str
+    settings: dict
+
+
+WINDOW, SWITCH = 9, 24
+EXPERTS = {"num_experts_per_tok": 2}
+MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.1, 1.2], "long_factor": [2, 3, 5]}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "Llama": Family(
+        "llama",
+        "Grouped heads, Llama 3's rotary scaling",
+        {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 50}},
+    ),
+    "Mistral": Family(
+        "mistral",
+        "A window, dynamic RoPE",
+        {"sliding_window": WINDOW, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "Mixtral": Family("mixtral", "Experts, a window", EXPERTS | {"sliding_window": WINDOW}),
+    "Qwen2": Family("qwen2", "Biases, a window on some layers", MIXED | {"use_sliding_window": True}),
+    "Qwen3": Family("qwen3", "Norms on queries and keys", {"head_dim": 16}),
+    "Qwen3-MoE": Family("qwen3_moe", "Experts", EXPERTS | {"num_experts": 8, "moe_intermediate_size": 20}),
+    "Gemma-2": Family(
+        "gemma2", "Softcaps, a window on some layers", MIXED | {"head_dim": 16, "attn_logit_softcapping": 0.5}
+    ),
+    "Gemma-3": Family("gemma3_text", "Two rotary embeddings, a window on some layers", MIXED | {"head_dim": 16}),
+    "Phi-3": Family(
+        "phi3",
+        "Packed QKV, partial rotation, LongRoPE, a window",
+        {
+            "sliding_window": 30,
+            "original_max_position_embeddings": SWITCH,
+            "partial_rotary_factor": 0.75,
+            "rope_parameters": LONG_ROPE,
+        },
+    ),
+    "GPT-2": Family(
+        "gpt2",
+        "Learned positions, a scale for each layer",
+        {"scale_attn_by_inverse_layer_idx": True, "max_position_embeddings": 60, "num_key_value_heads": 6},
+    ),
+    "GPT-NeoX": Family("gpt_neox", "Packed QKV, partial rotation, parallel residuals", {"num_key_value_heads": 6}),
+    "OLMo-2": Family("olmo2", "Norms over all heads", {}),
+    "Granite": Family(
+        "granite",
+        "Its own multipliers",
+        {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    ),
+    "gpt-oss": Family(
+        "gpt_oss",
+        "Sinks, experts, YaRN, a window on some layers",
+        MIXED | EXPERTS | {"num_local_experts": 8, "head_dim": 8},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @cache
+    def exported(name):
+        model_type, _, settings = FAMILIES[name]
+        folder = tmp_path_factory.mktemp(model_type)
+        error = export(save_model(folder / "source", model_type, **GROUPED | settings), folder / "out")
+        return load_source(folder / "source"), folder / "out", error
+
+    return exported
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
+    source, folder, error = exported(name)
+    assert error <= 1e-4  # over the self-check's prefill, chunks, decode and mixed steps
+    sequences = [np.random.default_rng(0).integers(3, 259, length).tolist() for length in (40, 13)]
+    segments = [Segment(tokens, 0, range(3 * i, 3 * i + 3), len(tokens)) for i, tokens in enumerate(sequences)]
+    expected = np.concatenate([all_logits(source, tokens) for tokens in sequences])
+    np.testing.assert_allclose(OrtModel(folder).pool(6).run(pack_step(segments, 16)), expected, rtol=0, atol=1e-4)
+    answers = kvplug.LLM(folder).generate(sequences, max_new_tokens=16, stop_tokens=[])
+    assert [answer.tokens for answer in answers] == [greedy(source, tokens, 16)[0] for tokens in sequences]
+
+
+def test_the_docs_list_these_families():
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| (.+) \| `(\w+)` \| (.+) \|$", page.partition("## Models")[2].partition("\n## ")[0], re.M)
+    assert listed == [(name, *family[:2]) for name, family in FAMILIES.items()]
+
+
+def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypatch):
+    source, folder, _ = exported("Phi-3")
+    limits = OrtModel(folder).limits._replace(max_tokens=SWITCH + 1)
+    monkeypatch.setattr(OrtModel, "limits", limits)
+    prompts = [list(range(3, 3 + length)) for length in (10, 70, SWITCH, SWITCH + 1)]
+    answers = kvplug.LLM(folder).generate(prompts, max_new_tokens=20, stop_tokens=[])
+    assert [answer.tokens for answer in answers] == [greedy(source, prompt, 20)[0] for prompt in prompts]
+
+
+def test_an_engine_must_have_room_for_the_first_step_of_a_long_sequence(exported):
+    manifest = replace(read_manifest(exported("Phi-3")[1]), long_rope_after=4096, max_context=2**17)
+    assert manifest.format_version == 2
+    assert choose_sizes(manifest, True).max_tokens > 4096
+    assert choose_sizes(manifest, True, max_context=4096).max_tokens < 4096
+    with pytest.raises(KvplugError, match="--max-tokens is 4096, but with LongRoPE"):
+        choose_sizes(manifest, True, max_tokens=4096)
