@@ -21,6 +21,7 @@ from support.rtx import check_rtx_build
 
 pytestmark = pytest.mark.slow
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "Why is the sky blue?",
     "Hi",
@@ -28,7 +29,7 @@ PROMPTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2"])
+@pytest.fixture(scope="module", params=[SMOL, "gpt2"])
 def name(request):
     try:
         AutoConfig.from_pretrained(request.param)
@@ -108,7 +109,7 @@ def rounding_noise(name, expected):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
+@pytest.mark.parametrize("name", [SMOL], indirect=True)
 def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_path):
     export(name, tmp_path, dtype="float16")
     graph = load_model(tmp_path / "model.onnx").graph
@@ -122,11 +123,13 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
     assert answer.tokens == greedy(load_source(name), prompt, 16)[0]
 
 
+@pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.exhaustive), "gpt2"], indirect=True)
 def test_the_comparison_passes(folder):
     report = run_json("compare", folder, "--backend", "cpu", "--rtol", 0)
     assert [check["different"] for check in report["checks"]] == [[]] * 5
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [SMOL], indirect=True)
 def test_tensorrt_rtx_builds_a_real_engine(folder, tmp_path):
     check_rtx_build(folder, tmp_path / "model.engine")
