@@ -54,8 +54,9 @@ def bench_cpu_kernels(
     for title, table in (
         (
             "Medians in milliseconds, and kvplug's speed over the fastest peer (lowest-highest round)",
-            _race_table(races + mla_races),
+            _race_table(races),
         ),
+        *([("The same for latent attention", _race_table(mla_races))] if mla_races else []),
         (f"{decodes[0].title}, repeated on one cache", _pool_table(pools)),
     ):
         print(f"\n{title}")
