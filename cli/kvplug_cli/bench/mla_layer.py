@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from transformers import DeepseekV2Config, DynamicCache
+from transformers import DynamicCache
+from transformers.models.deepseek_v2.configuration_deepseek_v2 import DeepseekV2Config
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention, DeepseekV2RotaryEmbedding
 
 from kvplug.dtypes import Array
