@@ -36,7 +36,7 @@ def load_model(path: Path) -> ir.Model:
     """External weights stay on disk until they are used."""
     try:
         model = ir.load(path, format="protobuf")
-    except (OSError, DecodeError) as error:
+    except (OSError, DecodeError, ir.serde.SerdeError) as error:
         raise KvplugError(f"{path} is not a readable ONNX file: {error}") from error
     if not model.graph.outputs:
         raise KvplugError(f"{path} is not an ONNX model: it has no outputs.")

@@ -21,6 +21,7 @@ from support.decoders import (
     decomposed,
     save,
     source_logits,
+    unchanged,
     windowed,
 )
 
@@ -29,9 +30,9 @@ PROMPTS = [33, 1, 20]
 SINKS = [0.5, -1.0, 2.0, 0.0]
 
 
-def rewritten(model, folder, atol=2e-5, chunk=CONTEXT, source=None):
+def rewritten(model, folder, atol=2e-5, chunk=CONTEXT, source=None, check=True):
     file = save(model.model() if isinstance(model, Decoder) else model, folder / "source")
-    report = rewrite(file, folder / "out", max_context=CONTEXT)
+    report = rewrite(file, folder / "out", max_context=CONTEXT, check=check)
     for tokens, found in zip(SEQUENCES, batched_logits(folder / "out", SEQUENCES, PROMPTS), strict=True):
         np.testing.assert_allclose(found, source_logits(source or file, tokens, chunk), atol=atol, rtol=0)
     return report
@@ -79,6 +80,11 @@ def multi_head(g, hidden):
     return g.fused(MS + "MultiHeadAttention", *operands, padding, "", num_heads=HEADS, unidirectional=1)
 
 
+def multi_head_after_concat(g, hidden):
+    operands = g.project(hidden, HEADS), *(g.joined(g.repeated(g.cached(hidden))) for _ in "kv")
+    return g(MS + "MultiHeadAttention", *operands, num_heads=HEADS, unidirectional=1)
+
+
 def multi_head_rotary(g, hidden):
     query, key, value = (g.project(hidden, HEADS) for _ in "qkv")
     tables = rotary_tables(g, 4)
@@ -92,11 +98,18 @@ def rotary_tables(g, half):
     return g.number(np.cos(angles)), g.number(np.sin(angles))
 
 
-def group_query(g, hidden, packed=False, sinks=False, **attributes):
+def group_query(g, hidden, packed=False, sinks=False, norms=None, **attributes):
     operands = [g.project(hidden, HEADS + 4), "", ""] if packed else [g.project(hidden, n) for n in (HEADS, 2, 2)]
     lengths = [g("Cast", value, to=INT32) for value in (g("Reshape", g("Sub", g.total, 1), [1]), g.total)]
     tables = rotary_tables(g, SIZE // 2) if attributes.get("do_rotary") else ["", ""]
     after = [*lengths, *tables, *(["", "", g.number(SINKS)] if sinks else [])]
+    gains = [g.weight(SIZE, spread=1) for _ in "qk"] if norms else []
+    if norms == "inside":
+        after += [""] * 5 + gains
+    for index, gain in enumerate(gains if norms == "before" else []):
+        heads = g("Reshape", operands[index], [1, -1, SIZE])
+        normed = g("SimplifiedLayerNormalization", heads, gain, epsilon=1e-6)
+        operands[index] = g("Reshape", normed, [1, -1, SIZE * (HEADS, 2)[index]])
     return g.fused(MS + "GroupQueryAttention", *operands, after=after, num_heads=HEADS, kv_num_heads=2, **attributes)
 
 
@@ -120,6 +133,7 @@ FORMS = {
     "Attention, flat": ({"attention": standard_flat, "opset": 23}, {"scale": 0.2}),
     "Attention, Concat": ({"attention": standard_after_concat, "opset": 23}, {}),
     "MultiHeadAttention": ({"attention": multi_head, "kv_heads": 4}, {"kv_heads": 4}),
+    "MultiHeadAttention, Concat": ({"attention": multi_head_after_concat}, {}),
     "MultiHeadAttention, rotary": (
         {"attention": multi_head_rotary, "kv_heads": 4, "visible": windowed(6)},
         {"kv_heads": 4, "scale": 0.2, "window": 6},
@@ -145,6 +159,24 @@ def test_attention_is_read_from_the_graph(form, tmp_path):
     for name, value in expected.items():
         assert getattr(layers[1], name) == pytest.approx(value), name
     assert not op_types(tmp_path) & {"Softmax", "Where", "Range", "Shape", "Expand", "RotaryEmbedding"}
+
+
+def packed_multi_head(g, hidden, packed):
+    rows = g("Reshape", g.project(hidden, 3 * HEADS), [1, -1, HEADS, 3, SIZE])
+    parts = [rows, "", ""] if packed else [g("Reshape", g("Gather", rows, n, axis=3), [0, 0, -1]) for n in range(3)]
+    return g.fused(MS + "MultiHeadAttention", *parts, "", "", "", num_heads=HEADS, unidirectional=1)
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain", "kv_heads"),
+    [
+        (partial(packed_multi_head, packed=True), partial(packed_multi_head, packed=False), HEADS),
+        (partial(group_query, norms="inside", do_rotary=1), partial(group_query, norms="before", do_rotary=1), 2),
+    ],
+)
+def test_forms_that_only_a_gpu_runs_equal_their_plain_ones(fused, plain, kv_heads, tmp_path):
+    source = save(Decoder(attention=plain, kv_heads=kv_heads).model(), tmp_path / "plain")
+    rewritten(Decoder(attention=fused, kv_heads=kv_heads), tmp_path, source=source, check=False)
 
 
 def sliced_table(g, hidden):
@@ -177,8 +209,15 @@ def contrib_ops(g, hidden):
     return g("SimplifiedLayerNormalization", g("Add", normed, total), gain, epsilon=0.1)
 
 
+def contrib_embedding(g, hidden):
+    ids, positions = (g("Cast", name, to=INT32) for name in ("input_ids", "position_ids"))
+    weights = g.weight(50, HIDDEN), g.weight(CONTEXT, HIDDEN), "", g.weight(HIDDEN), g.weight(HIDDEN)
+    normed, _, total = g(MS + "EmbedLayerNormalization", ids, "", *weights, "", positions, outputs=3)
+    return g("Add", normed, total)
+
+
 def test_onnx_runtimes_own_ops_become_standard_ones(tmp_path):
-    rewritten(Decoder(between=contrib_ops), tmp_path, atol=1e-4)
+    rewritten(Decoder(embed=contrib_embedding, between=contrib_ops), tmp_path, atol=1e-4)
     model = onnx.load(tmp_path / "out/model.onnx")
     assert {opset.domain for opset in model.opset_import} == {"", "kvplug"}
     onnx.checker.check_model(model)
@@ -230,6 +269,19 @@ def test_a_float16_graph_has_float16_caches_and_float32_logits(tmp_path):
     logits, *caches = onnx.load(tmp_path / "out/model.onnx").graph.output
     assert logits.type.tensor_type.elem_type == FLOAT
     assert {cache.type.tensor_type.elem_type for cache in caches} == {onnx.TensorProto.FLOAT16}
+
+
+def test_float16_angles_count_as_the_graphs_own_noise(tmp_path):
+    def embed(g, hidden):
+        positions = g("Cast", g("Unsqueeze", g.positions, [1]), to=onnx.TensorProto.FLOAT16)
+        angles = g("Transpose", g("MatMul", g.weight(1, HIDDEN // 2, 1), positions), perm=[0, 2, 1])
+        return g("Add", hidden, g("Cos", g("Concat", angles, angles, axis=-1)))
+
+    files = [
+        save(Decoder(dtype=np.float16, embed=one).model(), tmp_path / one.__name__, True) for one in (embed, unchanged)
+    ]
+    coarse, plain = (rewrite(file, tmp_path / "out", max_context=600).tolerance for file in files)
+    assert coarse > 10 * plain
 
 
 def test_an_old_opset_is_raised_to_one_that_can_be_lowered(tmp_path):

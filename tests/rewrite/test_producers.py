@@ -1,4 +1,4 @@
-"""Graphs as real producers wrote them, with the logits expected of them. `.ci/run` names their folder, if it has one."""
+"""Graphs as real producers wrote them, with their expected logits. `.ci/run` names their folder, if it has one."""
 
 import json
 import os

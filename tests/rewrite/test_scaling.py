@@ -59,5 +59,6 @@ def test_weights_are_streamed(size, limit, tmp_path):
     peak = peak_anonymous_bytes("rewrite", file, "-o", tmp_path / "out", "--no-check")
     print(f"{size / 2**20:.0f} MiB of weights, {peak / 2**20:.0f} MiB of anonymous memory")
     assert peak < limit
-    assert (data := tmp_path / "out/model.onnx.data").stat().st_size > size
+    data = tmp_path / "out/model.onnx.data"
+    assert data.stat().st_size > size
     data.unlink()

@@ -10,12 +10,11 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.folder import CacheInfo
-from kvplug.ort.upcast import NARROW
 from kvplug_export.rewriting import paged
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface
 from kvplug_export.rewriting.layer import Layer, LayerReport
-from kvplug_export.rewriting.nodes import EXPERTS, GQA, MHA, Builder, Refusal, kind, operand
+from kvplug_export.rewriting.nodes import GQA, MHA, Builder, Refusal, kind, operand
 from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
 from kvplug_export.rewriting.rules import (
@@ -48,7 +47,6 @@ EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
     **fused_products.EXPANSIONS,
     **rotary_embedding.EXPANSIONS,
 }
-QUANTISED = {"DequantizeLinear", "MatMulInteger", "com.microsoft.MatMulNBits", "com.microsoft.QMoE"}
 
 
 @dataclass(frozen=True)
@@ -70,26 +68,24 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
     copies.drop_copies(op)
     interface = read_interface(graph, switch)
     place = graph.outputs.index(interface.logits)
-    for chunked in (True, False):
-        steps = Steps(interface, opset, max_context, chunked)
-        try:
-            _expand(op, steps, list(graph))
-            steps.first.spec(graph.outputs[place])
-            break
-        except StepFailure:
-            # Some graphs have a mask for a whole prompt, or for one token, and for nothing between.
-            if not chunked:
-                raise
-    interface.logits = graph.outputs[place]
-    copies.drop_copies(op)
 
-    nodes = _live_nodes(graph, interface)
-    steps.end_at(max_context := min(max_context, table_limit(nodes, steps) or max_context))
-    layers = _read_layers(nodes, interface, steps)
+    def read(chunked: bool) -> tuple[Steps, list[ir.Node], list[Layer]]:
+        steps = Steps(interface, opset, max_context, chunked)
+        _expand(op, steps, list(graph))
+        copies.drop_copies(op)
+        interface.logits = graph.outputs[place]
+        nodes = _live_nodes(graph, interface)
+        steps.end_at(min(max_context, table_limit(nodes, steps) or max_context))
+        return steps, nodes, _read_layers(nodes, interface, steps)
+
+    try:
+        steps, nodes, layers = read(chunked=True)
+    except StepFailure:
+        # Some graphs have a mask for a whole prompt, or for one token, and for nothing between.
+        steps, nodes, layers = read(chunked=False)
     head = find_head(nodes, interface.logits, steps)
     vocab_size = _vocab_size(nodes, interface, steps)
-    rounds = any(kind(node) in QUANTISED or _is_16_bit(node, steps) for node in nodes)
-    original = Original.of(interface, layers, steps, rounds, any(kind(node) in EXPERTS for node in nodes))
+    original = Original.of(interface, layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 
     step = paged.step_inputs()
@@ -103,7 +99,7 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
         if node in widths:
             quantise_by_token(op, node, widths[node])
     paged.tidy(model)
-    return Conversion([layer.report for layer in layers], caches, vocab_size, max_context, original)
+    return Conversion([layer.report for layer in layers], caches, vocab_size, steps.far.total, original)
 
 
 def _flatten(model: ir.Model) -> None:
@@ -168,7 +164,3 @@ def _vocab_size(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) ->
             f"its output '{interface.logits.name}' does not hold a logit for each token of its embedding."
         )
     return size
-
-
-def _is_16_bit(node: ir.Node, steps: Steps) -> bool:
-    return any(steps.first.spec(value).dtype in NARROW for value in steps.carriers(node))

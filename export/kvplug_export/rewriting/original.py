@@ -10,15 +10,36 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.session import plain_errors, quiet_options, stock_session
+from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
+from kvplug.ort.upcast import NARROW, infer_types, upcast
 from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.layer import Layer
+from kvplug_export.rewriting.nodes import EXPERTS, MICROSOFT, kind
+from kvplug_export.rewriting.source_file import load_source
 from kvplug_export.rewriting.trace import Steps
 
-# To measure a graph's noise it runs again in other chunks, with its cache disturbed by about this share: a few
-# roundings of float16. Chunks alone may flip no rounding at all, where another order of sums would.
-OTHER_CHUNK, DISTURBANCE = 100, 2**-10
+QUANTISED = {"DequantizeLinear", "MatMulInteger", MICROSOFT + "MatMulNBits", MICROSOFT + "QMoE"}
+
+
+class Way(NamedTuple):
+    """How a sequence is run."""
+
+    chunk: int
+    decoded: int  # how many of its last tokens get a step each
+    disturbance: float  # the share by which its cache is made wrong
+
+
+USUAL = Way(CHUNK, TAIL - 1, 0)
+# A graph's noise is how far this moves its logits. Other steps alone may flip no rounding at all, where another order
+# of sums would, so the cache also gets an error of a few roundings of float16.
+DISTURBED = Way(100, 2 * TAIL, 2**-10)
+
+
+class Rounding(NamedTuple):
+    any: bool  # the graph is 16-bit or quantised
+    angles: bool  # rotary angles are 16-bit, and whether ONNX Runtime rounds those depends on the nodes around them
+    experts: bool
 
 
 class Past(NamedTuple):
@@ -35,11 +56,10 @@ class Original:
     pasts: list[Past]
     logits: str
     chunked: bool  # it can take several tokens after a past
-    rounds: bool  # it is 16-bit or quantised
-    has_experts: bool
+    rounding: Rounding
 
     @staticmethod
-    def of(interface: Interface, layers: Sequence[Layer], steps: Steps, rounds: bool, has_experts: bool) -> "Original":
+    def of(interface: Interface, layers: Sequence[Layer], steps: Steps, nodes: Sequence[ir.Node]) -> "Original":
         pasts = []
         for layer in layers:
             for cache in (layer.keys, layer.values):
@@ -55,28 +75,33 @@ class Original:
         masks, positions = [*map(copy, interface.masks)], [*map(copy, interface.positions)]
         switch = interface.switch and (copy(interface.switch[0]), interface.switch[1])
         inputs = Interface(copy(interface.ids), masks, positions, {}, ir.Value(), switch)
-        return Original(inputs, pasts, str(interface.logits.name), steps.chunked, rounds, has_experts)
+        return Original(inputs, pasts, str(interface.logits.name), steps.chunked, _rounding(nodes, steps))
 
     def probe(self, file: Path, sequences: Sequence[Array]) -> Probe:
+        logits = self._tails(file, None, sequences, USUAL)
+        noise, may_reroute = 0.0, self.rounding.any and self.rounding.experts
+        if self.rounding.any:
+            place, changed = _in_float32(file) if self.rounding.angles else (file, None)
+            again = self._tails(place, changed, sequences, DISTURBED)
+            errors = np.abs(again - logits).max(axis=1)
+            if may_reroute:
+                errors[rerouted(errors, len(errors))] = 0
+            noise = float(errors.max())
+        return Probe(sequences, np.arange(logits.shape[1]), logits, noise, may_reroute=may_reroute)
+
+    def _tails(self, file: Path, changed: bytes | None, sequences: Sequence[Array], way: Way) -> Array:
         options = quiet_options()
         # Some builders declare wrong shapes, by which a session would reuse buffers.
         options.enable_mem_reuse = False
-        session = stock_session(file, options)
-        logits = np.concatenate([self._tail(session, tokens, CHUNK, 0) for tokens in sequences])
+        session = open_session(file, options, CPU_PROVIDER, changed)
+        logits = np.concatenate([self._tail(session, tokens, way) for tokens in sequences])
         if not np.isfinite(logits).all():
             raise KvplugError(f"{file} gives logits that are not finite.")
-        noise = 0.0
-        if self.rounds:
-            again = np.concatenate([self._tail(session, tokens, OTHER_CHUNK, DISTURBANCE) for tokens in sequences])
-            errors = np.abs(again - logits).max(axis=1)
-            if self.has_experts:
-                errors[rerouted(errors, len(errors))] = 0
-            noise = float(errors.max())
-        return Probe(sequences, np.arange(logits.shape[1]), logits, noise, (), self.rounds and self.has_experts)
+        return logits
 
-    def _tail(self, session: Any, tokens: Array, chunk: int, disturbance: float) -> Array:
-        """The logits of the last positions: a prefill up to the first of them, then one token a step."""
-        first = max(len(tokens) - TAIL, 0) + 1
+    def _tail(self, session: Any, tokens: Array, way: Way) -> Array:
+        """The logits of the last positions. Only each step's last row is read, for some graphs give no other."""
+        first, chunk = max(len(tokens) - way.decoded, 1), way.chunk
         if self.inputs.takes_one_token and not self.inputs.switch:
             chunk = 1
         elif self.inputs.switch or not self.chunked:
@@ -89,12 +114,27 @@ class Original:
             feed |= {past.name: cache for past, cache in zip(self.pasts, caches, strict=True)}
             with plain_errors(f"The source model fails on {end - start} tokens after {start} others"):
                 logits, *caches = session.run(outputs, feed)
-            if end >= first:
-                rows.append(logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32))
-            for past, cache in zip(self.pasts, caches, strict=True) if disturbance else ():
+            rows.append(logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32))
+            for past, cache in zip(self.pasts, caches, strict=True) if way.disturbance else ():
                 new = np.moveaxis(cache, past.axis, 0)[: end if past.buffer else None][start - end :]
-                new[...] = new * generator.normal(1, disturbance, new.shape)
-        return np.stack(rows)
+                new[...] = new * generator.normal(1, way.disturbance, new.shape)
+        return np.stack(rows[-TAIL:])
+
+
+def _rounding(nodes: Sequence[ir.Node], steps: Steps) -> Rounding:
+    kinds = {kind(node) for node in nodes}
+    narrow = {kind(node) for node in nodes if steps.first.spec(node.outputs[0]).dtype in NARROW}
+    return Rounding(bool(narrow - {"Constant"} or kinds & QUANTISED), "Cos" in narrow, bool(kinds & EXPERTS))
+
+
+def _in_float32(file: Path) -> tuple[Path, bytes]:
+    """A place beside the real files of its weights, and the model."""
+    model = load_source(file)
+    weights = (value.const_value for value in model.graph.initializers.values())
+    home = next((weight.base_dir for weight in weights if isinstance(weight, ir.ExternalTensor)), file.parent)
+    infer_types(model)
+    upcast(model, kept={*model.graph.inputs, *model.graph.outputs})
+    return Path(home, file.name), bytes(ir.to_proto(model).SerializeToString())
 
 
 def _start(past: Past, length: int) -> Array:

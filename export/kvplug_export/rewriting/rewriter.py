@@ -92,6 +92,8 @@ def _write_model(
         found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT))
     except KvplugError as error:
         raise KvplugError(f"{file} cannot be rewritten: {error}") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything
+        raise KvplugError(f"{file} is damaged, or has a form that kvplug cannot read: {error!r}") from error
     quantisation.check_type(found.caches[0].dtype)
 
     probe = None

@@ -1,5 +1,6 @@
 """The ONNX file that is being rewritten. Its external weights are checked, but stay on disk."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def _initializers(model: ir.Model) -> Iterator[ir.Value]:
 
 def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.ExternalTensor:
     """The same tensor under its file's real path. A model must not be able to name any file and have it copied."""
-    location, folder = Path(tensor.location), folder.resolve()
+    location, folder = Path(os.fsdecode(tensor.location)), folder.resolve()
     file = (folder / location).resolve()
     home = next((home for home in _homes(folder) if file.is_relative_to(home)), None)
     if home is None or location.is_absolute() or ".." in location.parts:

@@ -230,6 +230,9 @@ class Steps:
         self._whole_context = Trace(self._interface, self._ops, max_context, 0)
         # Those that the source is meant for. A branch that was traced with one token may have no causal mask.
         self.meant = [trace for trace in self.all if trace.tokens == 1 or not self._interface.takes_one_token]
+        if tokens == 1:
+            # It takes two far positions to tell a window from attention in chunks.
+            self.meant.append(Trace(self._interface, self._ops, 1, max_context - 2))
 
     def origin(self, value: ir.Value) -> Origin:
         return self.first.spec(value).origin

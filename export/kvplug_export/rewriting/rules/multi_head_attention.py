@@ -11,7 +11,7 @@ from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.masks import band, mask_array, read_window, visible_in
 from kvplug_export.rewriting.nodes import Builder, Refusal, attribute, check_known, optional
-from kvplug_export.rewriting.trace import Steps, Trace
+from kvplug_export.rewriting.trace import StepFailure, Steps, Trace
 
 BIAS, PADDING, ATTENTION_BIAS = 3, 4, 5
 
@@ -26,8 +26,9 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
     def visible(trace: Trace) -> Array:
         mask = visible_in(node, trace, optional(node, ATTENTION_BIAS))
         if attribute(node, "unidirectional"):
-            # Without a past of its own, the op counts queries from key 0, whatever came before them.
-            mask = mask & (band(trace) if fused.has_past else np.tri(trace.tokens, trace.total, dtype=bool))
+            if not fused.has_past and trace.past and trace.tokens > 1:
+                raise StepFailure(node, "has no past of its own, so it counts several queries from key 0.")
+            mask = mask & band(trace)
         if (padding := optional(node, PADDING)) is not None:
             keys = mask_array(node, trace, padding)
             mask = mask & (np.arange(trace.total) < keys[0] if keys.ndim == 1 else keys > 0)
