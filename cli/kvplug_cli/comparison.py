@@ -18,13 +18,14 @@ from kvplug.errors import KvplugError
 from kvplug.folder import EXPERTS_KEY, SOURCE_LOGITS, is_model_folder, read_manifest
 from kvplug_cli.compared import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
-from kvplug_cli.polygraphy.runners import PlainRunner, UpcastRunner
+from kvplug_cli.polygraphy.runners import NudgedRunner, PlainRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS
 from kvplug_export.onnx_files import load_model, node_attributes, our_nodes
 from kvplug_export.precision import precision_of
 from kvplug_export.probe import Probe, rerouted
+from kvplug_export.quantisation.noise import cache_steps, rounds_coarsely
 
-EXPECTED, PLAIN = "expected", "plain"
+EXPECTED, PLAIN, NUDGED = "expected", "plain", "nudged"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,12 @@ def compare_with_lowered(
     loaded = load_model(model)
     if not our_nodes(loaded):
         raise KvplugError(f"{model} has none of kvplug's ops. A lowered model can be the --reference.")
-    is_narrow = precision_of(loaded) != FLOAT32
+    is_narrow, is_coarse = precision_of(loaded) != FLOAT32, rounds_coarsely(loaded)
     references = [UpcastRunner(reference, EXPECTED), PlainRunner(reference, PLAIN)] if is_narrow else []
     runners = [
         *(backend.runner for backend in backends.values()),
         *(references or [KvplugLoweredRunner(reference, EXPECTED)]),
+        *([NudgedRunner(reference, NUDGED)] if is_coarse else []),
     ]
     limits = next((backend.limits for backend in backends.values() if backend.limits), None)
     try:
@@ -68,8 +70,11 @@ def compare_with_lowered(
                 for name in backends:
                     for found, exact, feed in zip(results[name], expected, feeds, strict=True):
                         _excuse_rerouted(found, exact, len(feed.get("input_ids", ())))
-            allowed = {name: atol + 2 * _plain_error(results, name) for name in expected[0].keys()}  # noqa: SIM118
-            compare = SimpleCompareFunc(atol=allowed, rtol=rtol, infinities_compare_equal=True)
+            allowed = {name: atol + 2 * _noise(results, name) for name in expected[0].keys()}  # noqa: SIM118
+            shares = dict.fromkeys(allowed, rtol)
+            for name, (step, share) in cache_steps(loaded).items() if is_coarse else ():
+                allowed[name], shares[name] = allowed[name] + step, max(rtol, share)
+            compare = SimpleCompareFunc(atol=allowed, rtol=shares, infinities_compare_equal=True)
             verdicts = {name: [*map(compare, results[name], expected)] for name in backends}
     except PolygraphyException as error:
         raise KvplugError(str(error)) from error
@@ -121,9 +126,9 @@ def _excuse_rerouted(found: Any, exact: Any, tokens: int) -> None:
         found[name] = array
 
 
-def _plain_error(results: Mapping[str, Sequence[Any]], output: str) -> float:
+def _noise(results: Mapping[str, Sequence[Any]], output: str) -> float:
     """Over all the steps, since a decode step alone has too few values to show it."""
-    pairs = zip(results.get(PLAIN, ()), results[EXPECTED], strict=False)
+    pairs = [pair for run in (PLAIN, NUDGED) for pair in zip(results.get(run, ()), results[EXPECTED], strict=False)]
     differences = [np.abs(plain[output].astype(np.float64) - exact[output]) for plain, exact in pairs]
     return max((float(difference[np.isfinite(difference)].max(initial=0)) for difference in differences), default=0)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvplug.errors import KvplugError
-from kvplug.ops import DOMAIN, OPSET
+from kvplug.torch import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
 
 
 @dataclass
@@ -39,16 +39,15 @@ class KeyValueAttention(torch.nn.Module):
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any]) -> None:
         """The tensors are samples, which give the sizes."""
         super().__init__()
-        self.heads, self.value_size, self.attributes = query.shape[1], value.shape[2], attributes
+        self.heads, self.attributes = query.shape[1], attributes
         self.cache_rows = {"key_cache": key.shape[1:], "value_cache": value.shape[1:]}
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, step: Indices, caches: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The output, and the written caches."""
-        written = _emit("ReshapeAndCache", [key, caches[0], step.slot_mapping, value, caches[1]], {}, caches)
-        (output,) = _attend("XQAAttention", [query, *written, *step.paged], self.attributes, self.value_size)
-        return output, written
+        written = reshape_and_cache(key, caches[0], step.slot_mapping, value, caches[1])
+        return xqa_attention(query, *written, *step.paged, **self.attributes), written
 
 
 # (latent, rotary key) -> (keys, values), each [batch, heads, tokens, size]
@@ -84,7 +83,7 @@ class LatentAttention(torch.nn.Module):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The output, and the written cache."""
         row = torch.cat([latent, rotary], dim=2)
-        (cache,) = _emit("ReshapeAndCache", [row, caches[0], step.slot_mapping], {"has_value": 0}, caches)
+        cache = reshape_and_cache(row, caches[0], step.slot_mapping)
         if step.tree_mask is not None or "window" in self.attributes:
             # MLAPrefill has no tree mask, and attention to a prefix no window.
             return self._absorbed(query, [cache, *step.paged])[0], [cache]
@@ -92,23 +91,19 @@ class LatentAttention(torch.nn.Module):
         # Each weight is used as it is stored, here and in `_absorbed`, so that there is only one copy of it.
         latent = latent.squeeze(1)
         k_nope, v = (self.key_up @ latent.T).permute(2, 0, 1), (latent @ self.value_up).transpose(0, 1)
-        own = _attend(
-            "MLAPrefill",
-            [query, k_nope, v, cache, step.block_table, step.cu_seqlens_q, step.cu_seqlens_q, step.prefix_lens],
-            self.attributes | {"return_lse": 1},
-            v.shape[2],
-        )
+        indices = step.block_table, step.cu_seqlens_q, step.cu_seqlens_q, step.prefix_lens
+        own = mla_prefill(query, k_nope, v, cache, *indices, return_lse=1, **self.attributes)
         prefix = self._absorbed(
             query, [cache, step.block_table, step.prefix_lens, step.cu_seqlens_q], causal=0, return_lse=1
         )
-        return _emit("MergeAttention", [*own, *prefix], {}, own)[0], [cache]
+        return merge_attention(*own, *prefix)[0], [cache]
 
     def _absorbed(self, query: Tensor, paged: Sequence[Tensor], **attributes: int) -> list[Tensor]:
         _, nope_size, latent_size = self.key_up.shape
         nope, rotary = query.split([nope_size, query.shape[2] - nope_size], dim=2)
         query = torch.cat([_by_head(nope, self.key_up), rotary], dim=2)
-        given = self.attributes | {"latent_size": latent_size, **attributes}
-        output, *lse = _attend("MLADecode", [query, *paged], given, latent_size)
+        results = mla_decode(query, *paged, latent_size=latent_size, **self.attributes, **attributes)
+        output, *lse = results if attributes.get("return_lse") else [results]
         return [_by_head(output, self.value_up), *lse]
 
 
@@ -129,20 +124,3 @@ def _up_projections(expand: Expand, latent_size: int, rotary_size: int) -> tuple
     if (torch.cat([keys[:, -1], values[:, -1]], dim=1) - expected).abs().max() > 1e-3 * expected.abs().max():
         raise KvplugError("its keys and values are not a plain projection of the latent, with the rotary key last.")
     return key_up, value_up
-
-
-def _attend(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any], value_size: int) -> Sequence[Tensor]:
-    query = inputs[0]
-    outputs = [query.new_empty(*query.shape[:2], value_size), query.new_empty(query.shape[:2])]
-    return _emit(op, inputs, attributes, outputs[: 1 + attributes.get("return_lse", 0)])
-
-
-def _emit(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{op}",
-        inputs,
-        attributes,
-        dtypes=[output.dtype for output in outputs],
-        shapes=[output.shape for output in outputs],
-        version=OPSET,
-    )

@@ -1,11 +1,7 @@
 """From a transformers model to a model folder that has been checked against it."""
 
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +18,7 @@ from kvplug_export.onnx_files import node_attributes
 from kvplug_export.peaks import measure_peaks
 from kvplug_export.probe import Probe, probe_sequences
 from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.quiet import quiet
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -92,7 +89,7 @@ def _write_model(
     switch = long_rope_after(source.config)
     sequences = probe_sequences(source.config.vocab_size, source.max_context, max(source.window, switch))
     try:
-        with _quiet():
+        with quiet():
             survey = tracing.survey_model(source.model)
             logits = source.tail_logits(sequences)
             plain_error, unstable_rows = source.plain_error(sequences, logits, dtype)
@@ -127,15 +124,3 @@ def _write_model(
     )
     write_folder(folder, traced, manifest, probe)
     return probe
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The tracer warns of much that does not concern the user, and prints whole graphs when it fails."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(before)

@@ -20,7 +20,7 @@ from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs
 from kvplug_cli.selftest.mla_cases import prefill
 from support.device import foreign, with_outputs
 
-MMA_FLOPS = 2 * 16 * 8 * 16
+FP8_MMA_FLOPS = 2 * 16 * 8 * 32
 FIELDS = "kind sequence first_token count length row_tile split splits"
 WORK_ITEM = np.dtype([(name, INT32) for name in FIELDS.split()])
 DEEPSEEK = (128, 64, 128, 512)
@@ -52,10 +52,6 @@ def scheduled(plan, queue=0, **indices):
     start, end = (pointer.offset for pointer in schedule.pointers[4 + queue : 6 + queue])
     items = np.frombuffer(workspace.download(), WORK_ITEM, (end - start) // WORK_ITEM.itemsize, start)
     return items[items["kind"] > 0]
-
-
-def tensor_core_flops(launch):
-    return MMA_FLOPS * sum(count.executed for count in launch.instructions if count.opcode.startswith("mma"))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +96,8 @@ def test_a_window_reads_only_its_own_keys():
 def test_prefill_skips_masked_tiles(window, most):
     launch, _ = profiled(attention_inputs([1024], [1024], heads=(4, 1), sizes=(128, 128), dtype=FLOAT16), window=window)
     useful = 4 * 4 * 128 * np.minimum(np.arange(1, 1025), window or 1024).sum()
-    print(f"tensor-core work {tensor_core_flops(launch) / useful:.3f}x")
-    assert useful <= tensor_core_flops(launch) <= most * useful
+    print(f"tensor-core work {launch.tensor_flops / useful:.3f}x")
+    assert useful <= launch.tensor_flops <= most * useful
     assert bank_conflicts(launch) == 0
 
 
@@ -136,8 +132,8 @@ def test_mla_prefill_does_little_more_than_the_useful_products(emulated):
     with emulator.profile() as launches:
         emulated("MLAPrefill", inputs)
     useful = 2 * (192 + 128) * 2048 * 2049 // 2
-    print(f"tensor-core work {tensor_core_flops(launches[1]) / useful:.3f}x")
-    assert useful <= tensor_core_flops(launches[1]) <= 1.15 * useful
+    print(f"tensor-core work {launches[1].tensor_flops / useful:.3f}x")
+    assert useful <= launches[1].tensor_flops <= 1.15 * useful
     assert bank_conflicts(launches[1]) == 0
 
 
@@ -158,7 +154,7 @@ def test_fp8_queries_meet_their_keys_on_fp8_tensor_cores_where_there_are_any(arc
     with emulator.profile() as launches:
         OnGpu(emulator.CARDS[architecture])("MLAPrefill", inputs)
     fp8 = sum(count.executed for count in launches[1].instructions if "mma" in count.opcode and "e4m3" in count.opcode)
-    assert 2 * MMA_FLOPS * fp8 / (tensor_core_flops(launches[1]) + MMA_FLOPS * fp8) == pytest.approx(in_fp8)
+    assert FP8_MMA_FLOPS * fp8 / launches[1].tensor_flops == pytest.approx(in_fp8)
     assert bank_conflicts(launches[1]) == 0
 
 
@@ -188,7 +184,7 @@ def test_mla_decode_reads_a_latent_once_for_up_to_64_heads(heads, cache, times):
         kvplug.cuda.mla_decode(**arrays, output=output, latent_size=512, scale=0.1)
     read = launches[1].loads[arrays["latent_cache"].view.address]
     assert read.bytes == read.sector_bytes == times * 1024 * 576 * cache.itemsize
-    assert tensor_core_flops(launches[1]) == 2 * heads * 1024 * (576 + 512)
+    assert launches[1].tensor_flops == 2 * heads * 1024 * (576 + 512)
     assert bank_conflicts(launches[1]) == 0
 
 

@@ -20,7 +20,7 @@ from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug.step import Segment, pack_step
 from kvplug_cli.bench.contestants import Run, shuffled_blocks
 from kvplug_cli.bench.workload import BLOCK_SIZE, LatentWorkload
-from kvplug_export.exporter import _quiet
+from kvplug_export.quiet import quiet
 from kvplug_export.tracing import cache_infos, survey_model, trace
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
@@ -84,7 +84,7 @@ class DecodeStep:
     def exported(self, copies: int, threads: int) -> list[Run]:
         """Each copy has weights and a cache of its own, as a model's layers do."""
         survey = survey_model(self.model)
-        with _quiet():
+        with quiet():
             model = ir.to_proto(trace(self.model, survey)).SerializeToString()
         (info,) = cache_infos(survey)
         table, slots = shuffled_blocks(self.work.context)

@@ -15,7 +15,7 @@ from polygraphy import util
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
-from kvplug.dtypes import BFLOAT16, Array
+from kvplug.dtypes import BFLOAT16, FLOAT32, Array
 from kvplug.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
@@ -25,6 +25,7 @@ from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.onnx_files import load_model, model_file, save_in_folder, weight_files
 from kvplug_export.precision import precision_of, to_float32, to_plain_run
+from kvplug_export.quantisation.noise import nudge_writes
 
 ModelSource = str | os.PathLike[str] | bytes | Callable[[], Any]
 Arrays = dict[str, Array]
@@ -128,6 +129,16 @@ class PlainRunner(KvplugLoweredRunner):
 
     def _lower(self, model: ir.Model) -> None:
         to_plain_run(model)
+
+
+class NudgedRunner(KvplugLoweredRunner):
+    """What a quantised model gives if many of its roundings go the other way."""
+
+    def _lower(self, model: ir.Model) -> None:
+        if precision_of(model) != FLOAT32:
+            to_float32(model)
+        nudge_writes(model)
+        lower_model(model)
 
 
 def _loaded(model: Path | bytes) -> ir.Model:

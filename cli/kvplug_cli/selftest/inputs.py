@@ -31,7 +31,7 @@ def attention_inputs(
     rng = np.random.default_rng(0)
     counts = [1] * len(lengths) if counts is None else counts
     live = [_seen(length, count, window) for length, count in zip(lengths, counts, strict=True)]
-    table, caches = _paged(rng, live, block_size, [(heads[1], size) for size in sizes], cache or dtype)
+    table, caches = _paged(rng, live, lengths, block_size, [(heads[1], size) for size in sizes], cache or dtype)
     query = _packed(rng, sum(counts), padding, (heads[0], sizes[0]), dtype)
     inputs = {
         "query": query,
@@ -75,7 +75,8 @@ def mla_prefill_inputs(
     counts = lengths if counts is None else counts
     starts = offsets or [0] * len(lengths)
     live = [start + _seen(length, count, window) for length, count, start in zip(lengths, counts, starts, strict=True)]
-    table, (latent_cache,) = _paged(rng, live, block_size, [(1, latent_size + rotary_size)], cache or dtype)
+    ends = [start + length for start, length in zip(starts, lengths, strict=True)]
+    table, (latent_cache,) = _paged(rng, live, ends, block_size, [(1, latent_size + rotary_size)], cache or dtype)
     latent_cache[..., :latent_size] = _poison(latent_cache.dtype)
     inputs = {
         "q": _packed(rng, sum(counts), padding, (heads[0], nope_size + rotary_size), dtype),
@@ -143,10 +144,15 @@ def _packed(rng: np.random.Generator, rows: int, padding: int, shape: tuple[int,
 
 
 def _paged(
-    rng: np.random.Generator, live: Sequence[Array], block_size: int, shapes: Sequence[tuple[int, int]], dtype: DType
+    rng: np.random.Generator,
+    live: Sequence[Array],
+    ends: Sequence[int],
+    block_size: int,
+    shapes: Sequence[tuple[int, int]],
+    dtype: DType,
 ) -> tuple[Array, list[Array]]:
     """A shuffled table, and a cache for each shape of a row, filled at each sequence's `live` positions alone."""
-    pages = [-(-(int(positions.max(initial=-1)) + 1) // block_size) for positions in live]
+    pages = [-(-end // block_size) for end in ends]
     free = iter(rng.permutation(sum(pages) + 1))
     table = np.full((len(live), max(pages, default=0) + 1), 2**30, np.int32)
     table[::2] = -1

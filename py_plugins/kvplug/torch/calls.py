@@ -26,12 +26,11 @@ class TorchCall:
                 for tensor, given in zip(op.inputs[:count], tensors, strict=False)
             }
         symbols = {str(size): size for tensor in self.inputs.values() for size in tensor.shape}
-        given = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in attributes.items()}
-        call = check_call(op, [*map(_spec, self.inputs.values())], given)
+        call = check_call(op, [*map(_spec, self.inputs.values())], attributes)
 
         self.op = op
         # In the schema's types, so that `scale=1` is stored as a float and `return_lse=True` as an integer.
-        self.attributes = {name: call.attributes[name] for name, value in given.items() if value is not None}
+        self.attributes = {name: call.attributes[name] for name, value in attributes.items() if value is not None}
         self.outputs = {
             tensor: (TORCH_TYPES[dtype], [symbols.get(str(size), size) for size in shape or ()])
             for tensor, (dtype, shape) in zip(op.outputs, call.outputs, strict=False)

@@ -1,0 +1,174 @@
+"""`--kv-cache` and `--weights`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import kvplug
+from kvplug import KvplugError
+from kvplug.folder import MODEL, read_manifest
+from kvplug.ort.model import OrtModel
+from kvplug.runtime.backends import open_model
+from kvplug.step import Segment, pack_step
+from kvplug.trt.builder import build_engine
+from kvplug_export import export
+from kvplug_export.onnx_files import load_model
+from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, read_text
+from support.commands import run, run_json
+from support.cuda_provider import cuda_provider
+from support.models import DEEPSEEK, GROUPED, byte_tokenizer, contents, load_source, save_model, set_attribute
+
+TOKENS = list(range(3, 43))
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(read_text(SAMPLE)[:700], encoding="utf-8")
+    return path
+
+
+def quantise(folder, text, kv_cache=None, weights=None):
+    Quantisation(kv_cache, weights, text).apply(folder, lambda stage: None)
+    return folder
+
+
+def logits(model):
+    return model.pool(3).run(pack_step([Segment(TOKENS, 0, range(3), len(TOKENS))], 16))
+
+
+def distance(folder, original):
+    found, expected = logits(OrtModel(folder)), logits(OrtModel(original))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def with_tokenizer(folder, model_type, **settings):
+    byte_tokenizer().save_pretrained(save_model(folder, model_type, **settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options, stored, most",
+    [
+        ({"kv_cache": "float16"}, "float16", 0.002),
+        ({"kv_cache": "bfloat16"}, "bfloat16", 0.02),
+        ({"kv_cache": "int8"}, "int8", 0.05),
+        ({"kv_cache": "fp8"}, "float8_e4m3fn", 0.15),
+        ({"weights": "int8"}, "float32", 0.05),
+        ({"weights": "int4", "kv_cache": "int8"}, "int8", 0.5),
+    ],
+    ids=str,
+)
+def test_the_model_stays_close_and_passes_its_comparison(llama, llama_copy, text, options, stored, most):
+    manifest = read_manifest(quantise(llama_copy, text, **options))
+    assert {cache.dtype for cache in manifest.caches} == {stored}
+    assert list(manifest.perplexity) == ["unquantised", *options]
+    assert most / 10 < distance(llama_copy, llama) < most
+    assert run_json("compare", llama_copy, "--backend", "cpu")["passed"]
+    assert set(json.loads((llama_copy / "kvplug.json").read_text())["files"]) < set(map(str, contents(llama_copy)))
+
+
+def test_the_comparison_of_a_quantised_model_can_fail(llama_copy, text, tmp_path):
+    wrong = shutil.copytree(quantise(llama_copy, text, "int8"), tmp_path / "wrong")
+    set_attribute(wrong, "scale", 0.3)
+    checks = run_json("compare", wrong / MODEL, "--reference", llama_copy, "--backend", "cpu", status=1)["checks"]
+    assert all("logits" in check["different"] for check in checks if check["against"] == "lowered")
+
+
+def test_perplexity_is_that_of_transformers_on_text_that_was_not_calibrated_on(llama_source, llama_copy, text):
+    manifest = read_manifest(quantise(llama_copy, text, "int8"))
+    passages, source = cut_into_passages(read_text(text), llama_copy, manifest), load_source(llama_source)
+    assert not any(passage in passages.calibration for passage in passages.held_out)
+    with torch.no_grad():
+        losses = [source(tokens, labels=tokens).loss for tokens in (torch.tensor([p]) for p in passages.held_out)]
+    expected = np.exp(np.average(losses, weights=[len(passage) - 1 for passage in passages.held_out]))
+    assert manifest.perplexity["unquantised"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
+    model = load_source(llama_source)
+    model.model.layers[0].self_attn.v_proj.weight.data[:8] *= 100
+    export(model, tmp_path / "out", kv_cache="int8", text=text)
+    write, attend = read_manifest(tmp_path / "out").node_attributes[:2]
+    assert (write["k_scales"], write["v_scales"]) == (attend["k_scales"], attend["v_scales"])
+    assert 50 < write["v_scales"][0] / write["v_scales"][1] < 200
+    pool = OrtModel(tmp_path / "out").pool(3)
+    pool.run(pack_step([Segment(TOKENS, 0, range(3))], 16))
+    assert all((np.abs(cache.astype(int)).max(axis=(0, 1, 3)) > 64).all() for cache in pool.caches.values())
+
+
+@pytest.mark.parametrize(
+    "model_type, settings, products",
+    [
+        ("gpt2", {}, 2 * 4 + 1),  # with biases, and a head that is tied to the embedding
+        ("deepseek_v3", DEEPSEEK | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, 3 + 8 * 2 + 3 + 1),
+    ],
+    ids=["gpt2", "deepseek"],
+)
+def test_other_architectures(tmp_path, text, model_type, settings, products):
+    export(with_tokenizer(tmp_path / "source", model_type, **settings), tmp_path / "plain")
+    folder = quantise(shutil.copytree(tmp_path / "plain", tmp_path / "out"), text, "int8", "int8")
+    assert Counter(node.op_type for node in load_model(folder / MODEL).graph)["MatMulNBits"] == products
+    assert 0 < distance(folder, tmp_path / "plain") < 0.1
+    assert run_json("compare", folder, "--backend", "cpu")["passed"]
+    assert len(kvplug.LLM(folder).generate([TOKENS], max_new_tokens=3, stop_tokens=[])[0].tokens) == 3
+
+
+def test_the_command_reports_each_change_in_a_float16_model(llama_source, text, tmp_path):
+    options = ("--dtype", "float16", "--kv-cache", "fp8", "--weights", "int8", "--text", text)
+    printed = run("export", llama_source, "-o", tmp_path / "out", *options).output
+    first, second, third = read_manifest(tmp_path / "out").perplexity.values()
+    assert f"int8 weights change its perplexity from {first:.2f} to {second:.2f}" in printed
+    assert f"The float8_e4m3fn cache changes its perplexity from {second:.2f} to {third:.2f}" in printed
+    assert run_json("compare", tmp_path / "out", "--backend", "cpu")["passed"]
+
+
+def test_a_quantised_cache_runs_on_the_gpu_back_ends(llama_copy, text, tensorrt, monkeypatch):
+    expected = logits(OrtModel(quantise(llama_copy, text, "int8")))
+    assert run("build", llama_copy, "--max-context", 64, "--max-tokens", 64, "--max-batch", 2).exit_code == 0
+    with cuda_provider(monkeypatch):
+        for backend in ("trt", "cuda"):
+            np.testing.assert_allclose(logits(open_model(llama_copy, backend)), expected, atol=0.05)
+
+
+def test_quantised_weights_are_refused_by_tensorrt_by_name(llama_copy, text, tensorrt):
+    with pytest.raises(KvplugError, match="MatMulNBits, which only ONNX Runtime has"):
+        build_engine(quantise(llama_copy, text, weights="int4") / MODEL, [])
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"kv_cache": "int4"}, "kv_cache is 'int4', but must be one of float16, bfloat16, int8, fp8"),
+        ({"weights": "fp8"}, "weights is 'fp8', but must be one of int8, int4"),
+        ({"kv_cache": "float16", "dtype": "bfloat16"}, "in a bfloat16 model it must be that, int8 or fp8"),
+        ({"weights": "int8", "dtype": "bfloat16"}, "weights of a bfloat16 model cannot be quantised"),
+        ({"text": __file__}, "neither is given"),
+        ({"kv_cache": "int8", "text": "nowhere.txt"}, "The text nowhere.txt cannot be read"),
+        ({"kv_cache": "int8", "text": sys.executable}, "is not in UTF-8"),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
+)
+def test_bad_options_are_refused_before_the_model_is_looked_for(tmp_path, options, words):
+    with pytest.raises(KvplugError, match=words):
+        export(tmp_path / "no model", tmp_path / "out", **options)
+
+
+def test_a_model_without_a_tokenizer_and_a_short_text_are_refused(llama_copy, tmp_path):
+    with pytest.raises(KvplugError, match=r"judged on text, but the model has no tokenizer\.json"):
+        export(save_model(tmp_path / "source", "llama", **GROUPED), tmp_path / "out", kv_cache="int8")
+    (short := tmp_path / "short.txt").write_text("\ufeffToo short.\r\n", encoding="utf-8")
+    with pytest.raises(KvplugError, match="The text has 11 tokens, but must have at least 128"):
+        quantise(llama_copy, short, "int8")
+
+
+def test_the_quantiser_leaves_the_programs_logging_alone():
+    code = "import logging, kvplug_export.quantisation.weights as w; w.quantiser(4); assert not logging.root.handlers"
+    subprocess.run([sys.executable, "-c", code], check=True)
