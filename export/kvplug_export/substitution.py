@@ -62,8 +62,8 @@ class Emitter:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
         caches = self.caches[len(self.written) :][: len(layer.cache_rows)]
-        output: Tensor
-        output, written = layer(query, key, value, self.step, caches)
+        results: tuple[Tensor, list[Tensor]] = layer(query, key, value, self.step, caches)
+        output, written = results
         self.written += written
         return output
 

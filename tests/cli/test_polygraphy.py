@@ -14,7 +14,13 @@ from kvplug_cli.compared import open_backends
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
 from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
+from kvplug_cli.selftest.inputs import (
+    attention_inputs,
+    merge_inputs,
+    mla_decode_inputs,
+    mla_prefill_inputs,
+    write_inputs,
+)
 from kvplug_export import lower
 from support.backends import described, make_model
 from support.models import set_attribute
@@ -111,8 +117,10 @@ def symbolic_model():
         one_node_model("XQAAttention", attention_inputs([9]) | {"tree_mask": np.zeros((1, 2), np.int32)}),
         one_node_model("ReshapeAndCache", write_inputs(dtype=BFLOAT16, cache=INT8), k_scales=[0.1]),
         one_node_model("MergeAttention", merge_inputs()),
+        one_node_model("MLAPrefill", mla_prefill_inputs([9, 40], [3, 40])),
+        one_node_model("MLADecode", mla_decode_inputs([9, 40]), latent_size=16, scale=0.2),
     ],
-    ids=["symbolic", "fp8", "tree", "write", "merge"],
+    ids=["symbolic", "fp8", "tree", "write", "merge", "latent prefill", "latent decode"],
 )
 def test_any_graph_with_our_ops_can_be_compared(model, tmp_path):
     onnx.save(model, file := tmp_path / "node.onnx")

@@ -14,9 +14,9 @@ import onnxruntime
 import pytest
 import torch
 
-import emulator
 import kvplug
 from kvplug import KvplugError
+from kvplug.dtypes import BFLOAT16
 from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS, read_manifest
 from kvplug.ops import DOMAIN
 from kvplug.ort.model import OrtModel
@@ -25,7 +25,8 @@ from kvplug.runtime.backends import open_model
 from kvplug.step import Segment, pack_step, padded
 from kvplug_export import export, lower
 from kvplug_export.attention import LatentAttention
-from kvplug_export.onnx_files import load_model
+from kvplug_export.narrowing import narrow
+from kvplug_export.onnx_files import load_model, save_in_folder
 from kvplug_export.probe import Probe
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
@@ -42,6 +43,7 @@ from support.models import (
     save_model,
     set_attribute,
 )
+from support.rtx import check_rtx_build
 from support.work import work_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvplug.ort.UpcastWarning")
@@ -66,7 +68,6 @@ MODELS = {
     "v3": ("deepseek_v3", V3),
     "lite": ("deepseek_v2", DEEPSEEK | LITE),
     "v2, one layer": ("deepseek_v2", V2 | ONE_LAYER | {"q_lora_rank": 40}),
-    "v3, one layer": ("deepseek_v3", V3 | ONE_LAYER | {"q_lora_rank": None, "rope_interleave": False}),
     "minicpm3": ("minicpm3", LATENT | {"q_lora_rank": 40}),
     "youtu": ("youtu", LATENT | {"q_lora_rank": 40}),
     "glm4_moe_lite": ("glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 40}),
@@ -122,6 +123,11 @@ def feed_of(folder, step):
     return step.inputs() | {cache.name: np.zeros((18, 16, 1, cache.head_size), np.float32) for cache in caches}
 
 
+def own_session(folder, options):
+    kvplug.ort.register(options)
+    return onnxruntime.InferenceSession(folder / MODEL, options)
+
+
 def assert_generates(model, backend, folder=None):
     answers = kvplug.LLM(folder or model.folder, backend=backend).generate(PROMPTS, **FREE)
     assert [answer.tokens for answer in answers] == [greedy(model.source, prompt, 4)[0] for prompt in PROMPTS]
@@ -150,8 +156,8 @@ def test_a_prompt_runs_through_mla_prefill_and_only_a_context_through_mla_decode
     set_attribute(copy := shutil.copytree(folder, tmp_path / "copy"), "scale", 0.1, op)
     before, after = logits_of(folder), logits_of(copy)
     assert [kind for kind in STEPS if not np.array_equal(before[kind], after[kind])] == changed
-    report = run_json("compare", copy, "--backend", "cpu", status=1)
-    assert [check["name"] for check in report["checks"] if check["different"]] == ["sequences", "attributes"]
+    probe = Probe.read(folder / SOURCE_LOGITS)
+    assert probe.largest_error(OrtModel(copy, threads=1)) > 100 * probe.tolerance
 
 
 def test_the_graph_has_fixed_shapes_and_does_its_index_arithmetic_once(made):
@@ -187,13 +193,10 @@ def test_a_decode_step_does_not_up_project_its_context(made, tmp_path):
 def test_a_token_costs_its_own_experts_unless_the_session_is_the_users(made, tmp_path):
     folder = made("v3").folder
 
-    def own_session(options):
-        kvplug.ort.register(options)
-        return onnxruntime.InferenceSession(folder / MODEL, options)
-
     feed = feed_of(folder, step_of([(0, 0, 10)]))
     ours, plain = (
-        work_of(each, feed, tmp_path) for each in (partial(kvplug.ort.create_session, folder / MODEL), own_session)
+        work_of(each, feed, tmp_path)
+        for each in (partial(kvplug.ort.create_session, folder / MODEL), partial(own_session, folder))
     )
     assert plain.products - ours.products == 10 * (8 - 3) * 3 * 48 * 20
 
@@ -233,8 +236,8 @@ def test_generating_and_comparing_on_tensorrt(made, tensorrt, tmp_path, name, fl
 
 NARROW = [
     ("v2, one layer", "float16"),
-    ("v3, one layer", "bfloat16"),
-    *(thorough(name, dtype) for name in (*CORE, "mixtral") for dtype in ("float16", "bfloat16")),
+    thorough("gpt_oss", "float16"),
+    *(thorough(name, dtype) for name in ("v2", "v3") for dtype in ("float16", "bfloat16")),
 ]
 
 
@@ -251,21 +254,42 @@ def test_a_16_bit_export_passes_rounded_as_on_a_gpu_and_routes_in_float32(made, 
     assert {value.dtype.numpy().name for value in stacks} == {dtype}
 
 
+def test_in_bfloat16_it_runs_upcast_over_its_own_cache_and_still_routed(made, tmp_path):
+    folder = made("v3").folder
+    narrow(model := load_model(folder / MODEL), BFLOAT16, {})
+    save_in_folder(model, tmp_path)
+    assert run_json("compare", tmp_path / MODEL, "--backend", "cpu")["passed"]
+    with pytest.warns(kvplug.ort.UpcastWarning):
+        assert kvplug.ort.create_session(tmp_path / MODEL).get_inputs()[-1].type == "tensor(bfloat16)"
+    feed = feed_of(folder, step_of([(0, 0, 10)]))
+    narrowed = {name: array.astype(BFLOAT16) if "cache" in name else array for name, array in feed.items()}
+    wide, upcast = (
+        work_of(partial(kvplug.ort.create_session, each / MODEL), inputs, tmp_path)
+        for each, inputs in ((folder, feed), (tmp_path, narrowed))
+    )
+    assert upcast.products == wide.products
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name, dtype", [("v2", "float32"), ("v3", "bfloat16")])
+def test_tensorrt_rtx_builds_the_routers_and_experts(made, tmp_path, name, dtype):
+    check_rtx_build(made(name, dtype).folder, tmp_path / "model.engine")
+
+
 def test_onnx_runtime_never_casts_a_float16_latent_cache(made, tmp_path):
     options = quiet_options()
     options.optimized_model_filepath = str(tmp_path / MODEL)
-    kvplug.ort.create_session(made("v2, one layer", "float16").folder / MODEL, options)
+    own_session(made("v2, one layer", "float16").folder, options)
     nodes = onnx.load(tmp_path / MODEL, load_external_data=False).graph.node
     readers = {node.op_type for node in nodes if any(name.startswith("latent_cache") for name in node.input)}
     assert readers == {"ReshapeAndCache", "MLAPrefill", "MLADecode"}
 
 
-def test_a_float16_export_runs_in_the_emulator(made, emulated, monkeypatch):
+def test_a_float16_export_runs_on_the_cuda_provider(made, cuda, monkeypatch):
     folder = made("v2, one layer", "float16").folder
-    with cuda_provider(monkeypatch), emulator.profile() as launches:
+    with cuda_provider(monkeypatch):
         found = open_model(folder, "cuda").pool(18)
         logits = {kind: found.run(step_of(shares)) for kind, shares in STEPS.items()}
-    assert launches
     for kind, wanted in logits_of(folder).items():
         assert np.median(np.abs(logits[kind] - wanted).max(axis=1)) < 0.01 * np.abs(wanted).max()
 

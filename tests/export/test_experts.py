@@ -28,7 +28,7 @@ SIZES = {"num_local_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size
 KINDS = {"mixtral": (MixtralExperts, transformers.MixtralConfig), "gpt-oss": (GptOssExperts, transformers.GptOssConfig)}
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[pytest.param("mixtral", marks=pytest.mark.exhaustive), "gpt-oss"])
 def layer(request, tmp_path_factory):
     torch.manual_seed(0)
     kind, config = KINDS[request.param]

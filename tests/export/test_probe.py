@@ -67,3 +67,14 @@ def test_a_model_too_small_for_any_sequence_is_an_error(llama):
     probe = Probe.read(llama / SOURCE_LOGITS)
     with pytest.raises(KvplugError, match="holds 8 tokens"):
         replace(probe, sequences=probe.sequences[:2]).largest_error(Limited(llama, max_context=8))
+
+
+def test_other_experts_excuse_a_tenth_of_the_rows_and_no_nan(llama, tmp_path):
+    replace(Probe.read(llama / SOURCE_LOGITS), may_reroute=True).write(tmp_path / SOURCE_LOGITS)
+    probe, model = Probe.read(tmp_path / SOURCE_LOGITS), OrtModel(llama)
+    probe.logits[:6] += 9  # of 55
+    assert probe.largest_error(model) <= probe.tolerance
+    probe.logits[6] += 1
+    assert probe.largest_error(model) == pytest.approx(1, abs=probe.tolerance)
+    probe.logits[:7] = np.nan
+    assert np.isnan(probe.largest_error(model))

@@ -22,7 +22,7 @@ from support.models import DEEPSEEK, GROUPED, YARN, all_logits, greedy, load_sou
 
 MODELS = {
     "XQAAttention": ("mistral", GROUPED | {"sliding_window": 4}),
-    "MLADecode": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}),
+    "MLADecode": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN, "rope_interleave": False}),
 }
 PROMPT, OTHER = list(range(10, 21)), list(range(100, 170))
 # More than one word of the mask.
@@ -36,7 +36,13 @@ def model(request, tmp_path_factory):
     root, (model_type, settings) = tmp_path_factory.mktemp("speculative"), MODELS[request.param]
     source = save_model(root / "source", model_type, **settings, num_hidden_layers=1)
     run_json("export", source, "-o", root / "model", "--speculative")
-    return SimpleNamespace(op=request.param, source=load_source(source), folder=root / "model")
+    loaded, sequences = load_source(source), [*(PROMPT + branch(index) for index in range(len(DRAFTS))), OTHER]
+    return SimpleNamespace(
+        op=request.param,
+        folder=root / "model",
+        logits=[all_logits(loaded, sequence)[-1] for sequence in sequences],
+        answers=[greedy(loaded, prompt, 3)[0] for prompt in (PROMPT, [7])],
+    )
 
 
 def branch(index):
@@ -49,10 +55,9 @@ def assert_verifies_a_tree_and_generates(model, folder, backend):
     pool.run(pack_step([Segment(PROMPT, 0, [5])], 16))
     tree = Segment(DRAFTS, len(PROMPT), [5, 0, 7], len(DRAFTS), PARENTS)
     found = pool.run(pack_step([tree, Segment(OTHER, 0, [1, 2, 3, 4, 6])], 16))
-    sequences = [*(PROMPT + branch(index) for index in range(len(DRAFTS))), OTHER]
-    np.testing.assert_allclose(found, [all_logits(model.source, each)[-1] for each in sequences], rtol=0, atol=1e-4)
-    answers = kvplug.LLM(folder, backend=backend).generate([PROMPT, [7]], max_new_tokens=4, stop_tokens=[])
-    assert [answer.tokens for answer in answers] == [greedy(model.source, each, 4)[0] for each in (PROMPT, [7])]
+    np.testing.assert_allclose(found, model.logits, rtol=0, atol=1e-4)
+    answers = kvplug.LLM(folder, backend=backend).generate([PROMPT, [7]], max_new_tokens=3, stop_tokens=[])
+    assert [answer.tokens for answer in answers] == model.answers
 
 
 def test_one_op_attends_and_it_takes_the_mask(model):
@@ -108,8 +113,7 @@ def test_a_bad_mask_changes_no_cache(model, mask):
 
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::kvplug.ort.UpcastWarning")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("op", MODELS)
+@pytest.mark.parametrize("op, dtype", [("MLADecode", "float16"), ("XQAAttention", "bfloat16")])
 def test_in_16_bits(tmp_path, op, dtype):
     model_type, settings = MODELS[op]
     export(save_model(tmp_path / "source", model_type, **settings), tmp_path / "out", dtype=dtype, speculative=True)

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import quiet_options
 
 
@@ -18,7 +19,7 @@ def work_of(open_session, feed, scratch):
     options = quiet_options(1)
     options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
     session = open_session(options)
-    session.run(None, feed)
+    run_in_place(session, feed)
     products, largest = 0, 0
     for event in json.loads(Path(session.end_profiling()).read_text()):
         if event["name"].endswith("_kernel_time") and (op := event["args"]["op_name"]) != "ReshapeAndCache":

@@ -77,8 +77,8 @@ def _route(graph: ir.Graph, pick: ir.Node) -> None:
                     own[value] = new.constant(_slice(value.const_value, expert))
             inputs = [own.get(value, value) for value in node.inputs]
             copies = new.add(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
-            for value, copy in zip(node.outputs, copies, strict=True):
-                own[value], copy.type = copy, value.type
+            for output, copy in zip(node.outputs, copies, strict=True):
+                own[output], copy.type = copy, output.type
         results.append(own[body[-1].outputs[0]])
 
     _, places = new.add("TopK", order, pairs, outputs=2, largest=0)

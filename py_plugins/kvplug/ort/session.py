@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
-LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 
 
 class UpcastWarning(RuntimeWarning):
@@ -51,12 +50,10 @@ def create_cpu_session(
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     check_model_attributes(source)
     try:
-        return open_session(source, options, CPU_PROVIDER, routed(source))
+        return open_session(source, options, CPU_PROVIDER, routed(source, on_cpu=True))
     except KvplugError as error:
         if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source)) is None:
             raise
-    # A weight above the default limit would be cast again on every run.
-    options.add_session_config_entry(LARGEST_FOLDED, str(2**40))
     session = open_session(source, options, CPU_PROVIDER, upcast)
     warnings.warn(
         "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "

@@ -1,4 +1,4 @@
-"""Showing ONNX Runtime the weight files of a model that was rewritten in memory."""
+"""Loading the weights of a model that was rewritten in memory, from the files of its source."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
+OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
 
 
 @contextmanager
@@ -19,34 +21,43 @@ def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionO
     """What to load with `options`."""
     import onnxruntime
 
+    # A weight above the default limit would be upcast again on every run.
+    if rewritten:
+        _set_default(options, LARGEST_FOLDED, str(2**40))
     if rewritten is None or isinstance(source, bytes):
         yield rewritten or source
     elif onnxruntime.__version__.startswith("1.20."):
-        # It does not know the option. Later versions refuse links that lead out of the model's folder.
+        # Its arena would keep each upcast weight beside the copy that is laid out for the kernels.
+        _set_default(options, OUTSIDE_ARENA, "1")
+        # It does not know WEIGHTS_FOLDER. Later versions refuse links that lead out of the model's folder.
         with tempfile.TemporaryDirectory(prefix="kvplug-") as folder:
             for path in set(source.parent.iterdir()) - {source}:
                 Path(folder, path.name).symlink_to(path.resolve())
             Path(folder, source.name).write_bytes(rewritten)
             yield Path(folder, source.name)
     else:
-        if not _weights_folder(options):
-            options.add_session_config_entry(WEIGHTS_FOLDER, str(source.parent.resolve()))
+        _set_default(options, WEIGHTS_FOLDER, str(source.parent.resolve()))
         yield rewritten
 
 
 @contextmanager
 def reusable(options: SessionOptions | None) -> Iterator[None]:
     """A folder left in the caller's options would give their next model this one's weights, without a word."""
-    was_unset = options is not None and not _weights_folder(options)
+    was_unset = options is not None and not _entry(options, WEIGHTS_FOLDER)
     try:
         yield
     finally:
-        if was_unset and options is not None and _weights_folder(options):
+        if was_unset and options is not None and _entry(options, WEIGHTS_FOLDER):
             options.add_session_config_entry(WEIGHTS_FOLDER, "")
 
 
-def _weights_folder(options: SessionOptions) -> str:
+def _set_default(options: SessionOptions, key: str, value: str) -> None:
+    if not _entry(options, key):
+        options.add_session_config_entry(key, value)
+
+
+def _entry(options: SessionOptions, key: str) -> str:
     try:
-        return str(options.get_session_config_entry(WEIGHTS_FOLDER))
+        return str(options.get_session_config_entry(key))
     except RuntimeError:
         return ""
