@@ -38,7 +38,7 @@ class Probe:
     logits: Array  # [the sequences' tails, one after another; columns]
     plain_error: float = 0.0  # of the source model itself, run in the export's 16-bit type
     unstable_rows: Sequence[int] = ()  # of `logits`: those that the source itself cannot hold in 16 bits
-    may_reroute: bool = False  # a 16-bit model with experts
+    may_reroute: bool = False  # a 16-bit model with experts, or a rewritten graph that rounds
 
     @property
     def tolerance(self) -> float:

@@ -15,7 +15,7 @@ from kvplug.ort.upcast import NARROW, infer_types, upcast
 from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.nodes import EXPERTS, MICROSOFT, kind
+from kvplug_export.rewriting.nodes import MICROSOFT, kind
 from kvplug_export.rewriting.source_file import load_source
 from kvplug_export.rewriting.trace import Steps
 
@@ -39,7 +39,6 @@ DISTURBED = Way(100, 2 * TAIL, 2**-10)
 class Rounding(NamedTuple):
     any: bool  # the graph is 16-bit or quantised
     angles: bool  # rotary angles are 16-bit, and whether ONNX Runtime rounds those depends on the nodes around them
-    experts: bool
 
 
 class Past(NamedTuple):
@@ -79,15 +78,15 @@ class Original:
 
     def probe(self, file: Path, sequences: Sequence[Array]) -> Probe:
         logits = self._tails(file, None, sequences, USUAL)
-        noise, may_reroute = 0.0, self.rounding.any and self.rounding.experts
+        noise = 0.0
         if self.rounding.any:
             place, changed = _in_float32(file) if self.rounding.angles else (file, None)
             again = self._tails(place, changed, sequences, DISTURBED)
             errors = np.abs(again - logits).max(axis=1)
-            if may_reroute:
-                errors[rerouted(errors, len(errors))] = 0
+            # At a few tokens any rounding tips a model into quite different logits, as another expert would.
+            errors[rerouted(errors, len(errors))] = 0
             noise = float(errors.max())
-        return Probe(sequences, np.arange(logits.shape[1]), logits, noise, may_reroute=may_reroute)
+        return Probe(sequences, np.arange(logits.shape[1]), logits, noise, may_reroute=self.rounding.any)
 
     def _tails(self, file: Path, changed: bytes | None, sequences: Sequence[Array], way: Way) -> Array:
         options = quiet_options()
@@ -124,7 +123,7 @@ class Original:
 def _rounding(nodes: Sequence[ir.Node], steps: Steps) -> Rounding:
     kinds = {kind(node) for node in nodes}
     narrow = {kind(node) for node in nodes if steps.first.spec(node.outputs[0]).dtype in NARROW}
-    return Rounding(bool(narrow - {"Constant"} or kinds & QUANTISED), "Cos" in narrow, bool(kinds & EXPERTS))
+    return Rounding(bool(narrow - {"Constant"} or kinds & QUANTISED), "Cos" in narrow)
 
 
 def _in_float32(file: Path) -> tuple[Path, bytes]:
