@@ -14,6 +14,7 @@ from kvplug_export.attention import Indices
 
 def long_rope_after(config: Any) -> int:
     """The length past which LongRoPE takes its long factors. 0 if that never happens."""
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
     return int(switch) if switch < config.max_position_embeddings else 0

@@ -33,14 +33,16 @@ class Source:
         """Refuses what it can from the configuration alone, before any weights are downloaded."""
         if isinstance(model, str | os.PathLike):
             self.name, self._loaded = os.fspath(model), None
-            self.config = _load_config(self.name)
+            whole = _load_config(self.name)
         elif isinstance(model, transformers.PreTrainedModel):
-            self.name, self._loaded, self.config = model.name_or_path or type(model).__name__, model, model.config
+            self.name, self._loaded, whole = model.name_or_path or type(model).__name__, model, model.config
         else:
             raise KvplugError(
                 f"The model is a {type(model).__name__}, but must be an id, a folder or a PreTrainedModel."
             )
-        if reason := _obstacle(self.config, self._loaded):
+        # Of a model that also takes images, the language model is exported.
+        self.config, self._is_mxfp4 = whole.get_text_config(), _quantised_as(whole) == "mxfp4"
+        if reason := _obstacle(whole, self._loaded):
             raise self.refusal(reason)
         if tokenizer is None and (self._loaded is None or _has_a_source(self._loaded)):
             tokenizer = _load_tokenizer(self.name)
@@ -50,7 +52,9 @@ class Source:
         self.model = self._in_type("float32")
 
     def _in_type(self, dtype: str) -> Any:
-        return _load_model(self.name, dtype) if self._loaded is None else _copy_model(self._loaded, dtype)
+        return (
+            _load_model(self.name, dtype, self._is_mxfp4) if self._loaded is None else _copy_model(self._loaded, dtype)
+        )
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")
@@ -168,13 +172,12 @@ def _obstacle(config: Any, loaded: Any) -> str | None:
         return "it is not a decoder-only language model."
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return "it is an encoder, not a decoder-only language model."
-    if config.get_text_config() is not config:
-        return "it is not a text-only model."
     architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if loaded is None else loaded
     if not architecture.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
-    if getattr(config, "quantization_config", None):
+    if _quantised_as(config) not in ((None, "mxfp4") if loaded is None else (None,)):
         return "its weights are quantised."
+    config = config.get_text_config()
     if not getattr(config, "max_position_embeddings", None):
         return "its configuration gives no context length."
     if getattr(config, "attn_temperature_tuning", False):
@@ -183,6 +186,11 @@ def _obstacle(config: Any, loaded: Any) -> str | None:
     if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in rope.values()):
         return "it has LongRoPE for some kinds of layer alone."
     return None
+
+
+def _quantised_as(config: Any) -> str | None:
+    found = getattr(config, "quantization_config", None)
+    return str(dict(found).get("quant_method")) if found else None
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -223,7 +231,9 @@ def _copy_model(loaded: Any, dtype: str) -> Any:
     return model
 
 
-def _load_model(name: str, dtype: str = "float32") -> Any:
+def _load_model(name: str, dtype: str, is_mxfp4: bool) -> Any:
+    # gpt-oss is published in no other form.
+    widened = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
     try:
         # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -233,6 +243,7 @@ def _load_model(name: str, dtype: str = "float32") -> Any:
             experts_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
+            **widened,
         )
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error

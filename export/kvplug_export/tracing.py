@@ -53,8 +53,8 @@ def survey_model(model: Any) -> Survey:
     survey = Survey()
     with handled_by(model, survey):
         model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
-    if len(survey.layers) != model.config.num_hidden_layers:
-        raise KvplugError(f"its {model.config.num_hidden_layers} layers call attention {len(survey.layers)} times.")
+    if len(survey.layers) != (layers := model.config.get_text_config().num_hidden_layers):
+        raise KvplugError(f"its {layers} layers call attention {len(survey.layers)} times.")
     return survey
 
 

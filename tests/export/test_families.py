@@ -1,6 +1,8 @@
 """The model families that docs/export.md lists, each from a small random configuration."""
 
+import json
 import re
+import shutil
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -8,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 import kvplug
 from kvplug import KvplugError
@@ -16,7 +21,7 @@ from kvplug.ort.model import OrtModel
 from kvplug.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
-from support.models import GROUPED, all_logits, greedy, load_source, save_model
+from support.models import GROUPED, SMALL, all_logits, greedy, load_source, save_model
 
 
 class Family(NamedTuple):
@@ -101,6 +106,37 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
     np.testing.assert_allclose(OrtModel(folder).pool(6).run(pack_step(segments, 16)), expected, rtol=0, atol=1e-4)
     answers = kvplug.LLM(folder).generate(sequences, max_new_tokens=16, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(source, tokens, 16)[0] for tokens in sequences]
+
+
+def test_of_a_multimodal_gemma_3_the_language_model_is_exported(tmp_path):
+    text = SMALL | GROUPED | FAMILIES["Gemma-3"].settings
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
+    assert export(tmp_path / "source", tmp_path / "out") <= 1e-4
+
+
+def test_gpt_oss_is_read_in_its_published_mxfp4_form(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    plain = save_model(tmp_path / "plain", "gpt_oss", **GROUPED | FAMILIES["gpt-oss"].settings | sizes)
+    weights, packed = load_file(plain / "model.safetensors"), shutil.copytree(plain, tmp_path / "packed")
+    stored, values = dict(weights), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        stored[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        stored[f"{name}_scales"] = torch.full(codes.shape[:3], 127 - 4, dtype=torch.uint8)
+        weights[name] = (torch.cat([values, -values])[codes.long()] / 16).flatten(2).mT.contiguous()
+    for folder, tensors in ((plain, weights), (packed, stored)):
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (packed / "config.json").write_text(json.dumps(config))
+
+    export(packed, tmp_path / "out")
+    found = OrtModel(tmp_path / "out").pool(1).run(pack_step([Segment([5, 6, 7], 0, [0], 3)], 16))
+    np.testing.assert_allclose(found, all_logits(load_source(plain), [5, 6, 7]), rtol=0, atol=1e-4)
 
 
 def test_the_docs_list_these_families():

@@ -9,12 +9,14 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import kvplug
+from kvplug.folder import read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.batch import Request, run_batch
 from kvplug.runtime.pools import Pools
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
+from kvplug_export.quantisation.stages import Quantisation
 from support.commands import run_json
 from support.models import greedy, load_source, plain_run
 from support.rtx import check_rtx_build
@@ -121,6 +123,15 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
     prompt = AutoTokenizer.from_pretrained(name).encode(PROMPTS[0])
     (answer,) = kvplug.LLM(tmp_path).generate([prompt], max_new_tokens=16, stop_tokens=[])
     assert answer.tokens == greedy(load_source(name), prompt, 16)[0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [SMOL], indirect=True)
+@pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
+def test_an_8_bit_cache_raises_perplexity_by_under_two_percent(folder, tmp_path, kv_cache):
+    Quantisation(kv_cache, None, None).apply(shutil.copytree(folder, tmp_path / "copy"), lambda stage: None)
+    figures = read_manifest(tmp_path / "copy").perplexity
+    assert figures["kv_cache"] < 1.02 * figures["unquantised"]
 
 
 @pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.exhaustive), "gpt2"], indirect=True)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ INT8_ARITHMETIC = 4  # without it, the CPU provider widens the whole matrix agai
 Quantiser = Callable[[Array], tuple[Array, Array, Array]]
 
 
+@cache
 def quantiser(bits: int) -> Quantiser:
     """From `[inputs, outputs]` to packed weights, scales and zero points."""
     placeholder = logging.NullHandler()
@@ -41,18 +43,18 @@ def quantiser(bits: int) -> Quantiser:
 
 def quantise_weights(model: ir.Model, folder: Path, bits: int) -> None:
     """Change `model`, whose weights are in `folder`, in place."""
-    kept, quantise = routers(model.graph), quantiser(bits)
+    kept = routers(model.graph)
     # MatMulNBits takes one matrix, so each expert needs nodes of its own.
     route_experts(model)
     ir.external_data.set_base_dir(model.graph, folder)
-    packed: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
-    for node in list(model.graph):
-        if node not in kept and (weight := _weight_of(node)):
-            if weight not in packed:
-                packed[weight] = _packed(model.graph, *weight, quantise)
-            _replace(model.graph, node, packed[weight], _matrix_shape(*weight), bits)
-    if not packed:
-        raise KvplugError("it has no float weights to quantise.")
+    products = {node: weight for node in model.graph if node not in kept and (weight := _weight_of(node))}
+    if not products:
+        raise KvplugError("The model has no float weights to quantise.")
+    head, pack = next(reversed(products)), cache(partial(_packed, model.graph))
+    for node, weight in products.items():
+        # The head's errors go straight into the logits.
+        own_bits = 8 if node is head else bits
+        _replace(model.graph, node, pack(*weight, own_bits), _matrix_shape(*weight), own_bits)
     model.graph.opset_imports[MICROSOFT] = 1
     RemoveUnusedNodesPass()(model)
 
@@ -77,13 +79,13 @@ def _matrix_shape(weight: ir.Value, transposed: bool) -> tuple[int, ...]:
     return tuple(weight.const_value.shape.numpy()[:: -1 if transposed else 1])
 
 
-def _packed(graph: ir.Graph, weight: ir.Value, transposed: bool, quantise: Quantiser) -> list[ir.Value]:
+def _packed(graph: ir.Graph, weight: ir.Value, transposed: bool, bits: int) -> list[ir.Value]:
     assert weight.const_value is not None
     matrix = weight.const_value.numpy()
-    arrays = quantise(np.ascontiguousarray(matrix.T if transposed else matrix))
+    arrays = quantiser(bits)(np.ascontiguousarray(matrix.T if transposed else matrix))
     values = []
     for part, array in zip(("packed", "scales", "zero_points"), arrays, strict=True):
-        values.append(ir.val(f"{weight.name}{'.T' * transposed}.{part}", const_value=ir.tensor(array)))
+        values.append(ir.val(f"{weight.name}{'.T' * transposed}.int{bits}.{part}", const_value=ir.tensor(array)))
         graph.register_initializer(values[-1])
     return values
 
