@@ -239,6 +239,16 @@ def test_quantised_weights_pass_through(linear, op, tmp_path):
     assert op in op_types(tmp_path)
 
 
+def test_fused_experts_pass_through(tmp_path):
+    def experts(g, hidden):
+        routes = g("Reshape", g("MatMul", hidden, g.weight(HIDDEN, 4)), [-1, 4])
+        up, down = (g.weight(4, HIDDEN, HIDDEN, spread=0.1) for _ in range(2))
+        return g("Add", hidden, g(MS + "MoE", hidden, routes, up, "", down, k=2, activation_type="silu"))
+
+    rewritten(Decoder(between=experts), tmp_path)
+    assert "MoE" in op_types(tmp_path)
+
+
 def dynamic(g, rows, width, columns):
     weights, (levels, scale, zero) = integers(g, width, columns), g("DynamicQuantizeLinear", rows, outputs=3)
     sums = g("Cast", g("MatMulInteger", levels, weights, zero, np.int8(3)), to=FLOAT)

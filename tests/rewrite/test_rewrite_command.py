@@ -150,6 +150,18 @@ def test_a_failed_check_names_the_wider_window_of_an_old_runtime(tmp_path, monke
         rewrite(save(Decoder(attention=attention).model(), tmp_path), tmp_path / "out")
 
 
+def test_even_attributes_may_be_external(tmp_path):
+    def between(g, hidden):
+        one = onnx.numpy_helper.from_array(np.ones(1, np.float32), next(g.names))
+        return g("Add", hidden, g("ConstantOfShape", g("Shape", hidden), value=one))
+
+    model, file = Decoder(between=between).model(), tmp_path / "model.onnx"
+    onnx.save(model, file, save_as_external_data=True, location="weights", size_threshold=0, convert_attribute=True)
+    rewrite(file, tmp_path / "out", check=False)
+    (answer,) = kvplug.LLM(tmp_path / "out").generate([[3, 4]], max_new_tokens=3)
+    assert answer.tokens == greedy(save(Decoder(between=between).model(), tmp_path / "plain"), [3, 4], 3)
+
+
 def relocate(file, location):
     model = onnx.load(file, load_external_data=False)
     for entry in (entry for weight in model.graph.initializer for entry in weight.external_data):

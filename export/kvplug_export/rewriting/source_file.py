@@ -11,6 +11,7 @@ from kvplug.folder import LOWERED_KEY
 from kvplug_export.onnx_files import load_model, our_nodes
 
 LFS_HEADER = b"version https://git-lfs."
+LARGEST_LOADED = 1024
 
 
 def check_output(file: Path, output: Path) -> None:
@@ -46,7 +47,7 @@ def _initializers(model: ir.Model) -> Iterator[ir.Value]:
         yield from graph.initializers.values()
 
 
-def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.ExternalTensor:
+def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.TensorProtocol:
     """The same tensor under its file's real path. A model must not be able to name any file and have it copied."""
     location, folder = Path(os.fsdecode(tensor.location)), folder.resolve()
     file = (folder / location).resolve()
@@ -67,7 +68,13 @@ def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.ExternalTensor:
     if status.st_nlink > 1:
         raise KvplugError(f"{folder / location} is a hard link, which ONNX does not read weights from. Copy it.")
     place = file.relative_to(home), tensor.offset, tensor.length
-    return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=home)
+    located = ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=home)
+    if tensor.nbytes > LARGEST_LOADED:
+        return located
+    # Sizes and attributes can be external too. Mapped, each of thousands would hold a file open.
+    loaded = ir.Tensor(located.numpy().copy(), tensor.dtype, name=tensor.name)
+    located.release()
+    return loaded
 
 
 def _homes(folder: Path) -> list[Path]:
