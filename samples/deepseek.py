@@ -14,7 +14,8 @@ from kvplug_export import export
 
 PROMPT, NEW_TOKENS = list(range(10, 50)), 12
 
-config = transformers.DeepseekV2Config(
+config = transformers.AutoConfig.for_model(
+    "deepseek_v2",
     # The real sizes.
     num_attention_heads=16,
     q_lora_rank=None,
@@ -37,8 +38,7 @@ source = transformers.AutoModelForCausalLM.from_config(config).eval()
 expected = source.generate(torch.tensor([PROMPT]), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
 
 with tempfile.TemporaryDirectory() as folder:
-    source.save_pretrained(Path(folder, "source"))
-    export(Path(folder, "source"), model := Path(folder, "model"))
+    export(source, model := Path(folder, "model"))
     (answer,) = kvplug.LLM(model).generate([PROMPT], max_new_tokens=NEW_TOKENS, stop_tokens=[])
     cache = kvplug.ort.create_session(model / "model.onnx").get_inputs()[-1]
 

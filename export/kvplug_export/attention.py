@@ -102,7 +102,8 @@ class LatentAttention(torch.nn.Module):
         _, nope_size, latent_size = self.key_up.shape
         nope, rotary = query.split([nope_size, query.shape[2] - nope_size], dim=2)
         query = torch.cat([_by_head(nope, self.key_up), rotary], dim=2)
-        results = mla_decode(query, *paged, latent_size=latent_size, **self.attributes, **attributes)
+        given: dict[str, Any] = self.attributes | {"latent_size": latent_size, **attributes}
+        results = mla_decode(query, *paged, **given)
         output, *lse = results if attributes.get("return_lse") else [results]
         return [_by_head(output, self.value_up), *lse]
 

@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
@@ -233,7 +234,7 @@ def _copy_model(loaded: Any, dtype: str) -> Any:
 
 def _load_model(name: str, dtype: str, is_mxfp4: bool) -> Any:
     # gpt-oss is published in no other form.
-    widened = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
+    widened = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
     try:
         # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
         loaded: Any = AutoModelForCausalLM.from_pretrained(

@@ -98,6 +98,17 @@ def test_compare_and_lower_take_the_folder_and_no_check_is_recorded(checked, sou
             rewrite(tmp_path / folder, tmp_path / "again")
 
 
+def test_the_result_can_be_quantised(source, tmp_path):
+    options = ("-o", tmp_path / "out", "--kv-cache", "int8", "--weights", "int8", "--text", tmp_path / "text")
+    (tmp_path / "text").write_text(" ".join(f"w{index * index % VOCAB}" for index in range(200)))
+    assert "no tokenizer.json" in run_json("rewrite", source, *options, status=1)["error"]
+    write_tokenizer(source.parent)
+    figures = run_json("rewrite", source, *options)["perplexity"]
+    assert figures["unquantised"] != figures["weights"] != figures["kv_cache"]
+    assert figures["kv_cache"] == pytest.approx(figures["unquantised"], rel=0.02)
+    assert run_json("compare", tmp_path / "out", "--backend", "cpu")["passed"]
+
+
 def test_an_engine_is_built_from_the_folder(tensorrt, source, tmp_path):
     rewrite(source, tmp_path / "out", check=False)
     run_json("build", tmp_path / "out", "--max-batch", 2, "--max-tokens", 16, "--max-context", 32)

@@ -13,13 +13,15 @@ from kvplug_cli.selftest.judge import check
 
 Shape = dict[str, Any]
 
+PREFILL_SIZES: Shape = {"heads": (2, 2), "sizes": (128, 64, 128, 512), "dtype": FLOAT16}
+DECODE_SIZES: Shape = {"heads": 16, "size": 576, "dtype": FLOAT16}
 PROMPT: Shape = {"lengths": [170], "counts": [140]}
 RAGGED: Shape = {"lengths": [140, 4, 65, 0, 100], "counts": [140, 0, 1, 0, 30]}
 DECODE: Shape = {"lengths": [700, 1, 65]}
 
 
 def prefill(backend: Backend, *, attributes: Shape | None = None, far: bool = False, **shape: Any) -> None:
-    inputs = mla_prefill_inputs(**{"heads": (2, 2), "sizes": (128, 64, 128, 512), "dtype": FLOAT16} | shape)
+    inputs = mla_prefill_inputs(**PREFILL_SIZES | shape)
     attributes = {"return_lse": 1, "window": shape.get("window", 0), **_cache_scale(shape), **(attributes or {})}
     if inputs["q"].dtype == FLOAT8:
         # Some cards' fp8 products keep few bits of their sums. Halves, at scales a power of 2 apart, need few.
@@ -37,7 +39,7 @@ def prefill(backend: Backend, *, attributes: Shape | None = None, far: bool = Fa
 def decode(
     backend: Backend, *, attributes: Shape | None = None, far: bool = False, latent_size: int = 512, **shape: Any
 ) -> None:
-    inputs = mla_decode_inputs(**{"heads": 16, "size": 576, "dtype": FLOAT16} | shape)
+    inputs = mla_decode_inputs(**DECODE_SIZES | shape)
     usual = {"latent_size": latent_size, "scale": 0.07, "return_lse": 1, "window": shape.get("window", 0)}
     attributes = usual | _cache_scale(shape) | (attributes or {})
     check(backend, "MLADecode", inputs, _moved_far(inputs) if far else None, **attributes)

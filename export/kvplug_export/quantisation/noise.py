@@ -1,5 +1,7 @@
 """How far two correct runs of a quantised model can differ: a last bit that flips one rounding flips many after it."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -24,8 +26,9 @@ def rounds_coarsely(model: ir.Model) -> bool:
 
 def cache_steps(model: ir.Model) -> dict[str, tuple[float, float]]:
     """For each cache that is an output, the absolute and the relative change that one flip can make."""
+    finfo: Any = ml_dtypes.finfo
     types = {str(cache.name): cache.dtype.numpy() for cache in caches(model) if cache.is_graph_output() and cache.dtype}
-    limits = {name: ml_dtypes.finfo(dtype) for name, dtype in types.items() if dtype != INT8}
+    limits = {name: finfo(dtype) for name, dtype in types.items() if dtype != INT8}
     floats = {name: (float(limit.smallest_subnormal), float(limit.eps)) for name, limit in limits.items()}
     return dict.fromkeys(types, (1.0, 0.0)) | floats
 

@@ -10,6 +10,7 @@ from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, DType
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import check_call, naming
 from kvplug.ops.schema import Op, TensorSpec
+from kvplug.ops.schema import Tensor as Declared
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT32)}
 NUMPY_TYPES = {ours: theirs for theirs, ours in TORCH_TYPES.items()}
@@ -25,13 +26,13 @@ class TorchCall:
                 tensor.name: _tensor(tensor.name, given)
                 for tensor, given in zip(op.inputs[:count], tensors, strict=False)
             }
-        symbols = {str(size): size for tensor in self.inputs.values() for size in tensor.shape}
+        symbols: dict[str, Any] = {str(size): size for tensor in self.inputs.values() for size in tensor.shape}
         call = check_call(op, [*map(_spec, self.inputs.values())], attributes)
 
         self.op = op
         # In the schema's types, so that `scale=1` is stored as a float and `return_lse=True` as an integer.
         self.attributes = {name: call.attributes[name] for name, value in attributes.items() if value is not None}
-        self.outputs = {
+        self.outputs: dict[Declared, tuple[torch.dtype, list[Any]]] = {
             tensor: (TORCH_TYPES[dtype], [symbols.get(str(size), size) for size in shape or ()])
             for tensor, (dtype, shape) in zip(op.outputs, call.outputs, strict=False)
         }

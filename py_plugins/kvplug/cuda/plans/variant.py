@@ -24,7 +24,9 @@ class Variant:
         if op == "MLAPrefill":
             rotary = sizes["key_size"] - sizes["nope_size"], sizes["row_size"]
             return cls(op, types[0], types[3], sizes["nope_size"], sizes["value_size"], *rotary)
-        return cls(op, *types[:2], sizes["key_size"], sizes["latent_size" if op == "MLADecode" else "value_size"])
+        return cls(
+            op, types[0], types[1], sizes["key_size"], sizes["latent_size" if op == "MLADecode" else "value_size"]
+        )
 
     @property
     def is_packed(self) -> bool:
