@@ -148,7 +148,7 @@ def test_full_tiles_are_not_masked(emulated, monkeypatch):
     assert loads_for_masks(192, causal=1) == loads_for_masks(384, causal=1) > loads_for_masks(384, causal=0)
 
 
-@pytest.mark.parametrize("architecture, in_fp8", [(80, 0), (90, 192 / 320)])
+@pytest.mark.parametrize("architecture, in_fp8", [(80, 0), (89, 192 / 320)])
 def test_fp8_queries_meet_their_keys_on_fp8_tensor_cores_where_there_are_any(architecture, in_fp8):
     inputs = mla_prefill_inputs([500], heads=(1, 1), sizes=DEEPSEEK, dtype=FLOAT8)
     with emulator.profile() as launches:

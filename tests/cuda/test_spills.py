@@ -1,4 +1,4 @@
-"""The kernels keep everything in registers."""
+"""The kernels keep everything in registers, and leave room for the blocks that the plan counts on."""
 
 import re
 from itertools import product
@@ -47,6 +47,13 @@ def test_the_highest_tiles_do_not_spill(architecture, variant):
 
 def test_no_kernel_of_latent_decode_spills():
     assert_no_spills(reachable_kernels(Variant("MLADecode", BFLOAT16, BFLOAT16, 576, 512), Device(90)))
+
+
+def test_two_blocks_of_latent_decode_fit_in_the_24_barriers_of_sm_120():
+    tiling = choose_tiling(Variant("MLADecode", FLOAT16, FLOAT8, 576, 512), TILE_ROWS[0], Device(120))
+    (barriers,) = re.findall(r"used (\d+) barriers", compile_kernel(tiling.kernel).log)
+    assert tiling.resident_blocks == 2
+    assert 2 * int(barriers) <= 24
 
 
 @pytest.mark.exhaustive

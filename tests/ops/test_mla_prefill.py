@@ -54,6 +54,10 @@ def test_each_query_has_its_own_window(any_backend):
     assert seen(any_backend, inputs, window=2) == [[5, 6], [6, 7], [7, 8]]
 
 
+def test_the_widest_window_hides_nothing_from_more_queries_than_keys(any_backend):
+    assert seen(any_backend, counting_inputs([2], [6]), window=2**31 - 1) == [[], [], [], [], [0], [0, 1]]
+
+
 def test_a_chunk_without_keys_for_a_sequence_gives_it_zeros(any_backend):
     assert seen(any_backend, counting_inputs([0, 5], [2, 2]), causal=0) == [[], [], *[[0, 1, 2, 3, 4]] * 2]
 

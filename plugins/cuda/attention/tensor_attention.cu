@@ -102,7 +102,8 @@ struct WarpAttention {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i)
       slots[(first_block() * kQuads + i) * 32] = {quad(i)[0], quad(i)[1], quad(i)[2], quad(i)[3]};
-    sync_warps<kColumnWarps>(1 + team());
+    // A barrier chosen at run time reserves all 16, and sm_120 has too few for two such blocks.
+    kWarps == kColumnWarps ? __syncthreads() : sync_warps<kColumnWarps>(1 + team());
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       float4 sum = slots[i * 32];

@@ -48,8 +48,9 @@ struct Tile : WorkItem {
   INLINE int token(const Step& step, int row) const { return first_token + own_token(step, row); }
   INLINE int head(const Step& step, int row) const { return kv_head * step.group + u32(first_row + row) % step.group; }
 
+  // Clamped before the subtraction, which could overflow from a negative position.
   INLINE int window_begin(const Step& step, int depth) const {
-    return step.window ? max(0, past() + depth + 1 - step.window) : 0;
+    return step.window ? max(past() + depth + 1, step.window) - step.window : 0;
   }
 
   // Bit i: whether the row sees key `first_key + i`.
