@@ -97,6 +97,14 @@ def test_precompiling_for_a_model(llama):
     assert sorted(tuple(file.split("-")[:2]) for file in files) == [(n, a) for n in names for a in ("sm_80", "sm_90")]
 
 
+def test_precompiling_for_latent_attention():
+    from_folder = precompile(ROOT / "tests/stored/format2", "--arch", 90)
+    assert from_folder == precompile("--mla", "16/8/24/16", "--dtype", "float32", "--arch", 90)
+    assert len(from_folder["files"]) == 6
+    files = precompile("--mla", "5/3/5/5", "--dtype", "fp8", "--arch", 90)["files"]
+    assert [file.partition("-")[0] for file in files] == ["plain_attention", "schedule"]
+
+
 def test_precompiling_for_a_model_follows_its_type(tmp_path):
     manifest = json.loads((ROOT / "tests/stored/format1/kvplug.json").read_text())
     caches = [cache | {"dtype": "float16", "head_size": 12} for cache in manifest["caches"]]

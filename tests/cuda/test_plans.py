@@ -15,6 +15,7 @@ from kvplug.dtypes import FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
+from kvplug_cli.selftest.inputs import mla_prefill_inputs
 
 H100 = Device(90, 132, 50 * 2**20)
 
@@ -120,3 +121,10 @@ def test_no_tokens_need_no_launch():
 def test_limits_are_named(arguments, words):
     with pytest.raises(KvplugError, match=f"XQAAttention: {words}"):
         plan(**arguments)
+
+
+def test_scales_too_far_apart_for_float32_are_refused():
+    specs = [TensorSpec(array.dtype, array.shape) for array in mla_prefill_inputs([3], dtype=FLOAT8).values()]
+    call = check_call(OPS["MLAPrefill"], specs, {"q_scale": 1e20, "k_scale": 1e-30, "cache_scale": 1e10})
+    with pytest.raises(KvplugError, match=r"cache_scale / k_scale is 1e\+40"):
+        plan_call(OPS["MLAPrefill"], call, H100)

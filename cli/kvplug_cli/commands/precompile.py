@@ -37,7 +37,9 @@ def precompile(
     """Compile CUDA kernels into the cache, for any batch and length. It needs no GPU."""
     if (model is None) == (not (head_size or mla)) or (model and (dtype or kv_cache)):
         raise KvplugError("Give either a model folder, or --head-size or --mla with any --dtype and --kv-cache.")
-    types = _types(dtype or ["float16", "bfloat16"], kv_cache)
+    # Only MLAPrefill takes fp8 queries.
+    known = MODEL_TYPES if head_size else MODEL_TYPES | {"fp8": FLOAT8}
+    types = _types(dtype or ["float16", "bfloat16"], known, kv_cache)
     variants = _of_model(model) if model else _of_options(head_size or [], mla or [], types)
     devices = [Device(_architecture(name)) for name in arch] if arch else _cards()
     kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(variant, d)}, key=str)
@@ -87,14 +89,15 @@ def _of_options(head_sizes: list[str], mla_sizes: list[str], types: set[tuple[DT
     for text, pair in product(mla_sizes, types):
         nope, rotary, value, latent = _sizes("--mla", text, (4,), "128/64/128/512")
         variants.add(Variant("MLAPrefill", *pair, nope, value, rotary, latent + rotary))
-        variants.add(Variant("MLADecode", *pair, latent + rotary, latent))
+        if pair[0] != FLOAT8:
+            variants.add(Variant("MLADecode", *pair, latent + rotary, latent))
     return variants
 
 
-def _types(dtypes: list[str], caches: list[str] | None) -> set[tuple[DType, DType]]:
+def _types(dtypes: list[str], known: dict[str, DType], caches: list[str] | None) -> set[tuple[DType, DType]]:
     pairs = set()
     for name in dtypes:
-        activation = _named("--dtype", name, MODEL_TYPES)
+        activation = _named("--dtype", name, known)
         for cache in (_named("--kv-cache", cache, CACHE_TYPES | {"fp8": FLOAT8}) for cache in caches or [name]):
             if activation not in (cache, FLOAT32) and cache not in (INT8, FLOAT8):
                 raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")

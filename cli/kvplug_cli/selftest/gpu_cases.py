@@ -16,7 +16,7 @@ from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops.schema import Op
 from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.inputs import Inputs, attention_inputs, ints
+from kvplug_cli.selftest.inputs import Inputs, attention_inputs, ints, mla_decode_inputs
 from kvplug_cli.selftest.judge import Mismatch, assert_same, check
 
 OP = "XQAAttention"
@@ -27,21 +27,25 @@ def step(lengths: Sequence[int], counts: Sequence[int] | None = None, kv_heads: 
     return attention_inputs(lengths, counts, heads=(4 * kv_heads, kv_heads), sizes=(64, 64), dtype=FLOAT16)
 
 
-def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int]) -> None:
+def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int], latent: bool = False) -> None:
     def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
         dirty = uploaded(np.full(workspace_bytes(op, read, given), -1, INT8))
         enqueue = partial(run_op, op, read, written, given, workspace=dirty)
-        read[4].upload(ints([129, 1, 2]))
-        read[5].upload(ints([0, 1, 2, 3]))
+        read[-2].upload(ints([129, 1, 2]))
+        read[-1].upload(ints([0, 1, 2, 3]))
         enqueue()
         graph = Graph(lambda stream: enqueue(stream=stream))
-        read[4].upload(ints(lengths))
-        read[5].upload(ints(bounds))
+        read[-2].upload(ints(lengths))
+        read[-1].upload(ints(bounds))
         graph.launch(0)
         driver.call("cuStreamSynchronize", 0)  # before the graph and its workspace go
 
-    inputs = step([1100] * 3, [1, 2, 1]) | {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}
-    check(replace(gpu, execute=execute), OP, inputs, return_lse=1)
+    indices, replaying = {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}, replace(gpu, execute=execute)
+    if latent:
+        inputs = mla_decode_inputs([1100] * 3, [1, 2, 1], heads=16, size=576, dtype=FLOAT16)
+        check(replaying, "MLADecode", inputs | indices, latent_size=512, scale=0.07, return_lse=1)
+    else:
+        check(replaying, OP, step([1100] * 3, [1, 2, 1]) | indices, return_lse=1)
 
 
 def repeat_on_a_side_stream(gpu: OnGpu) -> None:
@@ -89,6 +93,9 @@ GPU_CASES: dict[str, Callable[[OnGpu], None]] = {
     ),
     "CUDA: a graph replayed with a prefill": partial(
         replay_with_other_lengths, lengths=[0, 1000, 0], bounds=[0, 0, 4, 4]
+    ),
+    "CUDA: a graph of MLADecode replayed with longer sequences": partial(
+        replay_with_other_lengths, lengths=[1100, 0, 700], bounds=[0, 1, 1, 2], latent=True
     ),
     "CUDA: the same bits every time": repeat_on_a_side_stream,
     "CUDA: bad indices": spoil_one_sequence,

@@ -12,6 +12,7 @@ from kvplug.cuda.plans.attributes import HeadValues, Placement, check_count, hea
 from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
+from kvplug.errors import KvplugError
 from kvplug.ops.schema import FLOAT32_MAX, INT32_MAX, Call
 
 # The tensors that the kernels take for their queries, keys and values.
@@ -86,13 +87,19 @@ def _as_xqa_attributes(variant: Variant, given: Mapping[str, Any]) -> Mapping[st
     if variant.op == "XQAAttention":
         return given
     key_scale, value_scale = (given.get(name, given["cache_scale"]) for name in ("k_scale", "v_scale"))
+    factors = given.get("q_scale", 1) * key_scale, given["cache_scale"] / key_scale
+    if variant.is_packed and not all(2**-64 <= factor <= 2**64 for factor in factors):
+        raise KvplugError(
+            f"q_scale * k_scale is {factors[0]:g} and cache_scale / k_scale is {factors[1]:g}, "
+            "but on a GPU each must be from 2^-64 to 2^64."
+        )
     return {
         **dict.fromkeys(("q_strides", "sinks")),
         **dict.fromkeys(("q_offset", "softcap"), 0),
         "scale": given["scale"],
-        "k_scales": [_finite(given.get("q_scale", 1) * key_scale)],
+        "k_scales": factors[:1],
         "v_scales": [value_scale],
-        "rotary_scale": _finite(given["cache_scale"] / key_scale),
+        "rotary_scale": factors[1],
     }
 
 
