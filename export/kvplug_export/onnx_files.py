@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, WEIGHTS, onnx_file
+from kvplug.folder import EXPERTS_KEY, MODEL, WEIGHTS, onnx_file
 from kvplug.ops import DOMAIN
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES
 
@@ -72,6 +73,14 @@ def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
         {name: stored(attribute) for name, attribute in node.attributes.items() if name not in TENSORRT_ATTRIBUTES}
         for node in our_nodes(model)
     ]
+
+
+def clear_metadata(model: ir.Model) -> None:
+    """It holds stack traces, with local paths. The marks of experts stay."""
+    marks = {node: node.metadata_props[EXPERTS_KEY] for node in model.graph if EXPERTS_KEY in node.metadata_props}
+    ClearMetadataAndDocStringPass()(model)
+    for node, mark in marks.items():
+        node.metadata_props[EXPERTS_KEY] = mark
 
 
 def save_in_folder(model: ir.Model, folder: Path) -> None:

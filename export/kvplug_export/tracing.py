@@ -5,16 +5,15 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvplug.errors import KvplugError
-from kvplug.folder import EXPERTS_KEY, CacheInfo, cache_output
+from kvplug.folder import CacheInfo, cache_output
 from kvplug.step import Segment, pack_step
 from kvplug_export.attention import Indices
-from kvplug_export.onnx_files import STEP_DIMS
+from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rope import FixedRope
 from kvplug_export.substitution import Emitter, Survey, handled_by
 
@@ -84,16 +83,8 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
         verbose=False,
     )
     assert program is not None
-    _clear_metadata(program.model)
+    clear_metadata(program.model)
     return program.model
-
-
-def _clear_metadata(model: ir.Model) -> None:
-    """It holds stack traces, with local paths."""
-    marks = {node: node.metadata_props[EXPERTS_KEY] for node in model.graph if EXPERTS_KEY in node.metadata_props}
-    ClearMetadataAndDocStringPass()(model)
-    for node, mark in marks.items():
-        node.metadata_props[EXPERTS_KEY] = mark
 
 
 @cache

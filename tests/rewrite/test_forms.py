@@ -15,27 +15,20 @@ from support.decoders import (
     HIDDEN,
     INT32,
     MS,
+    PROMPTS,
+    SEQUENCES,
     SIZE,
     Decoder,
     batched_logits,
     decomposed,
+    rewritten,
     save,
     source_logits,
     unchanged,
     windowed,
 )
 
-SEQUENCES = [np.random.default_rng(length).integers(50, size=length).tolist() for length in (40, 9, 23)]
-PROMPTS = [33, 1, 20]
 SINKS = [0.5, -1.0, 2.0, 0.0]
-
-
-def rewritten(model, folder, atol=2e-5, chunk=CONTEXT, source=None, check=True):
-    file = save(model.model() if isinstance(model, Decoder) else model, folder / "source")
-    report = rewrite(file, folder / "out", max_context=CONTEXT, check=check)
-    for tokens, found in zip(SEQUENCES, batched_logits(folder / "out", SEQUENCES, PROMPTS), strict=True):
-        np.testing.assert_allclose(found, source_logits(source or file, tokens, chunk), atol=atol, rtol=0)
-    return report
 
 
 def op_types(folder):

@@ -9,11 +9,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kvplug.ort.model import OrtModel
 from kvplug.step import Segment, pack_step
+from kvplug_export import rewrite
 
 VOCAB, CONTEXT, HEADS, SIZE = 50, 64, 4, 16
 HIDDEN = HEADS * SIZE
 MS = "com.microsoft."
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+SEQUENCES = [np.random.default_rng(length).integers(VOCAB, size=length).tolist() for length in (40, 9, 23)]
+PROMPTS = [33, 1, 20]
 
 
 def unchanged(g, value):
@@ -179,3 +182,12 @@ def batched_logits(folder, sequences, prompts):
         for index, segment in zip(live, segments, strict=True):
             rows[index] += [next(found) for _ in segment.tokens]
     return [np.array(one) for one in rows]
+
+
+def rewritten(model, folder, atol=2e-5, chunk=CONTEXT, source=None, check=True):
+    """The report, once a batch of unequal lengths has given the source's logits."""
+    file = save(model.model() if isinstance(model, Decoder) else model, folder / "source")
+    report = rewrite(file, folder / "out", max_context=CONTEXT, check=check)
+    for tokens, found in zip(SEQUENCES, batched_logits(folder / "out", SEQUENCES, PROMPTS), strict=True):
+        np.testing.assert_allclose(found, source_logits(source or file, tokens, chunk), atol=atol, rtol=0)
+    return report

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
-from kvplug.folder import CacheInfo
-from kvplug_export.rewriting import paged
+from kvplug.folder import EXPERTS_KEY, PICK, CacheInfo
+from kvplug_export.rewriting import paged, stacked_experts
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface
 from kvplug_export.rewriting.layer import Layer, LayerReport
@@ -25,6 +25,7 @@ from kvplug_export.rewriting.rules import (
     fused_norms,
     fused_products,
     group_query_attention,
+    looped_experts,
     multi_head_attention,
     old_opsets,
     rotary_embedding,
@@ -98,6 +99,8 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
     for node in kept:
         if node in widths:
             quantise_by_token(op, node, widths[node])
+        elif node.metadata_props.get(EXPERTS_KEY) == PICK:
+            stacked_experts.pick_by_row(op, node, steps.first.shape(node.outputs[0])[-1])
     paged.tidy(model)
     return Conversion([layer.report for layer in layers], caches, vocab_size, steps.far.total, original)
 
@@ -117,9 +120,13 @@ def _flatten(model: ir.Model) -> None:
 
 
 def _expand(op: Builder, steps: Steps, nodes: Sequence[ir.Node]) -> None:
-    """No branches, and standard ops in place of ONNX Runtime's own, where there are any."""
+    """No branches or loops over experts, and standard ops in place of ONNX Runtime's own, where there are any."""
     for node in nodes:
-        if kind(node) == "If":
+        if node.graph is None:  # it went with a loop
+            continue
+        if kind(node) == "NonZero":
+            _expand(op, steps, looped_experts.stack(op, node, steps))
+        elif kind(node) == "If":
             _expand(op, steps, branches.settle(op, node, steps))
         elif kind(node) in EXPANSIONS:
             op.substitute(node, partial(EXPANSIONS[kind(node)], op, node, steps.first))

@@ -24,9 +24,9 @@ ELEMENTWISE = """
     Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean
     Min Mish Mod Mul Neg Not Or Pow PRelu QuantizeLinear Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign
     Sqrt Sub Sum Swish Tanh Where Xor
-"""
+""".split()  # noqa: SIM905
 # These mix tokens only if their result has no axis of tokens, or has two.
-PLAIN = {*ELEMENTWISE.split(), *PRODUCTS, *REDUCTIONS, *RESHAPES, *EXPERTS, MICROSOFT + "GatherBlockQuantized"}
+PLAIN = {*ELEMENTWISE, *PRODUCTS, *REDUCTIONS, *RESHAPES, *EXPERTS, MICROSOFT + "GatherBlockQuantized"}
 PLAIN |= {"Transpose", "Expand", "Tile", "ConstantOfShape", "OneHot", "ArgMax", "ArgMin", "RotaryEmbedding"}
 # These work along the `axis` of their first input, whose default is given.
 ALONG = dict.fromkeys(("Concat", "Split", "Gather", "GatherElements", "ScatterElements"), 0)

@@ -54,6 +54,10 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     return value
 
 
+def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
+    return ir.convenience.get_const_tensor(value)
+
+
 def present(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None]
 
@@ -79,11 +83,12 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 class Builder:
-    """Adds nodes to a graph, in front of `self.place` or else at its end. Numbers and arrays become constants."""
+    """Adds nodes to a graph, where it substitutes one or else at its end. Numbers and arrays become constants."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
-        self.place: ir.Node | None = None
+        self._place: ir.Node | None = None
+        self._added: list[ir.Node] = []
         self._constants: dict[object, ir.Value] = {}
         self._numbers = count()
 
@@ -97,36 +102,41 @@ class Builder:
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
         for index, output in enumerate(node.outputs):
             output.name = f"{name}.{index}"
-        if self.place is None:
+        if self._place is None:
             self.graph.append(node)
         else:
-            self.graph.insert_before(self.place, node)
+            self.graph.insert_before(self._place, node)
+            self._added.append(node)
         return node.outputs
 
     def constant(self, content: Any) -> ir.Value:
         array = np.asarray(content, np.float32 if type(content) is float else None)
         if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
-            name = self._name("constant")
-            self._constants[key] = ir.val(name, const_value=ir.tensor(array.copy(), name=name))
-            self.graph.register_initializer(self._constants[key])
+            self._constants[key] = self.initializer(ir.tensor(array.copy()))
         return self._constants[key]
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        tensor.name = self._name("constant")
+        self.graph.register_initializer(value := ir.val(tensor.name, const_value=tensor))
+        return value
 
     def cast(self, value: ir.Value, found: ir.DataType, wanted: ir.DataType) -> ir.Value:
         return value if found == wanted else self("Cast", value, to=wanted)
 
-    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> None:
-        """`make` gives what takes the place of each of the node's outputs."""
-        self.place = node
+    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> list[ir.Node]:
+        """`make` gives what takes the place of each of the node's outputs. Returns the nodes that it added."""
+        self._place, self._added = node, []
         try:
             made = make()
         finally:
-            self.place = None
+            self._place = None
         for index, old in enumerate(node.outputs):
             if index < len(made) and (new := made[index]) is not None:
                 replace(old, new)
             elif old.uses() or old.is_graph_output():
                 raise Refusal(node, f"has its output {index} in use, which kvplug does not reproduce.")
         self.graph.remove(node, safe=True)
+        return self._added
 
     def _name(self, what: str) -> str:
         return f"kvplug.{what}_{next(self._numbers)}"

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from kvplug.folder import CacheInfo, cache_output
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.step import Segment, pack_step
-from kvplug_export.onnx_files import STEP_DIMS
+from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.nodes import Builder, replace
 from kvplug_export.rewriting.trace import Steps
@@ -97,7 +97,7 @@ def tidy(model: ir.Model) -> None:
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         common.RemoveUnusedOpsetsPass(),
         common.NameFixPass(),
-        common.ClearMetadataAndDocStringPass(),
+        clear_metadata,
     ):
         step(model)
     model.metadata_props.clear()

@@ -19,7 +19,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
-from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, kind, operand, present
+from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, constant_of, kind, operand, present
 
 # The inputs whose content decides an op's shapes.
 SIZES: dict[str, Sequence[int]] = {
@@ -127,7 +127,7 @@ class Trace:
             value = pending[-1]
             if value in self._specs:
                 pending.pop()
-            elif (tensor := ir.convenience.get_const_tensor(value)) is not None:
+            elif (tensor := constant_of(value)) is not None:
                 self._specs[value] = Spec(tensor.dtype, tuple(tensor.shape.numpy()), Origin.CONSTANT)
             elif (node := value.producer()) is None:
                 raise KvplugError(f"it is damaged: nothing makes its value '{value.name}'.")
@@ -146,7 +146,7 @@ class Trace:
         """The content of a value that does not depend on the tokens."""
         if value not in self._arrays:
             assert self.spec(value).origin < Origin.TOKENS
-            if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+            if (tensor := constant_of(value)) is not None:
                 return tensor.numpy()
             node = value.producer()
             assert node is not None
@@ -158,7 +158,7 @@ class Trace:
     def run(self, node: ir.Node, given: Mapping[ir.Value, Array] | None = None) -> list[Array]:
         """The node's outputs. `given` has stand-ins for its inputs that depend on the tokens."""
         if kind(node) == "Shape":
-            shape = self.shape(operand(node, 0))
+            shape = given[operand(node, 0)].shape if given else self.shape(operand(node, 0))
             return [np.array(shape[attribute(node, "start", 0) : attribute(node, "end")], np.int64)]
         if kind(node) == "Size":
             return [np.array(self.spec(operand(node, 0)).size, np.int64)]
@@ -216,6 +216,7 @@ class Steps:
     def __init__(self, interface: Interface, opset: int, max_context: int, chunked: bool) -> None:
         """`chunked`: the source can take several tokens after a past."""
         self._interface, self._ops, self.chunked = interface, Ops(opset), chunked
+        self._prompts: dict[int, Trace] = {}
         past = 2 if chunked else 0
         self.near = [Trace(interface, self._ops, *sizes) for sizes in ((3, past), (5, past), (1, 6))]
         self.first = self.near[0]
@@ -227,12 +228,16 @@ class Steps:
         tokens = 2 if self.chunked and not self._interface.takes_one_token else 1
         self.far = Trace(self._interface, self._ops, tokens, max_context - tokens)
         self.all = [*self.near, self.far]
-        self._whole_context = Trace(self._interface, self._ops, max_context, 0)
         # Those that the source is meant for. A branch that was traced with one token may have no causal mask.
         self.meant = [trace for trace in self.all if trace.tokens == 1 or not self._interface.takes_one_token]
         if tokens == 1:
             # It takes two far positions to tell a window from attention in chunks.
             self.meant.append(Trace(self._interface, self._ops, 1, max_context - 2))
+
+    def prompt(self, tokens: int) -> Trace:
+        if tokens not in self._prompts:
+            self._prompts[tokens] = Trace(self._interface, self._ops, tokens, 0)
+        return self._prompts[tokens]
 
     def origin(self, value: ir.Value) -> Origin:
         return self.first.spec(value).origin
@@ -250,7 +255,7 @@ class Steps:
             return None
         # A long prompt may differ from all of those, if the source can take one.
         with suppress(StepFailure):
-            return first if np.array_equal(first, self._whole_context.array(value)) else None
+            return first if np.array_equal(first, self.prompt(self.far.total).array(value)) else None
         return first
 
     def position_offset(self, value: ir.Value) -> int | None:

@@ -4,7 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from kvplug_export.rewriting.nodes import Builder, kind, operand, present
+from kvplug_export.rewriting.nodes import Builder, constant_of, kind, operand, present
 from kvplug_export.rewriting.trace import Trace
 
 
@@ -19,7 +19,7 @@ def drop_copies(op: Builder) -> None:
 
 
 def _is_empty(value: ir.Value) -> bool:
-    return (tensor := ir.convenience.get_const_tensor(value)) is not None and tensor.size == 0
+    return (tensor := constant_of(value)) is not None and tensor.size == 0
 
 
 def _cast_like(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:

@@ -1,0 +1,101 @@
+"""Experts in the fixed-shape form of an export: every expert takes every token, and each token picks its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug_export.rewriting.mixing import ELEMENTWISE
+from kvplug_export.rewriting.nodes import Builder, Refusal, constant_of, kind, operand, present
+from kvplug_export.rewriting.rules import fused_activations
+
+STACKABLE = {*ELEMENTWISE, *fused_activations.EXPANSIONS} - {"DequantizeLinear", "QuantizeLinear"}
+
+
+class _Stack(ir.LazyTensor):
+    """It is written one part at a time, so it is never whole in memory."""
+
+    def __init__(self, parts: Sequence[ir.TensorProtocol], shape: Sequence[int]) -> None:
+        self._parts: Sequence[Any] = parts
+        whole = (len(parts), *shape)
+        super().__init__(
+            lambda: ir.tensor(np.stack([part.numpy() for part in parts]).reshape(whole)),
+            parts[0].dtype,
+            ir.Shape(whole),
+        )
+
+    def tofile(self, file: Any) -> None:
+        for part in self._parts:
+            part.tofile(file)
+
+
+def stack(op: Builder, bodies: Sequence[Sequence[ir.Node]], hidden: ir.Value) -> ir.Value:
+    """`[experts, tokens, size]`, from each expert's nodes in order. The first of them reads its rows of `hidden`."""
+    for body in bodies:
+        if _form(body) != _form(bodies[0]):
+            raise Refusal(body[0], "begins an expert that differs from the first in more than its weights.")
+    made: dict[ir.Value | None, ir.Value] = {operand(bodies[0][0], 0): hidden}
+    for peers in zip(*bodies, strict=True):
+        node = peers[0]
+        is_product = kind(node) == "MatMul" and operand(node, 1) not in made
+        if not is_product and (kind(node) not in STACKABLE or hidden in map(made.get, node.inputs)):
+            raise Refusal(
+                node,
+                "is in an expert, where only float products and what works element by element can be expressed. "
+                "If the experts are quantised, rewrite the float model with --weights.",
+            )
+        inputs = [value and (made.get(value) or _constant(op, peers, at)) for at, value in enumerate(node.inputs)]
+        made[node.outputs[0]] = op(kind(node), *inputs, **node.attributes)
+        if hidden in inputs:
+            _mark(made[node.outputs[0]], FIRST_PRODUCT)
+    return made[bodies[0][-1].outputs[0]]
+
+
+def pick(op: Builder, results: ir.Value, chosen: ir.Value) -> ir.Value:
+    """`[tokens, experts of a token, size]`, in a form that is plainly of one token at a time."""
+    by_token = op("Transpose", results, perm=[1, 0, 2])
+    return _mark(op("GatherND", by_token, op("Unsqueeze", chosen, [2]), batch_dims=1), PICK)
+
+
+def pick_by_row(op: Builder, node: ir.Node, size: int) -> None:
+    """A `pick` becomes the export's. That counts the step's rows, as nothing may until the graph has been packed."""
+    results, chosen = (operand(maker, 0) for value in present(node.inputs) if (maker := value.producer()))
+    tokens = op("Squeeze", op("Shape", chosen, end=1))
+    rows = op("Add", op("Mul", chosen, tokens), op("Unsqueeze", op("Range", 0, tokens, 1), [1]))
+    op.substitute(node, lambda: [_mark(op("Gather", op("Reshape", results, [-1, size]), rows), PICK)])
+
+
+def _mark(value: ir.Value, mark: str) -> ir.Value:
+    node = value.producer()
+    assert node is not None
+    node.metadata_props[EXPERTS_KEY] = mark
+    return value
+
+
+def _form(body: Sequence[ir.Node]) -> list[object]:
+    """All but the content of its constants."""
+    places = {value: at for at, value in enumerate([operand(body[0], 0), *(node.outputs[0] for node in body)])}
+
+    def source(value: ir.Value | None) -> object:
+        tensor = value and constant_of(value)
+        return (tensor.dtype, tensor.shape) if tensor is not None else value and places.get(value)
+
+    return [
+        (kind(node), {name: item.value for name, item in node.attributes.items()}, [*map(source, node.inputs)])
+        for node in body
+    ]
+
+
+def _constant(op: Builder, peers: Sequence[ir.Node], index: int) -> ir.Value:
+    """One input of the same node of each expert: a matrix, a bias, or a number."""
+    node = peers[0]
+    parts = [tensor for peer in peers if (tensor := constant_of(operand(peer, index))) is not None]
+    shape = parts[0].shape.numpy()
+    is_matrix = (kind(node), index) == ("MatMul", 1)
+    if not shape and all(part.tobytes() == parts[0].tobytes() for part in parts):
+        return operand(node, index)
+    if len(shape) != (2 if is_matrix else 1):
+        raise Refusal(node, "is in an expert, and has a constant that is no matrix, bias or shared number.")
+    return op.initializer(_Stack(parts, shape if is_matrix else (1, *shape)))
