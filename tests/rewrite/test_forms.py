@@ -193,6 +193,15 @@ def test_positions_that_came_from_the_past_come_from_position_ids(embed, tmp_pat
     assert rewrite(tmp_path / "source", tmp_path / "again", check=False).max_context == CONTEXT
 
 
+def test_tokens_may_share_an_axis_with_heads_for_a_while(tmp_path):
+    def between(g, hidden):
+        heads = g("Transpose", g("Reshape", hidden, [-1, HEADS, SIZE]), perm=[1, 0, 2])
+        flat = g("Einsum", g("Reshape", heads, [-1, SIZE]), g.weight(SIZE, SIZE), equation="...i,ij->...j")
+        return g.joined(g("Reshape", flat, [1, HEADS, -1, SIZE]))
+
+    rewritten(Decoder(between=between, layers=1), tmp_path)
+
+
 def contrib_ops(g, hidden):
     gain, bias = (g.weight(HIDDEN, spread=1) for _ in range(2))
     for name in ("Gelu", "FastGelu", "QuickGelu"):

@@ -17,7 +17,7 @@ EXPERTS, EACH, INNER = 5, 2, 24
 
 def gated(g, rows, index, product=linear):
     gate = g(MS + "QuickGelu", g("Add", product(g, rows, HIDDEN, INNER), g.weight(INNER)))
-    return product(g, g("Mul", g("Mul", gate, g.number(2)), product(g, rows, HIDDEN, INNER)), INNER, HIDDEN)
+    return product(g, g("Mul", g("Mul", gate, g.number(0.25)), product(g, rows, HIDDEN, INNER)), INNER, HIDDEN)
 
 
 def looped(g, hidden, expert=gated, traced=range(EXPERTS), own_slot=unchanged, taken=unchanged, reduces=False):

@@ -8,7 +8,21 @@ from onnx import helper
 
 from kvplug import KvplugError
 from kvplug_export import rewrite
-from support.decoders import CONTEXT, FLOAT, HEADS, HIDDEN, MS, Decoder, causal, decomposed, save, windowed
+from support.decoders import (
+    CONTEXT,
+    FLOAT,
+    HEADS,
+    HIDDEN,
+    MS,
+    SIZE,
+    VOCAB,
+    Decoder,
+    causal,
+    decomposed,
+    linear,
+    save,
+    windowed,
+)
 
 named_softmax = partial(decomposed, softmax=lambda g, scores: g("Softmax", scores, name="here"))
 
@@ -55,6 +69,26 @@ def tiled_heads(g, hidden):
     return attend(g, g.heads_of(hidden, HEADS), keys, values)
 
 
+def broadcast_across_groups(g, hidden):
+    keys, values = (g("Unsqueeze", g.cached(hidden), [1]) for _ in "kv")
+    query = g("Reshape", g.heads_of(hidden, HEADS), [1, 2, 2, -1, SIZE])
+    scores = g("Add", g("MatMul", query, g("Transpose", keys, perm=[0, 1, 2, 4, 3])), g.bias())
+    return g.joined(g("Reshape", g("MatMul", g("Softmax", scores), values), [1, HEADS, -1, SIZE]))
+
+
+def window_within_a_step(g, scores):
+    hidden = g("Trilu", g("Expand", True, g("Shape", scores)), -20, upper=0, name="here")
+    return g("Where", hidden, g.number(-1e9), scores)
+
+
+def shifted(g, scores, axis=-1):
+    return g("Sub", scores, g("ReduceMax", scores, [axis]))
+
+
+def scored(scores):
+    return {"attention": partial(named_softmax, scores=scores)}
+
+
 def window_by_forgetting(g, hidden):
     caches = [g("Concat", g.past_input(), g.heads_of(hidden, 2), axis=2) for _ in "kv"]
     for cache in caches:
@@ -99,6 +133,28 @@ def scrambled(g, hidden):
     return g("Reshape", g("Transpose", hidden, perm=[0, 2, 1]), [1, -1, HIDDEN], name="here")
 
 
+def scrambled_while_flat(g, hidden):
+    return g("Reshape", g("Reshape", g("Transpose", hidden, perm=[0, 2, 1]), [-1]), [1, -1, HIDDEN], name="here")
+
+
+def added_out_of_order(g, hidden):
+    flat = (g("Reshape", value, [-1]) for value in (hidden, g("Transpose", hidden, perm=[0, 2, 1])))
+    return g("Reshape", g("Add", *flat), [1, -1, HIDDEN])
+
+
+def tiled_tokens(g, hidden):
+    return g("ReduceMean", g("Reshape", g("Tile", hidden, [1, 2, 1], name="here"), [1, -1, 2, HIDDEN]), [2], keepdims=0)
+
+
+def over_two_axes(g, hidden):
+    return g("Reshape", g("Softmax", g("Reshape", hidden, [0, 0, HEADS, SIZE]), axis=2, name="here"), [0, 0, HIDDEN])
+
+
+def head_by_position(g, rows, width, columns):
+    product, positions = linear(g, rows, width, columns), g("Cast", g("Unsqueeze", g.positions, [2]), to=FLOAT)
+    return g("Mul", product, positions, name="here") if columns == VOCAB else product
+
+
 def picks_tokens(g, hidden):
     chosen = g("NonZero", g("Greater", hidden, g.number(0)), name="here")
     return g("Add", hidden, g("ReduceSum", g("Cast", chosen, to=FLOAT)))
@@ -118,8 +174,8 @@ def mixed(op, *inputs, **attributes):
 
 
 REFUSED = {
-    "ALiBi": ({"attention": partial(named_softmax, scores=alibi)}, "Softmax 'here' .* ALiBi"),
-    "scale by length": ({"attention": partial(named_softmax, scores=scaled_by_length)}, "'here' .* no one scale"),
+    "ALiBi": (scored(alibi), "Softmax 'here' .* ALiBi"),
+    "scale by length": (scored(scaled_by_length), "'here' .* no one scale"),
     "chunks": ({"attention": named_softmax, "visible": in_chunks}, "'here' has an arbitrary mask"),
     "kept first token": ({"attention": named_softmax, "visible": window_and_first}, "'here' has an arbitrary mask"),
     "sees ahead": (
@@ -134,6 +190,11 @@ REFUSED = {
     "cross-attention": ({"between": cross, "layers": 1}, "Softmax 'here' is cross-attention"),
     "top left": ({"attention": top_left, "opset": 23}, "Attention 'here' has an arbitrary mask"),
     "tiled heads": ({"attention": tiled_heads}, "Concat .* each KV head"),
+    "broadcast across groups": ({"attention": broadcast_across_groups}, "Concat .* each KV head"),
+    "window within a step": (scored(window_within_a_step), "Trilu 'here' makes a window of 20 that holds within"),
+    "shift over heads": (scored(partial(shifted, axis=1)), "depends on the tokens"),
+    "shift before a cap": (scored(lambda g, scores: g("Tanh", shifted(g, scores))), "Tanh .* changes .* scores"),
+    "clipped scores": (scored(lambda g, scores: g("Min", scores, g.number(100))), "'here' .* no one scale"),
     "forgetting": ({"attention": window_by_forgetting, "opset": 23}, "'here' keeps only 30 positions"),
     "rounded scores": ({"attention": partial(decomposed, scores=rounded)}, "QuantizeLinear 'here' changes .* scores"),
     "unknown option": ({"attention": unknown_option}, "'here' has the attribute novelty"),
@@ -148,6 +209,15 @@ REFUSED = {
     "norm": (mixed("LayerNormalization", np.ones(1, np.float32), axis=1), "'here' mixes the tokens"),
     "reversal": (mixed("Slice", [-1], [-(2**62)], [1], [-1]), "Slice 'here' mixes the tokens"),
     "scrambled": ({"between": scrambled}, "Reshape 'here' mixes the tokens"),
+    "scrambled while flat": ({"between": scrambled_while_flat}, "Reshape 'here' mixes the tokens"),
+    "added out of order": ({"between": added_out_of_order}, "Add .* mixes the tokens"),
+    "tiled tokens": ({"between": tiled_tokens}, "Tile 'here' mixes the tokens"),
+    "summed in an Einsum": (
+        {"between": lambda g, hidden: g("Einsum", hidden, hidden, equation="...th,...sh->...th")},
+        "Einsum .* mixes the tokens",
+    ),
+    "old softmax": ({"between": over_two_axes, "opset": 12, "layers": 1}, "Softmax 'here' works over several axes"),
+    "head by position": ({"linear": head_by_position}, "Mul 'here' brings the tokens' positions into the head"),
     "triangle": (mixed("Trilu"), "Trilu 'here' is not known to keep the tokens"),
     "unknown op": (mixed("someone.Scan"), "Scan 'here' is an op that kvplug does not know"),
     "shape by values": ({"between": picks_tokens}, "NonZero 'here' has a shape that depends on the tokens"),
@@ -161,6 +231,11 @@ def test_it_is_refused_with_the_node_and_the_reason(case, tmp_path):
     with pytest.raises(KvplugError, match=f"cannot be rewritten: .*{message}"):
         rewrite(file, tmp_path / "out", max_context=CONTEXT, check=False)
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_window_within_a_step_has_no_effect_in_a_context_of_its_length(tmp_path):
+    file = save(Decoder(partial(decomposed, scores=window_within_a_step), layers=1).model(), tmp_path)
+    assert rewrite(file, tmp_path / "out", max_context=20).largest_logit_error < 2e-5
 
 
 @pytest.mark.parametrize("embed", [long_rope, long_rope_branch])

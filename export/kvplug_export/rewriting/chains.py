@@ -1,7 +1,7 @@
 """Following the tokens' data backwards, and the way from a cache to attention."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,14 +65,14 @@ class Cached(NamedTuple):
         moved = op("Transpose", self.new, perm=[self.cache.axis, *np.delete(range(rank), self.cache.axis).tolist()])
         return op("Reshape", moved, [-1, self.kv_heads, self.size])
 
-    def gain(self, steps: Steps, heads: int, order: str) -> float:
+    def gain(self, steps: Steps, shape: Sequence[int], order: str) -> float:
         """What it is multiplied by on the way. Beyond that it may only be repeated for each group of heads.
 
-        `order` is how attention takes it: by `h`ead, `p`osition and `s`ize.
+        Attention broadcasts it to `shape`, and takes that in `order`: by `h`ead, `p`osition and `s`ize.
         """
         trace, gain = steps.first, 1.0
-        shape = trace.shape(self.cache.joined)
-        labels: Array = np.arange(math.prod(shape)).reshape(shape)
+        joined, heads = trace.spec(self.cache.joined), math.prod(shape) // (trace.total * self.size)
+        labels: Array = np.arange(joined.size).reshape(joined.shape)
         rows = np.moveaxis(labels, self.cache.axis, 0).reshape(trace.total, self.kv_heads, self.size)
         for node, carrier in self.nodes:
             if (number := factor(node, steps)) is not None:
@@ -81,10 +81,10 @@ class Cached(NamedTuple):
                 (labels,) = trace.run(node, {carrier: labels})
             elif kind(node) != "Cast":
                 raise Refusal(node, "changes keys or values between their cache and attention.")
-        expected = np.einsum(f"phs->{order}", rows.repeat(max(heads // self.kv_heads, 1), axis=1))
-        if heads % self.kv_heads or not np.array_equal(labels.ravel(), expected.ravel()):
+        expected = np.einsum(f"phs->{order}", rows.repeat(heads // self.kv_heads, axis=1))
+        if not np.array_equal(np.broadcast_to(labels, shape).ravel(), expected.ravel()):
             raise Refusal(self.concat, "is not read with each KV head serving a run of neighbouring query heads.")
-        if steps.far.spec(self.value).size != heads * steps.far.total * self.size:
+        if steps.far.spec(self.value).size * trace.total != labels.size * steps.far.total:
             raise Refusal(self.concat, "is cut short on its way to attention. A window must be in the mask.")
         return gain
 

@@ -14,6 +14,7 @@ from kvplug_export.rewriting import paged, stacked_experts
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface
 from kvplug_export.rewriting.layer import Layer, LayerReport
+from kvplug_export.rewriting.masks import check_diagonals
 from kvplug_export.rewriting.nodes import GQA, MHA, Builder, Refusal, kind, operand
 from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
@@ -84,6 +85,8 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
     except StepFailure:
         # Some graphs have a mask for a whole prompt, or for one token, and for nothing between.
         steps, nodes, layers = read(chunked=False)
+    check_diagonals(nodes, steps)
+    old_opsets.check_softmaxes(nodes, steps)
     head = find_head(nodes, interface.logits, steps)
     vocab_size = _vocab_size(nodes, interface, steps)
     original = Original.of(interface, layers, steps, nodes)

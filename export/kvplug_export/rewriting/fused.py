@@ -41,9 +41,8 @@ class Fused:
             raise Refusal(self.node, "attends to keys that do not come straight from a KV cache.")
         gains = []
         for item in (keys, values):
-            spec = steps.first.spec(item.value)
-            heads = spec.size // (steps.first.total * item.size)
-            gains.append(item.gain(steps, heads, "hps" if len(spec.shape) == 4 else "phs"))
+            shape = steps.first.shape(item.value)
+            gains.append(item.gain(steps, shape, "hps" if len(shape) == 4 else "phs"))
         if gains[1] != 1:
             raise Refusal(self.node, "takes values that are scaled after their cache.")
         self._caches, self._cached, self._gain = [keys.cache, values.cache], (keys, values), gains[0]

@@ -1,12 +1,12 @@
 """Reading a mask by its numbers: it must be causal, with or without a window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug_export.rewriting.nodes import Refusal
+from kvplug_export.rewriting.nodes import Refusal, attribute, kind, operand, optional
 from kvplug_export.rewriting.trace import Origin, Steps, Trace
 
 HIDDEN = -1e3  # a score with this added is as good as gone. Old models add -10,000.
@@ -28,6 +28,22 @@ def read_window(node: ir.Node, steps: Steps, visible: Callable[[Trace], Array]) 
                 f"{'does not see' if expected[row, key] else 'sees'} position {key}.",
             )
     return window
+
+
+def check_diagonals(nodes: Sequence[ir.Node], steps: Steps) -> None:
+    """A low diagonal that is counted from a step's first row cuts only steps longer than those that are read."""
+    longest = max(trace.tokens for trace in steps.near)
+    for node in nodes:
+        if kind(node) != "Trilu" or (given := optional(node, 1)) is None or (diagonal := steps.constant(given)) is None:
+            continue
+        window = attribute(node, "upper", 1) - diagonal.item()
+        is_by_row = all(trace.shape(operand(node, 0))[-2] == trace.tokens for trace in steps.all)
+        if is_by_row and longest <= window < steps.far.total:
+            raise Refusal(
+                node,
+                f"makes a window of {window} that holds within a prompt, but not for the tokens after it. "
+                f"With --max-context {window} it has no effect.",
+            )
 
 
 def band(trace: Trace, window: int = 0) -> Array:

@@ -16,6 +16,7 @@ from kvplug_export.rewriting.nodes import (
     kind,
     operand,
     optional,
+    present,
 )
 from kvplug_export.rewriting.trace import Steps
 
@@ -27,7 +28,7 @@ ELEMENTWISE = """
 """.split()  # noqa: SIM905
 # These mix tokens only if their result has no axis of tokens, or has two.
 PLAIN = {*ELEMENTWISE, *PRODUCTS, *REDUCTIONS, *RESHAPES, *EXPERTS, MICROSOFT + "GatherBlockQuantized"}
-PLAIN |= {"Transpose", "Expand", "Tile", "ConstantOfShape", "OneHot", "ArgMax", "ArgMin", "RotaryEmbedding"}
+PLAIN |= {"Transpose", "Expand", "ConstantOfShape", "OneHot", "ArgMax", "ArgMin", "RotaryEmbedding"}
 # These work along the `axis` of their first input, whose default is given.
 ALONG = dict.fromkeys(("Concat", "Split", "Gather", "GatherElements", "ScatterElements"), 0)
 ALONG |= dict.fromkeys(("Softmax", "LogSoftmax", "TopK", "LpNormalization"), -1)
@@ -62,10 +63,43 @@ def check_keeps_tokens_apart(node: ir.Node, inputs: Sequence[ir.Value], steps: S
     results = outputs[:1] if kind(node) == "DynamicQuantizeLinear" else outputs
     if first in worked or any(axes[value] is None for value in results):
         raise Refusal(node, MIXES)
-    if kind(node) == "Reshape" and first is not None and (after := axes[outputs[0]]) is not None:
-        old, new = steps.first.shape(inputs[0]), steps.first.shape(outputs[0])
-        if old[first] == new[after] == steps.first.tokens and math.prod(old[:first]) != math.prod(new[:after]):
+    _rounds(node, inputs, steps)
+    if kind(node) == "Einsum" and len(_token_letters(node, steps)) > 1:
+        raise Refusal(node, MIXES)
+
+
+def _rounds(node: ir.Node, inputs: Sequence[ir.Value], steps: Steps) -> set[int]:
+    """How many times its output's axis of tokens runs through them, where a reshape has merged others with it.
+
+    The set is empty if the node only spreads a constant along that axis.
+    """
+    trace, found = steps.first, set[int]()
+    for value in inputs:
+        if (axis := token_axis(node, value, steps)) is None:
+            continue
+        if (maker := value.producer()) is None or trace.shape(value)[axis] == trace.tokens:
+            found.add(1)
+        else:
+            found |= _rounds(maker, present(maker.inputs), steps)
+    if found and kind(node) in RESHAPES:
+        old, new = operand(node, 0), node.outputs[0]
+        before, after = (math.prod(trace.shape(value)[: token_axis(node, value, steps)]) for value in (old, new))
+        rounds, rest = divmod(found.pop() * before, after)
+        if rest or trace.shape(new)[token_axis(node, new, steps) or 0] % (rounds * trace.tokens):
             raise Refusal(node, MIXES)
+        found.add(rounds)
+    if len(found) > 1:
+        raise Refusal(node, MIXES)
+    return found
+
+
+def _token_letters(einsum: ir.Node, steps: Steps) -> set[str]:
+    terms = attribute(einsum, "equation").replace(" ", "").partition("->")[0].split(",")
+    return {
+        term.replace("...", "." * (len(steps.first.shape(value)) - len(term) + 3))[axis]
+        for term, value in zip(terms, present(einsum.inputs), strict=True)
+        if (axis := token_axis(einsum, value, steps)) is not None
+    }
 
 
 def _worked_axes(node: ir.Node, steps: Steps) -> Sequence[int]:
@@ -83,6 +117,8 @@ def _worked_axes(node: ir.Node, steps: Steps) -> Sequence[int]:
     if kind(node) == "GatherND":
         start = attribute(node, "batch_dims", 0)
         return range(start, start + trace.shape(operand(node, 1))[-1])
+    if kind(node) == "Tile":
+        return [axis for axis, repeats in enumerate(trace.array(operand(node, 1))) if repeats != 1]
     if kind(node) == "CumSum":
         return [trace.array(operand(node, 1)).item() % rank]
     if kind(node) == "Slice":

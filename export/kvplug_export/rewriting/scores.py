@@ -13,18 +13,21 @@ from kvplug_export.rewriting.nodes import RESHAPES, Refusal, attribute, kind, op
 from kvplug_export.rewriting.trace import Origin, Steps, Trace
 
 # In NumPy and not through the graph's own types: one float64 stands for all the scores, and nothing is rounded.
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+LINEAR: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Div": np.divide,
-    "Tanh": np.tanh,
     "Where": np.where,
+}
+FUNCTIONS = LINEAR | {
+    "Tanh": np.tanh,
     "Max": lambda *arrays: reduce(np.maximum, arrays),
     "Min": lambda *arrays: reduce(np.minimum, arrays),
     "Clip": lambda scores, low=None, high=None: np.clip(scores, low, high),
 }
 SMALL, LARGE = 2.0**-30, 2.0**30
+LOGITS = (-400.0, 1.0, 400.0)  # as wide as a mask of HIDDEN still hides
 
 
 class Scores(NamedTuple):
@@ -36,13 +39,15 @@ class Scores(NamedTuple):
 
 def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], heads: int, steps: Steps) -> Scores:
     """`links` are the nodes from the product to the softmax, each with its input that holds the scores."""
-    nodes, sinks = [], list[float]()
+    nodes, sinks, is_shifted = [], list[float](), False
     for node, scores in links:
-        if kind(node) == "Concat" and not sinks:
-            sinks = _sinks(node, scores, heads, steps)
-        elif kind(node) in {*RESHAPES, "Cast"} or _is_shift(node, steps):
+        if kind(node) in {*RESHAPES, "Cast"}:
             continue
-        elif kind(node) in FUNCTIONS and not sinks:
+        if _is_shift(node, steps):
+            is_shifted = True
+        elif kind(node) == "Concat" and not sinks and not is_shifted:
+            sinks = _sinks(node, scores, heads, steps)
+        elif kind(node) in (LINEAR if is_shifted else FUNCTIONS) and not sinks:
             nodes.append((node, scores))
         else:
             raise Refusal(node, "changes attention's scores in a way that is no scale, softcap, mask or sink.")
@@ -68,7 +73,7 @@ def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], hea
     if not scale > 0:
         raise Refusal(softmax, f"scales its scores by {scale:.3g}, and only a positive scale can be expressed.")
     for trace in steps.meant:
-        for logit in (-60.0, 1.0, 60.0):
+        for logit in LOGITS:
             found = through(trace, logit / scale)
             expected = softcap * np.tanh(logit / softcap) if softcap else logit
             if not np.where(visible[trace], np.abs(found - expected) < 1e-5, found <= HIDDEN / 2).all():
@@ -81,8 +86,11 @@ def _wide(array: Array) -> Array:
 
 
 def _is_shift(node: ir.Node, steps: Steps) -> bool:
-    """`x - max(x)`, which changes no softmax."""
-    return kind(node) == "Sub" and len(steps.carriers(node)) == 2 and kind(operand(node, 1).producer()) == "ReduceMax"
+    """`x - max(x)`, with one maximum for all the keys, which changes no softmax."""
+    if kind(node) != "Sub" or len(steps.carriers(node)) != 2:
+        return False
+    largest = operand(node, 1)
+    return kind(largest.producer()) == "ReduceMax" and steps.first.shape(largest)[-1:] in ((), (1,))
 
 
 def _sinks(node: ir.Node, scores: ir.Value, heads: int, steps: Steps) -> list[float]:

@@ -40,9 +40,8 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
     if any(trace.shape(query)[-2:] != (trace.tokens, keys.size) for trace in steps.all):
         raise Refusal(product, f"has queries of shape {list(shape)}, which do not end in [tokens, head size].")
 
-    # Without a repeat, the products broadcast each KV head over its group.
-    gain *= keys.gain(steps, math.prod(steps.first.shape(keys.value)[:-2]), "hsp")
-    if values.gain(steps, math.prod(steps.first.shape(values.value)[:-2]), "hps") != 1:
+    gain *= keys.gain(steps, _broadcast(product, steps), "hsp")
+    if values.gain(steps, _broadcast(node, steps), "hps") != 1:
         raise Refusal(node, "takes values that are scaled after their cache.")
     scores = read_scores(softmax, before[::-1], heads, steps)
     _check_probabilities(after[: after.index(softmax)], bool(scores.sinks), steps)
@@ -56,6 +55,11 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
     sizes = heads, keys.kv_heads, keys.size, values.size
     report = LayerReport(name_of(softmax), "MatMul, Softmax, MatMul", *sizes, gain * scores.scale, *scores[1:])
     return Layer(report, keys.cache, values.cache, [query, keys.new, values.new], operands, node.outputs[0], True)
+
+
+def _broadcast(product: ir.Node, steps: Steps) -> tuple[int, ...]:
+    """The shape of its second input. Without a repeat, this is what gives each query head its KV head."""
+    return *steps.first.shape(product.outputs[0])[:-2], *steps.first.shape(operand(product, 1))[-2:]
 
 
 def _check_probabilities(nodes: Sequence[ir.Node], has_sinks: bool, steps: Steps) -> None:

@@ -30,6 +30,8 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
         raise Refusal(node, "is given lengths that are not those of its past and the step.")
     tables = [operand(node, COS), operand(node, SIN)] if attribute(node, "do_rotary") else []
     gains = present(optional(node, index) for index in (QUERY_NORM, KEY_NORM))
+    if len(gains) == 1:
+        raise Refusal(node, "has a norm for its queries or its keys, but not for both.")
     sinks = optional(node, SINKS)
     if any(steps.origin(value) != Origin.CONSTANT for value in present([*tables, *gains, sinks])):
         raise Refusal(node, "has rotary tables, norms or sinks that change with the step, as in LongRoPE.")

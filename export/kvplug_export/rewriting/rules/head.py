@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 from kvplug_export.rewriting.mixing import token_axis
-from kvplug_export.rewriting.nodes import PRODUCTS, Builder, Refusal, kind, replace
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.nodes import PRODUCTS, Builder, Refusal, kind, present, replace
+from kvplug_export.rewriting.trace import Origin, Steps
 
 
 class Head(NamedTuple):
@@ -35,6 +35,9 @@ def find_head(graph: Sequence[ir.Node], logits: ir.Value, steps: Steps) -> Head:
             continue
         if kind(node) == "Softmax" or not steps.carriers(node):
             break
+        others = (value for value in present(node.inputs) if steps.origin(value) == Origin.STEP)
+        if any(token_axis(node, value, steps) is not None for value in others):
+            raise Refusal(node, "brings the tokens' positions into the head, which runs on some of the tokens only.")
         nodes.append(node)
         needed = needed.difference(node.outputs).union(steps.carriers(node))
         if len(needed) == 1 and any(kind(item) in PRODUCTS for item in nodes):

@@ -1,12 +1,17 @@
 """Bringing a graph up to the oldest opset that can be lowered. onnx's converter stops at ONNX Runtime's own ops."""
 
+import math
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 from kvplug_export.lowering.graph import OLDEST_OPSET
-from kvplug_export.rewriting.nodes import REDUCTIONS, Builder, kind
+from kvplug_export.rewriting.nodes import REDUCTIONS, Builder, Refusal, attribute, kind
+from kvplug_export.rewriting.trace import Steps
 
 OLDEST_SOURCE = 11
+FLATTENS = "kvplug.flattens"
 NOW_INPUTS = {"Split": "split"} | dict.fromkeys(("Squeeze", "Unsqueeze", *REDUCTIONS), "axes")
 
 
@@ -23,7 +28,15 @@ def upgrade(op: Builder) -> int:
             node.replace_input_with(1, op.constant(list(node.attributes.pop(name).value)))
         elif kind(node) == "Split" and len(node.inputs) == 1:
             node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
-        elif kind(node) in ("Softmax", "LogSoftmax") and version < 13 and "axis" not in node.attributes:
-            node.attributes["axis"] = ir.AttrInt64("axis", 1)
+        elif kind(node) in ("Softmax", "LogSoftmax") and version < 13:
+            node.attributes["axis"] = ir.AttrInt64("axis", attribute(node, "axis", 1))
+            node.meta[FLATTENS] = True
     op.graph.opset_imports[""] = OLDEST_OPSET
     return OLDEST_OPSET
+
+
+def check_softmaxes(nodes: Sequence[ir.Node], steps: Steps) -> None:
+    """Before opset 13, a softmax also took in every axis after its own."""
+    for node in nodes:
+        if node.meta.get(FLATTENS) and math.prod(steps.first.shape(node.outputs[0])[attribute(node, "axis") :][1:]) > 1:
+            raise Refusal(node, "works over several axes at once. Convert the model to opset 13 or later.")
