@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from kvplug.errors import KvplugError, require
 from kvplug.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
@@ -16,7 +14,7 @@ from kvplug_export.finishing import largest_error, write_folder
 from kvplug_export.narrowing import narrow
 from kvplug_export.onnx_files import node_attributes
 from kvplug_export.peaks import measure_peaks
-from kvplug_export.probe import Probe, probe_sequences
+from kvplug_export.probe import Probe
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.quiet import quiet
 
@@ -83,22 +81,19 @@ def _write_model(
     source: "Source", folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]
 ) -> Probe:
     from kvplug_export import tracing
+    from kvplug_export.loading import first_line
     from kvplug_export.rope import long_rope_after
-    from kvplug_export.source import first_line
 
-    switch = long_rope_after(source.config)
-    sequences = probe_sequences(source.config.vocab_size, source.max_context, max(source.window, switch))
     try:
         with quiet():
             survey = tracing.survey_model(source.model)
-            logits = source.tail_logits(sequences)
-            plain_error, unstable_rows = source.plain_error(sequences, logits, dtype)
+            probe = source.probe(dtype, has_experts=len(survey.experts) > 0)
             progress("Tracing it to ONNX")
             traced = tracing.trace(source.model, survey, speculative)
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                caches, samples = tracing.cache_infos(survey), [*sequences, *source.sample_texts]
+                caches, samples = tracing.cache_infos(survey), [*probe.sequences, *source.sample_texts]
                 peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
@@ -106,13 +101,11 @@ def _write_model(
 
     progress("Writing the model")
     source.write_tokenizer(folder)
-    may_reroute = dtype != "float32" and len(survey.experts) > 0
-    probe = Probe(sequences, np.arange(logits.shape[1]), logits, plain_error, unstable_rows, may_reroute)
     manifest = Manifest(
         model_type=source.config.model_type,
         layers=len(survey.layers),
         heads=survey.layers[0].heads,
-        vocab_size=logits.shape[1],
+        vocab_size=len(probe.columns),
         max_context=source.max_context,
         caches=tracing.cache_infos(survey, dtype),
         stop_tokens=source.stop_tokens,
@@ -120,7 +113,7 @@ def _write_model(
         special_tokens=source.special_tokens,
         dtype=dtype,
         speculative=speculative,
-        long_rope_after=switch,
+        long_rope_after=long_rope_after(source.config),
     )
     write_folder(folder, traced, manifest, probe)
     return probe

@@ -1,0 +1,66 @@
+"""Running the source model for the self-check: its logits, and how far rounding alone can move them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvplug.dtypes import Array
+from kvplug_export.probe import CHUNK, TAIL, Probe
+from kvplug_export.rope import long_rope_after
+
+PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
+UNSTABLE = 5  # times the median row's error
+
+
+def exact_probe(model: Any, sequences: Sequence[Array]) -> Probe:
+    logits = _tail_logits(model, sequences)
+    return Probe(sequences, np.arange(logits.shape[1]), logits)
+
+
+def allowing_for_16_bits(probe: Probe, in_type: Callable[[str], Any], dtype: str) -> Probe:
+    """With how far transformers in `dtype` is from the float32 logits, and the unstable rows that this leaves out.
+
+    At a few tokens any rounding can tip a model into other logits altogether. Such a row would fail a correct
+    export, or widen the bound until it passed anything. The coarser type finds them for both.
+    """
+    errors = _row_errors(probe, in_type("bfloat16"), _Float32Sums())
+    unstable = np.flatnonzero(errors > UNSTABLE * np.median(errors)).tolist()
+    if dtype == "float16":
+        own = _row_errors(probe, in_type(dtype), _Float32Sums())
+        # Where it overflows: given the range, its three more bits would make it this much better than bfloat16.
+        errors = own if np.isfinite(own).all() else errors / 2**3
+    return replace(probe, plain_error=float(np.delete(errors, unstable).max()), unstable_rows=unstable)
+
+
+def _row_errors(probe: Probe, model: Any, arithmetic: TorchFunctionMode) -> Array:
+    with arithmetic:
+        return np.asarray(np.abs(_tail_logits(model, probe.sequences) - probe.logits).max(axis=1))
+
+
+class _Float32Sums(TorchFunctionMode):
+    """16-bit matrix products as a GPU does them: summed in float32, and rounded once. Most CPUs' own are very slow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in PRODUCTS or not args:
+            return func(*args, **kwargs or {})
+        return func(*(arg.float() if torch.is_tensor(arg) else arg for arg in args), **kwargs or {}).to(args[0].dtype)
+
+
+@torch.no_grad()
+def _tail_logits(model: Any, sequences: Sequence[Array]) -> Array:
+    """In chunks, since eager attention's memory grows with the square of its input."""
+    tails = []
+    for sequence in sequences:
+        cache, parts = None, []
+        # The first must show LongRoPE whether the sequence is long.
+        cuts = list(range(max(CHUNK, long_rope_after(model.config) + 1), len(sequence), CHUNK))
+        for chunk in torch.from_numpy(sequence)[None].tensor_split(cuts, dim=1):
+            output = model(chunk, cache=cache, use_cache=True, logits_to_keep=TAIL)
+            cache = output.cache
+            parts.append(output.logits[0])
+        tails.append(torch.cat(parts)[-TAIL:].float().numpy())
+    return np.concatenate(tails)
