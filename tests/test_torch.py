@@ -116,6 +116,44 @@ def test_attending_over_a_cache_from_before_its_write_is_not_exported():
         exported(Layer(forgetful=True))
 
 
+class Stacked(torch.nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, rows, slots, caches):
+        return [ops.reshape_and_cache(rows, caches[layer], slots) for layer in self.layers]
+
+
+WRITE = (torch.ones(2, 1, 3), torch.tensor([5, 0], dtype=torch.int32), torch.zeros(2, 2, 4, 1, 3))
+
+
+def test_caches_in_one_tensor_are_told_apart():
+    torch.export.export(Stacked([0, 1]), WRITE)
+    with pytest.raises(KvplugError, match="key_cache is from before a write"):
+        torch.export.export(Stacked([1, 1]), WRITE)
+    rows, slots, caches = WRITE
+    with pytest.raises(KvplugError, match="key_cache and value_cache are the same memory"):
+        ops.reshape_and_cache(rows, caches[1], slots, rows, caches[1])
+
+
+def test_a_cache_that_is_no_input_is_not_exported():
+    cache = torch.zeros(2, 4, 1, 3)
+
+    class Keeper(torch.nn.Module):
+        def forward(self, rows, slots):
+            return ops.reshape_and_cache(rows, cache, slots)
+
+    with pytest.raises(KvplugError, match="key_cache would be exported as a constant"):
+        torch.export.export(Keeper(), WRITE[:2])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused():
+    with pytest.raises(KvplugError, match="TorchScript cannot trace it"):
+        torch.jit.trace(Stacked([0]), WRITE)
+
+
 def test_a_compiled_module_runs_the_ops_eagerly():
     inputs = step([20], [3])
     compiled = torch.compile(Layer(), backend="eager")

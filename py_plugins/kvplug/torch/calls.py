@@ -36,6 +36,14 @@ class TorchCall:
             tensor: (TORCH_TYPES[dtype], [symbols.get(str(size), size) for size in shape or ()])
             for tensor, (dtype, shape) in zip(op.outputs, call.outputs, strict=False)
         }
+        self.written = {tensor.updates: self.inputs[tensor.updates] for tensor in self.outputs if tensor.updates}
+        if len({*map(place, self.written.values())}) < len(self.written):
+            raise KvplugError(f"{op.name}: {' and '.join(self.written)} are the same memory, but must be two caches.")
+
+
+def place(tensor: Tensor) -> tuple[torch.UntypedStorage, str]:
+    """Where it starts. A traced tensor has no address, and its offset may be a symbol."""
+    return tensor.untyped_storage(), str(tensor.storage_offset())
 
 
 def _tensor(name: str, given: object) -> Tensor:

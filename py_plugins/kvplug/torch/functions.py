@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvplug.errors import KvplugError
 from kvplug.ops import OPS
 from kvplug.torch.calls import TorchCall
 from kvplug.torch.eager import run
@@ -77,6 +78,8 @@ def merge_attention(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Te
 
 @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
 def _call(op: str, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Tensor | tuple[Tensor, ...]:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise KvplugError(f"{op}: TorchScript cannot trace it. Use torch.onnx.export with dynamo=True.")
     call = TorchCall(OPS[op], inputs, attributes)
     outputs = emit(call) if torch.compiler.is_exporting() else run(call)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

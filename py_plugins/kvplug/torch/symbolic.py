@@ -7,19 +7,26 @@ from torch import Tensor
 
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, OPSET
-from kvplug.torch.calls import TorchCall
+from kvplug.torch.calls import TorchCall, place
 
-STALE = "_kvplug_stale"
+# On a storage: the offsets of the caches in it that have been written. Each `caches[layer]` is a new tensor.
+WRITTEN = "_kvplug_written"
 
 
 def emit(call: TorchCall) -> Sequence[Tensor]:
     for name, tensor in call.inputs.items():
+        storage, offset = place(tensor)
         # In eager mode the two are one tensor, so only the exported model would be wrong.
-        if getattr(tensor, STALE, False):
+        if offset in getattr(storage, WRITTEN, ()):
             raise KvplugError(f"{call.op.name}: {name} is from before a write. Pass what reshape_and_cache returned.")
-    for output in call.outputs:
-        if output.updates:
-            setattr(call.inputs[output.updates], STALE, True)
+    for name, cache in call.written.items():
+        # The tracer has its own type for all that is not a constant.
+        if type(cache) is Tensor:
+            raise KvplugError(
+                f"{call.op.name}: {name} would be exported as a constant. Make it an input of the module."
+            )
+        storage, offset = place(cache)
+        setattr(storage, WRITTEN, {offset, *getattr(storage, WRITTEN, ())})
     dtypes, shapes = zip(*call.outputs.values(), strict=True)
     return torch.onnx.ops.symbolic_multi_out(
         f"{DOMAIN}::{call.op.name}",
