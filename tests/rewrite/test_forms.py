@@ -193,11 +193,12 @@ def test_positions_that_came_from_the_past_come_from_position_ids(embed, tmp_pat
     assert rewrite(tmp_path / "source", tmp_path / "again", check=False).max_context == CONTEXT
 
 
-def test_tokens_may_share_an_axis_with_heads_for_a_while(tmp_path):
+def test_tokens_may_share_an_axis_with_heads_or_their_own_copies(tmp_path):
     def between(g, hidden):
         heads = g("Transpose", g("Reshape", hidden, [-1, HEADS, SIZE]), perm=[1, 0, 2])
         flat = g("Einsum", g("Reshape", heads, [-1, SIZE]), g.weight(SIZE, SIZE), equation="...i,ij->...j")
-        return g.joined(g("Reshape", flat, [1, HEADS, -1, SIZE]))
+        twice = g("Reshape", g("Tile", flat, [2, 1]), [2, HEADS, -1, SIZE])
+        return g.joined(g("ReduceMean", twice, [0]))
 
     rewritten(Decoder(between=between, layers=1), tmp_path)
 
@@ -239,6 +240,16 @@ def four_bit(g, rows, width, columns):
 def test_quantised_weights_pass_through(linear, op, tmp_path):
     rewritten(Decoder(linear=linear), tmp_path, atol=0.1 if linear is dequantised else 5e-5)
     assert op in op_types(tmp_path)
+
+
+def test_the_head_keeps_its_quantisation_next_to_its_product(tmp_path):
+    def final(g, hidden):
+        return g("DequantizeLinear", g("QuantizeLinear", hidden, g.number(0.05)), g.number(0.05))
+
+    rewrite(save(Decoder(linear=dequantised, final=final, layers=1).model(), tmp_path), tmp_path / "out")
+    nodes = onnx.load(tmp_path / "out/model.onnx").graph.node
+    (pick,) = (node for node in nodes if "logit_rows" in node.input)
+    assert [node.op_type for node in nodes if pick.output[0] in node.input] == ["QuantizeLinear"]
 
 
 def test_fused_experts_pass_through(tmp_path):

@@ -143,7 +143,7 @@ def added_out_of_order(g, hidden):
 
 
 def tiled_tokens(g, hidden):
-    return g("ReduceMean", g("Reshape", g("Tile", hidden, [1, 2, 1], name="here"), [1, -1, 2, HIDDEN]), [2], keepdims=0)
+    return g("ReduceMean", g("Reshape", g("Tile", hidden, [1, 2, 1]), [1, -1, 2, HIDDEN]), [2], keepdims=0)
 
 
 def over_two_axes(g, hidden):
@@ -211,7 +211,7 @@ REFUSED = {
     "scrambled": ({"between": scrambled}, "Reshape 'here' mixes the tokens"),
     "scrambled while flat": ({"between": scrambled_while_flat}, "Reshape 'here' mixes the tokens"),
     "added out of order": ({"between": added_out_of_order}, "Add .* mixes the tokens"),
-    "tiled tokens": ({"between": tiled_tokens}, "Tile 'here' mixes the tokens"),
+    "tiled tokens": ({"between": tiled_tokens}, "Reshape .* mixes the tokens"),
     "summed in an Einsum": (
         {"between": lambda g, hidden: g("Einsum", hidden, hidden, equation="...th,...sh->...th")},
         "Einsum .* mixes the tokens",

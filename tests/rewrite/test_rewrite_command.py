@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,6 +18,7 @@ from kvplug.folder import read_manifest
 from kvplug_export import rewrite
 from kvplug_export.probe import Probe
 from kvplug_export.rewriting import conversion, rewriter
+from kvplug_export.rewriting.original import Original
 from support.commands import run, run_json
 from support.decoders import CONTEXT, HEADS, INT32, MS, VOCAB, Decoder, save, source_logits, unchanged, windowed
 
@@ -147,6 +149,29 @@ def test_the_noise_of_a_float16_graph_excuses_no_wrong_scale(tmp_path, monkeypat
     misread(monkeypatch, "MatMul", scale=0.21)
     with pytest.raises(KvplugError, match="logits differ"):
         rewrite(save(Decoder(dtype=np.float16).model(), tmp_path), tmp_path / "out")
+
+
+def test_the_noise_of_a_float16_graph_excuses_no_fault_at_a_few_positions(tmp_path, monkeypatch):
+    """Only the last two positions of the context can tell this window from the source's."""
+    file = save(Decoder(dtype=np.float16, visible=windowed(CONTEXT - 1), layers=1).model(), tmp_path)
+    misread(monkeypatch, "MatMul", window=CONTEXT - 2)
+    with pytest.raises(KvplugError, match="logits differ"):
+        rewrite(file, tmp_path / "out")
+
+
+@pytest.mark.parametrize("least", [2**-10, 2**-6])
+def test_a_position_where_the_source_is_unstable_is_excused_and_reported(least, tmp_path, monkeypatch):
+    logits = Original.tail_logits
+
+    def tipping(self, file, sequences, disturbance=0):
+        found = logits(self, file, sequences, disturbance)
+        found[30] += 5 * (abs(disturbance) < least)
+        return found
+
+    monkeypatch.setattr(Original, "tail_logits", tipping)
+    file = save(Decoder(dtype=np.float16, layers=1).model(), tmp_path)
+    verdict = run("rewrite", file, "-o", tmp_path / "out").stdout.splitlines()[-1]
+    assert re.search(r"within 5.0e\+00 .*e-0[23] allowed, .* unstable: 1\)", verdict)
 
 
 def test_a_failed_check_names_the_wider_window_of_an_old_runtime(tmp_path, monkeypatch):

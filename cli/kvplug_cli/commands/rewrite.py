@@ -55,8 +55,9 @@ def rewrite(
         print(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
     verdict = "It was not checked against the source."
     if report.largest_logit_error is not None:
-        verdict = (
-            f"Its logits are within {report.largest_logit_error:.1e} of the source's ({report.tolerance:.1e} allowed)."
-        )
+        allowed = f"{report.tolerance:.1e} allowed"
+        if report.unstable_positions:
+            allowed += f", but for the positions where the source itself is unstable: {report.unstable_positions}"
+        verdict = f"Its logits are within {report.largest_logit_error:.1e} of the source's ({allowed})."
     print(printable(f"Rewrote {model} to {output}. {verdict}"))
     print_perplexities(output)

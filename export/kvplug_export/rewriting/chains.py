@@ -10,7 +10,8 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.nodes import RESHAPES, Builder, Refusal, kind, operand
-from kvplug_export.rewriting.trace import Origin, Steps
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin
 
 MOVES = {*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Gather", "Concat"}
 
@@ -52,14 +53,8 @@ class Cached(NamedTuple):
     size: int
 
     @property
-    def concat(self) -> ir.Node:
-        node = self.cache.joined.producer()
-        assert node is not None
-        return node
-
-    @property
     def new(self) -> ir.Value:
-        return operand(self.concat, 1)
+        return operand(self.cache.joiner, 1)
 
     def by_token(self, op: Builder, rank: int) -> ir.Value:
         moved = op("Transpose", self.new, perm=[self.cache.axis, *np.delete(range(rank), self.cache.axis).tolist()])
@@ -83,9 +78,9 @@ class Cached(NamedTuple):
                 raise Refusal(node, "changes keys or values between their cache and attention.")
         expected = np.einsum(f"phs->{order}", rows.repeat(heads // self.kv_heads, axis=1))
         if not np.array_equal(np.broadcast_to(labels, shape).ravel(), expected.ravel()):
-            raise Refusal(self.concat, "is not read with each KV head serving a run of neighbouring query heads.")
+            raise Refusal(self.cache.joiner, "is not read with each KV head serving a run of neighbouring query heads.")
         if steps.far.spec(self.value).size * trace.total != labels.size * steps.far.total:
-            raise Refusal(self.concat, "is cut short on its way to attention. A window must be in the mask.")
+            raise Refusal(self.cache.joiner, "is cut short on its way to attention. A window must be in the mask.")
         return gain
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from kvplug_export.rewriting.nodes import GQA, attribute, kind, operand, optional
-from kvplug_export.rewriting.trace import Origin, Steps
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin
 
 
 def table_limit(nodes: Sequence[ir.Node], steps: Steps) -> int | None:

@@ -34,7 +34,8 @@ from kvplug_export.rewriting.rules import (
 )
 from kvplug_export.rewriting.rules.dynamic_quantisation import quantise_by_token
 from kvplug_export.rewriting.rules.head import find_head
-from kvplug_export.rewriting.trace import StepFailure, Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import StepFailure, Trace
 
 READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | None]] = {
     "MatMul": decomposed.read,
@@ -157,10 +158,9 @@ def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -
                 if kept < (layer.report.window - 1 if layer.report.window else steps.far.total):
                     raise Refusal(node, f"keeps only {kept} positions of '{cache.past.name}', but its mask shows more.")
             layers.append(layer)
-    for joined, cache in unread.items():
-        producer = joined.producer()
-        assert producer is not None
-        raise Refusal(producer, f"extends '{cache.past.name}', but what reads it is not softmax(q·k)·v in floats.")
+    if unread:
+        cache = next(iter(unread.values()))
+        raise Refusal(cache.joiner, f"extends '{cache.past.name}', but what reads it is not softmax(q·k)·v in floats.")
     return layers
 
 

@@ -9,7 +9,7 @@ from kvplug_export.rewriting.chains import Cached, cached
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, Operands, by_token
 from kvplug_export.rewriting.nodes import PAST_INPUT, Builder, Refusal, attribute, kind, name_of, operand, optional
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 
 class Fused:

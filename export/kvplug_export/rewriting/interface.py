@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug_export.rewriting.nodes import PAST_INPUT, PRODUCTS, Refusal, attribute, kind, readers
+from kvplug_export.rewriting.nodes import PAST_INPUT, PRODUCTS, Refusal, attribute, kind, maker_of, readers
 
 ATTENTION = {"Softmax", "com.microsoft.Attention", *PAST_INPUT}
 
@@ -20,6 +20,10 @@ class Cache(NamedTuple):
     joined: ir.Value  # the past and the step's own, from a Concat or a fused attention
     present: ir.Value
     axis: int  # of positions
+
+    @property
+    def joiner(self) -> ir.Node:
+        return maker_of(self.joined)
 
 
 @dataclass
@@ -44,10 +48,13 @@ class Interface:
         arrays |= dict.fromkeys(self.positions, np.arange(start, end))
         if self.switch:
             arrays[self.switch[0]] = np.array([self.switch[1] == (start > 0)])
-        return {
-            value: array.astype(dtype_of(value).numpy()).reshape(([1] * len(dims(value)) + [-1])[1:])
-            for value, array in arrays.items()
-        }
+        return {value: _as_input(value, array) for value, array in arrays.items()}
+
+
+def _as_input(value: ir.Value, array: Array) -> Array:
+    """A batch of one."""
+    rank = len(dims(value))
+    return array.astype(dtype_of(value).numpy()).reshape([1] * (rank - 1) + [-1] if rank else [])
 
 
 def dims(value: ir.Value) -> list[int | None]:

@@ -18,7 +18,7 @@ from kvplug_export.rewriting.nodes import (
     optional,
     present,
 )
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 ELEMENTWISE = """
     Abs Add And BitShift BitwiseAnd BitwiseOr Cast Ceil Celu Clip Cos DequantizeLinear Div Elu Equal Erf Exp
@@ -28,7 +28,7 @@ ELEMENTWISE = """
 """.split()  # noqa: SIM905
 # These mix tokens only if their result has no axis of tokens, or has two.
 PLAIN = {*ELEMENTWISE, *PRODUCTS, *REDUCTIONS, *RESHAPES, *EXPERTS, MICROSOFT + "GatherBlockQuantized"}
-PLAIN |= {"Transpose", "Expand", "ConstantOfShape", "OneHot", "ArgMax", "ArgMin", "RotaryEmbedding"}
+PLAIN |= {"Transpose", "Expand", "Tile", "ConstantOfShape", "OneHot", "ArgMax", "ArgMin", "RotaryEmbedding"}
 # These work along the `axis` of their first input, whose default is given.
 ALONG = dict.fromkeys(("Concat", "Split", "Gather", "GatherElements", "ScatterElements"), 0)
 ALONG |= dict.fromkeys(("Softmax", "LogSoftmax", "TopK", "LpNormalization"), -1)
@@ -69,7 +69,7 @@ def check_keeps_tokens_apart(node: ir.Node, inputs: Sequence[ir.Value], steps: S
 
 
 def _rounds(node: ir.Node, inputs: Sequence[ir.Value], steps: Steps) -> set[int]:
-    """How many times its output's axis of tokens runs through them, where a reshape has merged others with it.
+    """How many times its output's axis of tokens runs through them, if it is tiled or merged with others.
 
     The set is empty if the node only spreads a constant along that axis.
     """
@@ -81,15 +81,17 @@ def _rounds(node: ir.Node, inputs: Sequence[ir.Value], steps: Steps) -> set[int]
             found.add(1)
         else:
             found |= _rounds(maker, present(maker.inputs), steps)
+    if len(found) > 1:
+        raise Refusal(node, MIXES)
+    if found and kind(node) == "Tile":
+        return {found.pop() * int(trace.array(operand(node, 1))[token_axis(node, node.outputs[0], steps)])}
     if found and kind(node) in RESHAPES:
         old, new = operand(node, 0), node.outputs[0]
         before, after = (math.prod(trace.shape(value)[: token_axis(node, value, steps)]) for value in (old, new))
         rounds, rest = divmod(found.pop() * before, after)
         if rest or trace.shape(new)[token_axis(node, new, steps) or 0] % (rounds * trace.tokens):
             raise Refusal(node, MIXES)
-        found.add(rounds)
-    if len(found) > 1:
-        raise Refusal(node, MIXES)
+        return {rounds}
     return found
 
 
@@ -117,8 +119,6 @@ def _worked_axes(node: ir.Node, steps: Steps) -> Sequence[int]:
     if kind(node) == "GatherND":
         start = attribute(node, "batch_dims", 0)
         return range(start, start + trace.shape(operand(node, 1))[-1])
-    if kind(node) == "Tile":
-        return [axis for axis, repeats in enumerate(trace.array(operand(node, 1))) if repeats != 1]
     if kind(node) == "CumSum":
         return [trace.array(operand(node, 1)).item() % rank]
     if kind(node) == "Slice":

@@ -54,6 +54,13 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     return value
 
 
+def maker_of(value: ir.Value) -> ir.Node:
+    """For a value that is known to be a node's output."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(value)
 

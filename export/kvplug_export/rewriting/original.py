@@ -12,28 +12,15 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
 from kvplug.ort.upcast import NARROW, infer_types, upcast
-from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted
+from kvplug_export.probe import CHUNK, TAIL
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.nodes import MICROSOFT, kind
 from kvplug_export.rewriting.source_file import load_source
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 QUANTISED = {"DequantizeLinear", "MatMulInteger", MICROSOFT + "MatMulNBits", MICROSOFT + "QMoE"}
-
-
-class Way(NamedTuple):
-    """How a sequence is run."""
-
-    chunk: int
-    decoded: int  # how many of its last tokens get a step each
-    disturbance: float  # the share by which its cache is made wrong
-
-
-USUAL = Way(CHUNK, TAIL - 1, 0)
-# A graph's noise is how far this moves its logits. Other steps alone may flip no rounding at all, where another order
-# of sums would, so the cache also gets an error of a few roundings of float16.
-DISTURBED = Way(100, 2 * TAIL, 2**-10)
+OTHER_CHUNK = 100
 
 
 class Rounding(NamedTuple):
@@ -76,31 +63,25 @@ class Original:
         inputs = Interface(copy(interface.ids), masks, positions, {}, ir.Value(), switch)
         return Original(inputs, pasts, str(interface.logits.name), steps.chunked, _rounding(nodes, steps))
 
-    def probe(self, file: Path, sequences: Sequence[Array]) -> Probe:
-        logits = self._tails(file, None, sequences, USUAL)
-        noise = 0.0
-        if self.rounding.any:
-            place, changed = _in_float32(file) if self.rounding.angles else (file, None)
-            again = self._tails(place, changed, sequences, DISTURBED)
-            errors = np.abs(again - logits).max(axis=1)
-            # At a few tokens any rounding tips a model into quite different logits, as another expert would.
-            errors[rerouted(errors, len(errors))] = 0
-            noise = float(errors.max())
-        return Probe(sequences, np.arange(logits.shape[1]), logits, noise, may_reroute=self.rounding.any)
+    def tail_logits(self, file: Path, sequences: Sequence[Array], disturbance: float = 0) -> Array:
+        """`disturbance` is the share by which its cache is made wrong.
 
-    def _tails(self, file: Path, changed: bytes | None, sequences: Sequence[Array], way: Way) -> Array:
+        A disturbed run also takes other steps, and is in float32 if the graph's rotary angles are not.
+        """
+        file, changed = _in_float32(file) if disturbance and self.rounding.angles else (file, None)
         options = quiet_options()
         # Some builders declare wrong shapes, by which a session would reuse buffers.
         options.enable_mem_reuse = False
         session = open_session(file, options, CPU_PROVIDER, changed)
-        logits = np.concatenate([self._tail(session, tokens, way) for tokens in sequences])
+        logits = np.concatenate([self._tail(session, tokens, disturbance) for tokens in sequences])
         if not np.isfinite(logits).all():
             raise KvplugError(f"{file} gives logits that are not finite.")
         return logits
 
-    def _tail(self, session: Any, tokens: Array, way: Way) -> Array:
+    def _tail(self, session: Any, tokens: Array, disturbance: float) -> Array:
         """The logits of the last positions. Only each step's last row is read, for some graphs give no other."""
-        first, chunk = max(len(tokens) - way.decoded, 1), way.chunk
+        chunk, decoded = (OTHER_CHUNK, 2 * TAIL) if disturbance else (CHUNK, TAIL - 1)
+        first = max(len(tokens) - decoded, 1)
         if self.inputs.takes_one_token and not self.inputs.switch:
             chunk = 1
         elif self.inputs.switch or not self.chunked:
@@ -114,9 +95,9 @@ class Original:
             with plain_errors(f"The source model fails on {end - start} tokens after {start} others"):
                 logits, *caches = session.run(outputs, feed)
             rows.append(logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32))
-            for past, cache in zip(self.pasts, caches, strict=True) if way.disturbance else ():
+            for past, cache in zip(self.pasts, caches, strict=True) if disturbance else ():
                 new = np.moveaxis(cache, past.axis, 0)[: end if past.buffer else None][start - end :]
-                new[...] = new * generator.normal(1, way.disturbance, new.shape)
+                new[...] = new * (1 + disturbance * generator.standard_normal(new.shape))
         return np.stack(rows[-TAIL:])
 
 

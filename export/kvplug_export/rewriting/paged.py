@@ -11,7 +11,7 @@ from kvplug.step import Segment, pack_step
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.nodes import Builder, replace
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 FLOAT = ir.DataType.FLOAT
 IR_VERSION = 10

@@ -11,15 +11,16 @@ from kvplug.folder import TOKENIZER, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
-from kvplug_export.finishing import largest_error, write_folder
+from kvplug_export.finishing import write_folder
 from kvplug_export.onnx_files import model_file, node_attributes
-from kvplug_export.probe import Probe, probe_sequences
+from kvplug_export.probe import probe_sequences
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.rewriting.companions import Companions
 from kvplug_export.rewriting.conversion import convert
 from kvplug_export.rewriting.layer import LayerReport
+from kvplug_export.rewriting.self_check import SelfCheck
 from kvplug_export.rewriting.source_file import check_output, load_source
-from kvplug_export.rewriting.trace import SHORTEST_CONTEXT
+from kvplug_export.rewriting.steps import SHORTEST_CONTEXT
 
 ASSUMED_CONTEXT = 32768
 LONGEST_CONTEXT = 2**24  # past this, float32 cannot tell positions apart
@@ -33,6 +34,7 @@ class Report:
     # These are None without the check.
     largest_logit_error: float | None = None
     tolerance: float | None = None
+    unstable_positions: int | None = None  # the source's, if any had to be let off the tolerance
 
 
 def rewrite(
@@ -61,16 +63,16 @@ def rewrite(
     file, target = model_file(Path(model)), Path(output)
     check_output(file, target)
     with staged_folder(target) as folder:
-        report, probe = _write_model(file, folder, max_context, check, quantisation, progress)
-        if probe is not None:
+        report, self_check = _write_model(file, folder, max_context, check, quantisation, progress)
+        if self_check is not None:
             progress("Checking the result against its source")
-            error = largest_error(probe, folder)
-            if not error <= probe.tolerance:
+            passed, error, tolerance, unstable = self_check.judge(folder)
+            if not passed:
                 raise KvplugError(
                     f"{file} cannot be rewritten: the result's logits differ from its own by {error:.3g}, and at most "
-                    f"{probe.tolerance:.3g} is allowed. {_likely_cause(report)}"
+                    f"{tolerance:.3g} is allowed. {_likely_cause(report)}"
                 )
-            report = replace(report, largest_logit_error=error, tolerance=probe.tolerance)
+            report = replace(report, largest_logit_error=error, tolerance=tolerance, unstable_positions=unstable)
         quantisation.apply(folder, progress)
     return report
 
@@ -82,7 +84,7 @@ def _write_model(
     check: bool,
     quantisation: Quantisation,
     progress: Callable[[str], object],
-) -> tuple[Report, Probe | None]:
+) -> tuple[Report, SelfCheck | None]:
     progress("Reading the model")
     model, companions = load_source(file), Companions(file.parent)
     quantisation.check_tokenizer(TOKENIZER in companions.files)
@@ -96,12 +98,12 @@ def _write_model(
         raise KvplugError(f"{file} is damaged, or has a form that kvplug cannot read: {error!r}") from error
     quantisation.check_type(found.caches[0].dtype)
 
-    probe = None
+    self_check = None
     if check:
         progress("Running the source model")
         sequences = probe_sequences(found.vocab_size, found.max_context, max(layer.window for layer in found.layers))
         try:
-            probe = found.original.probe(file, sequences)
+            self_check = SelfCheck(found.original, file, sequences)
         except KvplugError as error:
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error
 
@@ -121,8 +123,8 @@ def _write_model(
         dtype=found.caches[0].dtype,
         checked=bool(check),
     )
-    write_folder(folder, model, manifest, probe)
-    return Report(found.layers, found.max_context, not stated and found.max_context == ASSUMED_CONTEXT), probe
+    write_folder(folder, model, manifest, self_check.probe if self_check else None)
+    return Report(found.layers, found.max_context, not stated and found.max_context == ASSUMED_CONTEXT), self_check
 
 
 def _likely_cause(report: Report) -> str:

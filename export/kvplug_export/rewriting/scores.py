@@ -10,7 +10,8 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug_export.rewriting.masks import HIDDEN, mask_array, read_window, unbiased
 from kvplug_export.rewriting.nodes import RESHAPES, Refusal, attribute, kind, operand
-from kvplug_export.rewriting.trace import Origin, Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin, Trace
 
 # In NumPy and not through the graph's own types: one float64 stands for all the scores, and nothing is rounded.
 LINEAR: dict[str, Callable[..., Any]] = {
@@ -20,7 +21,7 @@ LINEAR: dict[str, Callable[..., Any]] = {
     "Div": np.divide,
     "Where": np.where,
 }
-FUNCTIONS = LINEAR | {
+FUNCTIONS: dict[str, Callable[..., Any]] = LINEAR | {
     "Tanh": np.tanh,
     "Max": lambda *arrays: reduce(np.maximum, arrays),
     "Min": lambda *arrays: reduce(np.minimum, arrays),

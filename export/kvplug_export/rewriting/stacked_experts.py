@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
 from kvplug_export.rewriting.mixing import ELEMENTWISE
-from kvplug_export.rewriting.nodes import Builder, Refusal, constant_of, kind, operand, present
+from kvplug_export.rewriting.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
 from kvplug_export.rewriting.rules import fused_activations
 
 STACKABLE = {*ELEMENTWISE, *fused_activations.EXPANSIONS} - {"DequantizeLinear", "QuantizeLinear"}
@@ -61,16 +61,14 @@ def pick(op: Builder, results: ir.Value, chosen: ir.Value) -> ir.Value:
 
 def pick_by_row(op: Builder, node: ir.Node, size: int) -> None:
     """A `pick` becomes the export's. That counts the step's rows, as nothing may until the graph has been packed."""
-    results, chosen = (operand(maker, 0) for value in present(node.inputs) if (maker := value.producer()))
+    results, chosen = (operand(maker_of(value), 0) for value in present(node.inputs))
     tokens = op("Squeeze", op("Shape", chosen, end=1))
     rows = op("Add", op("Mul", chosen, tokens), op("Unsqueeze", op("Range", 0, tokens, 1), [1]))
     op.substitute(node, lambda: [_mark(op("Gather", op("Reshape", results, [-1, size]), rows), PICK)])
 
 
 def _mark(value: ir.Value, mark: str) -> ir.Value:
-    node = value.producer()
-    assert node is not None
-    node.metadata_props[EXPERTS_KEY] = mark
+    maker_of(value).metadata_props[EXPERTS_KEY] = mark
     return value
 
 

@@ -6,7 +6,6 @@ reshapes, also get their content when it is asked for.
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
-from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, constant_of, kind, operand, present
+from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, constant_of, kind, maker_of, operand, present
 
 # The inputs whose content decides an op's shapes.
 SIZES: dict[str, Sequence[int]] = {
@@ -28,7 +27,6 @@ SIZES: dict[str, Sequence[int]] = {
     ),
     **{"ConstantOfShape": (0,), "Slice": (1, 2, 3, 4), "Range": (0, 1, 2), "Pad": (1, 3)},
 }
-SHORTEST_CONTEXT = 8
 LARGEST_ARRAY = 2**27
 
 
@@ -148,8 +146,7 @@ class Trace:
             assert self.spec(value).origin < Origin.TOKENS
             if (tensor := constant_of(value)) is not None:
                 return tensor.numpy()
-            node = value.producer()
-            assert node is not None
+            node = maker_of(value)
             if self.spec(value).size > LARGEST_ARRAY:
                 raise StepFailure(node, f"is too large to follow in a context of {self.total}. Lower --max-context.")
             self._arrays.update(zip(node.outputs, self.run(node), strict=False))
@@ -208,62 +205,6 @@ class Trace:
     def _failure(self, node: ir.Node, error: Exception) -> Refusal:
         cause = next(iter(str(error).splitlines()), type(error).__name__)
         return StepFailure(node, f"does not work for {self.tokens} tokens after {self.past} others: {cause}")
-
-
-class Steps:
-    """Traces at sizes that tell apart constants, what follows the step's length, and what follows the past's."""
-
-    def __init__(self, interface: Interface, opset: int, max_context: int, chunked: bool) -> None:
-        """`chunked`: the source can take several tokens after a past."""
-        self._interface, self._ops, self.chunked = interface, Ops(opset), chunked
-        self._prompts: dict[int, Trace] = {}
-        past = 2 if chunked else 0
-        self.near = [Trace(interface, self._ops, *sizes) for sizes in ((3, past), (5, past), (1, 6))]
-        self.first = self.near[0]
-        self.end_at(max_context)
-
-    def end_at(self, max_context: int) -> None:
-        if max_context < SHORTEST_CONTEXT:
-            raise KvplugError(f"its context is {max_context} tokens, and at least {SHORTEST_CONTEXT} are needed.")
-        tokens = 2 if self.chunked and not self._interface.takes_one_token else 1
-        self.far = Trace(self._interface, self._ops, tokens, max_context - tokens)
-        self.all = [*self.near, self.far]
-        # Those that the source is meant for. A branch that was traced with one token may have no causal mask.
-        self.meant = [trace for trace in self.all if trace.tokens == 1 or not self._interface.takes_one_token]
-        if tokens == 1:
-            # It takes two far positions to tell a window from attention in chunks.
-            self.meant.append(Trace(self._interface, self._ops, 1, max_context - 2))
-
-    def prompt(self, tokens: int) -> Trace:
-        if tokens not in self._prompts:
-            self._prompts[tokens] = Trace(self._interface, self._ops, tokens, 0)
-        return self._prompts[tokens]
-
-    def origin(self, value: ir.Value) -> Origin:
-        return self.first.spec(value).origin
-
-    def carriers(self, node: ir.Node) -> list[ir.Value]:
-        """Its inputs that depend on the tokens."""
-        return [value for value in dict.fromkeys(present(node.inputs)) if self.origin(value) == Origin.TOKENS]
-
-    def constant(self, value: ir.Value) -> Array | None:
-        """Its content, if that is the same in every step."""
-        if self.origin(value) == Origin.TOKENS or len({trace.shape(value) for trace in self.all}) > 1:
-            return None
-        first = self.first.array(value)
-        if any(not np.array_equal(first, trace.array(value)) for trace in self.all[1:]):
-            return None
-        # A long prompt may differ from all of those, if the source can take one.
-        with suppress(StepFailure):
-            return first if np.array_equal(first, self.prompt(self.far.total).array(value)) else None
-        return first
-
-    def position_offset(self, value: ir.Value) -> int | None:
-        """If it holds each token's position plus some number, then that number."""
-        if self.origin(value) != Origin.STEP or any(trace.spec(value).size != trace.tokens for trace in self.all):
-            return None
-        offsets = np.concatenate([trace.array(value).ravel().astype(float) - trace.positions for trace in self.all])
-        return int(offsets[0]) if (offsets == offsets[0].round()).all() else None
 
 
 def _static(found: onnx.TypeProto | None) -> tuple[ir.DataType, tuple[int, ...]] | None:

@@ -10,7 +10,7 @@ from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, by_token
 from kvplug_export.rewriting.nodes import RESHAPES, Builder, Refusal, attribute, kind, name_of, operand
 from kvplug_export.rewriting.scores import read_scores
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 
 def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer | None:

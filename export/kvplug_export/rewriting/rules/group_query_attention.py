@@ -13,7 +13,8 @@ from kvplug_export.rewriting.masks import band, mask_array, read_window, visible
 from kvplug_export.rewriting.nodes import Builder, Refusal, attribute, check_known, operand, optional, present
 from kvplug_export.rewriting.rules.fused_norms import rms_norm
 from kvplug_export.rewriting.rules.rotary_embedding import rotate
-from kvplug_export.rewriting.trace import Origin, Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin, Trace
 
 LENGTHS, COS, SIN, POSITIONS, BIAS, SINKS, QUERY_NORM, KEY_NORM = 5, 7, 8, 9, 10, 11, 14, 15
 ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "softcap", "causal", "smooth_softmax", "qk_output"}

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from kvplug.errors import KvplugError
 from kvplug_export.rewriting.mixing import token_axis
 from kvplug_export.rewriting.nodes import PRODUCTS, Builder, Refusal, kind, present, replace
-from kvplug_export.rewriting.trace import Origin, Steps
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin
 
 
 class Head(NamedTuple):
@@ -42,8 +43,10 @@ def find_head(graph: Sequence[ir.Node], logits: ir.Value, steps: Steps) -> Head:
         needed = needed.difference(node.outputs).union(steps.carriers(node))
         if len(needed) == 1 and any(kind(item) in PRODUCTS for item in nodes):
             (hidden,) = needed
-            if (axis := token_axis(node, hidden, steps)) is not None:
-                is_cut = token_axis(node, node.outputs[0], steps) is None
+            # A runtime multiplies in integers only where nothing comes between these and the product.
+            is_quantised = kind(hidden.producer()) in ("QuantizeLinear", "DequantizeLinear")
+            axis, is_cut = token_axis(node, hidden, steps), token_axis(node, node.outputs[0], steps) is None
+            if axis is not None and (is_cut or not is_quantised):
                 return Head(hidden, axis, nodes, _last_token(node, hidden, axis, steps) if is_cut else None)
     raise KvplugError(f"its output '{logits.name}' does not come from a language model's head.")
 

@@ -20,7 +20,8 @@ from kvplug_export.rewriting.nodes import (
     present,
     readers,
 )
-from kvplug_export.rewriting.trace import Origin, Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Origin, Trace
 
 SELECTING = {*RESHAPES, "Transpose", "Gather", "Cast", "Greater", "ReduceSum"}
 # None of these can limit an expert's tokens to a number that only a long step would reach.

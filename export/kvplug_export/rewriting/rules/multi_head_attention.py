@@ -11,7 +11,8 @@ from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.masks import band, mask_array, read_window, visible_in
 from kvplug_export.rewriting.nodes import Builder, Refusal, attribute, check_known, optional
-from kvplug_export.rewriting.trace import StepFailure, Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import StepFailure, Trace
 
 BIAS, PADDING, ATTENTION_BIAS = 3, 4, 5
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from kvplug.errors import KvplugError
 from kvplug_export.lowering.graph import OLDEST_OPSET
 from kvplug_export.rewriting.nodes import REDUCTIONS, Builder, Refusal, attribute, kind
-from kvplug_export.rewriting.trace import Steps
+from kvplug_export.rewriting.steps import Steps
 
 OLDEST_SOURCE = 11
 FLATTENS = "kvplug.flattens"

@@ -11,7 +11,8 @@ from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.masks import read_window, visible_in
 from kvplug_export.rewriting.nodes import attribute, check_known, operand, optional
-from kvplug_export.rewriting.trace import Steps, Trace
+from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.trace import Trace
 
 ATTRIBUTES = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
 ATTRIBUTES |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
