@@ -116,7 +116,7 @@ def _by_head(rows: Tensor, weights: Tensor) -> Tensor:
 @torch.no_grad()
 def _up_projections(expand: Expand, latent_size: int, rotary_size: int) -> tuple[Tensor, Tensor]:
     """The matrices behind `expand`, each `[heads, latent_size, size]`. One more row shows that they are all of it."""
-    trial = torch.randn(1, latent_size + rotary_size, generator=torch.Generator().manual_seed(0))
+    trial = torch.randn(1, latent_size + rotary_size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     rows = torch.cat([torch.eye(latent_size, latent_size + rotary_size), trial])
     keys, values = (part[0] for part in expand(*rows[None, None].split([latent_size, rotary_size], dim=3)))
     key_up, value_up = keys[:, :-1, :-rotary_size], values[:, :-1]

@@ -1,5 +1,6 @@
 """From a transformers model to a model folder that has been checked against it."""
 
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from kvplug_export.source import Source
+
+LARGE = 10**7  # weights: enough to be worth a full collection, which the traced graph's cycles need
 
 
 def export(
@@ -61,9 +64,14 @@ def export(
         from kvplug_export.source import Source
 
         source = Source(model, tokenizer)
-        quantisation.check_tokenizer(source.tokenizer is not None)
+        source.write_tokenizer(folder)
+        quantisation.check_text(folder)
+        source.load_weights()
         name, probe = source.name, _write_model(source, folder, dtype, bool(speculative), progress)
+        is_large = source.model.num_parameters() > LARGE
         del source  # before the export is loaded
+        if is_large:
+            gc.collect()
 
         progress("Checking the export against its source")
         error = largest_error(probe, folder)
@@ -100,7 +108,6 @@ def _write_model(
         raise source.refusal(first_line(error.__cause__ or error)) from error
 
     progress("Writing the model")
-    source.write_tokenizer(folder)
     manifest = Manifest(
         model_type=source.config.model_type,
         layers=len(survey.layers),

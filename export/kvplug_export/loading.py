@@ -38,10 +38,9 @@ def load_tokenizer(name: str) -> Any:
     if Path(name).is_dir() and not any(Path(name, file).exists() for file in TOKENIZER_FILES):
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise KvplugError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from error
-    return tokenizer
 
 
 def has_a_source(model: Any) -> bool:
@@ -65,7 +64,10 @@ def copy_model(loaded: Any, dtype: str) -> Any:
         for weight in loaded.parameters()
         if weight.is_floating_point()
     }
-    model = deepcopy(loaded, converted).cpu().eval()
+    try:
+        model = deepcopy(loaded, converted).cpu().eval()
+    except Exception as error:  # it can hold anything
+        raise KvplugError(f"The model cannot be copied: {first_line(error)}") from error
     for buffer in (buffer for buffer in model.buffers() if buffer.is_floating_point()):
         buffer.data = buffer.float()
     model.config._attn_implementation = model.config._experts_implementation = "eager"

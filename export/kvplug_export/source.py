@@ -14,7 +14,7 @@ from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug_export.loading import copy_model, has_a_source, load_config, load_tokenizer, read_model
 from kvplug_export.probe import Probe, probe_sequences
 from kvplug_export.rope import long_rope_after
-from kvplug_export.source_runs import allowing_for_16_bits, exact_probe
+from kvplug_export.source_runs import allowing_for_16_bits, allowing_for_ties, exact_probe
 
 SAMPLE_TEXT = (
     "The tide turned at 6:45, and the boats came in.\n\nWhy is the sky blue? Air scatters short waves most.\n"
@@ -38,11 +38,15 @@ class Source:
         self.config, self._is_mxfp4 = whole.get_text_config(), _quantised_as(whole) == "mxfp4"
         if reason := _obstacle(whole, self._loaded):
             raise self.refusal(reason)
+        if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            raise KvplugError(f"tokenizer is a {type(tokenizer).__name__}, but must be a tokenizer of transformers.")
         if tokenizer is None and (self._loaded is None or has_a_source(self._loaded)):
             tokenizer = load_tokenizer(self.name)
         if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
             raise KvplugError(f"The tokenizer of {self.name} has no {TOKENIZER} form.")
         self.tokenizer = tokenizer
+
+    def load_weights(self) -> None:
         self.model = self._in_type("float32")
 
     def _in_type(self, dtype: str) -> Any:
@@ -88,7 +92,7 @@ class Source:
         probe = exact_probe(self.model, probe_sequences(self.config.vocab_size, self.max_context, reach))
         if dtype != "float32":
             return replace(allowing_for_16_bits(probe, self._in_type, dtype), may_reroute=has_experts)
-        return probe
+        return allowing_for_ties(probe, self.model) if has_experts else probe
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer is None:

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvplug.dtypes import Array
-from kvplug_export.probe import CHUNK, TAIL, Probe
+from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted
 from kvplug_export.rope import long_rope_after
 
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
 UNSTABLE = 5  # times the median row's error
+NEAR_TIE = 2e-5  # of a token's best score: some ten times what float32's rounding does to a deep model's
 
 
 def exact_probe(model: Any, sequences: Sequence[Array]) -> Probe:
@@ -36,6 +38,18 @@ def allowing_for_16_bits(probe: Probe, in_type: Callable[[str], Any], dtype: str
     return replace(probe, plain_error=float(np.delete(errors, unstable).max()), unstable_rows=unstable)
 
 
+def allowing_for_ties(probe: Probe, model: Any) -> Probe:
+    """In float32 too, rounding decides between experts that nearly tie, and a large model has a few in any text.
+
+    The probe stays as it is unless deciding them the other way does move the model's logits.
+    """
+    errors = _row_errors(probe, model, _OtherSideOfTies())
+    if errors.max() <= probe.tolerance / 2:
+        return probe
+    errors[rerouted(errors, len(errors))] = 0
+    return replace(probe, plain_error=float(errors.max()), may_reroute=True)
+
+
 def _row_errors(probe: Probe, model: Any, arithmetic: TorchFunctionMode) -> Array:
     with arithmetic:
         return np.asarray(np.abs(_tail_logits(model, probe.sequences) - probe.logits).max(axis=1))
@@ -48,6 +62,21 @@ class _Float32Sums(TorchFunctionMode):
         if func not in PRODUCTS or not args:
             return func(*args, **kwargs or {})
         return func(*(arg.float() if torch.is_tensor(arg) else arg for arg in args), **kwargs or {}).to(args[0].dtype)
+
+
+class _OtherSideOfTies(TorchFunctionMode):
+    """In a top-k, the runner-up takes the place of a last choice that is hardly ahead of it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_tipped_top_k if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+def _tipped_top_k(scores: Tensor, k: int, dim: int = -1, *options: bool, **named: bool) -> Any:
+    values, chosen = scores.topk(k, dim, *options, **named)
+    last, runner_up = values.min(dim, keepdim=True), scores.scatter(dim, chosen, -torch.inf).max(dim, keepdim=True)
+    is_tie = (last.values - runner_up.values).abs() <= NEAR_TIE * values.abs().amax(dim, keepdim=True)
+    chosen = torch.where(is_tie, chosen.scatter(dim, last.indices, runner_up.indices), chosen)
+    return torch.return_types.topk((scores.gather(dim, chosen), chosen))
 
 
 @torch.no_grad()

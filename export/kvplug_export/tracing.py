@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import Tensor
@@ -72,10 +73,11 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
     if speculative:
         inputs["tree_mask"] = torch.zeros(len(example.input_ids), 13, dtype=torch.int32)
     caches = cache_infos(survey)
+    pools = [torch.zeros(6, 11, cache.kv_heads, cache.head_size, dtype=torch.float32) for cache in caches]
     _keep_the_optimiser_linear()
     program = torch.onnx.export(
         PagedModel(model, survey).eval(),
-        ([*inputs.values()], [torch.zeros(6, 11, cache.kv_heads, cache.head_size) for cache in caches]),
+        ([*inputs.values()], pools),
         input_names=[*inputs, *(cache.name for cache in caches)],
         output_names=["logits", *(cache_output(cache.name) for cache in caches)],
         dynamic_shapes=([STEP_DIMS[name] for name in inputs], [{0: "num_blocks", 1: "block_size"}] * len(caches)),
@@ -83,8 +85,15 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
         verbose=False,
     )
     assert program is not None
+    _make_the_optimiser_forget()
     clear_metadata(program.model)
     return program.model
+
+
+def _make_the_optimiser_forget() -> None:
+    """Its rules keep the last graph that they saw, and with it all the weights, for as long as the program runs."""
+    graph = "g (float[n] x, int64[1] start, int64[1] end) => (float[m] y) { y = Slice(x, start, end) }"
+    onnxscript.optimizer.optimize(ir.from_onnx_text(f'<ir_version: 10, opset_import: ["": {ONNX_OPSET}]> {graph}'))
 
 
 @cache

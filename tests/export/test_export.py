@@ -1,5 +1,6 @@
 import json
 import shutil
+import weakref
 from copy import deepcopy
 
 import onnx
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import kvplug
 from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
-from kvplug_export import export, tracing
+from kvplug_export import export, exporter, tracing
 from support.models import GROUPED, contents, greedy, save_model
 
 
@@ -83,12 +84,19 @@ def test_an_unsupported_model_is_refused_without_its_weights(tmp_path, llama_cop
     assert contents(tmp_path) == before
 
 
-def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tmp_path):
+def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tmp_path, request, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama_source, dtype="bfloat16").train()
     model.model.layers[0].mlp.act_fn = torch.nn.Tanh()  # which no folder could say
     before = deepcopy(model)
-    export(model, tmp_path / "out")
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    copied, freed = [], {}
+    model.lm_head.register_forward_pre_hook(lambda head, _: copied.append(weakref.ref(head.weight)))
+    monkeypatch.setattr(exporter, "LARGE", 0)
+    export(model, tmp_path / "out", progress=lambda stage: copied and freed.update({stage: copied[0]() is None}))
+    torch.set_default_dtype(torch.float32)
 
+    assert (freed["Writing the model"], freed["Checking the export against its source"]) == (False, True)
     assert (model.training, model.dtype, model.config._attn_implementation) == (True, torch.bfloat16, "sdpa")
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     (answer,) = kvplug.LLM(tmp_path / "out").generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])
@@ -101,6 +109,15 @@ def test_what_is_no_language_model_is_refused(llama_source, tmp_path):
         export(torch.nn.Linear(1, 1), tmp_path / "out")
     with pytest.raises(KvplugError, match="not a decoder-only language model"):
         export(transformers.AutoModel.from_pretrained(llama_source), tmp_path / "out")
+
+
+def test_a_wrong_tokenizer_and_a_model_that_cannot_be_copied_are_refused(llama_source, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_source)
+    with pytest.raises(KvplugError, match="tokenizer is a str, but must be a tokenizer of transformers"):
+        export(model, tmp_path / "out", tokenizer="gpt2")
+    model.last_logits = model(torch.tensor([[5]])).logits
+    with pytest.raises(KvplugError, match="The model cannot be copied"):
+        export(model, tmp_path / "out")
 
 
 def test_an_unknown_model_is_refused(tmp_path):

@@ -15,10 +15,12 @@ from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, SOURCE_LOGITS, TOKENIZER, read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.ort.session import UpcastWarning
+from kvplug.runtime.tokenizer import Tokenizer
+from kvplug_export.narrowing import routers
 from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
 from kvplug_export.probe import Probe
 from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
-from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, perplexity, read_text
+from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, enough_tokens, perplexity, read_text
 from kvplug_export.quantisation.weights import quantise_weights, quantiser
 
 KV_CACHE_TYPES = {**{name: CACHE_TYPES[name] for name in ("float16", "bfloat16", "int8")}, "fp8": FLOAT8}
@@ -45,6 +47,12 @@ class Quantisation:
     def check_tokenizer(self, has_tokenizer: bool) -> None:
         if self and not has_tokenizer:
             raise KvplugError(f"kv_cache and weights are judged on text, but the model has no {TOKENIZER}.")
+
+    def check_text(self, folder: Path) -> None:
+        """The tokenizer must be in `folder`, if the model has one."""
+        self.check_tokenizer((folder / TOKENIZER).exists())
+        if self:
+            enough_tokens(Tokenizer(folder, {}).encode(self._text))
 
     def check_type(self, dtype: str) -> None:
         if (
@@ -90,11 +98,11 @@ class Quantisation:
             model = judged("kv_cache")
         if (kept := folder / SOURCE_LOGITS).exists():
             probe = Probe.read(kept)
+            probe = replace(probe, may_reroute=probe.may_reroute or bool(routers(graph.graph)))
             replace(probe, plain_error=max(probe.plain_error, probe.largest_error(model))).write(kept)
         (folder / MANIFEST).unlink()
-        replace(manifest, node_attributes=node_attributes(graph), weights=self._weights, perplexity=figures).write(
-            folder
-        )
+        manifest = replace(manifest, node_attributes=node_attributes(graph), weights=self._weights, perplexity=figures)
+        manifest.write(folder)
 
 
 def _save_over(model: ir.Model, folder: Path) -> None:

@@ -36,15 +36,19 @@ def read_text(path: Path) -> str:
         raise KvplugError(f"The text {path} is not in UTF-8.") from None
 
 
+def enough_tokens(tokens: list[int]) -> list[int]:
+    if len(tokens) < FEWEST_TOKENS:
+        raise KvplugError(f"The text has {len(tokens)} tokens, but must have at least {FEWEST_TOKENS}.")
+    return tokens
+
+
 def cut_into_passages(text: str, folder: Path, manifest: Manifest) -> Passages:
     tokenizer = Tokenizer(folder, manifest.special_tokens)
 
     def encoded(text: str) -> list[int]:
         return [token for token in tokenizer.encode(text) if token < manifest.vocab_size]
 
-    tokens = encoded(text)
-    if len(tokens) < FEWEST_TOKENS:
-        raise KvplugError(f"The text has {len(tokens)} tokens, but must have at least {FEWEST_TOKENS}.")
+    tokens = enough_tokens(encoded(text))
     # A model that was trained with a token at the start of every text needs it in every passage.
     start = tokens[:1] if tokens[:1] == encoded("")[:1] else []
     body = tokens[len(start) :]
