@@ -15,11 +15,12 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
-from kvplug.folder import EXPERTS_KEY, SOURCE_LOGITS, is_model_folder, read_manifest
+from kvplug.folder import SOURCE_LOGITS, is_model_folder, read_manifest
 from kvplug_cli.compared import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import NudgedRunner, PlainRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS
+from kvplug_export.narrowing import routers
 from kvplug_export.onnx_files import load_model, node_attributes, our_nodes
 from kvplug_export.precision import precision_of
 from kvplug_export.probe import Probe, rerouted
@@ -66,8 +67,9 @@ def compare_with_lowered(
             for name in backends:
                 if odd := set(results[name][0].keys()) ^ set(expected[0].keys()):
                     raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
-            if is_narrow and any(EXPERTS_KEY in node.metadata_props for node in loaded.graph):
-                for name in backends:
+            if (is_narrow or is_coarse) and routers(loaded.graph):
+                # In the runs that measure the noise too, where one such row would excuse any fault.
+                for name in results.keys() - {EXPECTED}:
                     for found, exact, feed in zip(results[name], expected, feeds, strict=True):
                         _excuse_rerouted(found, exact, len(feed.get("input_ids", ())))
             allowed = {name: atol + 2 * _noise(results, name) for name in expected[0].keys()}  # noqa: SIM118

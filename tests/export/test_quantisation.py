@@ -12,13 +12,15 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MODEL, read_manifest
+from kvplug.folder import MODEL, SOURCE_LOGITS, read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.backends import open_model
 from kvplug.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
+from kvplug_cli.polygraphy.runners import NudgedRunner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
+from kvplug_export.probe import Probe
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, read_text
 from support.commands import run, run_json
@@ -112,13 +114,28 @@ def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
     ],
     ids=["gpt2", "deepseek"],
 )
-def test_other_architectures(tmp_path, text, model_type, settings, products):
+def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, products):
     export(with_tokenizer(tmp_path / "source", model_type, **settings), tmp_path / "plain")
     folder = quantise(shutil.copytree(tmp_path / "plain", tmp_path / "out"), text, "int8", "int8")
     assert Counter(node.op_type for node in load_model(folder / MODEL).graph)["MatMulNBits"] == products
     assert 0 < distance(folder, tmp_path / "plain") < 0.1
     assert run_json("compare", folder, "--backend", "cpu")["passed"]
     assert len(kvplug.LLM(folder).generate([TOKENS], max_new_tokens=3, stop_tokens=[])[0].tokens) == 3
+
+    # Only experts excuse a row that is far off, and it does not widen the bound on the others.
+    has_experts = model_type != "gpt2"
+    assert Probe.read(folder / SOURCE_LOGITS).may_reroute == has_experts
+    if has_experts:
+        infer = NudgedRunner.infer_impl
+
+        def with_a_rerouted_token(runner, feed):
+            (outputs := infer(runner, feed))["logits"][0] += 100
+            return outputs
+
+        monkeypatch.setattr(NudgedRunner, "infer_impl", with_a_rerouted_token)
+        set_attribute(wrong := shutil.copytree(folder, tmp_path / "wrong"), "scale", 0.5, "MLADecode")
+        checks = run_json("compare", wrong / MODEL, "--reference", folder, "--backend", "cpu", status=1)["checks"]
+        assert checks[1]["different"] == ["logits"]
 
 
 def test_the_command_reports_each_change_in_a_float16_model(llama_source, text, tmp_path):
@@ -161,11 +178,15 @@ def test_bad_options_are_refused_before_the_model_is_looked_for(tmp_path, option
         export(tmp_path / "no model", tmp_path / "out", **options)
 
 
-def test_a_model_without_a_tokenizer_and_a_short_text_are_refused(llama_copy, tmp_path):
+def test_no_tokenizer_and_a_short_text_are_refused_before_the_weights_are_read(llama_copy, tmp_path):
+    (save_model(source := tmp_path / "source", "llama", **GROUPED) / "model.safetensors").unlink()
     with pytest.raises(KvplugError, match=r"judged on text, but the model has no tokenizer\.json"):
-        export(save_model(tmp_path / "source", "llama", **GROUPED), tmp_path / "out", kv_cache="int8")
+        export(source, tmp_path / "out", kv_cache="int8")
     (short := tmp_path / "short.txt").write_text("\ufeffToo short.\r\n", encoding="utf-8")
+    byte_tokenizer().save_pretrained(source)
     with pytest.raises(KvplugError, match="The text has 11 tokens, but must have at least 128"):
+        export(source, tmp_path / "out", kv_cache="int8", text=short)
+    with pytest.raises(KvplugError, match="The text has 11 tokens"):
         quantise(llama_copy, short, "int8")
 
 
