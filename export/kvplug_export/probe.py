@@ -36,9 +36,9 @@ class Probe:
     sequences: Sequence[Array]
     columns: Array  # of the vocabulary
     logits: Array  # [the sequences' tails, one after another; columns]
-    plain_error: float = 0.0  # of the source model itself, run in the export's 16-bit type
+    plain_error: float = 0.0  # of the source model itself, run in the export's 16-bit type or with its ties tipped
     unstable_rows: Sequence[int] = ()  # of `logits`: those that the source itself cannot hold in 16 bits
-    may_reroute: bool = False  # a 16-bit model with experts, or a rewritten graph that rounds
+    may_reroute: bool = False  # rounding can tip a few tokens, as by sending them to other experts
 
     @property
     def tolerance(self) -> float:
@@ -46,15 +46,19 @@ class Probe:
         return 1e-3 * min(1.0, float(np.abs(self.logits).max())) + 2 * self.plain_error
 
     def largest_error(self, model: Model) -> float:
-        """Sequences are cut to what the model can hold, and left out if none of their tail is left."""
+        """Sequences are cut to what the model can hold, and left out if none of their tail is left.
+
+        So is one that the cut would give other rotary factors.
+        """
         limits = model.limits
         room = min(limits.max_context, limits.max_blocks * limits.block_size)
         tails = [range(len(sequence))[-TAIL:] for sequence in self.sequences]
-        kept = [index for index, tail in enumerate(tails) if tail.start < room]
+        kept = [at for at, tail in enumerate(tails) if tail.start < room and not limits.hides_length(room, tail.stop)]
         if not kept:
             raise KvplugError(f"The model holds {room} tokens of a sequence, too few to check it against its source.")
         found = _replay(model, [self.sequences[index][:room] for index in kept], [tails[index].start for index in kept])
-        rows = np.flatnonzero(np.concatenate(tails) < room)
+        owners = np.repeat(np.arange(len(tails)), [*map(len, tails)])
+        rows = np.flatnonzero((np.concatenate(tails) < room) & np.isin(owners, kept))
         errors = np.abs(found[..., self.columns] - self.logits[rows]).max(axis=(0, 2))
         # No rounding excuses a NaN, even in an unstable row.
         errors[np.isin(rows, self.unstable_rows) & np.isfinite(errors)] = 0
@@ -90,7 +94,7 @@ class Probe:
 def rerouted(errors: Array, tokens: int) -> Array:
     """The rows that are put down to other experts: the worst that are finite, one for every ten tokens or part of ten.
 
-    Where two experts nearly tie for a token, 16-bit rounding can choose either, and not at the same tokens in two runs.
+    Where two experts nearly tie for a token, rounding can choose either, and not at the same tokens in two runs.
     """
     finite = np.flatnonzero(np.isfinite(errors))
     worst: Array = finite[np.argsort(-errors[finite])[: -(-tokens // 10)]]

@@ -16,11 +16,12 @@ from safetensors.torch import load_file, save_file
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import read_manifest
+from kvplug.folder import SOURCE_LOGITS, read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
+from kvplug_export.probe import Probe
 from support.models import GROUPED, SMALL, all_logits, greedy, load_source, save_model
 
 
@@ -152,6 +153,12 @@ def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypa
     prompts = [list(range(3, 3 + length)) for length in (10, 70, SWITCH, SWITCH + 1)]
     answers = kvplug.LLM(folder).generate(prompts, max_new_tokens=20, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(source, prompt, 20)[0] for prompt in prompts]
+
+
+def test_a_long_sequence_is_not_compared_with_a_model_that_stops_before_the_switch(exported, monkeypatch):
+    folder = exported("Phi-3")[1]
+    monkeypatch.setattr(OrtModel, "limits", OrtModel(folder).limits._replace(max_context=SWITCH))
+    assert Probe.read(folder / SOURCE_LOGITS).largest_error(OrtModel(folder)) <= 1e-4
 
 
 def test_an_engine_must_have_room_for_the_first_step_of_a_long_sequence(exported):
