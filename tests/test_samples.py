@@ -41,6 +41,7 @@ def test_one_op_in_an_engine(with_tensorrt):
     assert float(run("trt_one_op.py").split()[-1]) < 2e-3
 
 
+@pytest.mark.exhaustive
 def test_export_build_compare(with_tensorrt, llama_source):
     printed = subprocess.check_output([SAMPLES / "export_build_compare.sh", llama_source, "out", "200"], text=True)
     assert "PASSED on cpu" in printed

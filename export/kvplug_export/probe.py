@@ -15,6 +15,7 @@ from kvplug.step import Segment, pack_step
 CHUNK = 512
 TAIL = 24  # logits are compared at each sequence's last positions
 KEPT_COLUMNS = 256
+UNSTABLE = 5  # times the median row's error
 TREE = 8  # tokens in a tree of drafts
 # How many tokens of each sequence are still to come after each step: prefill, decode, a mixed step, two decodes.
 REMAINING = ((12, 4, None), (11, 3, None), (2, 2, 2), (1, 1, 1), (0, 0, 0))
@@ -89,6 +90,11 @@ class Probe:
                 return Probe(sequences, arrays["columns"], arrays["logits"], plain_error, unstable_rows, may_reroute)
         except (OSError, EOFError, KeyError, ValueError, BadZipFile) as error:
             raise KvplugError(f"{path} cannot be read ({error}). Export the model again.") from error
+
+
+def unstable_among(errors: Array) -> list[int]:
+    """The rows at which rounding tips a model into quite different logits."""
+    return [int(row) for row in np.flatnonzero(errors > UNSTABLE * np.median(errors))]
 
 
 def rerouted(errors: Array, tokens: int) -> Array:

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvplug.dtypes import Array
-from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted
+from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted, unstable_among
 from kvplug_export.rope import long_rope_after
 
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
-UNSTABLE = 5  # times the median row's error
 NEAR_TIE = 2e-5  # of a token's best score: some ten times what float32's rounding does to a deep model's
 
 
@@ -30,7 +29,7 @@ def allowing_for_16_bits(probe: Probe, in_type: Callable[[str], Any], dtype: str
     export, or widen the bound until it passed anything. The coarser type finds them for both.
     """
     errors = _row_errors(probe, in_type("bfloat16"), _Float32Sums())
-    unstable = np.flatnonzero(errors > UNSTABLE * np.median(errors)).tolist()
+    unstable = unstable_among(errors)
     if dtype == "float16":
         own = _row_errors(probe, in_type(dtype), _Float32Sums())
         # Where it overflows: given the range, its three more bits would make it this much better than bfloat16.

@@ -54,6 +54,7 @@ def test_saved_steps_replay_on_polygraphys_own_runner_and_expose_a_wrong_attribu
     assert "Passed: 0/3" in wrong.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_generated_script_runs(llama, tmp_path):
     script = tmp_path / "compare.py"
     polygraphy(
@@ -62,6 +63,7 @@ def test_a_generated_script_runs(llama, tmp_path):
     assert "Passed: 4/4" in subprocess.check_output([sys.executable, script], text=True)
 
 
+@pytest.mark.exhaustive
 def test_marking_all_outputs_shows_our_nodes_and_keeps_the_logits(llama, tmp_path):
     file, saved = llama / "model.onnx", tmp_path / "outputs.json"
     result = polygraphy(file, "--kvplug-ort", "--onnx-outputs", "mark", "all", "--save-outputs", saved)

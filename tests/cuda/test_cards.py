@@ -22,13 +22,13 @@ OP = "XQAAttention"
         (80, "decode, size 128 over fp8"),
         (80, "mixed step, size 128"),
         (86, "decode, size 256"),
-        (86, "mixed step, size 256"),
         (89, "decode, size 128 over fp8"),
-        (89, "drafts, size 128"),
         (100, "decode, size 128"),
-        (100, "trees in a window, float32"),
         (120, "decode, size 128"),
-        (120, "trees in a window, float16"),
+        pytest.param(86, "mixed step, size 256", marks=pytest.mark.exhaustive),
+        pytest.param(89, "drafts, size 128", marks=pytest.mark.exhaustive),
+        pytest.param(100, "trees in a window, float32", marks=pytest.mark.exhaustive),
+        pytest.param(120, "trees in a window, float16", marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_cards(emulated, architecture, name):

@@ -46,7 +46,7 @@ def test_the_highest_tiles_do_not_spill(architecture, variant):
 
 
 def test_no_kernel_of_latent_decode_spills():
-    assert_no_spills(reachable_kernels(Variant("MLADecode", BFLOAT16, BFLOAT16, 576, 512), Device(90)))
+    assert_no_spills(reachable_kernels(Variant("MLADecode", BFLOAT16, BFLOAT16, 576, 512), Device(120)))
 
 
 def test_two_blocks_of_latent_decode_fit_in_the_24_barriers_of_sm_120():

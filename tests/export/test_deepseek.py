@@ -310,6 +310,7 @@ def test_sparse_latent_attention_is_refused(tmp_path):
         export(save_model(tmp_path / "source", "deepseek_v32", **V3 | ONE_LAYER), tmp_path / "out")
 
 
+@pytest.mark.exhaustive
 def test_the_sample(capsys):
     runpy.run_path(Path(__file__).parents[2] / "samples/deepseek.py")
     size, ours, theirs = capsys.readouterr().out.splitlines()[-3:]

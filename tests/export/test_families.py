@@ -97,7 +97,13 @@ def exported(tmp_path_factory):
     return exported
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# Each of these has little that one of the others does not.
+ALIKE = {"Mixtral", "Qwen2", "Qwen3", "Gemma-3", "GPT-NeoX", "OLMo-2", "Granite"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ALIKE)) for name in FAMILIES]
+)
 def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
     source, folder, error = exported(name)
     assert error <= 1e-4  # over the self-check's prefill, chunks, decode and mixed steps
@@ -119,6 +125,7 @@ def test_of_a_multimodal_gemma_3_the_language_model_is_exported(tmp_path):
     assert export(tmp_path / "source", tmp_path / "out") <= 1e-4
 
 
+@pytest.mark.exhaustive
 def test_gpt_oss_is_read_in_its_published_mxfp4_form(tmp_path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
     plain = save_model(tmp_path / "plain", "gpt_oss", **GROUPED | FAMILIES["gpt-oss"].settings | sizes)

@@ -134,7 +134,7 @@ def test_an_8_bit_cache_raises_perplexity_by_under_two_percent(folder, tmp_path,
     assert figures["kv_cache"] < 1.02 * figures["unquantised"]
 
 
-@pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.exhaustive), "gpt2"], indirect=True)
+@pytest.mark.exhaustive
 def test_the_comparison_passes(folder):
     report = run_json("compare", folder, "--backend", "cpu", "--rtol", 0)
     assert [check["different"] for check in report["checks"]] == [[]] * 5

@@ -69,10 +69,17 @@ def wide_profile():
     return {name: ShapeRange(least, least, most) for name, (least, most) in ranges.items()}
 
 
+def is_one_of_many(name):
+    """It differs from others only in what the kernel makes of its sizes, which tests/ops covers."""
+    return any(word in name for word in (", group ", ": blocks of ", ", size ", ": sizes ")) and "Merge" not in name
+
+
 @pytest.mark.parametrize(
     "name, serialised",
-    [(name, True) for name in CASES]
-    + [pytest.param(name, False, marks=[pytest.mark.exhaustive] * bool(index % 3)) for index, name in enumerate(CASES)],
+    [pytest.param(name, True, marks=[pytest.mark.exhaustive] * is_one_of_many(name)) for name in CASES]
+    + [
+        pytest.param(name, False, marks=[pytest.mark.exhaustive] * bool(index % 12)) for index, name in enumerate(CASES)
+    ],
 )
 def test_case(stand_in, name, serialised, request):
     if not serialised:

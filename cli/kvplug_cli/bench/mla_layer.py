@@ -95,11 +95,14 @@ class DecodeStep:
             session.run_with_iobinding(binding)
             return output
 
+        # Each copy has threads of its own, which would go on spinning through the next one's turn.
+        options = quiet_options(threads)
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         runs: list[Run] = []
         for _ in range(copies):
             cache = aligned_zeros((len(table), BLOCK_SIZE, 1, self.work.row_size), self.past.dtype)
             cache.reshape(-1, self.work.row_size)[slots[:-1]] = self.past
-            session = create_cpu_session(model, quiet_options(threads))
+            session = create_cpu_session(model, options)
             binding = session.io_binding()
             bind(binding, step | {info.name: cache}, {"logits": output, cache_output(info.name): cache})
             runs.append(partial(run, session, binding, (step, cache)))

@@ -88,6 +88,9 @@ def _write_model(
     progress("Reading the model")
     model, companions = load_source(file), Companions(file.parent)
     quantisation.check_tokenizer(TOKENIZER in companions.files)
+    for name, text in companions.files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    quantisation.check_text(folder)
     stated = max_context or companions.max_context
     progress("Rewriting its attention")
     try:
@@ -108,8 +111,6 @@ def _write_model(
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error
 
     progress("Writing the model")
-    for name, text in companions.files.items():
-        (folder / name).write_text(text, encoding="utf-8")
     manifest = Manifest(
         model_type=companions.model_type,
         layers=len(found.layers),

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug_export.finishing import largest_error
-from kvplug_export.probe import Probe, rerouted
+from kvplug_export.probe import Probe, rerouted, unstable_among
 from kvplug_export.rewriting.original import Original
 
 # Other steps alone may flip no rounding at all, where another order of sums would. So to measure a graph's noise, its
@@ -18,7 +18,6 @@ from kvplug_export.rewriting.original import Original
 DISTURBANCE = 2**-10
 # These only show which rows are unstable. A near tie that one sign leaves alone, the other tips.
 FURTHER = (2**-8, -(2**-8), -(2**-10), 2**-6, -(2**-6))
-UNSTABLE = 5  # times the median row's error
 
 
 class Verdict(NamedTuple):
@@ -49,13 +48,13 @@ class SelfCheck:
 
     def _judge_worst_tenth(self, folder: Path, error: float) -> Verdict:
         """These are held to the noise of the source's worst stable row. Only an unstable one may be further off."""
-        unstable = _unstable(self._noise)
+        unstable = unstable_among(self._noise)
         probe = replace(self._exact, plain_error=float(np.delete(self._noise, unstable).max()))
         if error <= probe.tolerance:
             return Verdict(True, error, probe.tolerance)
         stable_error = error
         for noise in chain([self._noise], map(self._disturbed, FURTHER)):
-            if len(unstable := sorted({*probe.unstable_rows, *_unstable(noise)})) > len(probe.unstable_rows):
+            if len(unstable := sorted({*probe.unstable_rows, *unstable_among(noise)})) > len(probe.unstable_rows):
                 probe = replace(probe, unstable_rows=unstable)
                 if (stable_error := largest_error(probe, folder)) <= probe.tolerance:
                     return Verdict(True, error, probe.tolerance, len(unstable))
@@ -65,8 +64,3 @@ class SelfCheck:
         """How far each row moves."""
         again = self._original.tail_logits(self._file, self._exact.sequences, disturbance)
         return np.asarray(np.abs(again - self._exact.logits).max(axis=1))
-
-
-def _unstable(noise: Array) -> list[int]:
-    """The rows at which rounding tips a model into quite different logits."""
-    return [int(row) for row in np.flatnonzero(noise > UNSTABLE * np.median(noise))]

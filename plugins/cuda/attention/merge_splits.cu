@@ -26,7 +26,7 @@ INLINE void merge_share(const Params& p, const Tile& tile) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) merge_splits(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) merge_splits(const __grid_constant__ Params p) {
   await_previous_kernel();
   for (u32 work = blockIdx.x; work < p.counters->work; work += gridDim.x) {
     const Tile tile = p.tile(work, p.tile_rows, 1);
