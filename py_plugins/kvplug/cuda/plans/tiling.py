@@ -85,7 +85,9 @@ def choose_tiling(variant: Variant, rows: int, device: Device) -> Tiling:
 def _candidates(variant: Variant, rows: int) -> Iterator[Warps]:
     """Best first."""
     # A warp with 32 rows reads shared memory half as often for its products, if its registers can hold their outputs.
-    most_warp_rows = 32 if variant.value_size <= 128 else 16
+    # An fp8 query over an int8 cache needs them to widen both sides.
+    widens_both = variant.activation.itemsize == 1 and variant.cache != variant.activation
+    most_warp_rows = 32 if variant.value_size <= 128 and not widens_both else 16
     warp_rows = min(rows, most_warp_rows)
     row_warps = min(rows // warp_rows, 4)
     # Short rows take longer tiles, so that a stage still moves enough bytes to pay for its softmax.
