@@ -23,6 +23,11 @@ def write_folder(folder: Path, model: ir.Model, manifest: Manifest, probe: Probe
     manifest.write(folder)
 
 
-def largest_error(probe: Probe, folder: Path) -> float:
+def open_folder(folder: Path) -> OrtModel:
+    """Without the warning of an upcast, which is for those who go on to use the model."""
     with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-        return probe.largest_error(OrtModel(folder))
+        return OrtModel(folder)
+
+
+def largest_error(probe: Probe, folder: Path) -> float:
+    return probe.largest_error(open_folder(folder))

@@ -71,10 +71,13 @@ class Manifest:
     perplexity: Mapping[str, float] = field(default_factory=dict)
 
     @property
+    def is_latent(self) -> bool:
+        return any(cache.name.startswith("latent_cache.") for cache in self.caches)
+
+    @property
     def format_version(self) -> int:
         """The oldest that holds it, so that every release that can run the model opens it, and no other."""
-        is_latent = any(cache.name.startswith("latent_cache.") for cache in self.caches)
-        return 2 if is_latent or self.speculative or self.long_rope_after else 1
+        return 2 if self.is_latent or self.speculative or self.long_rope_after else 1
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -3,13 +3,13 @@
 from onnx import helper
 
 from kvplug.ops import DOMAIN, OPSET
+from kvplug.ort.one_op import value_info
 from kvplug.ort.session import quiet_options
 from kvplug_cli.selftest.backends import one_node_model, run_model
 
 
 def described(name, array, shape=...):
-    dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, dtype, array.shape if shape is ... else shape)
+    return value_info(name, array.dtype, array.shape if shape is ... else shape)
 
 
 def make_model(nodes, inputs, outputs):

@@ -15,6 +15,7 @@ from kvplug.dtypes import Array
 from kvplug.memory import aligned_zeros
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ort.binding import bind
+from kvplug.ort.one_op import value_info
 from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug_cli.bench.workload import BLOCK_SIZE, Workload
 
@@ -157,10 +158,7 @@ def _session(
     nodes: Sequence[onnx.NodeProto], inputs: Mapping[str, Array], outputs: Mapping[str, Array], threads: int
 ) -> InferenceSession:
     def described(arrays: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
-        return [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in arrays.items()
-        ]
+        return [value_info(name, array.dtype, array.shape) for name, array in arrays.items()]
 
     opsets = [helper.make_opsetid(*opset) for opset in (("", 21), (DOMAIN, OPSET), ("com.microsoft", 1))]
     graph = helper.make_graph(nodes, "bench", described(inputs), described(outputs))

@@ -56,9 +56,9 @@ def precompile(
 
 def _of_model(folder: Path) -> set[Variant]:
     manifest = read_manifest(folder)
-    activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
-    if "latent_cache.0" in caches:
+    if manifest.is_latent:
         return _of_latent_graph(onnx_file(folder / MODEL))
+    activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
     pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
     return {
         Variant("XQAAttention", activation, CACHE_TYPES[key.dtype], key.head_size, value.head_size)

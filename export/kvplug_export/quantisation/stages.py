@@ -3,7 +3,6 @@
 import math
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,8 @@ from kvplug.dtypes import FLOAT8, QUANTISED_RANGE
 from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, SOURCE_LOGITS, TOKENIZER, read_manifest
 from kvplug.ort.model import OrtModel
-from kvplug.ort.session import UpcastWarning
 from kvplug.runtime.tokenizer import Tokenizer
+from kvplug_export.finishing import open_folder
 from kvplug_export.narrowing import routers
 from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
 from kvplug_export.probe import Probe
@@ -44,15 +43,13 @@ class Quantisation:
     def __bool__(self) -> bool:
         return self._cache is not None or self._weights is not None
 
-    def check_tokenizer(self, has_tokenizer: bool) -> None:
-        if self and not has_tokenizer:
-            raise KvplugError(f"kv_cache and weights are judged on text, but the model has no {TOKENIZER}.")
-
     def check_text(self, folder: Path) -> None:
         """The tokenizer must be in `folder`, if the model has one."""
-        self.check_tokenizer((folder / TOKENIZER).exists())
-        if self:
-            enough_tokens(Tokenizer(folder, {}).encode(self._text))
+        if not self:
+            return
+        if not (folder / TOKENIZER).exists():
+            raise KvplugError(f"kv_cache and weights are judged on text, but the model has no {TOKENIZER}.")
+        enough_tokens(Tokenizer(folder, {}).encode(self._text))
 
     def check_type(self, dtype: str) -> None:
         if (
@@ -74,8 +71,7 @@ class Quantisation:
 
         def judged(stage: str) -> OrtModel:
             progress("Measuring its perplexity")
-            with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-                model = OrtModel(folder)
+            model = open_folder(folder)
             figures[stage] = perplexity(model, passages.held_out)
             if not math.isfinite(figures[stage]):
                 raise KvplugError(f"The model's perplexity is {figures[stage]} at the stage '{stage}'.")

@@ -9,7 +9,7 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import Manifest
-from kvplug.model import Model, Pool
+from kvplug.ort.model import OrtModel, OrtPool
 from kvplug.runtime.tokenizer import Tokenizer
 from kvplug.step import Segment, pack_step
 
@@ -60,7 +60,7 @@ def cut_into_passages(text: str, folder: Path, manifest: Manifest) -> Passages:
     return Passages([*passages[::2], extra[:size]], passages[1::2])
 
 
-def perplexity(model: Model, passages: list[list[int]]) -> float:
+def perplexity(model: OrtModel, passages: list[list[int]]) -> float:
     pool, losses = passage_pool(model), []
     for passage in passages:
         targets = iter(passage[1:])
@@ -72,11 +72,11 @@ def perplexity(model: Model, passages: list[list[int]]) -> float:
         return float(np.exp(np.mean(losses, dtype=np.float64)))
 
 
-def passage_pool(model: Model) -> Pool:
+def passage_pool(model: OrtModel) -> OrtPool:
     return model.pool(model.limits.blocks_for(PASSAGE))
 
 
-def run_passage(pool: Pool, tokens: list[int], first_position: int = 0, all_logits: bool = False) -> Iterator[Array]:
+def run_passage(pool: OrtPool, tokens: list[int], first_position: int = 0, all_logits: bool = False) -> Iterator[Array]:
     """The logits of each chunk."""
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import TOKENIZER, Manifest
+from kvplug.folder import Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
@@ -87,7 +87,6 @@ def _write_model(
 ) -> tuple[Report, SelfCheck | None]:
     progress("Reading the model")
     model, companions = load_source(file), Companions(file.parent)
-    quantisation.check_tokenizer(TOKENIZER in companions.files)
     for name, text in companions.files.items():
         (folder / name).write_text(text, encoding="utf-8")
     quantisation.check_text(folder)

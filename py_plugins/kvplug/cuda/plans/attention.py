@@ -13,7 +13,8 @@ from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.errors import KvplugError
-from kvplug.ops.schema import FLOAT32_MAX, INT32_MAX, Call
+from kvplug.ops import OPS
+from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX, Call
 
 # The tensors that the kernels take for their queries, keys and values.
 OPERANDS = {
@@ -72,8 +73,9 @@ def plan(op: str, call: Call, device: Device) -> Plan:
             grid = min(queue.split_budget, 2 * device.multiprocessors), 1
             launches.append(Launch(_merge_kernel(variant, device), grid, MERGE_THREADS, *arguments, 0, can_start_early))
 
-    # Only a 16-bit query has a way in for any address.
-    aligned = {*OPERANDS[op][variant.activation.itemsize > 1 :], "latent_cache", "output"} & {*call.inputs, "output"}
+    aligned = {tensor.name for tensor in OPS[op].inputs if tensor.group is not INDEX} | {"output"}
+    if variant.activation.itemsize > 1:  # such a query has a way in for any address
+        aligned.remove(OPERANDS[op][0])
     alignments = dict.fromkeys(sorted(aligned), work.queues[0].tiling.alignment) | {WORKSPACE: 16}
     return Plan(tuple(launches), work.workspace_bytes, alignments)
 
