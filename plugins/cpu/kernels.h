@@ -59,6 +59,8 @@ struct Kernels {
   void (*widen)(ElementType type, const void* stored, float* values, int64_t count);
   // Rounds to nearest even. Quantised types store values / scale, saturated.
   void (*narrow)(ElementType type, const float* values, void* stored, int64_t count, float scale);
+  // Does at least `flops` float32 operations at the core's peak rate, and returns their number.
+  int64_t (*multiply_add)(int64_t flops);
 };
 
 // The best kernels that this CPU runs, or those that KVPLUG_CPU_ISA names. Throws if it cannot run those.

@@ -61,6 +61,15 @@ KVPLUG_EXPORT uint64_t kvplug_read_memory(const uint64_t* words, int64_t count) 
   return cpu::read_memory(words, count);
 }
 
+// 0 if KVPLUG_CPU_ISA names kernels that this CPU cannot run.
+KVPLUG_EXPORT int64_t kvplug_multiply_add(int64_t flops) {
+  try {
+    return cpu::select_kernels().multiply_add(flops);
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
 // Null if KVPLUG_CPU_ISA names kernels that this CPU cannot run.
 KVPLUG_EXPORT const char* kvplug_selected_cpu_kernels() {
   try {

@@ -14,7 +14,7 @@
 // A hot loop nest: all of it inlined, and with the registers to itself.
 #define KVPLUG_KERNEL __attribute__((noinline, flatten))
 // Register tiles must be unrolled, or they live in memory.
-#define KVPLUG_UNROLL _Pragma("GCC unroll 16")
+#define KVPLUG_UNROLL _Pragma("GCC unroll 24")
 
 namespace kvplug::cpu {
 namespace {  // every build of these headers keeps its own copy

@@ -54,6 +54,14 @@ def read_memory(array: Array) -> None:
     _library().kvplug_read_memory(ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.nbytes // 8))
 
 
+def multiply_add(flops: int) -> int:
+    """Do at least `flops` float32 operations at this core's peak rate, without the GIL, and return their number."""
+    selected_kernels()
+    function = _library().kvplug_multiply_add
+    function.restype = ctypes.c_int64
+    return int(function(ctypes.c_int64(flops)))
+
+
 def _ask(name: str) -> str:
     function = getattr(_library(), name)
     function.restype = ctypes.c_char_p
