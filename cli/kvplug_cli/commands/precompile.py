@@ -41,7 +41,7 @@ def precompile(
     known = MODEL_TYPES if head_size else MODEL_TYPES | {"fp8": FLOAT8}
     types = _types(dtype or ["float16", "bfloat16"], known, kv_cache)
     variants = _of_model(model) if model else _of_options(head_size or [], mla or [], types)
-    devices = [Device(_architecture(name)) for name in arch] if arch else _cards()
+    devices = [driver.as_switched(Device(_architecture(name))) for name in arch] if arch else _cards()
     kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(variant, d)}, key=str)
     files = []
     with showing_progress() as progress, ThreadPoolExecutor(core_count()) as pool:

@@ -29,7 +29,7 @@ def options(kernel: Kernel) -> list[str]:
     # Line information costs no speed, and lets profilers and sanitizers name the source.
     common = ["--std=c++20", "--generate-line-info", "--ptxas-options=--verbose"]
     common.append("--no-cache")  # we have our own, and a hit in NVRTC's would leave the log empty
-    return [f"--gpu-architecture=sm_{kernel.architecture}", *common, *(f"-D{n}={v}" for n, v in kernel.macros)]
+    return [f"--gpu-architecture={kernel.target}", *common, *(f"-D{n}={v}" for n, v in kernel.macros)]
 
 
 def compiler_version() -> str:

@@ -66,7 +66,7 @@ def _precompiled(kernel: Kernel, no_compiler: KvplugError) -> bytes:
 def _path(kernel: Kernel, compiler: str) -> Path:
     """The compiler's version stays out of the hash, so that a host that has no compiler can find the file."""
     key = hashlib.sha256(repr((kernel.source, options(kernel), sources())).encode()).hexdigest()[:24]
-    return kernel_folder() / f"{kernel.name}-sm_{kernel.architecture}-{key}-nvrtc{compiler}.kernel"
+    return kernel_folder() / f"{kernel.name}-{kernel.target}-{key}-nvrtc{compiler}.kernel"
 
 
 def _read(path: Path) -> bytes | None:

@@ -1,13 +1,16 @@
 """The CUDA driver through cuda-python, with its failures as KvplugError."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from kvplug.cuda.device import Device
 from kvplug.errors import KvplugError, require
 
+HOPPER_SWITCH = "KVPLUG_CUDA_HOPPER"
 NO_GPU = "This needs an NVIDIA GPU and its driver; on the CPU, use the cpu back end."
 
 
@@ -45,8 +48,18 @@ def device_name(ordinal: int) -> str:
     return bytes(call("cuDeviceGetName", 256, ordinal)).partition(b"\0")[0].decode()
 
 
-@cache
 def device_facts(ordinal: int) -> Device:
+    return as_switched(_card_facts(ordinal))
+
+
+def as_switched(device: Device) -> Device:
+    """With the Hopper kernels, if the card can run them and the environment asks for them."""
+    asked = device.architecture == 90 and os.environ.get(HOPPER_SWITCH, "0") not in ("", "0")
+    return replace(device, hopper=True) if asked else device
+
+
+@cache
+def _card_facts(ordinal: int) -> Device:
     major, minor = (device_attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     return Device(
         10 * major + minor, *(device_attribute(ordinal, name) for name in ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))

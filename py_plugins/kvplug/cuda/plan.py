@@ -26,9 +26,14 @@ class Kernel:
     def name(self) -> str:
         return PurePosixPath(self.source).stem
 
+    @property
+    def target(self) -> str:
+        """The kernels in a `hopper` folder use instructions that later architectures lack."""
+        return f"sm_{self.architecture}" + ("a" if PurePosixPath(self.source).parent.name == "hopper" else "")
+
     def __str__(self) -> str:
         macros = ", ".join(f"{name.lower()}={value}" for name, value in self.macros)
-        return f"{self.name}({macros}) for sm_{self.architecture}"
+        return f"{self.name}({macros}) for {self.target}"
 
 
 class Pointer(NamedTuple):
