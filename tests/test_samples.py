@@ -17,7 +17,7 @@ def run(sample, *arguments):
     return subprocess.check_output([sys.executable, SAMPLES / sample, *arguments], text=True)
 
 
-@pytest.mark.parametrize("sample", ["paged_attention.py", "mla_prefill.py", "mla_decode.py"])
+@pytest.mark.parametrize("sample", ["paged_attention.py", "mla_prefill.py", "mla_decode.py", "packed_qkv.py"])
 def test_an_op_in_a_graph(sample):
     assert float(run(sample).split()[-1]) < 1e-5
 

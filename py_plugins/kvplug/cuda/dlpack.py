@@ -2,13 +2,15 @@
 
 import ctypes
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, DType
+from kvplug.dtypes import BFLOAT16, FLOAT8, Array, DType
 from kvplug.errors import KvplugError
 
+HOST_MEMORY = (1, 3)  # plain, and pinned
 DEVICE_MEMORY = (2, 13)  # CUDA, and CUDA's managed memory
 READ_ONLY, COPIED = 1, 2
 KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
@@ -58,7 +60,25 @@ def export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
     """The capsule, which keeps the tensor alive, the tensor, and whether writing to it changes the array."""
     if array.__dlpack_device__()[0] not in DEVICE_MEMORY:
         raise KvplugError("is not in a GPU's memory.")
-    stream = -1 if stream is None else stream or 1  # DLPack's names for no stream and for the default one
+    return _export(array, -1 if stream is None else stream or 1)  # DLPack's names for no stream and the default one
+
+
+def host_array(array: Any) -> Array:
+    """The same memory. NumPy's own `from_dlpack` has no bfloat16."""
+    if array.__dlpack_device__()[0] not in HOST_MEMORY:
+        raise KvplugError("is not in the host's memory.")
+    capsule, tensor, writable = _export(array, None)
+    size = tensor.dtype.itemsize
+    interface = {
+        "shape": tuple(tensor.shape[: tensor.ndim]),
+        "strides": tuple(stride * size for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        "typestr": f"|V{size}",
+        "data": (tensor.data + tensor.byte_offset, not writable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, capsule=capsule)).view(tensor.dtype)
+
+
+def _export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))

@@ -27,6 +27,9 @@ class DeviceView:
         """From element `start` on."""
         return DeviceView(self.address + start * self.dtype.itemsize, self.dtype, shape, self, self.writable)
 
+    def overlaps(self, other: "DeviceView") -> bool:
+        return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
+
     def download(self, stream: int = 0) -> Array:
         """It waits for the stream."""
         array = np.empty(self.shape, self.dtype)

@@ -119,5 +119,5 @@ def _check_overlaps(op: Op, read: Views, written: Views) -> None:
         for other_name, other in (read | written).items():
             if other_name == name or (other_name == updated.get(name) and other.address == view.address):
                 continue
-            if max(view.address, other.address) < min(view.address + view.nbytes, other.address + other.nbytes):
+            if view.overlaps(other):
                 raise KvplugError(f"{name} overlaps {other_name}, but must have memory of its own.")

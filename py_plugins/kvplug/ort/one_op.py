@@ -1,13 +1,21 @@
 """Models of a single node."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from onnx import helper
 
 from kvplug.dtypes import DType
+from kvplug.ops import OPS
 from kvplug.ops.schema import DOMAIN, OPSET, Op, Size, TensorSpec
+from kvplug.ort.session import create_cpu_session, quiet_options
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 
 def value_info(name: str, dtype: DType, shape: Sequence[Size] | None) -> onnx.ValueInfoProto:
@@ -23,3 +31,14 @@ def one_op_model(op: Op, inputs: Mapping[str, TensorSpec], attributes: Mapping[s
     graph = helper.make_graph([node], op.name, described, [*map(helper.make_empty_tensor_value_info, outputs)])
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+@lru_cache(maxsize=256)
+def one_op_session(
+    op: str, inputs: tuple[tuple[str, TensorSpec], ...], attributes: tuple[tuple[str, Any], ...], threads: int | None
+) -> InferenceSession:
+    """For an op that is called from another framework's model. Layers that are alike share one."""
+    options = quiet_options(threads)
+    # Between two calls, that framework's own threads need the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return create_cpu_session(one_op_model(OPS[op], dict(inputs), dict(attributes)).SerializeToString(), options)

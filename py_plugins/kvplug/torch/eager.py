@@ -1,26 +1,17 @@
 """Running a call now: on the CUDA kernels for tensors on a GPU, and otherwise through ONNX Runtime."""
 
-from __future__ import annotations
-
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ops import OPS
 from kvplug.ops.checks import naming
 from kvplug.ops.schema import CACHE, TensorSpec
 from kvplug.ort.binding import run_bound
-from kvplug.ort.one_op import one_op_model
-from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
+from kvplug.ort.one_op import one_op_session
+from kvplug.ort.session import plain_errors
 from kvplug.torch.calls import NUMPY_TYPES, TorchCall
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
 
 
 def run(call: TorchCall) -> list[Tensor]:
@@ -36,7 +27,7 @@ def run(call: TorchCall) -> list[Tensor]:
             run_op(call.op, [*inputs.values()], written, call.attributes, stream=torch.cuda.current_stream())
     else:
         specs = tuple((name, TensorSpec(NUMPY_TYPES[x.dtype], (None,) * x.ndim)) for name, x in inputs.items())
-        session = _session(call.op.name, specs, tuple(call.attributes.items()), torch.get_num_threads())
+        session = one_op_session(call.op.name, specs, tuple(call.attributes.items()), torch.get_num_threads())
         with plain_errors("The call failed"):
             run_bound(session, *({name: _array(x) for name, x in side.items()} for side in (inputs, outputs)))
     return list(outputs.values())
@@ -61,13 +52,3 @@ def _array(tensor: Tensor) -> Array:
     """The same memory. torch gives NumPy no bfloat16 or fp8, so it goes as integers."""
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
     return tensor.detach().view(integers).numpy().view(NUMPY_TYPES[tensor.dtype])
-
-
-@lru_cache(maxsize=256)
-def _session(
-    op: str, inputs: tuple[tuple[str, TensorSpec], ...], attributes: tuple[tuple[str, Any], ...], threads: int
-) -> InferenceSession:
-    options = quiet_options(threads)
-    # Between two calls, torch's own threads need the cores.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return create_cpu_session(one_op_model(OPS[op], dict(inputs), dict(attributes)).SerializeToString(), options)
