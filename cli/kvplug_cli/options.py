@@ -20,6 +20,12 @@ class BackendName(StrEnum):
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ReportPath = Annotated[Path | None, typer.Option("--output", "-o", help="Also write the report here, as JSON.")]
+CacheTokens = Annotated[int | None, typer.Option(min=1, help="The cache's size. Default: it grows with the requests.")]
+Draft = Annotated[
+    str | None,
+    typer.Option(metavar="lookup|MODEL", help="Speculate, with drafts from the prompt or from a smaller model."),
+]
+DraftTokens = Annotated[int, typer.Option(help="The most drafts for one sequence in one step.")]
 KvCache = Annotated[
     str | None,
     typer.Option(metavar="float16|bfloat16|int8|fp8", help="Store the caches in this type, with calibrated scales."),

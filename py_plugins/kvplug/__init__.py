@@ -4,17 +4,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kvplug import cuda, ops, ort, trt
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, RequestError
 
 if TYPE_CHECKING:
-    from kvplug.runtime.llm import LLM, Chunk, Completion
+    from kvplug.runtime.batch import Batch
+    from kvplug.runtime.llm import LLM
+    from kvplug.runtime.packed_qkv import PackedQKVAttention
+    from kvplug.runtime.results import Chunk, Completion, Stats
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Chunk", "Completion", "KvplugError", "cuda", "ops", "ort", "trt"]
+__all__ = [
+    "LLM",
+    "Batch",
+    "Chunk",
+    "Completion",
+    "KvplugError",
+    "PackedQKVAttention",
+    "RequestError",
+    "Stats",
+    "cuda",
+    "ops",
+    "ort",
+    "trt",
+]
+
+# Those who want only the ops do not pay for a tokenizer and a template engine.
+_LAZY = {
+    "LLM": "llm",
+    "Batch": "batch",
+    "PackedQKVAttention": "packed_qkv",
+    **dict.fromkeys(("Chunk", "Completion", "Stats"), "results"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Those who want only the ops do not pay for a tokenizer and a template engine.
-    if name in __all__:
-        return getattr(import_module("kvplug.runtime.llm"), name)
+    if name in _LAZY:
+        return getattr(import_module(f"kvplug.runtime.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'kvplug' has no attribute {name!r}")

@@ -1,7 +1,8 @@
-"""The one exception that kvplug raises on purpose, and the commonest reasons for it."""
+"""The exceptions that kvplug raises on purpose, and the commonest reasons for them."""
 
 import importlib
 import math
+import sys
 from numbers import Integral
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,20 @@ class KvplugError(Exception):
     """Bad input, or something that cannot run here. The message names the cause."""
 
 
+class RequestError(KvplugError):
+    """A request failed while it ran. `index` says which."""
+
+    def __init__(self, index: int, cause: Exception) -> None:
+        super().__init__(index, cause)
+        self.index, self.__cause__ = index, cause
+
+    def __str__(self) -> str:
+        cause = self.args[1]
+        return str(cause) if isinstance(cause, KvplugError) else f"{type(cause).__name__}: {cause}"
+
+
 def check_number(name: str, value: Any, kind: Any, low: float, high: float = math.inf) -> None:
-    if not (isinstance(value, kind) and low <= value <= high and value != math.inf):
+    if not (isinstance(value, kind) and low <= value <= high and (kind is Integral or value <= sys.float_info.max)):
         noun = "an integer" if kind is Integral else "a number"
         needed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise KvplugError(f"{name} is {value!r}, but must be {noun} {needed}.")

@@ -1,5 +1,6 @@
 """What the runtime needs of a model, on any back end."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from kvplug.dtypes import Array
@@ -38,6 +39,9 @@ class Pool(Protocol):
 
     def run(self, step: Step) -> Array:
         """The logits of the step's `logit_rows`. A bad step changes no cache."""
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        """In every cache, copy from the first slot of each pair to the second. No later pair reads what one wrote."""
 
 
 class Model(Protocol):

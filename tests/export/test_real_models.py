@@ -11,8 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 import kvplug
 from kvplug.folder import read_manifest
 from kvplug.ort.model import OrtModel
-from kvplug.runtime.batch import Request, run_batch
-from kvplug.runtime.pools import Pools
+from kvplug.runtime.runner import Runner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
@@ -20,6 +19,7 @@ from kvplug_export.quantisation.stages import Quantisation
 from support.commands import run_json
 from support.models import greedy, load_source, plain_run
 from support.rtx import check_rtx_build
+from support.toy_model import Greedy, run_to_the_end
 
 pytestmark = pytest.mark.slow
 
@@ -77,14 +77,22 @@ def test_64_greedy_tokens_are_equal_alone_and_in_a_batch(name, folder, expected)
 @pytest.fixture(scope="module")
 def logit_errors(folder, expected):
     """[prompt, step]: the largest difference from transformers, with the prompts in one batch."""
-    requests = [Request(index, list(prompt), len(prompt) + 63) for index, (prompt, _, _) in enumerate(expected)]
-    errors = np.full((len(PROMPTS), 64), np.nan)
-    for request, logits in run_batch(Pools(OrtModel(folder)), requests):
-        prompt, tokens, source_logits = expected[request.index]
-        step = len(request.tokens) - len(prompt)
-        errors[request.index, step] = np.abs(logits - source_logits[step]).max()
-        request.tokens.append(tokens[step])
-        request.finished = step == 63
+
+    class Following(Greedy):
+        """It takes transformers' tokens, whatever its own logits say."""
+
+        def __init__(self, prompt, _, source_logits):
+            super().__init__(prompt, 64)
+            self.source_logits, self.errors = source_logits, []
+
+        def take(self, logits):
+            wanted = self.source_logits[len(self.answer)]
+            self.errors.append(np.abs(logits - wanted).max())
+            super().take(wanted)
+
+    requests = run_to_the_end(Runner(OrtModel(folder)), *(Following(*known) for known in expected))
+    errors = np.array([request.errors for request in requests])
+    assert errors.shape == (len(PROMPTS), 64)
     print(f"after the prompts {errors[:, 0].max():.1e}, median {np.median(errors):.1e}, largest {errors.max():.1e}")
     return errors
 

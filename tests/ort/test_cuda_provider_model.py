@@ -16,13 +16,13 @@ from kvplug.cuda.step_memory import free_bytes
 from kvplug.ops import DOMAIN
 from kvplug.ort import hand_over
 from kvplug.ort.cuda_model import CudaModel, CudaPool
-from kvplug.runtime.batch import Request, run_batch
-from kvplug.runtime.pools import Pools
+from kvplug.runtime.runner import Runner
 from kvplug.step import Segment, pack_step
 from kvplug_cli.selftest.inputs import ints
 from kvplug_export import export
 from support.cuda_provider import cuda_provider, emulated_cuda_provider
 from support.models import greedy, load_source
+from support.toy_model import Greedy, run_to_the_end
 
 PROMPTS = [np.random.default_rng(length).integers(3, 259, length).tolist() for length in (1, 30, 5)]
 NEW_TOKENS = 20
@@ -42,11 +42,8 @@ def expected(llama_source):
 
 
 def generate(model, prompts):
-    requests = [Request(index, list(prompt), len(prompt) + NEW_TOKENS) for index, prompt in enumerate(prompts)]
-    for request, logits in run_batch(Pools(model), requests):
-        request.tokens.append(int(logits.argmax()))
-        request.finished = len(request.tokens) == request.max_cached
-    return [request.tokens[-NEW_TOKENS:] for request in requests]
+    requests = run_to_the_end(Runner(model), *(Greedy(prompt, NEW_TOKENS) for prompt in prompts))
+    return [request.answer for request in requests]
 
 
 def zeroed_pool(folder):

@@ -34,9 +34,9 @@ def test_greedy_tokens_equal_the_sources_alone_and_in_a_batch(llm, expected):
 
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 7}, {"max_batch": 2}, {"usual_blocks": 1}], ids=str)
-def test_chunking_queueing_and_reusing_blocks_change_nothing(llm, expected, monkeypatch, limit):
-    monkeypatch.setattr(llm._pools, "limits", llm._pools.limits._replace(**limit))
-    assert tokens(llm.generate(PROMPTS, **FREE)) == expected
+def test_chunking_queueing_and_reusing_blocks_change_nothing(llama, expected, monkeypatch, limit):
+    monkeypatch.setattr(model.OrtModel, "limits", model.OrtModel(llama).limits._replace(**limit))
+    assert tokens(kvplug.LLM(llama).generate(PROMPTS, **FREE)) == expected
 
 
 def test_a_cache_larger_than_memory_is_refused(llama, monkeypatch):

@@ -11,7 +11,7 @@ from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_json, printable
 
 if TYPE_CHECKING:
-    from kvplug.runtime.llm import Options
+    from kvplug.runtime.prompts import Options
 
 
 def generate(

@@ -1,5 +1,6 @@
 """An exported model's inputs and outputs in device memory."""
 
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -23,6 +24,16 @@ def device_caches(manifest: Manifest, num_blocks: int, block_size: int) -> dict[
         cache.name: empty((num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
         for cache in manifest.caches
     }
+
+
+def move_rows(caches: Mapping[str, DeviceView], moves: Sequence[tuple[int, int]], stream: int) -> None:
+    """It waits for the stream."""
+    for cache in caches.values():
+        row_bytes = cache.nbytes // (cache.shape[0] * cache.shape[1])
+        for source, target in moves:
+            addresses = (cache.address + slot * row_bytes for slot in (target, source))
+            driver.call("cuMemcpyDtoDAsync", *addresses, row_bytes, stream)
+    driver.call("cuStreamSynchronize", stream)
 
 
 class StepMemory:

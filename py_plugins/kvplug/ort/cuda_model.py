@@ -1,9 +1,10 @@
 """An exported model on ONNX Runtime's CUDA provider, run step by step over caches that stay on the device."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvplug.cuda import driver
-from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes
+from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.dtypes import Array
 from kvplug.folder import MODEL, cache_output, read_manifest
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
@@ -56,3 +57,7 @@ class CudaPool:
             bind_views(self._binding, self.model.ordinal, inputs, {"logits": logits})
             self.model.session.run_with_iobinding(self._binding)  # it waits for the provider's stream
             return logits.download()
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        with driver.on_device(self.model.ordinal):
+            move_rows(self.caches, moves, stream=0)

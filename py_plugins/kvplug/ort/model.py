@@ -1,5 +1,6 @@
 """An exported model on ONNX Runtime, run step by step over caches that stay in place."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,12 @@ class OrtPool:
             bind(self._binding, step.inputs(), {"logits": logits})
             self.model.session.run_with_iobinding(self._binding)
         return logits
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        sources, targets = np.transpose(moves)
+        for cache in self.caches.values():
+            rows = cache.reshape(self.num_blocks * self.block_size, -1)
+            rows[targets] = rows[sources]
 
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:

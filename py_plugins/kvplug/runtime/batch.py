@@ -1,84 +1,81 @@
-"""Running many sequences to their ends over one pool of blocks."""
+"""`kvplug.Batch`: requests that come and go while the caller steps the model."""
 
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from itertools import count
+from typing import Unpack
 
-from kvplug.dtypes import Array
-from kvplug.errors import KvplugError
-from kvplug.model import Limits, Pool
-from kvplug.runtime.pools import Pools
-from kvplug.step import Segment, pack_step
-
-
-@dataclass
-class Request:
-    index: int
-    tokens: list[int]
-    max_cached: int  # the most tokens that it can come to have in the cache
-    cached: int = 0
-    finished: bool = False
-    blocks: list[int] = field(default_factory=list)
+from kvplug.errors import RequestError
+from kvplug.runtime.answer import Answer
+from kvplug.runtime.prompts import Options, Prompt, PromptReader, Rules
+from kvplug.runtime.results import Chunk
+from kvplug.runtime.runner import Runner
+from kvplug.runtime.turns import Turns
 
 
-def run_batch(pools: Pools, requests: Sequence[Request]) -> Iterator[tuple[Request, Array]]:
-    """Yield a request whenever the logits for its next token are ready. The caller appends a token, or finishes it.
+class Batch:
+    """Made by `LLM.batch()`. One thread calls `step`, and any may `add` and `cancel` meanwhile, without waiting."""
 
-    A request starts once the pool can hold it at its longest, so none ever runs out of blocks.
-    """
-    if not requests:
-        return
-    limits = pools.limits
-    needs = {request.index: limits.blocks_for(request.max_cached) for request in requests}
-    with pools.borrowed(_pool_blocks(limits, list(needs.values()))) as pool:
-        yield from _run_in(pool, limits, requests, needs)
+    def __init__(self, reader: PromptReader, runner: Runner, turns: Turns) -> None:
+        self._reader, self._runner, self._turns = reader, runner, turns
+        self._indexes = count()
+        self._open: dict[int, dict[int, Answer]] = {}  # by index and sample, until the caller has the last chunk
+        self._mail: deque[Chunk | RequestError] = deque()
+        weakref.finalize(self, _cancel_all, self._open).atexit = False
+
+    def __len__(self) -> int:
+        """The requests that are neither cancelled nor answered in full."""
+        return len(self._open)
+
+    def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
+        """The request's index, which counts from 0. The options are those of `LLM.stream`."""
+        rules = self._reader.rules(**options)
+        return self._submit(self._reader.encode("prompt", prompt, rules.chat), rules)
+
+    def step(self) -> list[Chunk]:
+        """Run the model once. There may be no chunk, as in the middle of a long prompt, or several for an answer.
+
+        A request that failed raises `RequestError`, once. The others go on at the next call.
+        """
+        self._turns.take(self._runner.step, unless=lambda: self._mail or not self._open)
+        chunks: list[Chunk] = []
+        while self._mail and not (chunks and isinstance(self._mail[0], RequestError)):
+            item = self._mail.popleft()
+            if (answers := self._open.get(item.index)) is None:
+                continue
+            if isinstance(item, RequestError):
+                self.cancel(item.index)
+                raise item
+            chunks.append(item)
+            if item.finish_reason:
+                del answers[item.sample]
+            if not answers:
+                self._open.pop(item.index, None)
+        return chunks
+
+    def cancel(self, index: int) -> None:
+        """No more of its chunks come. It is harmless if the request has ended."""
+        _cancel(self._open.pop(index, {}))
+
+    def _submit(self, prompt: list[int], rules: Rules, repeats: int = 0) -> int:
+        self._runner.check_fits(rules.max_cached(prompt))
+        index = next(self._indexes)
+        answers = [
+            Answer(prompt, rules, self._mail.append, index=index, sample=sample, repeat=repeats + sample)
+            for sample in range(rules.samples)
+        ]
+        self._open[index] = dict(enumerate(answers))
+        for answer in answers:
+            self._runner.add(answer)
+        return index
 
 
-def _run_in(
-    pool: Pool, limits: Limits, requests: Sequence[Request], needs: dict[int, int]
-) -> Iterator[tuple[Request, Array]]:
-    free = list(reversed(range(pool.num_blocks)))
-    waiting = deque(requests)
-    running: list[Request] = []
-    while waiting or running:
-        spare = pool.num_blocks - sum(needs[request.index] for request in running)
-        while waiting and len(running) < limits.max_batch and needs[waiting[0].index] <= spare:
-            spare -= needs[waiting[0].index]
-            running.append(waiting.popleft())
-
-        segments = _next_segments(running, free, limits)
-        rows = pool.run(pack_step(segments, pool.block_size))
-        for request, segment, logits in zip(running, segments, rows, strict=False):
-            request.cached += len(segment.tokens)
-            if request.cached == len(request.tokens):
-                yield request, logits
-            if request.finished:
-                free += request.blocks
-        running = [request for request in running if not request.finished]
+def _cancel(answers: dict[int, Answer]) -> None:
+    """It takes no lock, since the garbage collector may call it in the middle of a step."""
+    for answer in list(answers.values()):
+        answer.finished = True
 
 
-def _next_segments(running: Sequence[Request], free: list[int], limits: Limits) -> list[Segment]:
-    """Work for the first requests. Those that decode started first, so a long prompt cannot crowd them out."""
-    segments, room = [], limits.max_tokens
-    for request in running:
-        if limits.hides_length(request.cached, len(request.tokens)):
-            request.cached = 0  # its keys were rotated with the short factors
-        tokens = request.tokens[request.cached : request.cached + room]
-        if not tokens or limits.hides_length(request.cached + len(tokens), len(request.tokens)):
-            break
-        room -= len(tokens)
-        while len(request.blocks) < limits.blocks_for(request.cached + len(tokens)):
-            request.blocks.append(free.pop())
-        segments.append(Segment(tokens, request.cached, request.blocks))
-    return segments
-
-
-def _pool_blocks(limits: Limits, needs: list[int]) -> int:
-    """Enough for the longest requests at once."""
-    needs = sorted(needs, reverse=True)
-    if needs[0] > limits.max_blocks:
-        raise KvplugError(
-            f"A sequence needs a cache of {needs[0] * limits.block_size} tokens, but there can be at most "
-            f"{limits.max_blocks * limits.block_size}. {limits.remedy}"
-        )
-    return max(needs[0], min(sum(needs[: limits.max_batch]), limits.usual_blocks))
+def _cancel_all(requests: dict[int, dict[int, Answer]]) -> None:
+    while requests:
+        _cancel(requests.popitem()[1])

@@ -55,6 +55,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Added tokens aside, of which the models of one family may have more or fewer."""
+        return bool(self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False))
+
     def _encode_plain(self, text: str) -> list[int]:
         if self._plain is None:
             plain = self._load()

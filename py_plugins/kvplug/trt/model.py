@@ -1,6 +1,7 @@
 """An exported model's engine, run step by step over caches that stay on the device."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvplug.cuda import driver
@@ -8,7 +9,7 @@ from kvplug.cuda.graphs import Graph, Stream
 from kvplug.cuda.launch import cache_copies
 from kvplug.cuda.memory import DeviceView
 from kvplug.cuda.run import checking_asked
-from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes
+from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, read_manifest
@@ -95,6 +96,10 @@ class TrtPool:
         with driver.on_device(self.model.engine.ordinal):
             logits = self._enqueue(step, size)
             return logits.part(0, (rows, logits.shape[1])).download(self._stream.handle)
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        with driver.on_device(self.model.engine.ordinal):
+            move_rows(self.caches, moves, self._stream.handle)
 
     def _enqueue(self, step: Step, size: int | None) -> DeviceView:
         stream = self._stream.handle

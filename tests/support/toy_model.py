@@ -1,0 +1,102 @@
+"""A model without rounding: its logits are a hash of every cache row that a token sees, so any wrong row shows."""
+
+import zlib
+
+import numpy as np
+
+from kvplug.folder import CacheInfo, Manifest
+from kvplug.model import Limits
+from kvplug.runtime.request import Request
+from kvplug.step import checked_step
+
+VOCAB_SIZE, CONTEXT = 3, 64
+
+
+def _logits(rows, noise):
+    generator = np.random.default_rng(zlib.crc32(np.int64(rows).tobytes()))
+    return np.float32(3 * generator.normal(size=VOCAB_SIZE) + noise * generator.normal(size=VOCAB_SIZE))
+
+
+class ToyModel:
+    def __init__(self, trees=True, noise=0.0, **limits):
+        self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
+        cache = CacheInfo("key_cache.0", "float32", 1, 3)
+        self.manifest = Manifest(
+            "toy", 1, 1, VOCAB_SIZE, self.limits.max_context, [cache], [], [], {}, speculative=trees
+        )
+        self.noise, self.steps, self.moves, self.pools = noise, [], [], []
+
+    def pool(self, num_blocks):
+        self.pools.append(ToyPool(self, num_blocks))
+        return self.pools[-1]
+
+    def rows(self, tokens, is_long):
+        return [(token, position, is_long) for position, token in enumerate(tokens)]
+
+    def alone(self, prompt, count):
+        """Greedy tokens, with no cache at all."""
+        tokens = list(prompt)
+        for _ in range(count):
+            is_long = 0 < self.limits.long_rope_after < len(tokens)
+            tokens.append(int(_logits(self.rows(tokens, is_long), self.noise).argmax()))
+        return tokens[len(prompt) :]
+
+
+class ToyPool:
+    def __init__(self, model, num_blocks):
+        self.model, self.num_blocks, self.block_size = model, num_blocks, model.limits.block_size
+        self.cache = np.full((num_blocks, self.block_size, 3), -1)
+
+    def run(self, step):
+        limits = self.model.limits
+        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        assert len(step.input_ids) <= limits.max_tokens
+        assert len(step.seq_lens) <= limits.max_batch
+        assert len(step.logit_rows) <= limits.max_rows
+        self.model.steps.append(step)
+        owners = np.repeat(np.arange(len(step.seq_lens)), np.diff(step.cu_seqlens_q))
+        is_long = (step.seq_lens[owners] > limits.long_rope_after) & bool(limits.long_rope_after)
+        self.cache.reshape(-1, 3)[step.slot_mapping] = np.stack([step.input_ids, step.position_ids, is_long], 1)
+        return np.stack([_logits(self._seen(step, owners[row], row), self.model.noise) for row in step.logit_rows])
+
+    def move_rows(self, moves):
+        self.model.moves += moves
+        rows = self.cache.reshape(-1, 3)
+        for source, target in moves:
+            rows[target] = rows[source]
+
+    def _seen(self, step, sequence, row):
+        first, end = step.cu_seqlens_q[sequence : sequence + 2]
+        before, own = step.seq_lens[sequence] - (end - first), range(row - first + 1)
+        if step.tree_mask is not None and end - first <= 32:
+            own = [index for index in own if int(step.tree_mask[row, 0]) >> index & 1]
+        positions = np.array([*range(before), *(before + index for index in own)])
+        return self.cache[step.block_table[sequence, positions // self.block_size], positions % self.block_size]
+
+
+class Greedy(Request):
+    def __init__(self, prompt, count, stop_after=None):
+        super().__init__(prompt, len(prompt) + count - 1)
+        self.prompt, self.count, self.error = list(prompt), stop_after or count, None
+
+    @property
+    def answer(self):
+        return self.tokens[len(self.prompt) :]
+
+    def take(self, logits):
+        assert len(self.answer) < self.count
+        self.tokens.append(int(logits.argmax()))
+        self.finished |= len(self.answer) == self.count
+
+    def fail(self, error):
+        self.finished, self.error = True, error
+
+
+def run_to_the_end(runner, *requests):
+    for request in requests:
+        runner.add(request)
+    for _ in range(10_000):
+        if all(request.finished for request in requests):
+            return requests
+        runner.step()
+    raise AssertionError("the requests do not finish")
