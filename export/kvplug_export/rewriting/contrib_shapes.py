@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug_export.rewriting.nodes import EXPERTS, GQA, MHA, MICROSOFT, attribute, operand, optional
+from kvplug.ort.nodes import MICROSOFT, attribute, operand, optional
+from kvplug_export.rewriting.op_kinds import EXPERTS, GQA, MHA
 
 Shapes = tuple[ir.DataType, list[tuple[int, ...]]]
 SpecOf = Callable[[ir.Value], Any]

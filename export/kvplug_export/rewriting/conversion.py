@@ -10,12 +10,13 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.folder import EXPERTS_KEY, PICK, CacheInfo
+from kvplug.ort.nodes import Builder, Refusal, kind, operand
 from kvplug_export.rewriting import paged, stacked_experts
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface
 from kvplug_export.rewriting.layer import Layer, LayerReport
 from kvplug_export.rewriting.masks import check_diagonals
-from kvplug_export.rewriting.nodes import GQA, MHA, Builder, Refusal, kind, operand
+from kvplug_export.rewriting.op_kinds import GQA, MHA
 from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
 from kvplug_export.rewriting.rules import (

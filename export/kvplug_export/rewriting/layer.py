@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from kvplug.ort.nodes import Builder
 from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.nodes import Builder
 
 # (builder, position_ids) -> the step's queries, keys and values, each [tokens, heads, size]
 Operands = Callable[[Builder, ir.Value], Sequence[ir.Value]]

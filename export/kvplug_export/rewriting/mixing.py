@@ -5,19 +5,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug_export.rewriting.nodes import (
-    EXPERTS,
-    MICROSOFT,
-    PRODUCTS,
-    REDUCTIONS,
-    RESHAPES,
-    Refusal,
-    attribute,
-    kind,
-    operand,
-    optional,
-    present,
-)
+from kvplug.ort.nodes import MICROSOFT, Refusal, attribute, kind, operand, optional, present
+from kvplug_export.rewriting.op_kinds import EXPERTS, PRODUCTS, REDUCTIONS, RESHAPES
 from kvplug_export.rewriting.steps import Steps
 
 ELEMENTWISE = """

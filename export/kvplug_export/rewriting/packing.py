@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
+from kvplug.ort.nodes import Builder, Refusal, attribute, describe, kind, operand
 from kvplug_export.rewriting.interface import Interface
 from kvplug_export.rewriting.mixing import check_keeps_tokens_apart, token_axis
-from kvplug_export.rewriting.nodes import Builder, Refusal, attribute, describe, kind, operand
 from kvplug_export.rewriting.steps import Steps
 from kvplug_export.rewriting.trace import SIZES, Origin
 

@@ -7,10 +7,10 @@ from onnx_ir.passes import common
 
 from kvplug.folder import CacheInfo, cache_output
 from kvplug.ops import DOMAIN, OPSET
+from kvplug.ort.nodes import Builder, replace
 from kvplug.step import Segment, pack_step
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.nodes import Builder, replace
 from kvplug_export.rewriting.steps import Steps
 
 FLOAT = ir.DataType.FLOAT

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.ort.nodes import present
 from kvplug_export.rewriting.interface import Interface
-from kvplug_export.rewriting.nodes import present
 from kvplug_export.rewriting.trace import Ops, Origin, StepFailure, Trace
 
 SHORTEST_CONTEXT = 8

@@ -16,9 +16,10 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.ort.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
 from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
-from kvplug_export.rewriting.nodes import REDUCTIONS, Refusal, attribute, constant_of, kind, maker_of, operand, present
+from kvplug_export.rewriting.op_kinds import REDUCTIONS
 
 # The inputs whose content decides an op's shapes.
 SIZES: dict[str, Sequence[int]] = {

@@ -5,55 +5,25 @@ ONNX Runtime needs no such shapes. So here the tokens are sorted by expert, and 
 One that has no token multiplies an empty matrix, and does not read its weights.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.errors import KvplugError
 from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug.ort.nodes import Builder
 
 
 def route_experts(model: ir.Model) -> None:
     """Change `model` in place. External weights stay in their file."""
+    new = Builder(model.graph)
     for pick in [node for node in model.graph if node.metadata_props.get(EXPERTS_KEY) == PICK]:
-        _route(model.graph, pick)
+        with new.before(pick):
+            _route(new, pick)
     RemoveUnusedNodesPass()(model)
 
 
-class _Nodes:
-    """Adds nodes before `place`, with names that start with its output's."""
-
-    def __init__(self, graph: ir.Graph, place: ir.Node) -> None:
-        self._graph, self._place, self._count = graph, place, 0
-
-    def add(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Sequence[ir.Value]:
-        """An input that is a number or a list becomes a constant."""
-        given = [self.constant(ir.tensor(np.array(x, np.int64))) if isinstance(x, int | list) else x for x in inputs]
-        node = ir.node(op_type, given, attributes, num_outputs=outputs, name=self._name())
-        for output in node.outputs:
-            output.name = self._name()
-        self._graph.insert_before(self._place, node)
-        return node.outputs
-
-    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.add(op_type, *inputs, **attributes)[0]
-
-    def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
-        shape = ir.Shape(tensor.shape.numpy())
-        value = ir.Value(name=self._name(), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-    def _name(self) -> str:
-        self._count += 1
-        return f"{self._place.outputs[0].name}.routed.{self._count}"
-
-
-def _route(graph: ir.Graph, pick: ir.Node) -> None:
-    body, new = _body(graph, pick), _Nodes(graph, pick)
+def _route(new: Builder, pick: ir.Node) -> None:
+    body = _body(new.graph, pick)
     (hidden, weights), rows = body[0].inputs, pick.inputs[1]
     assert hidden is not None and weights is not None and weights.const_value is not None
     experts = weights.const_value.shape.numpy()[0]
@@ -61,7 +31,7 @@ def _route(graph: ir.Graph, pick: ir.Node) -> None:
     # A row of the results is expert * tokens + token.
     tokens, flat = new("Shape", hidden, end=1), new("Reshape", rows, [-1])
     pairs = new("Shape", flat)
-    ordered, order = new.add("TopK", flat, pairs, outputs=2, largest=0)
+    ordered, order = new.many("TopK", 2, flat, pairs, largest=0)
     owners = new("Div", ordered, tokens)
     is_own = new("Equal", owners, [[expert] for expert in range(experts)])
     counts = new("ReduceSum", new("Cast", is_own, to=ir.DataType.INT64), [1], keepdims=0)
@@ -69,19 +39,19 @@ def _route(graph: ir.Graph, pick: ir.Node) -> None:
     queued = new("Gather", hidden, new("Unsqueeze", new("Sub", ordered, new("Mul", owners, tokens)), [0]))
 
     results = []
-    for expert, share in enumerate(new.add("Split", queued, counts, outputs=experts, axis=1)):
+    for expert, share in enumerate(new.many("Split", experts, queued, counts, axis=1)):
         own: dict[ir.Value | None, ir.Value] = {hidden: share}
         for node in body:
             for value in node.inputs:
                 if value and value not in own and value.const_value and len(value.const_value.shape) == 3:
-                    own[value] = new.constant(_slice(value.const_value, expert))
+                    own[value] = new.initializer(_slice(value.const_value, expert))
             inputs = [own.get(value, value) for value in node.inputs]
-            copies = new.add(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+            copies = new.many(node.op_type, len(node.outputs), *inputs, **node.attributes)
             for output, copy in zip(node.outputs, copies, strict=True):
                 own[output], copy.type = copy, output.type
         results.append(own[body[-1].outputs[0]])
 
-    _, places = new.add("TopK", order, pairs, outputs=2, largest=0)
+    _, places = new.many("TopK", 2, order, pairs, largest=0)
     joined = new("Squeeze", new("Concat", *results, axis=1), [0])
     if (picked := pick.inputs[0]) is not None and picked.dtype and picked.dtype != body[-1].outputs[0].dtype:
         joined = new("Cast", joined, to=picked.dtype)

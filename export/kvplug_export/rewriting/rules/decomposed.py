@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from kvplug.ort.nodes import Builder, Refusal, attribute, kind, name_of, operand
 from kvplug_export.rewriting.chains import cached, chain, factor
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, by_token
-from kvplug_export.rewriting.nodes import RESHAPES, Builder, Refusal, attribute, kind, name_of, operand
+from kvplug_export.rewriting.op_kinds import RESHAPES
 from kvplug_export.rewriting.scores import read_scores
 from kvplug_export.rewriting.steps import Steps
 

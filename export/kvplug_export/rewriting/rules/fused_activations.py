@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug_export.rewriting.nodes import MICROSOFT, Builder, attribute, operand, optional
+from kvplug.ort.nodes import MICROSOFT, Builder, attribute, operand, optional
 from kvplug_export.rewriting.trace import Trace
 
 

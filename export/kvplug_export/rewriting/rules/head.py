@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
+from kvplug.ort.nodes import Builder, Refusal, kind, present, replace
 from kvplug_export.rewriting.mixing import token_axis
-from kvplug_export.rewriting.nodes import PRODUCTS, Builder, Refusal, kind, present, replace
+from kvplug_export.rewriting.op_kinds import PRODUCTS
 from kvplug_export.rewriting.steps import Steps
 from kvplug_export.rewriting.trace import Origin
 

@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
+from kvplug.ort.nodes import Builder, Refusal, attribute, optional
 from kvplug_export.rewriting.fused import Fused
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.masks import band, mask_array, read_window, visible_in
-from kvplug_export.rewriting.nodes import Builder, Refusal, attribute, check_known, optional
+from kvplug_export.rewriting.op_kinds import check_known
 from kvplug_export.rewriting.steps import Steps
 from kvplug_export.rewriting.trace import StepFailure, Trace
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
+from kvplug.ort.nodes import Builder, Refusal, attribute, kind
 from kvplug_export.lowering.graph import OLDEST_OPSET
-from kvplug_export.rewriting.nodes import REDUCTIONS, Builder, Refusal, attribute, kind
+from kvplug_export.rewriting.op_kinds import REDUCTIONS
 from kvplug_export.rewriting.steps import Steps
 
 OLDEST_SOURCE = 11

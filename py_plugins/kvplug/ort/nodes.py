@@ -1,6 +1,7 @@
 """Reading, making and refusing nodes."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -10,14 +11,6 @@ import onnx_ir as ir
 from kvplug.errors import KvplugError
 
 MICROSOFT = "com.microsoft."
-GQA, MHA = MICROSOFT + "GroupQueryAttention", MICROSOFT + "MultiHeadAttention"
-# Which input of each fused attention is its past keys. The past values come next.
-PAST_INPUT = {"Attention": 4, GQA: 3, MHA: 6}
-PRODUCTS = {"MatMul", "Gemm", "Einsum", "MatMulInteger", MICROSOFT + "MatMulNBits"}
-EXPERTS = {MICROSOFT + "MoE", MICROSOFT + "QMoE"}
-REDUCTIONS = {f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")}
-REDUCTIONS |= {"ReduceSumSquare"}
-RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 class Refusal(KvplugError):
@@ -74,15 +67,6 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if kind(node) not in ("Shape", "Size")]
 
 
-def check_known(node: ir.Node, attributes: Collection[str], inputs: Collection[int]) -> None:
-    """Fused ops gain options with each release, and one that was ignored would change the result."""
-    if odd := node.attributes.keys() - attributes:
-        raise Refusal(node, f"has the attribute {min(odd)}, which kvplug does not reproduce.")
-    for index, value in enumerate(node.inputs):
-        if value is not None and index not in inputs:
-            raise Refusal(node, f"has input {index} ('{value.name}'), which kvplug does not reproduce.")
-
-
 def replace(old: ir.Value, new: ir.Value) -> None:
     if old.is_graph_output():
         new.name, old.name = old.name, new.name
@@ -90,10 +74,14 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 class Builder:
-    """Adds nodes to a graph, where it substitutes one or else at its end. Numbers and arrays become constants."""
+    """Adds nodes to a graph, at its end unless told where. Numbers and arrays become constants."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
+        # An earlier builder may have been at work on this graph.
+        names = [*graph.initializers, *(value.name or "" for node in graph for value in node.outputs)]
+        taken = {name.partition(".")[0] for name in names}
+        self._prefix = next(prefix for n in count() if (prefix := f"kvplug{n or ''}") not in taken)
         self._place: ir.Node | None = None
         self._added: list[ir.Node] = []
         self._constants: dict[object, ir.Value] = {}
@@ -130,13 +118,18 @@ class Builder:
     def cast(self, value: ir.Value, found: ir.DataType, wanted: ir.DataType) -> ir.Value:
         return value if found == wanted else self("Cast", value, to=wanted)
 
-    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> list[ir.Node]:
-        """`make` gives what takes the place of each of the node's outputs. Returns the nodes that it added."""
+    @contextmanager
+    def before(self, node: ir.Node) -> Iterator[None]:
         self._place, self._added = node, []
         try:
-            made = make()
+            yield
         finally:
             self._place = None
+
+    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> list[ir.Node]:
+        """`make` gives what takes the place of each of the node's outputs. Returns the nodes that it added."""
+        with self.before(node):
+            made = make()
         for index, old in enumerate(node.outputs):
             if index < len(made) and (new := made[index]) is not None:
                 replace(old, new)
@@ -146,4 +139,4 @@ class Builder:
         return self._added
 
     def _name(self, what: str) -> str:
-        return f"kvplug.{what}_{next(self._numbers)}"
+        return f"{self._prefix}.{what}_{next(self._numbers)}"
