@@ -15,7 +15,6 @@ from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, onnx_file
-from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
 from kvplug.ort.rewriting import routed
@@ -51,12 +50,12 @@ def create_cuda_session(
     options = options or onnxruntime.SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    check_model_attributes(source)
+    rewritten = routed(source)
     if hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
     providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0})]
     before = cpu_nodes()
-    session = open_session(source, options, providers, routed(source))
+    session = open_session(source, options, providers, rewritten)
     # In both cases ONNX Runtime would carry on, on the CPU.
     if PROVIDER not in session.get_providers():
         raise KvplugError(

@@ -20,7 +20,7 @@ def create_session(
     """A plain `onnxruntime.InferenceSession` for an ONNX file or a serialised model, on "cpu" or "cuda".
 
     CUDA where there is none is an error. On the CPU, a bfloat16 model runs upcast, with an `UpcastWarning`.
-    An exported model's experts compute for their own tokens alone.
+    An exported model's experts compute for their own tokens alone, and on the CPU its small ops are fused.
     """
     if device not in ("cpu", "cuda"):
         raise KvplugError(f"device is {device!r}, but must be 'cpu' or 'cuda'.")

@@ -1,4 +1,7 @@
-"""What a model becomes for ONNX Runtime alone. It keeps its inputs, outputs and weight files."""
+"""What a model becomes for ONNX Runtime alone. It keeps its inputs, outputs and weight files.
+
+onnx_ir is only imported for a model that needs it.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +12,68 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, DType
-from kvplug.folder import EXPERTS_KEY
+from kvplug.folder import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
+from kvplug.ops.attribute_names import check_nodes, walk
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
-def routed(source: Path | bytes, on_cpu: bool = False) -> bytes | None:
+def routed(source: Path | bytes) -> bytes | None:
     """The model in which each expert computes for its own tokens alone. None if it has no experts."""
-    content = _content(source)
-    if EXPERTS_KEY.encode() not in content or (model := _routed_model(content)) is None:
+    proto = _checked(source)
+    return _serialised(_routed_model(proto)) if _has_experts(proto) else None
+
+
+def for_cpu(source: Path | bytes, fused: bool) -> bytes | None:
+    """The routed model, and with `fused` the fused one. None if neither changes it."""
+    proto = _checked(source)
+    has_experts, fused = _has_experts(proto), fused and _is_fusable(proto)
+    if not (has_experts or fused):
         return None
-    if on_cpu:
+    model = _routed_model(proto)
+    if has_experts:
         # The provider would do this itself, but older versions then convert every expert's weights on every run.
         _upcast_if(model, FLOAT16)
-    return _serialised(model)
+    return _serialised(model, fused)
 
 
-def upcast_bfloat16(source: Path | bytes) -> bytes | None:
-    """The routed model, computing in float32. None if it has no bfloat16."""
-    model = _routed_model(_content(source))
-    return _serialised(model) if model is not None and _upcast_if(model, BFLOAT16) else None
+def upcast_bfloat16(source: Path | bytes, fused: bool) -> bytes | None:
+    """The same, computing in float32. None if it has no bfloat16."""
+    model = _routed_model(proto := _checked(source))
+    return _serialised(model, fused and _is_fusable(proto)) if _upcast_if(model, BFLOAT16) else None
+
+
+def _checked(source: Path | bytes) -> onnx.ModelProto:
+    """Empty for ONNX Runtime's own format, and for a damaged file, which it will report."""
+    try:
+        proto = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes())
+    except DecodeError:
+        return onnx.ModelProto()
+    check_nodes(walk(proto))
+    return proto
+
+
+def _has_experts(proto: onnx.ModelProto) -> bool:
+    return any(entry.key == EXPERTS_KEY for node in proto.graph.node for entry in node.metadata_props)
+
+
+def _is_fusable(proto: onnx.ModelProto) -> bool:
+    """An exported model. A session keeps the bytes that it was made from, so they must not hold the weights."""
+    keys = {entry.key for entry in proto.metadata_props}
+    has_weight_files = any(tensor.external_data for tensor in proto.graph.initializer)
+    return MAX_CONTEXT_KEY in keys and LOWERED_KEY not in keys and has_weight_files
+
+
+def _routed_model(proto: onnx.ModelProto) -> ir.Model:
+    import onnx_ir as ir
+
+    from kvplug.ort.experts import route_experts
+
+    model = ir.from_proto(proto)
+    if _has_experts(proto):
+        route_experts(model)
+    return model
 
 
 def _upcast_if(model: ir.Model, dtype: DType) -> bool:
@@ -44,24 +88,11 @@ def _upcast_if(model: ir.Model, dtype: DType) -> bool:
     return found
 
 
-def _content(source: Path | bytes) -> bytes:
-    return source if isinstance(source, bytes) else source.read_bytes()
-
-
-def _routed_model(content: bytes) -> ir.Model | None:
+def _serialised(model: ir.Model, fused: bool = False) -> bytes:
     import onnx_ir as ir
 
-    from kvplug.ort.experts import route_experts
+    from kvplug.ort.fusion import fuse
 
-    try:
-        model = ir.from_proto(onnx.load_from_string(content))
-    except DecodeError:
-        return None  # ONNX Runtime's own format, or a damaged file, which it will report
-    route_experts(model)
-    return model
-
-
-def _serialised(model: ir.Model) -> bytes:
-    import onnx_ir as ir
-
+    if fused:
+        fuse(model)
     return bytes(ir.to_proto(model).SerializeToString())

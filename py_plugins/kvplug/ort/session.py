@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING
 
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
-from kvplug.ort.attribute_names import check_model_attributes
 from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
-from kvplug.ort.rewriting import routed, upcast_bfloat16
+from kvplug.ort.rewriting import for_cpu, upcast_bfloat16
 from kvplug.ort.weight_files import in_place_of
 
 if TYPE_CHECKING:
@@ -48,11 +47,12 @@ def create_cpu_session(
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    check_model_attributes(source)
+    # At a lower level the user has asked for standard ops, and joined weights might be joined again on every run.
+    fused = int(options.graph_optimization_level) >= int(runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
     try:
-        return open_session(source, options, CPU_PROVIDER, routed(source, on_cpu=True))
+        return open_session(source, options, CPU_PROVIDER, for_cpu(source, fused))
     except KvplugError as error:
-        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source)) is None:
+        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source, fused)) is None:
             raise
     session = open_session(source, options, CPU_PROVIDER, upcast)
     warnings.warn(

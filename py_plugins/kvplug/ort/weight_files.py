@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import onnx
+
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
@@ -36,8 +38,26 @@ def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionO
             Path(folder, source.name).write_bytes(rewritten)
             yield Path(folder, source.name)
     else:
-        _set_default(options, WEIGHTS_FOLDER, str(source.parent.resolve()))
+        weights_folder, rewritten = _past_links(source, rewritten)
+        _set_default(options, WEIGHTS_FOLDER, str(weights_folder))
         yield rewritten
+
+
+def _past_links(source: Path, rewritten: bytes) -> tuple[Path, bytes]:
+    """The weights' folder, and the model for it. In Hugging Face's cache each file is a link into one other folder.
+
+    ONNX Runtime follows such links for a model that it reads from a file, but not for one that it is given as bytes.
+    """
+    folder, real_folder = source.parent.resolve(), source.resolve().parent
+    if real_folder == folder:
+        return folder, rewritten
+    model = onnx.load_from_string(rewritten)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            if not (file := (folder / entry.value).resolve()).is_relative_to(real_folder):
+                return folder, rewritten
+            entry.value = file.relative_to(real_folder).as_posix()
+    return real_folder, bytes(model.SerializeToString())
 
 
 @contextmanager

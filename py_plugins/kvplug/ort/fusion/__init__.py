@@ -1,0 +1,32 @@
+"""Making an exported model cheaper for the CPU provider, with ops that ONNX Runtime 1.20 already has.
+
+A rule adds nodes and moves a value's readers over to them. What it matched is only removed once nothing reads it, so
+a tensor that someone has made an output keeps its value. What no rule knows stays as it is.
+"""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from kvplug.ort.fusion.moves import cancel_transposes, drop_idle_casts, join_reshapes
+from kvplug.ort.fusion.norms import fuse_norms
+from kvplug.ort.fusion.projections import pack_projections
+from kvplug.ort.fusion.rotary import fuse_rotations
+from kvplug.ort.fusion.rows import pick_rows_early
+from kvplug.ort.nodes import MICROSOFT, Builder
+
+
+def fuse(model: ir.Model) -> None:
+    """Change `model` in place. External weights stay in their file."""
+    op = Builder(model.graph)
+    for rule in (
+        drop_idle_casts,
+        pick_rows_early,
+        fuse_norms,
+        fuse_rotations,
+        cancel_transposes,
+        pack_projections,
+        join_reshapes,
+    ):
+        rule(op)
+    RemoveUnusedNodesPass()(model)
+    model.opset_imports.setdefault(MICROSOFT.removesuffix("."), 1)
