@@ -51,5 +51,5 @@ clean:
 	touch $@
 
 $(INSTALLED): .venv/requirements pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install --quiet --no-compile --editable '.[cpu,cuda,export]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[cpu,cuda,export,serve]'
 	touch $@

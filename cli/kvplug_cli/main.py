@@ -11,6 +11,7 @@ import typer
 import kvplug
 from kvplug_cli.commands.bench import bench
 from kvplug_cli.commands.build import build
+from kvplug_cli.commands.chat import chat
 from kvplug_cli.commands.compare import compare
 from kvplug_cli.commands.doctor import doctor
 from kvplug_cli.commands.export import export
@@ -19,11 +20,12 @@ from kvplug_cli.commands.lower import lower
 from kvplug_cli.commands.precompile import precompile
 from kvplug_cli.commands.rewrite import rewrite
 from kvplug_cli.commands.selftest import selftest
+from kvplug_cli.commands.serve import serve
 from kvplug_cli.output import reporting_errors
 from kvplug_cli.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (export, rewrite, build, compare, generate, lower, doctor, selftest, bench, precompile):
+for command in (export, rewrite, build, compare, generate, chat, serve, lower, doctor, selftest, bench, precompile):
     app.command()(reporting_errors(command))
 
 

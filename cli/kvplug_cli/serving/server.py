@@ -1,0 +1,69 @@
+"""The HTTP server of `kvplug serve`."""
+
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+import uvicorn
+
+from kvplug.errors import KvplugError
+from kvplug_cli.bench.machine import core_count
+from kvplug_cli.serving.api import Api
+from kvplug_cli.serving.local_ray import deploy, local_ray
+from kvplug_cli.serving.settings import Settings
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, api: Api) -> None:
+        # The timeout is for clients that do not read their last event.
+        super().__init__(uvicorn.Config(api, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))
+        self._api = api
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._api.close()
+        await super().shutdown(sockets)
+
+
+def shared_cores(replicas: int) -> int:
+    """Physical ones, as ONNX Runtime counts them."""
+    return max(1, min(core_count(), psutil.cpu_count(logical=False) or core_count()) // replicas)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        cause = str(error).partition(" (while")[0]
+        raise KvplugError(f"Cannot listen on port {port} of {host}: {cause}. Change --port or --host.") from None
+
+
+def base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Returns after Ctrl-C or SIGTERM."""
+    _on_stop_signals(_interrupt)
+    with suppress(KeyboardInterrupt), local_ray(settings):
+        # Ray has taken SIGTERM. uvicorn takes both while it runs, and then passes them on.
+        _on_stop_signals(_interrupt)
+        server = Server(Api(deploy(settings), settings))
+        on_ready()
+        server.run([listener])
+
+
+def _interrupt(*_: object) -> NoReturn:
+    # A second signal must not cut the clean-up short.
+    _on_stop_signals(lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _on_stop_signals(handler: Callable[..., None]) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)

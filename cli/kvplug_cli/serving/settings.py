@@ -1,0 +1,76 @@
+"""What a server is started with, and how its replicas share a machine."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+
+from kvplug.errors import KvplugError, check_number
+from kvplug.folder import read_manifest
+from kvplug.memory import physical_bytes
+from kvplug.model import BLOCK_SIZE
+from kvplug.runtime.drafts import MAX_DRAFTS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`model` is a model folder. `threads`, `cache_tokens` and `max_running` are for each replica."""
+
+    model: str
+    name: str
+    replicas: int = 1
+    backend: str = "cpu"
+    threads: int | None = None
+    cache_tokens: int | None = None
+    draft: str | None = None
+    draft_tokens: int = 8
+    max_running: int = 64
+    max_queued: int = 64
+    queue_seconds: float = 120
+    max_body_bytes: int = 2 << 20
+
+    def __post_init__(self) -> None:
+        for name in ("replicas", "max_running", "max_body_bytes"):
+            check_number(name, getattr(self, name), Integral, 1)
+        check_number("draft_tokens", self.draft_tokens, Integral, 1, MAX_DRAFTS)
+        check_number("max_queued", self.max_queued, Integral, 0)
+        check_number("queue_seconds", self.queue_seconds, Real, 1)
+        if self.cache_tokens is not None:
+            check_number("cache_tokens", self.cache_tokens, Integral, 1)
+        if self.backend == "cpu":
+            check_number("threads", self.threads, Integral, 1, 1024)
+        elif self.threads is not None:
+            raise KvplugError(f"threads applies to the cpu back end, not to {self.backend}.")
+
+    @property
+    def capacity(self) -> int:
+        """The most requests that are running or waiting."""
+        return self.replicas * self.max_running + self.max_queued
+
+    @property
+    def cpus(self) -> int:
+        """What a replica reserves."""
+        return self.threads or 1
+
+    @property
+    def gpus(self) -> int:
+        return int(self.backend != "cpu")
+
+    def cache_size(self, neighbours: int) -> int | None:
+        """The `cache_tokens` of each of `neighbours` replicas on this machine. By default they share half of RAM."""
+        folders = [self.model] if self.draft in (None, "lookup") else [self.model, str(self.draft)]
+        manifests = [read_manifest(Path(folder)) for folder in folders]
+        if self.gpus:
+            return self.cache_tokens
+        room = physical_bytes() // (neighbours * sum(manifest.cache_bytes_per_token for manifest in manifests))
+        if self.cache_tokens is None:
+            return max(BLOCK_SIZE, min(room // 2, self.max_running * manifests[0].max_context))
+        if self.cache_tokens > room:
+            raise KvplugError(
+                f"cache_tokens is {self.cache_tokens}, but memory holds {room} for each of {neighbours} replicas."
+            )
+        return self.cache_tokens
+
+    def longest_answer(self, cache_tokens: int | None) -> int:
+        """For a request that sets no limit. A cache that is shorter than the context leaves half for the prompt."""
+        context = read_manifest(Path(self.model)).max_context
+        return context if cache_tokens is None or cache_tokens >= context else max(1, cache_tokens // 2)

@@ -1,0 +1,358 @@
+"""The routes over one engine, without Ray, through real sockets and OpenAI's own client."""
+
+import asyncio
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kvplug
+from kvplug.runtime.sampling import Sampling
+from kvplug_cli.serving import exchange
+from kvplug_cli.serving.api import Api
+from kvplug_cli.serving.engine import Engine
+from kvplug_cli.serving.jobs import ApiError, Job
+from kvplug_cli.serving.parsing import parse
+from kvplug_cli.serving.server import Server, base_url, listen
+from kvplug_cli.serving.settings import Settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+MODEL = Path(__file__).parent.parent / "stored/format1"
+SETTINGS = Settings(str(MODEL), "org/m", threads=1, max_running=2, max_queued=1, max_body_bytes=50_000)
+HELLO = [{"role": "user", "content": "Hello"}]
+JSON = {"Content-Type": "application/json"}
+
+
+class InProcess(Engine):
+    running, stuck = 1, False
+
+    def answer(self, job):
+        return self._never() if self.stuck else super().answer(job)
+
+    async def _never(self):
+        yield await asyncio.Future()
+
+    async def replicas(self):
+        return self.running
+
+
+@pytest.fixture(scope="module")
+def serving(connect):
+    class Served:
+        def __init__(self, folder, **changes):
+            self.llm = kvplug.LLM(folder, threads=1)
+            self.engine, self.listener = InProcess(self.llm, 1_000_000), listen("127.0.0.1", 0)
+            self.server = Server(Api(self.engine, replace(SETTINGS, **changes)))
+            self.client = connect(base_url(self.listener))
+
+        def complete(self, prompt="Hello", **options):
+            return self.client.completions.create(model="org/m", prompt=prompt, **options)
+
+        def chat(self, messages=HELLO, **options):
+            return self.client.chat.completions.create(model="org/m", messages=messages, **options)
+
+        def connection(self):
+            return closing(http.client.HTTPConnection(*self.listener.getsockname(), timeout=self.client.timeout))
+
+        def raw(self, path, body=None, headers=JSON):
+            with self.connection() as connection:
+                connection.request("GET" if body is None else "POST", path, body, headers)
+                response = connection.getresponse()
+                return response.status, response.read().decode()
+
+        def requests(self):
+            return json.loads(self.raw("/health")[1])["requests"]
+
+    @contextmanager
+    def serving(folder, **changes):
+        served = Served(folder, **changes)
+        thread = threading.Thread(target=served.server.run, args=([served.listener],), daemon=True)
+        thread.start()
+        try:
+            yield served
+        finally:
+            served.server.should_exit = True
+            thread.join(served.client.timeout)
+
+    return serving
+
+
+@pytest.fixture(scope="module")
+def served(serving):
+    with serving(MODEL) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def unending(serving, endless):
+    with serving(endless, queue_seconds=1000) as served:
+        yield served
+
+
+def streamed_texts(events):
+    texts, reasons = {}, {}
+    for choice in (choice for event in events for choice in event.choices):
+        assert choice.index not in reasons
+        texts[choice.index] = texts.get(choice.index, "") + (
+            choice.delta.content if hasattr(choice, "delta") else choice.text
+        )
+        if choice.finish_reason:
+            reasons[choice.index] = choice.finish_reason
+    return [(texts[index], reasons[index]) for index in range(len(texts))]
+
+
+@pytest.mark.parametrize("prompt", ["Hello", [5, 6, 7], ["One", "Two", "One"], [[5], [6, 7]]], ids=str)
+def test_completions_are_the_runtimes_whole_and_streamed(served, prompt):
+    prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+    options = {"temperature": 0.9, "top_p": 0.8, "seed": 3}
+    answers = [
+        answer
+        for one in prompts
+        for answer in served.llm.generate([one], chat=False, samples=2, max_new_tokens=9, top_k=20, **options)
+    ]
+    options |= {"n": 2, "max_tokens": 9, "extra_body": {"top_k": 20}}
+    whole = served.complete(prompt, **options)
+    expected = [(answer.text, answer.finish_reason) for answer in answers]
+    assert expected[0] != expected[1]
+    assert [(choice.text, choice.finish_reason) for choice in whole.choices] == expected
+    assert streamed_texts(served.complete(prompt, stream=True, **options)) == expected
+    counts = sum(map(len, prompts)), sum(len(answer.tokens) for answer in answers)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (
+        *counts,
+        sum(counts),
+    )
+
+
+def test_chat_is_the_runtimes_whole_and_streamed(served):
+    (answer,) = served.llm.generate([[{"role": "system", "content": "Be\nbrief"}, *HELLO]], max_new_tokens=12)
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
+    options = {"messages": [{"role": "developer", "content": parts}, *HELLO], "temperature": 0}
+    whole = served.chat(max_completion_tokens=12, **options)
+    assert (whole.choices[0].message.role, whole.choices[0].message.content) == ("assistant", answer.text)
+    events = list(served.chat(max_tokens=12, stream=True, stream_options={"include_usage": True}, **options))
+    assert streamed_texts(events) == [(answer.text, answer.finish_reason)]
+    assert events[0].choices[0].delta.role == "assistant"
+    assert [event.usage and event.usage.total_tokens for event in events[-2:]] == [None, whole.usage.total_tokens]
+    for result in (whole, *events[-1:], served.complete()):
+        type(result).model_validate(result.to_dict())
+
+
+def test_a_stream_is_server_sent_events_that_end_in_done(served):
+    _, text = served.raw("/v1/completions", json.dumps({"prompt": "a", "stream": True}))
+    *events, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(json.loads(event.removeprefix("data: "))["choices"] for event in events)
+
+
+def test_the_defaults_are_openais(served):
+    assert served.complete(seed=-1).choices == served.complete(seed=-1, temperature=1, top_p=1, max_tokens=16).choices
+    assert len({served.complete().choices[0].text for _ in range(3)}) > 1
+    (answer,) = served.llm.generate([HELLO], max_new_tokens=1000)
+    assert served.chat(temperature=0).usage.completion_tokens == len(answer.tokens) > 16
+
+
+def test_a_stop_string_ends_the_answer(served):
+    text = served.complete(seed=0, max_tokens=40).choices[0].text
+    stop = next(character for character in text[2:] if character.isascii())
+    (choice,) = served.complete(seed=0, max_tokens=40, stop=stop).choices
+    assert (choice.text, choice.finish_reason) == (text.partition(stop)[0], "stop")
+
+
+def test_usage_counts_cached_tokens_once_for_all_samples(served):
+    cached = [served.complete([9] * 40, n=3).usage.prompt_tokens_details.cached_tokens for _ in range(2)]
+    assert cached == [0, 32]
+
+
+def test_values_that_ask_for_nothing_are_taken(served):
+    first = served.chat(temperature=0, max_tokens=3)
+    messages = [*HELLO, first.choices[0].message.model_dump(), *HELLO]
+    options = {"frequency_penalty": 0, "logprobs": False, "tools": [], "user": "me", "stop": None, "logit_bias": {}}
+    assert served.chat(messages, max_tokens=1, response_format={"type": "text"}, **options).choices
+
+
+def said(**fields):
+    return {"messages": [{"role": "user", "content": "a", **fields}]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": None}, "prompt is missing"),
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": []}, "prompt is empty"),
+        ({"prompt": [1, True]}, "prompt is [1, True]"),
+        ({"prompt": [[1], [259]]}, "is 259, but must be an integer from 0 to 258"),
+        ({"prompt": "a" * 201}, "has 201 tokens, but the model's context is 200"),
+        ({"prompt": "\ud800"}, "surrogate"),
+        ({"prompt": ["a"] * 65, "n": 2}, "128 answers"),
+        ({"n": 0}, "n is 0"),
+        ({"max_tokens": 1.5}, "max_tokens is 1.5"),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"top_p": "1"}, "top_p is '1'"),
+        ({"seed": True}, "seed is True"),
+        ({"stop": [""]}, "stop is ['']"),
+        ({"stream_options": {"other": 1}}, "stream_options.other is not supported"),
+        ({"logprobs": 0}, "logprobs is not supported"),
+        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
+        ({"min_p": 0.1}, "min_p is not supported"),
+        ({"messages": []}, "messages is []"),
+        ({"messages": ["a"]}, "messages[0] is 'a'"),
+        (said() | {"tools": [{"type": "function"}]}, "tools is not supported"),
+        (said() | {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        (said(role="tool"), "messages[0].role is 'tool'"),
+        (said(name="Ann"), "messages[0].name is not supported"),
+        (said(content=None), "messages[0].content is missing"),
+        (said(content=[{"type": "image_url"}]), "messages[0].content[0].type is 'image_url'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_a_400_that_names_the_cause(served, fields, cause, stream):
+    path, base = ("/v1/chat/completions", {}) if "messages" in fields else ("/v1/completions", {"prompt": "a"})
+    status, text = served.raw(path, json.dumps(base | fields | {"stream": stream}))
+    error = json.loads(text)["error"]
+    assert (status, error["type"]) == (400, "invalid_request_error")
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "cause"),
+    [
+        (b"{", JSON, 400, "not JSON"),
+        (b"\xff{}", JSON, 400, "not JSON"),
+        (b"[" * 40_000, JSON, 400, "not JSON"),
+        (b"[]", JSON, 400, "must be an object"),
+        (b'{"prompt": "a"}', {"Content-Type": "text/plain"}, 400, "Content-Type"),
+        (b'{"prompt": "a", "model": "other"}', JSON, 404, "this server has 'org/m'"),
+        (b" " * 3_000_000, JSON, 413, "limit of 50000 bytes"),
+        ([b" " * 30_000] * 2, JSON, 413, "limit of 50000 bytes"),
+        (None, {}, 404, "There is no GET /v1/completions"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_body_or_route_is_refused(served, body, headers, status, cause):
+    found, text = served.raw("/v1/completions", body, headers)
+    assert found == status
+    assert cause in json.loads(text)["error"]["message"]
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"]),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner),
+    max_leaves=6,
+)
+NAMES = ["model", "prompt", "messages", "n", "max_tokens", "seed", "stop", "top_p", "stream", "stream_options", "tools"]
+
+
+@settings(max_examples=150)
+@given(name=st.sampled_from(NAMES), value=VALUES, chat=st.booleans())
+def test_any_value_is_taken_or_refused_by_name(name, value, chat):
+    try:
+        parse(json.dumps((said() if chat else {"prompt": "a"}) | {name: value}).encode(), chat, "m")
+    except ApiError as error:
+        assert error.message.startswith(name)
+
+
+def test_models_and_health(served, monkeypatch):
+    assert [model.id for model in served.client.models.list()] == ["org/m"]
+    assert served.client.models.retrieve("org/m").id == "org/m"
+    assert served.raw("/health") == (200, '{"replicas": 1, "requests": 0}')
+    monkeypatch.setattr(served.engine, "running", 0)
+    assert served.raw("/health")[0] == 503
+
+
+def test_a_full_queue_refuses_at_once_and_bad_input_disturbs_no_one(unending, eventually):
+    expected = unending.complete(temperature=0, max_tokens=1).choices
+    streams = [unending.chat(stream=True) for _ in range(SETTINGS.capacity)]
+    with pytest.raises(openai.RateLimitError, match="queue is full: 3 requests") as refusal:
+        unending.complete()
+    assert (refusal.value.code, refusal.value.response.headers["retry-after"]) == ("queue_full", "1")
+    streams.pop().close()
+    eventually(lambda: unending.requests() == 2)
+    with pytest.raises(openai.BadRequestError):
+        unending.complete([[1], [-1]], max_tokens=10**6)
+    assert len(unending.engine._batch) == 2
+    assert unending.complete(temperature=0, max_tokens=1).choices == expected
+    for stream in streams:
+        stream.close()
+    eventually(lambda: not unending.engine._batch)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_request(unending, eventually, stream):
+    with unending.connection() as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(said() | {"stream": stream, "n": 2}), JSON)
+        eventually(lambda: unending.engine._batch)
+    eventually(lambda: not unending.engine._batch and not unending.requests())
+
+
+def test_an_upload_that_stops_gives_up_its_place(served, eventually, monkeypatch):
+    with served.connection() as connection:
+        connection.request("POST", "/v1/completions", b"{", JSON | {"Content-Length": "9"})
+        eventually(served.requests)
+    eventually(lambda: not served.requests())
+    monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.01)
+    assert served.raw("/v1/completions", b"{", JSON | {"Content-Length": "9"})[0] == 408
+
+
+def test_a_request_that_no_replica_takes_does_not_wait_for_ever(serving):
+    with serving(MODEL, queue_seconds=1) as served, pytest.raises(openai.InternalServerError, match="No replica took"):
+        served.engine.stuck = True
+        served.complete(stream=True)
+
+
+def test_a_request_that_fails_while_running_ends_alone(unending, monkeypatch):
+    def pick(self, *_):
+        if self.seed == 13:
+            raise kvplug.KvplugError("Unlucky.")
+        return 70
+
+    monkeypatch.setattr(Sampling, "pick", pick)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(unending.complete, max_tokens=200)
+        with pytest.raises(openai.InternalServerError, match="Unlucky"):
+            unending.complete(seed=13)
+        with pytest.raises(openai.APIError, match="Unlucky"):
+            list(unending.complete(seed=13, stream=True))
+        assert other.result().usage.completion_tokens == 200
+
+
+def test_shutting_down_ends_streams_with_an_error(serving, endless):
+    with serving(endless) as served, pytest.raises(openai.APIError, match="shutting down"):
+        for _ in served.chat(stream=True):
+            served.server.should_exit = True
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_request_may_run_or_be_cancelled_before_its_index_is_known(endless, leaves):
+    engine = Engine(kvplug.LLM(endless, threads=1), 1_000_000)
+    add, may_return = engine._batch.add, threading.Event()
+
+    async def run():
+        other = engine.answer(Job(["a"], 1, {}))
+        await anext(other)
+        engine._batch.add = lambda *prompt, **options: (add(*prompt, **options), may_return.wait(240))[0]
+        answer = engine.answer(Job(["b"], 1, {} if leaves else {"max_new_tokens": 1}))
+        accepted = asyncio.ensure_future(anext(answer))
+        while not engine._early:
+            await anext(other)
+        if leaves:
+            accepted.cancel()
+        may_return.set()
+        if not leaves:
+            await accepted
+            assert [piece.finish_reason async for pieces in answer for piece in pieces] == ["length"]
+        await other.aclose()
+        await engine._pump
+
+    asyncio.run(asyncio.wait_for(run(), 240))
+    assert not (engine._batch or engine._addresses or engine._early)

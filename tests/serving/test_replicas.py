@@ -1,0 +1,253 @@
+"""`kvplug serve` as a user runs it, with two replicas. The tests share one Ray, and the last of them stops it."""
+
+import http.client
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+
+import kvplug
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+SERVE = ["-m", "kvplug_cli", "serve", "--port", 0, "--name", "m", "--json"]
+HELLO = [{"role": "user", "content": "Hello"}]
+GUARD_SECONDS = 240
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def launched(*arguments):
+    # Not under tmp_path, which is too long for the names of Ray's sockets.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile("w+") as errors:
+        command, environment = [sys.executable, *map(str, arguments)], os.environ | {"RAY_TMPDIR": folder}
+        process = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors, start_new_session=True)
+        process.errors = lambda: (errors.seek(0), errors.read())[1]
+        try:
+            yield process
+        finally:
+            print(process.errors())
+            for left in [*process.children(recursive=True), process] if is_alive(process) else []:
+                with suppress(psutil.NoSuchProcess):
+                    left.kill()
+
+
+def announcement(process, eventually):
+    text = bytearray()
+    os.set_blocking(process.stdout.fileno(), False)
+    eventually(lambda: text.extend(process.stdout.read() or b"") or text.endswith(b"}\n") or not is_alive(process))
+    return json.loads(text + (process.stdout.read() or b""))
+
+
+class Served:
+    def __init__(self, process, url, connect):
+        self.process, self.address, self.client = process, urlsplit(url).netloc, connect(url)
+
+    def chat(self, messages=HELLO, **options):
+        return self.client.chat.completions.create(model="m", messages=messages, **options)
+
+    def health(self):
+        with closing(http.client.HTTPConnection(self.address, timeout=GUARD_SECONDS)) as connection:
+            connection.request("GET", "/health")
+            return json.load(connection.getresponse())
+
+    def family(self):
+        return [process for process in (self.process, *self.process.children(recursive=True)) if is_alive(process)]
+
+    def replicas(self):
+        return [process for process in self.family() if "".join(process.cmdline()).startswith("ray::ServeReplica")]
+
+
+@pytest.fixture(scope="module")
+def served(endless, connect, eventually):
+    options = ["--replicas", 2, "--threads", 1, "--max-running", 3, "--max-queued", 1, "--queue-seconds", GUARD_SECONDS]
+    with launched(*SERVE, endless, *options) as process:
+        yield Served(process, announcement(process, eventually)["base_url"], connect)
+
+
+@pytest.fixture
+def idle(served, eventually):
+    eventually(lambda: served.health() == {"replicas": 2, "requests": 0})
+    return served
+
+
+def test_openais_client_gets_the_runtimes_answers(idle, endless):
+    answers = kvplug.LLM(endless, threads=1).generate([HELLO], max_new_tokens=8, temperature=1, seed=1, samples=2)
+    assert [choice.message.content for choice in idle.chat(max_tokens=8, seed=1, n=2).choices] == [
+        answer.text for answer in answers
+    ]
+    events = idle.chat(max_tokens=8, seed=1, stream=True)
+    assert "".join(event.choices[0].delta.content for event in events) == answers[0].text
+    with pytest.raises(openai.BadRequestError, match="from 0 to 258"):
+        idle.client.completions.create(model="m", prompt=[259], stream=True)
+
+
+def test_everything_listens_on_loopback_and_nothing_reports_usage(idle):
+    listening = [one for process in idle.family() for one in process.net_connections() if one.status == "LISTEN"]
+    addresses = {ipaddress.ip_address(one.laddr.ip.removeprefix("::ffff:")) for one in listening}
+    assert len(listening) > 5
+    assert all(address.is_loopback for address in addresses)
+    assert not [process for process in idle.family() if "dashboard.py" in "".join(process.cmdline())]
+
+
+def test_conversations_return_to_the_replica_that_has_them(idle):
+    """At random, all twelve would once in 4,096 times. In turn, none would."""
+
+    def cached(topic, *more):
+        usage = idle.chat([{"role": "user", "content": topic * 40}, *more], max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    topics = "abcdefghijkl"
+    assert [cached(topic) for topic in topics] == [0] * 12
+    assert [cached(topic, {"role": "assistant", "content": "Yes."}, *HELLO) for topic in topics[::-1]] == [32] * 12
+
+
+def test_a_hot_prefix_spills_over_before_its_replica_is_full(idle):
+    hot = [{"role": "user", "content": "hot" * 40}]
+    with idle.chat(hot, stream=True) as first, idle.chat(hot, stream=True) as second:
+        for stream in (first, second):
+            list(islice(stream, 2))
+        assert idle.chat(hot, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_the_queues_bound_holds_and_leaving_frees_the_replicas(idle):
+    """Six endless answers run and one waits. It starts only if a client's leaving reaches the replica."""
+    running, refused = [], 0
+    with ThreadPoolExecutor(10) as pool:
+        futures = as_completed([pool.submit(idle.chat, stream=True) for _ in range(10)])
+        for future in islice(futures, 9):
+            if isinstance(future.exception(), openai.RateLimitError):
+                refused += 1
+            else:
+                running.append(future.result())
+        assert (len(running), refused, idle.health()["requests"]) == (6, 3, 7)
+        running.pop().close()
+        running.append(next(futures).result())
+    for stream in running:
+        stream.close()
+
+
+def test_when_a_replica_is_killed_each_request_goes_on_or_gets_a_clear_error(idle):
+    streams = [idle.chat(stream=True) for _ in range(4)]  # more than one replica takes
+    errors = []
+
+    def read(stream):
+        try:
+            for _ in stream:
+                if errors:
+                    return stream.close()
+        except openai.APIError as error:
+            errors.append(error)
+
+    victim, survivor = idle.replicas()
+    victim.kill()
+    with ThreadPoolExecutor(7) as pool:
+        readers = [pool.submit(read, stream) for stream in streams]
+        later = [pool.submit(idle.chat, max_tokens=5) for _ in range(3)]
+        assert [future.result().usage.completion_tokens for future in later] == [5] * 3
+        for reader in readers:
+            reader.result(GUARD_SECONDS)
+    assert {error.code for error in errors} == {"replica_lost"}
+    assert len(errors) < 4
+    assert is_alive(survivor)
+
+
+def test_a_lost_replica_is_replaced(idle, eventually):
+    eventually(lambda: len(idle.replicas()) == 2)
+
+
+def test_sigterm_ends_the_requests_and_leaves_no_process(idle, eventually):
+    stream, family = idle.chat(stream=True), idle.family()
+    idle.process.terminate()
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)
+    assert idle.process.wait(GUARD_SECONDS) == 0
+    eventually(lambda: not any(map(is_alive, family)))
+    assert "Traceback" not in idle.process.errors()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("stage", ["gcs_server", "ServeController", "ready"])
+def test_a_signal_at_any_stage_leaves_no_process(endless, eventually, stage, number):
+    def session():
+        found = []
+        for other in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                found += [" ".join(other.cmdline())] * (os.getsid(other.pid) == process.pid and is_alive(other))
+        return found
+
+    with launched(*SERVE, endless, "--threads", 1) as process:
+        if stage == "ready":
+            announcement(process, eventually)
+        else:
+            eventually(lambda: any(stage in command for command in session()))
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        assert process.wait(GUARD_SECONDS) == (-number if number == signal.SIGKILL else 0)
+        eventually(lambda: not session())
+        assert "Traceback" not in process.errors()
+
+
+@pytest.mark.exhaustive
+def test_what_only_a_replica_or_ray_can_find_is_a_plain_error(endless, tmp_path, eventually, monkeypatch):
+    broken = shutil.copytree(endless, tmp_path / "broken")
+    (broken / "model.onnx").write_bytes(b"broken")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for arguments, cause in [([broken], "model.onnx"), ([endless, "--backend", "cuda"], "Each replica takes a GPU")]:
+        with launched(*SERVE, *arguments) as process:
+            assert cause in announcement(process, eventually)["error"]
+            assert process.wait(GUARD_SECONDS) == 1
+            assert len(process.errors().splitlines()) == 1
+
+
+ON_A_CLUSTER = """
+import sys, time
+from kvplug_cli.serving.local_ray import local_ray
+from kvplug_cli.serving.settings import Settings
+
+with local_ray(Settings(sys.argv[1], "m", threads=1)):
+    from ray import serve
+    from kvplug_cli.serving.deployments import application
+
+    serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
+    arguments = {"model": sys.argv[1], "name": "m", "threads": 1, "max_running": 1, "max_queued": 0}
+    serve.run(application(arguments), route_prefix="/llm")
+    print("{}", flush=True)
+    time.sleep(1000)
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_application_runs_behind_serves_own_proxy(endless, connect, eventually):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with launched("-c", ON_A_CLUSTER, endless, port) as process:
+        announcement(process, eventually)
+        served = Served(process, f"http://127.0.0.1:{port}/llm/v1", connect)
+
+        def health():
+            return served.client.get(f"http://127.0.0.1:{port}/llm/health", cast_to=object)
+
+        with served.chat(stream=True) as stream, pytest.raises(openai.RateLimitError):
+            assert len(list(islice(stream, 5))) == 5
+            served.chat()
+        eventually(lambda: health() == {"replicas": 1, "requests": 0})
+        assert served.chat(max_tokens=4).usage.completion_tokens == 4
