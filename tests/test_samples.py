@@ -27,6 +27,12 @@ def test_own_loop(llama):
     assert run("own_loop.py", llama, "5", "6", "7").split() == list(map(str, expected.tokens))
 
 
+def test_continuous_batching(llama):
+    first, last = run("continuous_batching.py", llama).splitlines()
+    assert first.startswith("Request 0, with 0 tokens cached")
+    assert last.startswith("Request 2, with 80 tokens cached")
+
+
 @pytest.fixture
 def with_tensorrt(tensorrt, monkeypatch, tmp_path):
     """For child processes."""

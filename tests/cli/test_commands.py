@@ -1,5 +1,6 @@
 import shutil
 import sys
+from unittest.mock import ANY
 
 import onnx
 import pytest
@@ -75,7 +76,7 @@ def test_generate_prints_the_answers_in_order(llama):
     expected = f"> {prompts[0]}\n{first.text}\n\n> two\n{second.text}\n"
     assert run("generate", llama, *prompts, *options).stdout == printable(expected)
     assert run("generate", llama / "model.onnx", "two", *options).stdout == printable(second.text) + "\n"
-    assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **vars(second)}]
+    assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **vars(second), "stats": ANY}]
 
 
 def test_escape_codes_do_not_reach_the_terminal():

@@ -12,6 +12,7 @@ from kvplug import KvplugError
 from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.backends import open_model
+from kvplug.runtime.runner import Runner
 from kvplug.step import Segment, pack_step, padded
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model, our_nodes, save_in_folder
@@ -19,6 +20,7 @@ from kvplug_export.probe import Probe
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
 from support.models import DEEPSEEK, GROUPED, YARN, all_logits, greedy, load_source, save_model
+from support.toy_model import Greedy, Oracle, run_to_the_end
 
 MODELS = {
     "XQAAttention": ("mistral", GROUPED | {"sliding_window": 4}),
@@ -41,7 +43,7 @@ def model(request, tmp_path_factory):
         op=request.param,
         folder=root / "model",
         logits=[all_logits(loaded, sequence)[-1] for sequence in sequences],
-        answers=[greedy(loaded, prompt, 3)[0] for prompt in (PROMPT, [7])],
+        answers=[greedy(loaded, prompt, 8)[0] for prompt in (PROMPT, [7])],
     )
 
 
@@ -51,13 +53,18 @@ def branch(index):
 
 def assert_verifies_a_tree_and_generates(model, folder, backend):
     """The tree shares its step with a prefill that is too long for the mask."""
-    pool = open_model(folder, backend).pool(8)
+    pool = (opened := open_model(folder, backend)).pool(8)
     pool.run(pack_step([Segment(PROMPT, 0, [5])], 16))
     tree = Segment(DRAFTS, len(PROMPT), [5, 0, 7], len(DRAFTS), PARENTS)
     found = pool.run(pack_step([tree, Segment(OTHER, 0, [1, 2, 3, 4, 6])], 16))
     np.testing.assert_allclose(found, model.logits, rtol=0, atol=1e-4)
     answers = kvplug.LLM(folder, backend=backend).generate([PROMPT, [7]], max_new_tokens=3, stop_tokens=[])
-    assert [answer.tokens for answer in answers] == model.answers
+    assert [answer.tokens for answer in answers] == [tokens[:3] for tokens in model.answers]
+    # The accepted rows move across the end of a block, and the last steps read them.
+    whole = PROMPT + model.answers[0]
+    oracle = Oracle(lambda tokens, count: whole[len(tokens) :][:count])
+    (request,) = run_to_the_end(Runner(opened, 32, oracle, draft_tokens=5), Greedy(PROMPT, 8))
+    assert (request.tokens, request.accepted, request.error) == (whole, 4, None)
 
 
 def test_one_op_attends_and_it_takes_the_mask(model):

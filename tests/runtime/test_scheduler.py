@@ -6,10 +6,10 @@ import pytest
 from kvplug import KvplugError
 from kvplug.runtime.blocks import BlockPool
 from kvplug.runtime.draft_model import DraftModel
-from kvplug.runtime.drafts import Drafter, Tree
+from kvplug.runtime.drafts import Tree
 from kvplug.runtime.lookup import PromptLookup
 from kvplug.runtime.runner import Runner
-from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyPool, run_to_the_end
+from support.toy_model import VOCAB_SIZE, Greedy, Oracle, ToyModel, ToyPool, run_to_the_end
 
 TEXT, OTHER, THIRD = np.random.default_rng(1).integers(VOCAB_SIZE, size=(3, 64)).tolist()
 
@@ -21,17 +21,6 @@ def counts(model):
 def assert_right(model, *requests):
     for request in requests:
         assert request.answer == model.alone(request.prompt, request.count)
-
-
-class Oracle(Drafter):
-    """Knows the answer, and offers it behind a wrong branch."""
-
-    def __init__(self, model):
-        self.model = model
-
-    def propose(self, step, budgets):
-        right = {request: self.model.alone(request.tokens, budget) for request, budget in budgets.items()}
-        return {request: [[(tokens[0] + 1) % VOCAB_SIZE], tokens] for request, tokens in right.items()}
 
 
 def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
@@ -106,17 +95,6 @@ def test_a_full_pool_preempts_the_youngest_which_resumes_from_what_was_kept():
     assert_right(model, old, young)
 
 
-def test_a_request_that_can_never_fit_is_refused_and_disturbs_none():
-    runner = Runner(model := ToyModel(), cache_tokens=16)
-    runner.add(fits := Greedy(TEXT[:10], 7))
-    runner.step()
-    with pytest.raises(KvplugError, match=r"needs a cache of 17 tokens, but there can be at most 16\. .*cache_tokens"):
-        runner.add(Greedy(TEXT[:10], 8))
-    for _ in range(6):
-        runner.step()
-    assert_right(model, fits)
-
-
 def test_the_pool_doubles_with_demand_up_to_its_usual_size_or_one_sequences_need(monkeypatch):
     monkeypatch.setattr("kvplug.runtime.runner.LEAST_CACHE_BYTES", 2 * 4 * 12)
     runner = Runner(model := ToyModel(usual_blocks=10))
@@ -149,7 +127,7 @@ def test_after_a_step_that_did_not_end_nothing_unwritten_is_a_hit(monkeypatch, e
 
 def test_the_accepted_branch_is_moved_into_place_and_the_rest_rewound():
     model = ToyModel()
-    runner = Runner(model, drafter=Oracle(model), draft_tokens=5)
+    runner = Runner(model, drafter=Oracle(model.alone), draft_tokens=5)
     (request,) = run_to_the_end(runner, Greedy(TEXT[:6], 13))
     assert counts(model) == [[6], [6], [6], [2], [1]]
     assert model.moves[:4] == [(8, 7), (9, 8), (10, 9), (11, 10)]
@@ -159,14 +137,14 @@ def test_the_accepted_branch_is_moved_into_place_and_the_rest_rewound():
 
 def test_nothing_follows_a_stop_among_accepted_drafts():
     model = ToyModel()
-    runner = Runner(model, drafter=Oracle(model), draft_tokens=6)
+    runner = Runner(model, drafter=Oracle(model.alone), draft_tokens=6)
     (request,) = run_to_the_end(runner, Greedy(TEXT[:6], 20, stop_after=3))
     assert (request.answer, request.error) == (model.alone(request.prompt, 3), None)
 
 
 def test_with_no_free_block_a_sequence_drafts_less():
     model = ToyModel(block_size=16)
-    runner = Runner(model, 48, Oracle(model), draft_tokens=5)
+    runner = Runner(model, 48, Oracle(model.alone), draft_tokens=5)
     requests = run_to_the_end(runner, Greedy(TEXT[:13], 12), Greedy(OTHER[:13], 12))
     assert counts(model)[:2] == [[13, 13], [6, 3]]
     assert_right(model, *requests)
@@ -174,7 +152,9 @@ def test_with_no_free_block_a_sequence_drafts_less():
 
 def test_a_crowded_step_has_no_drafts():
     model = ToyModel()
-    run_to_the_end(Runner(model, drafter=Oracle(model), draft_tokens=8), *(Greedy(TEXT[:2], 9) for _ in range(33)))
+    run_to_the_end(
+        Runner(model, drafter=Oracle(model.alone), draft_tokens=8), *(Greedy(TEXT[:2], 9) for _ in range(33))
+    )
     assert counts(model)[1] == [1] * 33
 
 

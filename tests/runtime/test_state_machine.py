@@ -103,7 +103,7 @@ def seen(monkeypatch):
     """What the runs got to, so that they cannot pass by missing it."""
     counts = Counter()
 
-    def count(owner, method, name, when=lambda self: True):
+    def count(owner, method, name, when):
         original = getattr(owner, method)
         monkeypatch.setattr(
             owner, method, lambda self, *given: counts.update({name: when(self)}) or original(self, *given)
@@ -148,16 +148,18 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
     assert set(+seen) == {*EVENTS, "moved"}
 
 
-def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path):
+def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
     export(llama_source, tmp_path / "model", speculative=True)
     model, source = OrtModel(tmp_path / "model"), load_source(llama_source)
+    monkeypatch.setattr("kvplug.ort.model.BLOCK_SIZE", 4)
+    monkeypatch.setattr(OrtModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
     alone = cache(lambda prompt, count: greedy(source, list(prompt), count)[0])
 
     class OnLlama(Machine):
         @initialize(by_lookup=st.booleans())
         def open(self, by_lookup):
             drafter = PromptLookup() if by_lookup else DraftModel(model, model.manifest.vocab_size)
-            self.start(model, Runner(model, 64, drafter, draft_tokens=4), alone)
+            self.start(model, Runner(model, 32, drafter, draft_tokens=4), alone)
 
     run_state_machine_as_test(OnLlama, settings=settings(max_examples=12, stateful_step_count=20))
     assert set(+seen) == EVENTS

@@ -3,12 +3,12 @@
 import json
 
 
-def run(*arguments):
+def run(*arguments, typed=None):
     from typer.testing import CliRunner
 
     from kvplug_cli.main import app
 
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), input=typed, catch_exceptions=False)
 
 
 def run_json(*arguments, status=0):

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvplug.folder import CacheInfo, Manifest
 from kvplug.model import Limits
+from kvplug.runtime.drafts import Drafter
 from kvplug.runtime.request import Request
 from kvplug.step import checked_step
 
@@ -90,6 +91,17 @@ class Greedy(Request):
 
     def fail(self, error):
         self.finished, self.error = True, error
+
+
+class Oracle(Drafter):
+    """Knows the answer, and offers it behind a wrong branch, so that it has to move."""
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    def propose(self, step, budgets):
+        right = {request: self.answer(request.tokens, budget) for request, budget in budgets.items()}
+        return {request: [[int(not tokens[0])], tokens] for request, tokens in right.items()}
 
 
 def run_to_the_end(runner, *requests):

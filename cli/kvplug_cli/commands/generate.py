@@ -1,13 +1,18 @@
-from collections.abc import Iterable, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import kvplug
-from kvplug_cli.models import model_folder
-from kvplug_cli.options import BackendName, JsonFlag
-from kvplug_cli.output import showing_progress
+from kvplug.errors import KvplugError
+from kvplug_cli import answering
+from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens, JsonFlag
+from kvplug_cli.prompt_files import read_prompts
 from kvplug_cli.text import print_json, printable
 
 if TYPE_CHECKING:
@@ -15,25 +20,36 @@ if TYPE_CHECKING:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A model folder, or a transformers model to export on first use.")],
-    prompts: Annotated[list[str], typer.Argument(help="One or more prompts, which run as a batch.")],
-    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="For each answer.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 picks the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(min=0, help="Sample among this many tokens. 0: all.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among tokens of this total probability.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="A string that ends an answer. Repeatable.")] = None,
+    model: answering.Model,
+    prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, which run as a batch.")] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="Read the prompts from here, one a line: text, or .jsonl.")
+    ] = None,
+    max_new_tokens: answering.MaxNewTokens = 256,
+    temperature: answering.Temperature = 0.0,
+    top_k: answering.TopK = 0,
+    top_p: answering.TopP = 1.0,
+    seed: answering.Seed = None,
+    samples: Annotated[int, typer.Option(min=1, help="How many answers each prompt gets.")] = 1,
+    stop: answering.Stop = None,
     stop_token: Annotated[
         list[int] | None, typer.Option(help="A token id that ends an answer, in place of the model's. Repeatable.")
     ] = None,
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one.")
     ] = None,
-    backend: Annotated[BackendName, typer.Option(help="trt runs the engine that `build` made.")] = BackendName.cpu,
-    threads: Annotated[int | None, typer.Option(help="For cpu. Default: one for each core.")] = None,
+    backend: answering.Backend = BackendName.cpu,
+    threads: answering.Threads = None,
+    cache_tokens: CacheTokens = None,
+    draft: Draft = None,
+    draft_tokens: DraftTokens = 8,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts."""
+    if bool(prompts) == bool(file):
+        raise typer.BadParameter("Give either prompts or --file.")
+    lines = read_prompts(file) if file else {}
+    asked: list[Any] = prompts or list(lines.values())
     options: Options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -43,32 +59,45 @@ def generate(
         "stop": stop or (),
         "stop_tokens": stop_token or None,
         "chat": chat,
+        "samples": samples,
     }
-    folder = model_folder(model)
-    with showing_progress() as progress:
-        progress("Loading the model")
-        llm = kvplug.LLM(folder, threads=threads, backend=backend.value)
-    if as_json:
-        completions = llm.generate(prompts, **options)
-        print_json([{"prompt": prompt, **asdict(done)} for prompt, done in zip(prompts, completions, strict=True)])
-    else:
-        _print_in_order(prompts, llm.stream(prompts, **options))
+    llm = answering.open_llm(model, backend, threads, cache_tokens, draft, draft_tokens)
+    with _naming_lines(file, list(lines)):
+        if as_json:
+            answers = enumerate(llm.generate(asked, **options))
+            print_json([{"prompt": asked[at // samples], **asdict(answer)} for at, answer in answers])
+        else:
+            answering.print_report(_print_in_order(asked, samples, llm.stream(asked, **options)))
 
 
-def _print_in_order(prompts: Sequence[str], chunks: Iterable["kvplug.Chunk"]) -> None:
+@contextmanager
+def _naming_lines(file: Path | None, numbers: Sequence[int]) -> Iterator[None]:
+    try:
+        yield
+    except KvplugError as error:
+        if not file:
+            raise
+        message = re.sub(r"\bprompt (\d+)", lambda at: f"line {numbers[int(at[1])]} of {file}", str(error), count=1)
+        raise KvplugError(message) from error
+
+
+def _print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvplug.Chunk"]) -> list["kvplug.Stats"]:
     """The first unfinished answer streams, and the later ones wait their turn."""
-    many = len(prompts) > 1
-    unprinted = [("\n" * (index > 0) + f"> {prompt}\n") * many for index, prompt in enumerate(prompts)]
-    finished: set[int] = set()
+    titles = [prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False) for prompt in prompts]
+    count = len(prompts) * samples
+    unprinted = [("\n" * (at > 0) + f"> {titles[at // samples]}\n") * (count > 1) for at in range(count)]
+    finished: dict[int, kvplug.Stats] = {}
     turn = 0
     for chunk in chunks:
-        unprinted[chunk.index] += chunk.text
-        if chunk.finish_reason:
-            unprinted[chunk.index] += "\n"
-            finished.add(chunk.index)
-        while turn < len(prompts):
+        at = chunk.index * samples + chunk.sample
+        unprinted[at] += chunk.text
+        if chunk.stats:
+            unprinted[at] += "\n"
+            finished[at] = chunk.stats
+        while turn < count:
             print(printable(unprinted[turn]), end="", flush=True)
             unprinted[turn] = ""
             if turn not in finished:
                 break
             turn += 1
+    return list(finished.values())

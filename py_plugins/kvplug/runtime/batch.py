@@ -1,7 +1,8 @@
 """`kvplug.Batch`: requests that come and go while the caller steps the model."""
 
 import weakref
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from itertools import count
 from typing import Unpack
 
@@ -30,7 +31,7 @@ class Batch:
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The request's index, which counts from 0. The options are those of `LLM.stream`."""
         rules = self._reader.rules(**options)
-        return self._submit(self._reader.encode("prompt", prompt, rules.chat), rules)
+        return self._submit(self._encode("prompt", prompt, rules), rules)
 
     def step(self) -> list[Chunk]:
         """Run the model once. There may be no chunk, as in the middle of a long prompt, or several for an answer.
@@ -57,8 +58,23 @@ class Batch:
         """No more of its chunks come. It is harmless if the request has ended."""
         _cancel(self._open.pop(index, {}))
 
+    def _encode(self, name: str, prompt: Prompt, rules: Rules) -> list[int]:
+        tokens = self._reader.encode(name, prompt, rules.chat)
+        self._runner.check_fits(name, rules.max_cached(tokens))
+        return tokens
+
+    def _stream(self, prompts: list[list[int]], rules: Rules) -> Iterator[Chunk]:
+        repeats = Counter[tuple[int, ...]]()
+        try:
+            for prompt in prompts:
+                self._submit(prompt, rules, repeats[tuple(prompt)])
+                repeats[tuple(prompt)] += rules.samples
+            while self:
+                yield from self.step()
+        finally:
+            _cancel_all(self._open)
+
     def _submit(self, prompt: list[int], rules: Rules, repeats: int = 0) -> int:
-        self._runner.check_fits(rules.max_cached(prompt))
         index = next(self._indexes)
         answers = [
             Answer(prompt, rules, self._mail.append, index=index, sample=sample, repeat=repeats + sample)

@@ -1,7 +1,7 @@
 """Guesses at a sequence's next tokens, which one step of the model can verify."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from kvplug.model import Limits
 from kvplug.runtime.request import Request
@@ -40,16 +40,17 @@ class Tree:
 Branches = list[list[int]]  # the likeliest first
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
     def narrowed(self, limits: Limits) -> Limits:
         """The limits that it and the model can both keep."""
         return limits
 
-    def resize(self, num_blocks: int) -> None:
+    def resize(self, num_blocks: int) -> None:  # noqa: B027
         """The model's cache is about to be replaced with one of that size."""
 
+    @abstractmethod
     def propose(self, step: Mapping[Request, Segment], budgets: Mapping[Request, int]) -> Mapping[Request, Branches]:
         """Called before every step. Each request in `budgets` has room for that many drafts."""
 
-    def follow(self, last_nodes: Mapping[Request, int]) -> None:
+    def follow(self, last_nodes: Mapping[Request, int]) -> None:  # noqa: B027
         """Called after a step, with the node at which each accepted branch ends."""

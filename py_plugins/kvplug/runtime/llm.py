@@ -1,7 +1,6 @@
 """`kvplug.LLM`: prompts in, text out."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -14,7 +13,7 @@ from kvplug.runtime.batch import Batch
 from kvplug.runtime.draft_model import DraftModel
 from kvplug.runtime.drafts import MAX_DRAFTS, Drafter
 from kvplug.runtime.lookup import PromptLookup
-from kvplug.runtime.prompts import Options, Prompt, PromptReader, Rules, listed
+from kvplug.runtime.prompts import Options, Prompt, PromptReader, listed
 from kvplug.runtime.results import Chunk, Completion
 from kvplug.runtime.runner import Runner
 from kvplug.runtime.tokenizer import Tokenizer
@@ -86,11 +85,9 @@ class LLM:
             chat: Whether a string is a user's message. None: if the model has a chat template.
             samples: How many answers each prompt gets.
         """
-        rules, encoded = self._reader.rules(**options), []
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str) else listed("prompts", prompts)):
-            encoded.append(self._reader.encode(f"prompt {index}", prompt, rules.chat))
-            self._runner.check_fits(rules.max_cached(encoded[-1]))
-        return self._stream(encoded, rules)
+        batch, rules = self.batch(), self._reader.rules(**options)
+        given = [prompts] if isinstance(prompts, str) else listed("prompts", prompts)
+        return batch._stream([batch._encode(f"prompt {at}", prompt, rules) for at, prompt in enumerate(given)], rules)
 
     def batch(self) -> Batch:
         """For a loop of your own: add requests, step, and cancel."""
@@ -99,18 +96,6 @@ class LLM:
     def clear_cache(self) -> None:
         """Forget the prefixes that no running request uses."""
         self._turns.take(self._runner.clear_cache)
-
-    def _stream(self, prompts: list[list[int]], rules: Rules) -> Iterator[Chunk]:
-        batch, repeats = self.batch(), Counter[tuple[int, ...]]()
-        try:
-            for prompt in prompts:
-                batch._submit(prompt, rules, repeats[tuple(prompt)])
-                repeats[tuple(prompt)] += rules.samples
-            while batch:
-                yield from batch.step()
-        finally:
-            for index in range(len(prompts)):
-                batch.cancel(index)
 
 
 def _check_same_tokens(tokenizer: Tokenizer | None, draft: Path) -> None:

@@ -36,14 +36,14 @@ class Runner:
         self._pool: Pool | None = None
         self._arrivals: deque[Request] = deque()
 
-    def check_fits(self, max_cached: int) -> None:
+    def check_fits(self, name: str, max_cached: int) -> None:
         if max_cached > (most := self.limits.max_blocks * self.limits.block_size):
             raise KvplugError(
-                f"A sequence needs a cache of {max_cached} tokens, but there can be at most {most}. {self.limits.remedy}"
+                f"{name} needs a cache of {max_cached} tokens, but there can be at most {most}. {self.limits.remedy}"
             )
 
     def add(self, request: Request) -> None:
-        self.check_fits(request.max_cached)
+        """It must fit."""
         self._arrivals.append(request)
 
     def step(self) -> None:

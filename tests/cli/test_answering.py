@@ -1,0 +1,122 @@
+"""`kvplug generate --file` and `kvplug chat`."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import kvplug
+from kvplug import KvplugError
+from kvplug_cli.prompt_files import read_prompts
+from support.commands import run, run_json
+
+PROMPTS = ["Grüße, [b]one[/b]", "two\N{LINE SEPARATOR}halves", '"three"']
+
+
+@pytest.mark.parametrize("name", ["prompts.txt", "prompts.JSONL"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\r\n\r\n \t\n"], ids=repr)
+def test_files_as_people_save_them_read_as_clean_ones_do(tmp_path, name, encoding, between):
+    lines = PROMPTS if name.endswith("txt") else [json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS]
+    for text in (between.join(lines), between.join(["", *lines, ""])):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        assert list(read_prompts(tmp_path / name).values()) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "data, words",
+    [
+        (None, "cannot be read: No such file"),
+        (b"\xef\xbb\xbf\r\n", "holds no prompt"),
+        (b'"caf\xe9"', "not in UTF-8"),
+        (b'"a"\n\n{"prompt": "b"', "Line 3 of .* is not JSON"),
+        (b"[" * 100_000, "Line 1 of .* is not JSON"),
+        (b'{"text": "a"}', 'Line 1 of .* must have either "prompt" or "messages"'),
+        (b'{"prompt": "a", "messages": []}', "must have either"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_by_its_line(tmp_path, data, words):
+    if data:
+        (tmp_path / "p.jsonl").write_bytes(data)
+    with pytest.raises(KvplugError, match=words):
+        read_prompts(tmp_path / "p.jsonl")
+
+
+def test_json_lines_hold_any_kind_of_prompt(llama, tmp_path):
+    prompts = ["two\nlines", [{"role": "user", "content": "Hi"}], [5, 6, 7], "bare"]
+    lines = [{"prompt": prompts[0], "id": 7}, {"messages": prompts[1]}, {"prompt": prompts[2]}, prompts[3]]
+    (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    expected = kvplug.LLM(llama).generate(prompts, max_new_tokens=4, temperature=1.0, seed=2, samples=2)
+    with pytest.warns(UserWarning, match="are not used: id"):
+        answers = run_json("generate", llama, "-f", path, "-n", 4, "--temperature", 1, "--seed", 2, "--samples", 2)
+    assert [answer["tokens"] for answer in answers] == [answer.tokens for answer in expected]
+    assert [answer["prompt"] for answer in answers[1::2]] == prompts
+
+
+@pytest.mark.parametrize("bad, words", [('""', "is empty"), ("[999]", "is 999"), ("[5, 5]", "needs a cache of 17")])
+def test_a_bad_prompt_is_named_by_its_line(llama, tmp_path, bad, words):
+    (path := tmp_path / "p.jsonl").write_text(f"[5]\n\n{bad}\n")
+    error = run_json("generate", llama, "-f", path, "-n", 16, "--cache-tokens", 16, status=1)["error"]
+    assert f"line 3 of {path} {words}" in error
+
+
+@pytest.mark.parametrize("arguments", [[], ["Hi", "--file", "p.txt"]])
+def test_prompts_come_from_one_place(llama, arguments):
+    result = run("generate", llama, *arguments)
+    assert (result.exit_code, "either prompts or --file" in result.stderr) == (2, True)
+
+
+def test_generate_reports_times_hits_and_drafts(llama):
+    report = run("generate", llama, "a" * 30, "--samples", 2, "-n", 9, "--draft", llama).stderr
+    pattern = (
+        r"\[first token in \S+ ms \(median\); \S+ tokens/s in all; 32 of 66 prompt tokens cached; \d+ of \d+ drafts"
+    )
+    assert re.match(pattern, report)
+
+
+def test_chat_reuses_the_conversation_and_equals_a_fresh_run(llama):
+    said = ["Tell me about the sky and the sea.", "More."]
+    result = run("chat", llama, "-n", 5, "--json", typed=f"\ufeff{said[0]}\r\n\n{said[1]}\n/reset\n{said[0]}\n")
+    first, second, again = map(json.loads, result.stdout.splitlines())
+    turns = zip(["user", "assistant", "user"], [said[0], first["text"], said[1]], strict=True)
+    (fresh,) = kvplug.LLM(llama).generate([[{"role": role, "content": text} for role, text in turns]], max_new_tokens=5)
+    assert (second["tokens"], again["tokens"]) == (fresh.tokens, first["tokens"])
+    assert [answer["stats"]["cached_tokens"] for answer in (first, second, again)] == [0, 32, 32]
+    report = run("chat", llama, "-n", 5, typed="Hi\n").stderr
+    assert re.fullmatch(r"\[first token in \S+ ms; \S+ tokens/s; 0 of 5 prompt tokens cached\]\n", report)
+
+
+def test_chat_needs_a_template_and_stops_a_script_at_an_error(llama_copy):
+    result = run("chat", llama_copy, typed="x" * 300)
+    assert (result.exit_code, "the model's context is 200" in result.stderr) == (1, True)
+    (llama_copy / "chat_template.jinja").unlink()
+    assert "has no chat template" in run("chat", llama_copy).stderr
+
+
+# Ctrl-C arrives in the middle of the third step.
+INTERRUPTED = f"""
+import itertools, os
+from kvplug.ort.model import OrtPool
+from kvplug_cli.main import main
+run, steps = OrtPool.run, itertools.count(1)
+OrtPool.run = lambda *given: (next(steps) == 3 and os.kill(os.getpid(), {signal.SIGINT:d})) or run(*given)
+main()
+"""
+
+
+def test_at_a_terminal_neither_ctrl_c_nor_an_error_ends_the_conversation(llama):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"Tell me about the sky and the sea.\n" + b"x" * 300 + b"\nMore.\n\x04")
+    command = [sys.executable, "-c", INTERRUPTED, "chat", llama, "-n", "6", "--json"]
+    result = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=300, check=True)
+    for end in (keyboard, terminal):
+        os.close(end)
+    cut, second = map(json.loads, result.stdout.splitlines())
+    assert (len(cut["tokens"]), cut["finish_reason"], second["stats"]["cached_tokens"]) == (3, None, 32)
+    assert "The message was left out" in result.stderr
