@@ -57,9 +57,11 @@ class LaunchProfile:
 
     @property
     def tensor_flops(self) -> int:
-        """Two for each product of every `mma`, whatever its shape."""
-        shapes = ((re.match(r"mma.*\.m(\d+)n(\d+)k(\d+)", item.opcode), item.executed) for item in self.instructions)
-        return sum(2 * math.prod(map(int, shape.groups())) * executed for shape, executed in shapes if shape)
+        """Two for each product of every `mma` and `wgmma`, whatever its shape. A warp has 16 rows of either."""
+        shapes = (
+            (re.match(r"(?:wg)?mma.*\.m\d+n(\d+)k(\d+)", item.opcode), item.executed) for item in self.instructions
+        )
+        return sum(2 * 16 * math.prod(map(int, shape.groups())) * executed for shape, executed in shapes if shape)
 
 
 @cache

@@ -1,40 +1,13 @@
-"""Each check catches mutants of a kernel that passes. MUTANT(n, wrong, right) is `wrong` in mutant n alone."""
+"""Each check catches mutants of a kernel that passes."""
 
 import re
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
 
-import emulator
 from emulator.harness import DriverError, call, compile_kernel, download, launch, upload
-
-PRELUDE = """
-#define MUTANT(n, wrong, right) (mutant == n ? (wrong) : (right))
-#define UNLESS(n) if (mutant != n)
-#define SHARED(pointer) unsigned(__cvta_generic_to_shared(pointer))
-#line 1
-"""
-
-
-def kernel_of(source):
-    """The mutant is a run-time argument, so that the compiler cannot reason its defect away."""
-    return compile_kernel(PRELUDE + source)
-
-
-def mutants(*faults):
-    """Mutant 0 is the sound kernel. Each runs in order and shuffled: a check must not depend on which came first."""
-    cases = pytest.mark.parametrize(("mutant", "fault"), list(enumerate([None, *faults])))
-    return lambda test: cases(pytest.mark.parametrize("seed", [None, 1, 2])(test))
-
-
-def expect(fault, seed, kernel, *arguments, **options):
-    """Returns whether the kernel was one that should finish."""
-    order = nullcontext() if seed is None else emulator.block_order(seed)
-    with order, pytest.raises(DriverError, match=fault) if fault else nullcontext():
-        launch(kernel, *arguments, **options)
-    return not fault
+from emulator.mutation import expect, kernel_of, mutants
 
 
 def integers(count):

@@ -292,7 +292,7 @@ def test_negative_zero_is_the_smaller():
         ("frobnicate.b32 d, a", "unknown instruction"),
         ("add.cc.u32 d, a, a", "unknown modifier .cc"),
         ("prmt.b32.f4e d, a, a, a", "unknown modifier .f4e"),
-        ("fence.proxy.async", "unknown modifier .proxy"),
+        ("fence.proxy.async.global", "unknown modifier .global"),
         ("add.u32 d, a", "too few operands"),
         ("add.u32 d, a, a, a", "too many operands"),
         ("add.u64 d, a, a", "d is too narrow"),

@@ -9,6 +9,7 @@ namespace emulator {
 
 constexpr int kLanes = 32;
 constexpr int kMaxWarps = 32;
+constexpr int kGroupWarps = 4;  // of a warpgroup
 
 using LaneMask = uint32_t;
 constexpr LaneMask kAllLanes = ~0u;

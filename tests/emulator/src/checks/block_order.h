@@ -14,6 +14,12 @@ class BlockOrder {
   // For each warp, the time before which all its accesses are known.
   using Clock = std::array<Time, kMaxWarps>;
 
+  // What a warp, or a barrier, knows. A copy that is left to an mbarrier is known only through that. And wgmma, which
+  // reads through the async proxy, sees a write only if it was known to a warp that then ran a proxy fence.
+  struct Knowledge {
+    Clock accesses{}, copies{}, fenced_accesses{}, fenced_copies{};
+  };
+
   explicit BlockOrder(int warps) : views_(warps) {}
 
   int warps() const { return views_.size(); }
@@ -29,14 +35,22 @@ class BlockOrder {
   // The time before which `from`'s accesses are ordered before what `to` does next.
   Time horizon(Actor from, Actor to) const {
     const View& view = views_[to.warp];
-    const Time known = view.warps[from.warp];
+    const Time known = view.known.accesses[from.warp];
     if (from.warp != to.warp || from.lane == kWholeWarp || to.lane == kWholeWarp) return known;
     return from.lane == to.lane ? now_ + 1 : std::max(known, view.lanes[to.lane][from.lane]);
   }
 
-  bool precedes(const Stamp& earlier, Actor actor) const { return earlier.time < horizon(earlier.actor(), actor); }
+  bool precedes(const Stamp& earlier, Actor actor) const {
+    if (is_tracked(earlier.use)) return earlier.time < views_[actor.warp].known.copies[earlier.warp];
+    return earlier.time < horizon(earlier.actor(), actor);
+  }
 
-  void sync_warp(int warp) { views_[warp].warps[warp] = tick(); }
+  bool is_fenced(const Stamp& write, int warp) const {
+    const Knowledge& known = views_[warp].known;
+    return write.time < (is_tracked(write.use) ? known.fenced_copies : known.fenced_accesses)[write.warp];
+  }
+
+  void sync_warp(int warp) { views_[warp].known.accesses[warp] = tick(); }
 
   void sync_lanes(int warp, LaneMask lanes) {
     auto& known = views_[warp].lanes;
@@ -47,21 +61,39 @@ class BlockOrder {
     for (int lane : each(lanes)) known[lane] = joined;
   }
 
-  void arrive(int warp, Clock& barrier) {
-    sync_warp(warp);
-    join(barrier, views_[warp].warps);
+  void release(int warp, Knowledge& barrier) {
+    join(barrier, views_[warp].known);
+    barrier.accesses[warp] = tick();
   }
 
-  void depart(int warp, const Clock& barrier) { join(views_[warp].warps, barrier); }
+  void release_copies(int warp, Knowledge& barrier) { barrier.copies[warp] = tick(); }
+  void acquire(int warp, const Knowledge& barrier) { join(views_[warp].known, barrier); }
+
+  void arrive(int warp, Knowledge& barrier) {
+    sync_warp(warp);
+    join(barrier, views_[warp].known);
+  }
+
+  void fence_proxy(int warp) {
+    Knowledge& known = views_[warp].known;
+    join(known.fenced_accesses, known.accesses);
+    join(known.fenced_copies, known.copies);
+    known.fenced_accesses[warp] = tick();
+  }
 
  private:
   struct View {
-    Clock warps{};
+    Knowledge known;
     PerLane<Clock> lanes{};  // what each lane knows of the others from synchronising part of the warp
   };
 
   static void join(Clock& into, const Clock& other) {
     for (size_t index = 0; index < into.size(); ++index) into[index] = std::max(into[index], other[index]);
+  }
+
+  static void join(Knowledge& into, const Knowledge& other) {
+    join(into.accesses, other.accesses), join(into.fenced_accesses, other.fenced_accesses);
+    join(into.copies, other.copies), join(into.fenced_copies, other.fenced_copies);
   }
 
   std::vector<View> views_;

@@ -59,10 +59,37 @@ bool RaceDetector::access(const Stamp& stamp, uint64_t address, uint32_t bytes) 
   return written;
 }
 
-void RaceDetector::land_copy(uint64_t address, uint32_t bytes) {
+void RaceDetector::land_copy(uint64_t address, uint32_t bytes, Use use) {
   for (Cell& cell : shadow_.cells(address, bytes)) {
-    cell.write.use = Use::kWrite;
+    cell.write.use = use;
     cell.write.time = block_.now();
+  }
+}
+
+bool RaceDetector::begin_async_read(const Stamp& issue, uint64_t address) {
+  for (const Cell& cell : shadow_.cells(address, kShadowLine)) {
+    if (!cell.write) return false;
+    if (conflict(cell.write, issue)) report(cell.write, issue, address);
+    // PTX asks for the fence after any cp.async, but Triton has none after those that their threads wait for.
+    const bool needs_fence = cell.write.use != Use::kAwaitedCopy && cell.write.use != Use::kBulkCopy;
+    if (needs_fence && !block_.is_fenced(cell.write, issue.warp)) {
+      throw Fault{"missing proxy fence",
+                  concat("wgmma reads ", hex(address), " with no fence.proxy.async since the write"), kWholeWarp,
+                  LAUNCH_FAILED, cell.write};
+    }
+  }
+  return true;
+}
+
+void RaceDetector::end_async_read(const Stamp& issue, uint64_t address) {
+  Stamp stamp = issue;
+  stamp.time = block_.now();
+  for (Cell& cell : shadow_.cells(address, kShadowLine)) {
+    if (cell.write.time >= issue.time) {
+      throw Fault{"wgmma in flight", concat("its operand at ", hex(address), " was overwritten before this wait"),
+                  kWholeWarp, LAUNCH_FAILED, cell.write};
+    }
+    read(cell, stamp, address);
   }
 }
 
@@ -73,6 +100,7 @@ void RaceDetector::report(const Stamp& earlier, const Stamp& stamp, uint64_t add
     return Fault{check, hazard + reason, stamp.actor().lane, LAUNCH_FAILED, earlier};
   };
   if (earlier.use == Use::kPendingCopy) throw fault("cp.async in flight", ", before the copy's thread waited for it");
+  if (is_tracked(earlier.use)) throw fault("copy in flight", ", with no wait for the mbarrier that tracks the copy");
   if (earlier.use == Use::kReadOnly || stamp.use == Use::kReadOnly) {
     throw fault("non-coherent load", ": ld.global.nc is for memory that the launch never writes");
   }

@@ -16,8 +16,12 @@ class RaceDetector {
   // Returns whether all the bytes had been written.
   bool access(const Stamp& stamp, uint64_t address, uint32_t bytes);
 
-  // A cp.async becomes an ordinary write by the thread that waited for it.
-  void land_copy(uint64_t address, uint32_t bytes);
+  // A cp.async becomes a write by the thread that waited for it, or one that an mbarrier tracks.
+  void land_copy(uint64_t address, uint32_t bytes, Use use);
+
+  // A wgmma reads a line at any time from its issue to its wait. The first returns whether the line had been written.
+  bool begin_async_read(const Stamp& issue, uint64_t address);
+  void end_async_read(const Stamp& issue, uint64_t address);
 
   void clear() { shadow_.clear(); }
 

@@ -30,17 +30,21 @@ enum class Use : uint32_t {
   kStrongWrite,  // the same for stores, and every atomic
   kReadOnly,     // ld.global.nc
   kPendingCopy,  // the destination of a cp.async that has not been waited for
+  kAwaitedCopy,  // the same, once its thread has waited
+  kTrackedCopy,  // the same, once it is left to an mbarrier
+  kBulkCopy,     // the destination of a cp.async.bulk, which is always left to one
 };
 
-constexpr bool is_write(Use use) { return use == Use::kWrite || use == Use::kStrongWrite || use == Use::kPendingCopy; }
+constexpr bool is_write(Use use) { return use == Use::kWrite || use == Use::kStrongWrite || use >= Use::kPendingCopy; }
+constexpr bool is_tracked(Use use) { return use >= Use::kTrackedCopy; }
 constexpr bool is_strong(Use use) { return use == Use::kStrongRead || use == Use::kStrongWrite; }
 
-constexpr uint32_t kMaxInstructions = 1 << 18;
+constexpr uint32_t kMaxInstructions = 1 << 17;
 
 struct Stamp {
   Time time;
-  uint32_t pc : 18, warp : 5, lane : 6;
-  Use use : 3;
+  uint32_t pc : 17, warp : 5, lane : 6;
+  Use use : 4;
 
   Actor actor() const { return {static_cast<int>(warp), static_cast<int>(lane)}; }
   explicit operator bool() const { return use != Use::kNone; }

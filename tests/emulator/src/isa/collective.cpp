@@ -133,6 +133,18 @@ Action match(Decoder& decoder) {
   });
 }
 
+// Which lane is elected is up to the hardware. The last is the least likely to be assumed.
+Action elect(Decoder& decoder) {
+  decoder.require_architecture(90);
+  const Register target = decoder.target(kB32), elected = decoder.target(kPred);
+  return [=, members = take_members(decoder)](Warp& warp, LaneMask lanes) {
+    for (int lane : each(lanes)) {
+      const int leader = std::bit_width(members_of(warp, members, lane)) - 1;
+      warp.row(target)[lane] = leader, warp.row(elected)[lane] = lane == leader;
+    }
+  };
+}
+
 Action active_mask(Decoder& decoder) {
   decoder.require({"b32"});
   return [target = decoder.target(kB32)](Warp& warp, LaneMask lanes) {
@@ -143,8 +155,8 @@ Action active_mask(Decoder& decoder) {
 }  // namespace
 
 InstructionSet collective_instructions() {
-  return {{"bar", barrier},  {"barrier", barrier}, {"shfl", shuffle},          {"vote", vote},
-          {"redux", reduce}, {"match", match},     {"activemask", active_mask}};
+  return {{"bar", barrier},  {"barrier", barrier}, {"shfl", shuffle}, {"vote", vote},
+          {"redux", reduce}, {"match", match},     {"elect", elect},  {"activemask", active_mask}};
 }
 
 }  // namespace emulator

@@ -5,9 +5,10 @@ namespace emulator {
 Instruction decode(const Statement& statement, Symbols& symbols) {
   static const InstructionSet known = [] {
     InstructionSet all;
-    for (auto family : {async_copy_instructions, bit_instructions, collective_instructions, comparison_instructions,
-                        control_instructions, conversion_instructions, float_instructions, integer_instructions,
-                        matrix_instructions, memory_instructions, move_instructions}) {
+    for (auto family :
+         {async_copy_instructions, bit_instructions, collective_instructions, comparison_instructions,
+          control_instructions, conversion_instructions, float_instructions, integer_instructions, matrix_instructions,
+          mbarrier_instructions, memory_instructions, move_instructions, warpgroup_instructions}) {
       all.merge(family());
     }
     return all;

@@ -20,8 +20,10 @@ InstructionSet conversion_instructions();
 InstructionSet float_instructions();
 InstructionSet integer_instructions();
 InstructionSet matrix_instructions();
+InstructionSet mbarrier_instructions();
 InstructionSet memory_instructions();
 InstructionSet move_instructions();
+InstructionSet warpgroup_instructions();
 
 Instruction decode(const Statement& statement, Symbols& symbols);
 

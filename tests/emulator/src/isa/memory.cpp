@@ -8,7 +8,6 @@ namespace emulator {
 namespace {
 
 constexpr uint32_t kMaxAccessBytes = 32;
-constexpr uint64_t kMaxPolls = 1 << 20;
 
 struct Semantics {
   explicit Semantics(Decoder& decoder) {
@@ -21,9 +20,7 @@ struct Semantics {
   }
 
   void after_read(Warp& warp, int lane, Space space, uint64_t address) const {
-    if (++warp.block.polls > kMaxPolls) {
-      throw Fault{"deadlock", "the block polls memory that does not change; blocks run one at a time", lane};
-    }
+    warp.block.poll(lane);
     if (links_blocks(space, address))
       warp.block.grid_order.strong_read(warp.stamp(lane, Use::kRead), address, acquires);
   }
@@ -186,7 +183,15 @@ Action atomic(Decoder& decoder) {
   };
 }
 
+Action proxy_fence(Decoder& decoder) {
+  decoder.require({"async"});
+  decoder.take("shared::cta");
+  decoder.require_architecture(90);
+  return [](Warp& warp, LaneMask) { warp.block.order.fence_proxy(warp.index); };
+}
+
 Action fence(Decoder& decoder) {
+  if (decoder.take("proxy")) return proxy_fence(decoder);
   return [semantics = Semantics(decoder)](Warp& warp, LaneMask lanes) {
     if (!semantics.spans_blocks) return;
     const bool unqualified = !semantics.strong;  // membar, or a fence that is .acq_rel by default

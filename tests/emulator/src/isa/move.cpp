@@ -22,6 +22,7 @@ Action move(Decoder& decoder) {
   const int bits = 8 * type.bytes(), target_bits = bits / target_count, source_bits = bits / source_count;
   const int piece = std::min({target_bits, source_bits, 32});
   if (piece < 8) decoder.reject("unknown form");
+  decoder.instruction.renames = bits == 32 && piece == 32;
   return [=](Warp& warp, LaneMask lanes) {
     Row word{};
     for (int at = 0; at < bits; at += piece) {

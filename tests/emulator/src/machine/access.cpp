@@ -16,6 +16,10 @@ struct Request {
     throw Fault{check, concat(verb, " of ", access.bytes, " bytes at ", hex(address), detail), lane, status};
   }
 
+  [[noreturn]] void fault_unwritten() const {
+    fault(LAUNCH_FAILED, "uninitialised shared memory", ", which no thread has written yet");
+  }
+
   uint8_t* within(uint8_t* memory, uint64_t size, const char* name) const {
     if (address + access.bytes > size) {
       fault(ILLEGAL_ADDRESS, "out of bounds", concat(" in ", size, " bytes of ", name, " memory"));
@@ -69,9 +73,7 @@ uint8_t* touch_global(const Request& request) {
 uint8_t* touch_shared(const Request& request) {
   Block& block = request.warp.block;
   uint8_t* data = request.within(block.shared_memory.data(), block.shared_memory.size(), "shared");
-  if (!request.check_races(block.shared_races) && request.reads()) {
-    request.fault(LAUNCH_FAILED, "uninitialised shared memory", ", which no thread has written yet");
-  }
+  if (!request.check_races(block.shared_races) && request.reads()) request.fault_unwritten();
   if (block.profile) block.profile->shared_access(request.lane, request.address, request.access.bytes);
   return data;
 }
@@ -97,6 +99,24 @@ uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address) {
     default:
       return touch_global(request);
   }
+}
+
+const uint8_t* begin_async_read(Warp& warp, uint32_t address) {
+  static constexpr Access kAccess{Space::kShared, Use::kRead, kShadowLine};
+  const Request request{warp, kWholeWarp, kAccess, address};
+  const uint8_t* data = request.within(warp.block.shared_memory.data(), warp.block.shared_memory.size(), "shared");
+  const Stamp issue = warp.stamp(kWholeWarp, Use::kRead);
+  if (!warp.block.shared_races.begin_async_read(issue, address)) request.fault_unwritten();
+  warp.async_reads.push_back({issue, address, warp.register_rules.open_group()});
+  return data;
+}
+
+void end_async_reads(Warp& warp) {
+  auto& reads = warp.async_reads;
+  for (; !reads.empty() && warp.register_rules.is_complete(reads.front().group); reads.pop_front()) {
+    warp.block.shared_races.end_async_read(reads.front().issue, reads.front().address);
+  }
+  warp.block.order.sync_warp(warp.index);
 }
 
 }  // namespace emulator

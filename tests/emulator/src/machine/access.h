@@ -29,4 +29,8 @@ struct Access {
 // The bytes that the lane may now read or write.
 uint8_t* touch(Warp& warp, int lane, const Access& access, uint64_t address);
 
+// The 16 bytes of shared memory that a wgmma may now read, and goes on reading until the warp has waited for its group.
+const uint8_t* begin_async_read(Warp& warp, uint32_t address);
+void end_async_reads(Warp& warp);
+
 }  // namespace emulator

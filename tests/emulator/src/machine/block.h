@@ -2,11 +2,13 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <vector>
 
 #include "checks/races.h"
 #include "machine/global_memory.h"
 #include "machine/launch.h"
+#include "machine/mbarrier.h"
 #include "machine/profile.h"
 #include "machine/warp.h"
 
@@ -20,6 +22,11 @@ struct Block {
 
   void run(const Dim3& position, const std::vector<uint32_t>& warp_order);
   void arrive(Warp& warp, uint32_t barrier, uint32_t expected_threads, LaneMask votes, bool waits);
+  void poll(int lane);
+  // A warpgroup's warps must run the same instructions of sm_90a, in the same order and on the same descriptors.
+  void keep_in_step(Warp& warp, uint64_t a = 0, uint64_t b = 0);
+  // The warp waits until others have given up the registers that it asks for.
+  void set_register_limit(Warp& warp, uint32_t limit);
 
   const Kernel& kernel;
   const Launch& launch;
@@ -29,6 +36,7 @@ struct Block {
   RaceDetector shared_races{"shared memory race", order, grid_order};
   RaceDetector global_races{"global memory race", order, grid_order};
   std::vector<uint8_t> shared_memory;
+  std::map<uint32_t, Mbarrier> mbarriers;  // by address
   std::vector<Warp> warps;
 
   Dim3 position{};
@@ -39,14 +47,20 @@ struct Block {
 
  private:
   struct Barrier {
-    BlockOrder::Clock clock{};
+    BlockOrder::Knowledge known;
     uint32_t arrived_warps = 0, waiting_warps = 0, expected_threads = kAllThreads;
     Tally tally;
   };
 
+  using GroupStep = std::array<uint64_t, 3>;
+
   void release_if_complete(Barrier& barrier);
+  void check_warpgroups_finished();
 
   std::array<Barrier, kBarriers> barriers_;
+  std::array<std::vector<GroupStep>, kMaxWarps / kGroupWarps> group_steps_;
+  std::vector<std::pair<Warp*, uint32_t>> register_requests_;
+  int64_t spare_registers_ = 0;
   uint32_t live_warps_ = 0;
 };
 

@@ -3,8 +3,14 @@
 
 namespace emulator {
 
+constexpr uint32_t kRegisters = 1 << 16;  // of a multiprocessor
+
 Warp::Warp(Block& block, int index)
-    : block(block), index(index), rows(block.kernel.rows), local_memory(kLanes * block.kernel.local_bytes, 0xff) {
+    : block(block),
+      index(index),
+      rows(block.kernel.rows),
+      local_memory(kLanes * block.kernel.local_bytes, 0xff),
+      register_rules(block.kernel.uses_wgmma ? block.kernel.rows : 0) {
   for (Row& row : rows) row.fill(kPoison);
   for (const auto& [bits, reg] : block.kernel.constants) {
     row(reg).fill(bits);
@@ -28,6 +34,11 @@ void Warp::begin_block() {
     }
     copy_queues[lane].copies.clear();
   }
+  async_reads.clear();
+  register_rules.begin_block();
+  // A kernel that trades registers starts with as many as its bounds allow.
+  register_limit = std::min(kRegisters / block.kernel.max_threads / 8 * 8, 256u);
+  group_steps = 0;
   lane_pc_.fill(0);
   divergences_.clear();
   before_dependency = launch.overlaps_previous ? live : 0;

@@ -61,6 +61,7 @@ void Warp::run_path(LaneMask runnable) {
     } else if (instruction.flow == Flow::kNext) {
       execute(instruction, active);
       ++pc;
+      if (at_barrier) break;
     } else if (instruction.flow == Flow::kBranch) {
       ++block.executed;
       if (active != lanes || instruction.target_index) return diverge(instruction, lanes, active);
@@ -103,6 +104,7 @@ void Warp::diverge(const Instruction& branch, LaneMask lanes, LaneMask taken) {
 
 inline void Warp::execute(const Instruction& instruction, LaneMask lanes) {
   ++block.executed;
+  if (block.kernel.uses_wgmma) register_rules.before_instruction(instruction, stamp(kWholeWarp, Use::kRead));
   instruction.action(*this, lanes);
   if (block.profile && instruction.profiled) block.profile->end_instruction(pc);
 }

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "checks/register_rules.h"
 #include "checks/stamp.h"
 #include "ptx/kernel.h"
 
@@ -32,11 +33,17 @@ struct CopyQueue {
   uint32_t committed_groups = 0;
 };
 
+// A line of shared memory that a wgmma may still be reading.
+struct AsyncRead {
+  Stamp issue;
+  uint32_t address, group;
+};
+
 struct Warp {
   Warp(Block& block, int index);
 
   void begin_block();
-  // Runs until the warp exits, waits at a block barrier, or has looped for long enough to give others a turn.
+  // Runs until the warp exits, waits at a barrier, or has looped for long enough to give others a turn.
   void run();
 
   Row& row(Register reg) { return rows[reg.row]; }
@@ -68,6 +75,10 @@ struct Warp {
   std::vector<Row> rows;
   std::vector<uint8_t> local_memory;
   PerLane<CopyQueue> copy_queues;
+  std::deque<AsyncRead> async_reads;
+  RegisterRules register_rules;
+  uint32_t register_limit = 0;
+  uint64_t group_steps = 0;  // the instructions that it has run as part of its warpgroup
 
   uint32_t pc = 0;  // of the instruction being run
   LaneMask live = 0;

@@ -65,7 +65,7 @@ Kernel assemble(Entry entry, const Syntax& module, const std::map<std::string, u
   entry.statements.push_back({.opcode = "ret", .text = "ret"});
   if (entry.statements.size() > kMaxInstructions) fail(NOT_SUPPORTED, entry.name, " is too long for the emulator");
 
-  Symbols symbols(kernel, entry.enclosing_scope, module.architecture);
+  Symbols symbols(kernel, entry.enclosing_scope, module);
   for (std::string_view name : kSpecialRegisters) symbols.define(std::string(name), 0, symbols.new_register(4));
   symbols.define("WARP_SZ", 0, uint64_t{kLanes});
   symbols.define("_", 0, symbols.new_register(16));
@@ -73,6 +73,7 @@ Kernel assemble(Entry entry, const Syntax& module, const std::map<std::string, u
   for (const Label& label : entry.labels) symbols.define(label.name, label.scope, &label);
 
   for (const Statement& statement : entry.statements) {
+    kernel.uses_wgmma |= statement.opcode.starts_with("wgmma");
     try {
       kernel.code.push_back(decode(statement, symbols));
     } catch (const Error& error) {

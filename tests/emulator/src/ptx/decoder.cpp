@@ -13,6 +13,7 @@ Decoder::Decoder(const Statement& statement, Symbols& symbols) : statement_(stat
   }
   mnemonic_ = rest;
   if (!statement.guard.terms.empty()) instruction.guard = resolve(statement.guard, 0, kPred);
+  instruction.reads.clear();
 }
 
 bool Decoder::take(std::string_view modifier) {
@@ -77,6 +78,7 @@ Register Decoder::resolve(const Operand& operand, size_t term, const Type& type)
   if (const auto* named = symbols_.find<Register>(name, statement_.scope)) {
     if (offset) reject("an offset from a register");
     found = *named;
+    instruction.reads.push_back(found.row);
   } else {
     const auto* address = symbols_.find<uint64_t>(name, statement_.scope);
     found = constant((address ? *address : literal_bits(name, type)) + offset);
@@ -99,6 +101,8 @@ std::vector<Register> Decoder::targets(const Type& type, size_t count) {
   const std::vector<Register> registers = sources(type, count);
   for (const std::string& name : operand->terms) {
     if (!symbols_.find<Register>(name, statement_.scope)) reject(concat(name, " is not a register"));
+    instruction.writes.push_back(instruction.reads.back());
+    instruction.reads.pop_back();
   }
   return registers;
 }
@@ -135,6 +139,10 @@ std::vector<uint32_t> Decoder::branch_targets() {
 
 void Decoder::require_architecture(int oldest) const {
   if (symbols_.architecture < oldest) reject(concat("the target must be sm_", oldest, " or later"));
+}
+
+void Decoder::require_sm_90a() const {
+  if (symbols_.architecture != 90 || symbols_.architecture_suffix != 'a') reject("the target must be sm_90a");
 }
 
 Instruction Decoder::finish(Action action) {

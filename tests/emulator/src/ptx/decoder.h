@@ -47,6 +47,7 @@ class Decoder {
   Register constant(uint64_t bits);
 
   void require_architecture(int oldest) const;
+  void require_sm_90a() const;
   Instruction finish(Action action);
   [[noreturn]] void reject(std::string_view reason) const;
 

@@ -52,6 +52,8 @@ struct Instruction {
   std::optional<Register> target_index;
   uint32_t reconvergence = 0;  // the first instruction that all ways out of a branch lead to
   bool profiled = false;
+  std::vector<uint32_t> reads, writes;  // the rows of the registers that it names
+  bool renames = false;                 // a move of one word
 };
 
 struct Kernel {
@@ -68,6 +70,7 @@ struct Kernel {
   uint64_t parameter_bytes = 0, local_bytes = 0, static_shared_bytes = 0, dynamic_shared_offset = 0;
   uint32_t max_threads = 0;
   Dim3 required_block{};
+  bool uses_wgmma = false;
 };
 
 // `addresses` holds the module's global and constant variables.

@@ -73,6 +73,7 @@ class Parser {
       entry.max_threads = block[0] * block[1] * block[2];
     } else if (tokens_.take(".reqntid")) {
       entry.required_block = dimensions();
+      entry.max_threads = entry.required_block[0] * entry.required_block[1] * entry.required_block[2];
     } else if (tokens_.take(".minnctapersm") || tokens_.take(".maxnreg")) {
       integer();
     } else {

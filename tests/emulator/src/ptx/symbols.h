@@ -15,8 +15,9 @@ class Symbols {
  public:
   using Meaning = std::variant<Register, uint64_t /* an address */, const Label*>;
 
-  Symbols(Kernel& kernel, const std::vector<int>& enclosing_scope, int architecture)
-      : architecture(architecture),
+  Symbols(Kernel& kernel, const std::vector<int>& enclosing_scope, const Syntax& module)
+      : architecture(module.architecture),
+        architecture_suffix(module.architecture_suffix),
         kernel_(kernel),
         enclosing_scope_(enclosing_scope),
         scopes_(enclosing_scope.size()) {}
@@ -46,6 +47,7 @@ class Symbols {
   }
 
   const int architecture;  // the module's target
+  const char architecture_suffix;
 
  private:
   Kernel& kernel_;
