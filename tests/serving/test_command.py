@@ -3,11 +3,15 @@
 import socket
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from kvplug import KvplugError
 from kvplug.folder import read_manifest
-from kvplug_cli.serving import server, settings
+from kvplug_cli.serving import confinement, server, settings
 from support.commands import run_json
 
 
@@ -65,6 +69,15 @@ def test_a_busy_port_is_refused(endless):
 def test_without_the_extra_it_is_named(endless, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "'serve' extra" in run_json("serve", endless, status=1)["error"]
+
+
+def test_only_the_ray_that_the_extra_pins_is_started(monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert f"ray[serve]=={confinement.RAY_VERSION}" in project["optional-dependencies"]["serve"]
+    monkeypatch.setattr(confinement.os, "environ", {})
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.50.0"))
+    with pytest.raises(KvplugError, match=r"Ray is 2\.50\.0"), confinement.confined():
+        pass
 
 
 def test_the_command_line_loads_without_the_extra():

@@ -63,6 +63,9 @@ class Served:
     def chat(self, messages=HELLO, **options):
         return self.client.chat.completions.create(model="m", messages=messages, **options)
 
+    def complete(self, prompt="Hello", **options):
+        return self.client.completions.create(model="m", prompt=prompt, **options)
+
     def health(self):
         with closing(http.client.HTTPConnection(self.address, timeout=GUARD_SECONDS)) as connection:
             connection.request("GET", "/health")
@@ -78,7 +81,7 @@ class Served:
 @pytest.fixture(scope="module")
 def served(endless, connect, eventually):
     options = ["--replicas", 2, "--threads", 1, "--max-running", 3, "--max-queued", 1, "--queue-seconds", GUARD_SECONDS]
-    with launched(*SERVE, endless, *options) as process:
+    with launched(*SERVE, endless, *options, "--cache-tokens", 900_000) as process:
         yield Served(process, announcement(process, eventually)["base_url"], connect)
 
 
@@ -89,22 +92,39 @@ def idle(served, eventually):
 
 
 def test_openais_client_gets_the_runtimes_answers(idle, endless):
-    answers = kvplug.LLM(endless, threads=1).generate([HELLO], max_new_tokens=8, temperature=1, seed=1, samples=2)
-    assert [choice.message.content for choice in idle.chat(max_tokens=8, seed=1, n=2).choices] == [
-        answer.text for answer in answers
-    ]
-    events = idle.chat(max_tokens=8, seed=1, stream=True)
-    assert "".join(event.choices[0].delta.content for event in events) == answers[0].text
-    with pytest.raises(openai.BadRequestError, match="from 0 to 258"):
-        idle.client.completions.create(model="m", prompt=[259], stream=True)
+    llm, options = kvplug.LLM(endless, threads=1), {"max_new_tokens": 8, "temperature": 1, "seed": 1, "samples": 2}
+    said = [answer.text for answer in llm.generate([HELLO], **options)]
+    assert [choice.message.content for choice in idle.chat(max_tokens=8, seed=1, n=2).choices] == said
+    assert "".join(event.choices[0].delta.content for event in idle.chat(max_tokens=8, seed=1, stream=True)) == said[0]
+    texts = [answer.text for answer in llm.generate("Hello", chat=False, **options)]
+    assert [choice.text for choice in idle.complete(max_tokens=8, seed=1, n=2).choices] == texts
+    assert "".join(event.choices[0].text for event in idle.complete(max_tokens=8, seed=1, stream=True)) == texts[0]
 
 
-def test_everything_listens_on_loopback_and_nothing_reports_usage(idle):
-    listening = [one for process in idle.family() for one in process.net_connections() if one.status == "LISTEN"]
-    addresses = {ipaddress.ip_address(one.laddr.ip.removeprefix("::ffff:")) for one in listening}
-    assert len(listening) > 5
-    assert all(address.is_loopback for address in addresses)
-    assert not [process for process in idle.family() if "dashboard.py" in "".join(process.cmdline())]
+def test_bad_requests_are_refused_and_disturb_no_other(idle, endless):
+    with idle.chat(temperature=0, stream=True) as stream:
+        for prompt, options, cause in [
+            ([259], {}, "from 0 to 258"),
+            ("", {}, "prompt is empty"),
+            ("a", {"top_p": 2}, "top_p is 2"),
+            ("a", {"max_tokens": 10**6}, "needs a cache of 1000000 tokens"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=cause):
+                idle.complete(prompt, stream=True, **options)
+        (alone,) = kvplug.LLM(endless, threads=1).generate([HELLO], max_new_tokens=200)
+        text = ""
+        while len(text) < len(alone.text):
+            text += next(stream).choices[0].delta.content
+    # The last character may have been cut short.
+    assert text.startswith(alone.text[:-1])
+
+
+def test_every_socket_is_on_loopback_and_nothing_reports_usage(idle):
+    sockets = [one for process in idle.family() for one in process.net_connections()]
+    ends = {end.ip.removeprefix("::ffff:") for one in sockets for end in (one.laddr, one.raddr) if end}
+    assert sum(one.status == "LISTEN" for one in sockets) > 5
+    assert all(ipaddress.ip_address(end).is_loopback for end in ends)
+    assert not [process for process in idle.family() if "dashboard" in "".join(process.cmdline()[:3]).lower()]
 
 
 def test_conversations_return_to_the_replica_that_has_them(idle):
@@ -173,9 +193,9 @@ def test_a_lost_replica_is_replaced(idle, eventually):
     eventually(lambda: len(idle.replicas()) == 2)
 
 
-def test_sigterm_ends_the_requests_and_leaves_no_process(idle, eventually):
+def test_ctrl_c_ends_the_requests_and_leaves_no_process(idle, eventually):
     stream, family = idle.chat(stream=True), idle.family()
-    idle.process.terminate()
+    os.killpg(idle.process.pid, signal.SIGINT)  # as a terminal does
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
     assert idle.process.wait(GUARD_SECONDS) == 0

@@ -8,22 +8,22 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from kvplug.errors import KvplugError, require
+from kvplug.errors import KvplugError
 from kvplug_cli.serving import confinement
 from kvplug_cli.serving.jobs import Backend
 from kvplug_cli.serving.settings import Settings
 
-ENVIRONMENT = {
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack on SIGTERM
-    # Ray's agent logs every second that it has no dashboard.
-    "RAY_ROTATION_MAX_BYTES": str(8 << 20),
-    "RAY_ROTATION_BACKUP_COUNT": "1",
-}
-# No idle worker for each core, and no port for metrics.
+ENVIRONMENT = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # it prints a native stack on SIGTERM
+PATIENCE_SECONDS = 300
 SYSTEM_CONFIG = {
+    # No idle worker for each core, and no port for metrics.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
+    # On one machine, a process that is late is slow rather than lost.
+    "agent_register_timeout_ms": PATIENCE_SECONDS * 1000,
+    "worker_register_timeout_seconds": PATIENCE_SECONDS,
+    "health_check_timeout_ms": PATIENCE_SECONDS * 1000,
 }
 OBJECT_STORE_BYTES = 256 << 20  # Ray's default is 30% of memory, and only long prompts pass through it
 
@@ -31,13 +31,11 @@ OBJECT_STORE_BYTES = 256 << 20  # Ray's default is 30% of memory, and only long 
 @contextmanager
 def local_ray(settings: Settings) -> Iterator[None]:
     """With just the resources that the replicas reserve."""
-    confinement.set_environment()
     os.environ.update(ENVIRONMENT)
-    require("ray.serve", "Serving", extra="serve", package="'ray[serve]'")
-    import ray
+    with confinement.confined():
+        import ray
 
-    try:
-        with confinement.without_extra_services():
+        try:
             ray.init(
                 address="local",
                 num_cpus=settings.replicas * settings.cpus,
@@ -49,18 +47,18 @@ def local_ray(settings: Settings) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _system_config=dict(SYSTEM_CONFIG),
             )
-        if (gpus := int(ray.cluster_resources().get("GPU", 0))) < settings.replicas * settings.gpus:
-            raise KvplugError(f"Each replica takes a GPU: {settings.replicas} are needed, but Ray finds {gpus}.")
-        yield
-    finally:
-        # Found first, since a worker whose parent has gone is no longer our descendant.
-        processes = psutil.Process().children(recursive=True)
-        try:
-            ray.shutdown()
+            if (gpus := int(ray.cluster_resources().get("GPU", 0))) < settings.replicas * settings.gpus:
+                raise KvplugError(f"Each replica takes a GPU: {settings.replicas} are needed, but Ray finds {gpus}.")
+            yield
         finally:
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            # Found first, since a worker whose parent has gone is no longer our descendant.
+            processes = psutil.Process().children(recursive=True)
+            try:
+                ray.shutdown()
+            finally:
+                for process in processes:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
 
 
 def deploy(settings: Settings) -> Backend:

@@ -10,7 +10,7 @@ from kvplug_cli.serving.prefixes import PrefixTable, marks
 
 class PrefixRouter(RequestRouter):
     # Ray passes over a replica that is this slow to give its queue's length. Its 0.1 s is too little for a busy one.
-    queue_len_response_deadline_s = 2.0
+    queue_len_response_deadline_s = 10.0
 
     def initialize_state(self, **_: Any) -> None:
         self._table: PrefixTable[ReplicaID] = PrefixTable()
