@@ -9,8 +9,6 @@ from ml_dtypes import finfo
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
 from kvplug_cli import models
-from kvplug_cli.bench import contestants, cpu_report, suite
-from kvplug_cli.bench.workload import Workload
 from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.text import printable
@@ -124,35 +122,3 @@ def test_doctor_says_what_runs_and_why_not(monkeypatch):
     result = run("doctor")
     assert result.exit_code == 1
     assert "pip install onnxruntime" in result.stdout
-
-
-def test_bench_times_every_contestant():
-    arguments = ["bench", "--shape", "4/2/64", "--context", 8192, "--prefill", 40, "--rounds", 1]
-    report = run_json(*arguments)
-    decode, prefill = report["races"]
-    assert report["mla_races"] == []
-    assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]
-    assert list(decode["milliseconds"]) == [*prefill["milliseconds"], "torch SDPA, group folded"]
-    ours, *peers = decode["milliseconds"].values()
-    assert decode["speedup"] == pytest.approx(min(peers) / ours)
-    assert "of memory's" in run(*arguments).stdout
-
-
-def test_bench_races_latent_attention_unless_it_is_given_shapes(monkeypatch):
-    # Less of what the test above covers. Each race still checks that its outputs agree.
-    monkeypatch.setattr(cpu_report, "pool_costs", lambda *_: [])
-    monkeypatch.setattr(suite, "MOST_COPIES", 2)
-    monkeypatch.setattr("kvplug_cli.bench.timing.SETTLE_SECONDS", 0)
-    monkeypatch.setattr("kvplug_cli.commands.bench.SHAPES", [(2, 1, 16)])
-    decode, prefill = run_json("bench", "--context", 40, "--prefill", 40, "--rounds", 1)["mla_races"]
-    assert list(decode["milliseconds"]) == ["kvplug", "transformers"]
-    assert list(prefill["milliseconds"]) == ["kvplug", "torch SDPA"]
-
-
-def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
-    def doubled(*arguments):
-        return [lambda: 2 * contestants.kvplug_ops(*arguments)[0]()]
-
-    monkeypatch.setattr(suite, "kvplug_ops", doubled)
-    with pytest.raises(kvplug.KvplugError, match="different outputs"):
-        suite.race(Workload(2, 1, 16, 8, 8), threads=1, rounds=1)

@@ -156,7 +156,7 @@ def test_flashinfer_is_given_the_same_step(work, monkeypatch):
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        ("bench --batch 2", "--batch does not apply to --backend cpu"),
+        ("bench --device cuda --grid", "--grid does not apply to --backend cuda"),
         ("bench --device cuda --threads 2", "--threads does not apply to --backend cuda"),
         ("selftest --device cpu --only nothing", "No case has 'nothing' in its name"),
         ("selftest -o .", "is a folder"),

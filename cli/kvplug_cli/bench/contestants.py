@@ -1,166 +1,133 @@
-"""Each contestant makes one run for each copy of the cache. A run returns the output, `[queries, heads, size]`."""
-
-from __future__ import annotations
+"""kvplug's ops and their peers. A run takes the step once over each copy of the cache."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from kvplug.dtypes import Array
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Array
 from kvplug.memory import aligned_zeros
-from kvplug.ops import DOMAIN, OPSET
-from kvplug.ort.binding import bind
-from kvplug.ort.one_op import value_info
-from kvplug.ort.session import create_cpu_session, quiet_options
-from kvplug_cli.bench.workload import BLOCK_SIZE, Workload
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
-Run = Callable[[], Array]
-Contestant = Callable[[Workload, int, int], list[Run]]
+from kvplug.ops import DOMAIN
+from kvplug_cli.bench import llama_cpp
+from kvplug_cli.bench.ggml import Ggml
+from kvplug_cli.bench.onnx_layers import layers_run
+from kvplug_cli.bench.race import Entry
+from kvplug_cli.bench.step_data import INT8_SCALE, Dense, StepData
+from kvplug_cli.bench.timing import Contestant
 
 
-def kvplug_ops(work: Workload, copies: int, threads: int, spare_blocks: int = 0) -> list[Run]:
+def kvplug_ops(data: StepData, threads: int) -> Contestant:
     """ReshapeAndCache, then XQAAttention, over shuffled blocks."""
-    table, slots = shuffled_blocks(work.context, spare_blocks)
-
-    def paged(rows: Array) -> Array:
-        cache = aligned_zeros((len(table) + spare_blocks, BLOCK_SIZE, *rows.shape[1:]), rows.dtype)
-        cache.fill(0)  # all of the pool is in memory, as it is in a server that has run for a while
-        cache.reshape(-1, *rows.shape[1:])[slots[: -work.queries]] = rows[: -work.queries]
-        return cache
-
-    inputs = {
-        "query": work.query,
-        "key": work.keys[-work.queries :],
-        "value": work.values[-work.queries :],
-        "slots": slots[-work.queries :],
-        "table": table[None],
-        "lengths": np.array([work.context], np.int32),
-        "bounds": np.array([0, work.queries], np.int32),
+    work = data.work
+    write, inputs, caches = cache_write(data)
+    inputs |= {
+        "query": data.query.reshape(-1, work.heads, work.size).astype(work.activation),
+        "table": data.blocks[0],
+        "lengths": np.full(work.batch, work.context, np.int32),
+        "bounds": np.arange(work.batch + 1, dtype=np.int32) * work.queries,
     }
-    nodes = [
-        helper.make_node("ReshapeAndCache", ["key", "k", "slots", "value", "v"], ["k.out", "v.out"], domain=DOMAIN),
-        helper.make_node(
-            "XQAAttention", ["query", "k.out", "v.out", "table", "lengths", "bounds"], ["output"], domain=DOMAIN
-        ),
-    ]
-    caches = [{"k": paged(work.keys), "v": paged(work.values)} for _ in range(copies)]
-    return onnx_runs(nodes, inputs, caches, work.query.shape, threads)
+    attended = ["query", "k.out", "v.out", "table", "lengths", "bounds"]
+    attend = helper.make_node("XQAAttention", attended, ["output"], domain=DOMAIN, **_scales(data))
+    output = aligned_zeros((data.copies, *inputs["query"].shape), work.activation)
+    run = layers_run([write, attend], inputs, caches, {"output": output}, threads)
+    return Contestant(run, lambda: output[-1].reshape(data.query.shape), data.copies)
 
 
-def group_query_attention(work: Workload, copies: int, threads: int) -> list[Run]:
-    """ONNX Runtime's own op, with past and present in one buffer."""
-    inputs = {
-        "query": work.query.reshape(1, work.queries, -1),
-        "key": work.keys[-work.queries :].reshape(1, work.queries, -1),
-        "value": work.values[-work.queries :].reshape(1, work.queries, -1),
-        "last": np.array([work.context - 1], np.int32),
-        "total": np.array(work.context, np.int32),
-    }
-    node = helper.make_node(
-        "GroupQueryAttention",
-        ["query", "key", "value", "k", "v", "last", "total"],
-        ["output", "k.out", "v.out"],
-        domain="com.microsoft",
-        num_heads=work.heads,
-        kv_num_heads=work.kv_heads,
-    )
-    caches = [{"k": heads_first(work.keys), "v": heads_first(work.values)} for _ in range(copies)]
-    runs = onnx_runs([node], inputs, caches, inputs["query"].shape, threads)
-    return [partial(lambda run: run().reshape(work.query.shape), run) for run in runs]
+def cache_write(data: StepData) -> tuple[onnx.NodeProto, dict[str, Array], dict[str, Array]]:
+    """The node, its inputs and its caches."""
+    key, value = (rows.astype(data.work.activation, copy=False) for rows in data.new_rows)
+    names = ["key", "k", "slots", "value", "v"]
+    node = helper.make_node("ReshapeAndCache", names, ["k.out", "v.out"], domain=DOMAIN, **_scales(data))
+    return node, {"key": key, "value": value, "slots": data.blocks[1]}, dict(zip("kv", data.paged, strict=True))
 
 
-def torch_sdpa(work: Workload, copies: int, threads: int, fold_group: bool = False) -> list[Run]:
-    """Attention alone: it is not charged for appending to a cache."""
-    import torch
+def _scales(data: StepData) -> dict[str, Any]:
+    return {"k_scales": [INT8_SCALE], "v_scales": [INT8_SCALE]} if data.work.cache == "int8" else {}
 
-    torch.set_num_threads(threads)
-    query = torch.from_numpy(heads_first(work.query))
-    if fold_group:
-        query = query.reshape(1, work.kv_heads, -1, work.size)
 
-    def run(keys: torch.Tensor, values: torch.Tensor) -> Array:
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, keys, values, is_causal=not work.is_decode, enable_gqa=not fold_group
-        )
-        return output.numpy().reshape(work.heads, work.queries, work.size).swapaxes(0, 1)
-
-    return [
-        partial(run, torch.from_numpy(heads_first(work.keys)), torch.from_numpy(heads_first(work.values)))
-        for _ in range(copies)
-    ]
+def peers(dense: Dense, threads: int, ggml: Ggml | None) -> dict[str, Entry]:
+    """Those that are installed and have the cache's type."""
+    dtype, (_, queries, heads, _) = dense.keys.dtype, dense.query.shape
+    found: dict[str, Entry] = {}
+    if dtype in (FLOAT32, FLOAT16, INT8):
+        found["GroupQueryAttention"] = partial(group_query_attention, dense, threads)
+    if has_torch() and dtype not in (INT8, FLOAT8):
+        found["torch SDPA"] = partial(torch_sdpa, dense, threads)
+        if queries == 1 and heads > dense.keys.shape[2]:
+            # With one token, a group's heads can pose as the tokens of one head, which reads the cache once.
+            found["torch SDPA, group folded"] = partial(torch_sdpa, dense, threads, fold_group=True)
+    if ggml and dtype != FLOAT8:
+        found["llama.cpp, flash"] = partial(llama_cpp.attention, ggml, dense, threads, flash=True)
+        if dtype != INT8:  # it has quantised values only with flash attention
+            found["llama.cpp, matmul"] = partial(llama_cpp.attention, ggml, dense, threads, flash=False)
+    return found
 
 
 def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def peers(work: Workload) -> dict[str, Contestant]:
-    found: dict[str, Contestant] = {"GroupQueryAttention": group_query_attention}
-    if has_torch():
-        found["torch SDPA"] = torch_sdpa
-        if work.is_decode:
-            # With one token, a group's heads can pose as the tokens of one head, which reads the cache once.
-            found["torch SDPA, group folded"] = partial(torch_sdpa, fold_group=True)
-    return found
+def group_query_attention(dense: Dense, threads: int) -> Contestant:
+    """ONNX Runtime's own op, with past and present in one buffer."""
+    (batch, queries, heads, _), (copies, _, kv_heads, context, _) = dense.query.shape, dense.keys.shape
+    is_int8, activation = dense.keys.dtype == INT8, FLOAT16 if dense.keys.dtype == FLOAT16 else FLOAT32
+    caches = {"k": dense.keys, "v": _padded_values(dense)}
+    key, value = (
+        cache[0, :, :, -queries:].swapaxes(1, 2) * (INT8_SCALE if is_int8 else 1) for cache in caches.values()
+    )
+    rows = {"query": dense.query, "key": key, "value": value}
+    inputs = {name: np.ascontiguousarray(each, activation).reshape(batch, queries, -1) for name, each in rows.items()}
+    inputs |= {"last": np.full(batch, context - 1, np.int32), "total": np.array(context, np.int32)}
+    names = ["query", "key", "value", "k", "v", "last", "total"]
+    attributes: dict[str, Any] = {"num_heads": heads, "kv_num_heads": kv_heads}
+    if is_int8:
+        inputs["scale"] = np.array([INT8_SCALE], np.float32)
+        names += [""] * 5 + ["scale"] * 2
+        attributes |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+    outputs = ["output", "k.out", "v.out"]
+    node = helper.make_node("GroupQueryAttention", names, outputs, domain="com.microsoft", **attributes)
+    output = aligned_zeros((copies, *inputs["query"].shape), activation)
+    run = layers_run([node], inputs, caches, {"output": output}, threads)
+    return Contestant(run, lambda: output[-1].reshape(dense.query.shape)[..., : dense.values.shape[-1]], copies)
 
 
-def shuffled_blocks(context: int, spare_blocks: int = 0) -> tuple[Array, Array]:
-    """One sequence's blocks, and the slot of each of its tokens."""
-    used = -(-context // BLOCK_SIZE)
-    table = np.random.default_rng(0).permutation(used + spare_blocks)[:used].astype(np.int32)
-    positions = np.arange(context, dtype=np.int32)
-    return table, table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+def torch_sdpa(dense: Dense, threads: int, fold_group: bool = False) -> Contestant:
+    """Attention alone: it is not charged for appending to a cache."""
+    import torch
+
+    def tensor(array: Array) -> torch.Tensor:
+        is_bfloat16 = array.dtype == BFLOAT16
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+
+    torch.set_num_threads(threads)
+    batch, queries, heads, size = dense.query.shape
+    query = tensor(np.ascontiguousarray(dense.query.swapaxes(1, 2), dense.keys.dtype))
+    if fold_group:
+        query = query.reshape(batch, dense.keys.shape[2], -1, size)
+    layers = list(zip(tensor(dense.keys), tensor(_padded_values(dense)), strict=True))
+    result = query
+
+    @torch.inference_mode()
+    def run() -> None:
+        nonlocal result
+        for keys, values in layers:
+            result = torch.nn.functional.scaled_dot_product_attention(
+                query, keys, values, is_causal=queries > 1, enable_gqa=not fold_group
+            )
+
+    def output() -> Array:
+        return result.float().numpy().reshape(batch, heads, queries, size).swapaxes(1, 2)[..., : dense.values.shape[-1]]
+
+    return Contestant(run, output, len(layers))
 
 
-def heads_first(rows: Array) -> Array:
-    array = aligned_zeros((1, rows.shape[1], rows.shape[0], rows.shape[2]), rows.dtype)
-    array[0] = rows.swapaxes(0, 1)
-    return array
-
-
-def onnx_runs(
-    nodes: Sequence[onnx.NodeProto],
-    inputs: Mapping[str, Array],
-    caches: Sequence[Mapping[str, Array]],
-    shape: tuple[int, ...],
-    threads: int,
-) -> list[Run]:
-    """The nodes give `output`, which has `shape`, and update each cache `X` in place as `X.out`."""
-    output = np.empty(shape, np.float32)
-    bound = [
-        ({**inputs, **cache}, {"output": output} | {f"{name}.out": array for name, array in cache.items()})
-        for cache in caches
-    ]
-    session = _session(nodes, *bound[0], threads)
-
-    def prepare(fed: Mapping[str, Array], written: Mapping[str, Array]) -> Run:
-        binding = session.io_binding()
-        bind(binding, fed, written)
-
-        def run(_alive: object = fed) -> Array:
-            session.run_with_iobinding(binding)
-            return output
-
-        return run
-
-    return [prepare(*pair) for pair in bound]
-
-
-def _session(
-    nodes: Sequence[onnx.NodeProto], inputs: Mapping[str, Array], outputs: Mapping[str, Array], threads: int
-) -> InferenceSession:
-    def described(arrays: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
-        return [value_info(name, array.dtype, array.shape) for name, array in arrays.items()]
-
-    opsets = [helper.make_opsetid(*opset) for opset in (("", 21), (DOMAIN, OPSET), ("com.microsoft", 1))]
-    graph = helper.make_graph(nodes, "bench", described(inputs), described(outputs))
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    return create_cpu_session(model.SerializeToString(), quiet_options(threads))
+def _padded_values(dense: Dense) -> Array:
+    """To the keys' size, at no charge. GroupQueryAttention needs that, and so does SDPA's flash kernel."""
+    if dense.values.shape == dense.keys.shape:
+        return dense.values
+    padded = aligned_zeros(dense.keys.shape, dense.values.dtype)
+    padded[..., : dense.values.shape[-1]] = dense.values
+    return padded

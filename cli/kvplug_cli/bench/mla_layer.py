@@ -1,6 +1,5 @@
 """One token through a DeepSeek attention layer: as transformers runs it, and as kvplug exports it."""
 
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +11,13 @@ from transformers import DynamicCache
 from transformers.models.deepseek_v2.configuration_deepseek_v2 import DeepseekV2Config
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention, DeepseekV2RotaryEmbedding
 
-from kvplug.dtypes import Array
 from kvplug.folder import cache_output
 from kvplug.memory import aligned_zeros
 from kvplug.ort.binding import bind
 from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug.step import Segment, pack_step
-from kvplug_cli.bench.contestants import Run, shuffled_blocks
+from kvplug_cli.bench.step_data import shuffled_blocks
+from kvplug_cli.bench.timing import Contestant
 from kvplug_cli.bench.workload import BLOCK_SIZE, LatentWorkload
 from kvplug_export.quiet import quiet
 from kvplug_export.tracing import cache_infos, survey_model, trace
@@ -66,44 +65,46 @@ class DecodeStep:
         self.work, self.model = work, LoneLayer(work)
         self.past = np.random.default_rng(0).standard_normal((work.context - 1, work.row_size), np.float32)
 
-    def original(self, threads: int) -> list[Run]:
+    def original(self, threads: int) -> Contestant:
         torch.set_num_threads(threads)
         cache = DynamicCache()
         latent, rotary = torch.from_numpy(self.past)[None, None].tensor_split([self.work.latent_size], dim=3)
         cache.update(latent, rotary, 0)
         token, position = torch.tensor([[0]]), torch.tensor([[len(self.past)]])
 
+        output = torch.empty(1, self.work.hidden_size)
+
         @torch.inference_mode()
-        def run() -> Array:
-            output: Array = self.model(token, position, cache).logits[0].numpy()
+        def run() -> None:
+            output.copy_(self.model(token, position, cache).logits[0])
             cache.crop(-1)
-            return output
 
-        return [run]
+        return Contestant(run, output.numpy)
 
-    def exported(self, copies: int, threads: int) -> list[Run]:
+    def exported(self, copies: int, threads: int) -> Contestant:
         """Each copy has weights and a cache of its own, as a model's layers do."""
         survey = survey_model(self.model)
         with quiet():
             model = ir.to_proto(trace(self.model, survey)).SerializeToString()
         (info,) = cache_infos(survey)
         table, slots = shuffled_blocks(self.work.context)
-        step = pack_step([Segment([0], len(self.past), table.tolist())], BLOCK_SIZE).inputs()
+        step = pack_step([Segment([0], len(self.past), table[0].tolist())], BLOCK_SIZE).inputs()
         output = np.empty((1, self.work.hidden_size), np.float32)
-
-        def run(session: Any, binding: Any, _alive: object) -> Array:
-            session.run_with_iobinding(binding)
-            return output
 
         # Each copy has threads of its own, which would go on spinning through the next one's turn.
         options = quiet_options(threads)
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        runs: list[Run] = []
+        layers = []
         for _ in range(copies):
-            cache = aligned_zeros((len(table), BLOCK_SIZE, 1, self.work.row_size), self.past.dtype)
-            cache.reshape(-1, self.work.row_size)[slots[:-1]] = self.past
+            cache = aligned_zeros((table.size, BLOCK_SIZE, 1, self.work.row_size), self.past.dtype)
+            cache.reshape(-1, self.work.row_size)[slots[0, :-1]] = self.past
             session = create_cpu_session(model, options)
             binding = session.io_binding()
             bind(binding, step | {info.name: cache}, {"logits": output, cache_output(info.name): cache})
-            runs.append(partial(run, session, binding, (step, cache)))
-        return runs
+            layers.append((session, binding, (step, cache)))
+
+        def run() -> None:
+            for session, binding, _alive in layers:
+                session.run_with_iobinding(binding)
+
+        return Contestant(run, lambda: output, copies)

@@ -1,30 +1,26 @@
 """The benchmark's measurements."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import ctypes
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.contestants import Run, kvplug_ops, peers
-from kvplug_cli.bench.machine import ROTATED_BYTES, memory_reader, resident_bytes
-from kvplug_cli.bench.timing import time_in_turns
-from kvplug_cli.bench.workload import BLOCK_SIZE, LatentWorkload, Workload
+from kvplug_cli.bench.contestants import cache_write, kvplug_ops, peers
+from kvplug_cli.bench.ggml import Ggml
+from kvplug_cli.bench.machine import on_each_thread, resident_bytes, rotated_bytes
+from kvplug_cli.bench.mla_prefill import Prompt
+from kvplug_cli.bench.onnx_layers import layers_run
+from kvplug_cli.bench.race import Effort, Race, run_race
+from kvplug_cli.bench.step_data import StepData, repeated, stored
+from kvplug_cli.bench.timing import Contestant, time_in_turns
+from kvplug_cli.bench.workload import BLOCK_SIZE, CpuWorkload, LatentWorkload
 
-OURS, MEMORY = "kvplug", "memory"
-MOST_COPIES = 1024
-
-
-@dataclass(frozen=True)
-class Race:
-    work: Workload | LatentWorkload
-    milliseconds: dict[str, float]  # each contestant's median
-    fastest_peer: str
-    speedup: float  # the median of the rounds' ratios to that peer
-    speedup_range: list[float]
-    gigaflops: float
-    gigabytes_per_second: float | None
-    memory_gigabytes_per_second: float | None
+MOST_COPIES = 128
+LARGE_POOL_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -34,64 +30,95 @@ class PoolCost:
     extra_megabytes: float | None  # how much the process grew while it ran its first steps
 
 
-def race(work: Workload, threads: int, rounds: int) -> Race:
-    copies = _copies(work.cache_bytes) if work.is_decode else 1
-    field = {name: make(work, copies, threads) for name, make in {OURS: kvplug_ops, **peers(work)}.items()}
-    return _judge(work, field, work.cache_bytes, threads, rounds)
+class Suite:
+    """Races a workload once for each effort, on the same data."""
 
+    def __init__(self, efforts: Sequence[Effort], ggml: Ggml | None = None) -> None:
+        self.efforts, self.ggml = efforts, ggml
+        self._baseline: StepData | None = None  # the narrow types of one step share it
 
-def latent_race(work: LatentWorkload, threads: int, rounds: int) -> Race:
-    """It needs torch and, for decode, transformers."""
-    if work.is_decode:
-        from kvplug_cli.bench.mla_layer import DecodeStep
+    def races(self, work: CpuWorkload | LatentWorkload) -> Iterator[Race]:
+        if isinstance(work, LatentWorkload):
+            return self._layer(work) if work.is_decode else self._latent_prefill(work)
+        return self._write(work) if work.kind == "write" else self._attention(work)
+
+    def _attention(self, work: CpuWorkload) -> Iterator[Race]:
+        data, baseline = _data(work), _baseline_of(work)
+        if not (self._baseline and self._baseline.work == baseline):
+            self._baseline = _data(baseline) if baseline else None
+        for effort in self.efforts:
+            has_peers = work.kind != "drafts" and work.cache != "fp8"
+            field = peers(data.dense, effort.threads, self.ggml) if has_peers else {}
+            before = kvplug_ops(self._baseline, effort.threads) if self._baseline else None
+            yield run_race(work, kvplug_ops(data, effort.threads), field, effort, before)
+
+    def _write(self, work: CpuWorkload) -> Iterator[Race]:
+        data = _data(work)
+        node, inputs, caches = cache_write(data)
+        for effort in self.efforts:
+            ours = Contestant(layers_run([node], inputs, caches, {}, effort.threads), steps=data.copies)
+            race = run_race(work, ours, {"memcpy": partial(_memcpy, data, effort.threads)}, effort)
+            for cache, rows in zip(data.paged, data.new_rows, strict=True):
+                if (
+                    cache[-1].reshape(-1, *rows.shape[1:])[data.blocks[1]].tobytes()
+                    != stored(rows, cache.dtype).tobytes()
+                ):
+                    raise KvplugError(f"The cache does not hold what was written, in {work.title}.")
+            yield race
+
+    def _latent_prefill(self, work: LatentWorkload) -> Iterator[Race]:
+        prompt = Prompt(work)
+        for effort in self.efforts:
+            field = peers(prompt.dense, effort.threads, self.ggml)
+            yield run_race(work, prompt.kvplug_ops(effort.threads), field, effort)
+
+    def _layer(self, work: LatentWorkload) -> Iterator[Race]:
+        from kvplug_cli.bench.mla_layer import DecodeStep  # it needs transformers
 
         step = DecodeStep(work)
-        field = {OURS: step.exported(_copies(work.layer_bytes), threads), "transformers": step.original(threads)}
-    else:
-        from kvplug_cli.bench.mla_prefill import Prompt
-
-        prompt = Prompt(work)
-        field = {OURS: prompt.kvplug_ops(threads), "torch SDPA": prompt.torch_sdpa(threads)}
-    return _judge(work, field, work.layer_bytes, threads, rounds)
+        for effort in self.efforts:
+            ours = step.exported(_copies(work.cache_bytes), effort.threads)
+            yield run_race(work, ours, {"transformers": partial(step.original, effort.threads)}, effort)
 
 
 def _copies(size: int) -> int:
-    return min(-(-ROTATED_BYTES // size), MOST_COPIES)
+    return min(-(-rotated_bytes() // size), MOST_COPIES)
 
 
-def _judge(
-    work: Workload | LatentWorkload, field: dict[str, list[Run]], decode_bytes: int, threads: int, rounds: int
-) -> Race:
-    ours = field[OURS][0]()
-    for name, runs in field.items():
-        if not np.allclose(runs[0](), ours, rtol=0, atol=1e-4):
-            raise KvplugError(f"kvplug and {name} give different outputs, so their times cannot be compared.")
-
-    with ThreadPoolExecutor(threads) as pool:
-        limit = {MEMORY: [memory_reader(pool, threads)]} if work.is_decode else {}
-        seconds = time_in_turns({**field, **limit}, rounds)
-    median = {name: float(np.median(times)) for name, times in seconds.items()}
-    peer = min(field.keys() - {OURS}, key=median.__getitem__)
-    ratios = seconds[peer] / seconds[OURS]
-    return Race(
-        work,
-        milliseconds={name: median[name] * 1e3 for name in field},
-        fastest_peer=peer,
-        speedup=float(np.median(ratios)),
-        speedup_range=[float(ratios.min()), float(ratios.max())],
-        gigaflops=work.flops / median[OURS] / 1e9,
-        gigabytes_per_second=decode_bytes / median[OURS] / 1e9 if limit else None,
-        memory_gigabytes_per_second=ROTATED_BYTES / median[MEMORY] / 1e9 if limit else None,
-    )
+def _data(work: CpuWorkload) -> StepData:
+    held = replace(work, cache="float32") if work.kind == "write" else work  # as much as memcpy writes
+    return StepData(work, 1 if work.kind == "prefill" else _copies(held.cache_bytes))
 
 
-def pool_costs(work: Workload, threads: int, rounds: int) -> list[PoolCost]:
-    """The same decode step in a pool that just holds it, and in one that is 1 GiB larger."""
-    block_bytes = work.cache_bytes // work.context * BLOCK_SIZE
+def _baseline_of(work: CpuWorkload) -> CpuWorkload | None:
+    if work.kind == "drafts":
+        return replace(work, kind="decode", queries=1)
+    return replace(work, cache="float32") if work.kind == "decode" and work.cache != "float32" else None
+
+
+def _memcpy(data: StepData, threads: int) -> Contestant:
+    """Of the op's float32 inputs, to as many places, in one piece for each thread."""
+    targets = [repeated(rows, data.copies) for rows in data.new_rows]
+    pairs = [(target, rows) for each, rows in zip(targets, data.new_rows, strict=True) for target in each]
+
+    def pieces(thread: int) -> list[tuple[int, int, int]]:
+        parts = [[np.array_split(array, threads)[thread] for array in pair] for pair in pairs]
+        return [(target.ctypes.data, rows.ctypes.data, rows.nbytes) for target, rows in parts]
+
+    def copy(calls: list[tuple[int, int, int]], _alive: list[Array] = targets) -> None:
+        for arguments in calls:
+            ctypes.memmove(*arguments)
+
+    return Contestant(partial(on_each_thread, copy, [*map(pieces, range(threads))]), steps=data.copies)
+
+
+def pool_costs(work: CpuWorkload, threads: int, rounds: int) -> list[PoolCost]:
+    """The same decode step in a pool that just holds it, and in a much larger one."""
+    block_bytes = work.cache_bytes // (work.batch * work.context) * BLOCK_SIZE
     field, growth = {}, {}
-    for spare in (0, 2**30 // block_bytes):
+    for spare in (0, LARGE_POOL_BYTES // block_bytes):
         name = str(spare)
-        field[name] = kvplug_ops(work, 1, threads, spare) * 50
+        field[name] = [kvplug_ops(StepData(work, 1, spare), threads).run] * 50
         before = resident_bytes()
         for run in field[name]:
             run()

@@ -1,16 +1,17 @@
-"""One attention step with its data, in the layouts that the contestants need."""
+"""The attention steps that are timed."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from kvplug.dtypes import Array
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Array, DType
 
 BLOCK_SIZE = 16
 # What both benchmarks time unless told otherwise.
 SHAPES = ((32, 8, 128), (9, 3, 64))
 CONTEXT, PREFILL, ROUNDS = 4096, 2048, 9
+CACHE_TYPES = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8, "fp8": FLOAT8}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,35 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class CpuWorkload(Workload):
+    """The same for each of `batch` sequences, over a cache of any type."""
+
+    batch: int = 1
+    cache: str = "float32"
+    kind: str = "decode"  # or drafts, prefill, write
+
+    @property
+    def shape(self) -> str:
+        return f"{self.heads}/{self.kv_heads}/{self.size}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.shape}, {self.batch} x {self.context}, {self.cache}"
+
+    @property
+    def activation(self) -> DType:
+        return BFLOAT16 if (self.kind, self.cache) == ("prefill", "bfloat16") else FLOAT32
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.batch * super().cache_bytes // 4 * CACHE_TYPES[self.cache].itemsize
+
+    @property
+    def flops(self) -> int:
+        return 0 if self.kind == "write" else self.batch * super().flops
+
+
+@dataclass(frozen=True)
 class LatentWorkload:
     """The same with latent attention: a prompt's attention alone, or one token through a whole attention layer.
 
@@ -72,6 +102,15 @@ class LatentWorkload:
     value_size: int = 128
     latent_size: int = 512
     hidden_size: int = 2048
+    cache: str = "float32"
+
+    @property
+    def kind(self) -> str:
+        return "layer" if self.is_decode else "prefill"
+
+    @property
+    def shape(self) -> str:
+        return "MLA"
 
     @property
     def is_decode(self) -> bool:
@@ -79,7 +118,9 @@ class LatentWorkload:
 
     @property
     def title(self) -> str:
-        return f"{'MLA layer decode' if self.is_decode else 'MLA prefill'}, {self.heads} heads at {self.context}"
+        return (
+            f"MLA {'layer decode' if self.is_decode else 'prefill'}, {self.heads} heads at {self.context}, {self.cache}"
+        )
 
     @property
     def key_size(self) -> int:
@@ -96,7 +137,8 @@ class LatentWorkload:
         return outer + self.latent_size * self.heads * (self.nope_size + self.value_size)
 
     @property
-    def layer_bytes(self) -> int:
+    def cache_bytes(self) -> int:
+        """With the layer's weights, which a step reads as well."""
         return 4 * (self.weights + self.context * self.row_size)
 
     @property

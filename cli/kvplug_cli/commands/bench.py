@@ -11,9 +11,9 @@ from kvplug.files import check_writable
 from kvplug.runtime.backends import open_model
 from kvplug.trt.library import product
 from kvplug_cli.bench.cpu_report import bench_cpu_kernels
-from kvplug_cli.bench.machine import core_count
+from kvplug_cli.bench.grid import PARTS, chosen_grid
 from kvplug_cli.bench.model_steps import StepTimes, time_steps
-from kvplug_cli.bench.workload import CONTEXT, PREFILL, ROUNDS, SHAPES
+from kvplug_cli.bench.workload import CACHE_TYPES, CONTEXT, PREFILL, ROUNDS, SHAPES
 from kvplug_cli.commands.selftest import deliver
 from kvplug_cli.gpu_bench.enqueue import enqueue_times
 from kvplug_cli.gpu_bench.mla_workload import mla_workloads
@@ -27,7 +27,7 @@ from kvplug_cli.text import deliver_json, print_table
 # The options without a default that each benchmark takes.
 TAKES = {
     "a model": {"--batch", "--threads"},
-    "--backend cpu": {"--shape", "--threads"},
+    "--backend cpu": {"--shape", "--batch", "--threads", "--grid", "--part", "--cache", "--llama-cpp"},
     "--backend cuda": {"--shape", "--batch", "--only"},
     "--backend trt": set(),
 }
@@ -41,16 +41,24 @@ def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="HEADS/KV_HEADS/SIZE. Repeatable. Default: 32/8/128, 9/3/64 and MLA.")
     ] = None,
-    context: Annotated[int, typer.Option(min=1, help="Tokens in the cache for decode.")] = CONTEXT,
-    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt for prefill.")] = PREFILL,
+    context: Annotated[int | None, typer.Option(min=1, help=f"Cached tokens for decode. Default: {CONTEXT}.")] = None,
+    prefill: Annotated[int | None, typer.Option(min=2, help=f"Tokens in the prompt. Default: {PREFILL}.")] = None,
     batch: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1 for a model; 1, 8, 34 and 64 for cuda.")
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, but 1, 8, 34 and 64 for cuda.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="For cpu. Default: all cores.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each contestant.")] = ROUNDS,
     only: Annotated[str, typer.Option(help="For cuda: run only the self-test's cases with this in their name.")] = "",
     output: ReportPath = None,
     as_json: JsonFlag = False,
+    grid: Annotated[
+        bool, typer.Option("--grid", help="For cpu: all parts, sizes and types, which other options narrow. Minutes.")
+    ] = False,
+    part: Annotated[list[str] | None, typer.Option(help=f"For cpu: {', '.join(PARTS)}. Repeatable.")] = None,
+    cache: Annotated[list[str] | None, typer.Option(help=f"For cpu: {', '.join(CACHE_TYPES)}. Repeatable.")] = None,
+    llama_cpp: Annotated[
+        Path | None, typer.Option(help="For cpu: a build of llama.cpp to race too. Default: llama-cli's, on PATH.")
+    ] = None,
 ) -> None:
     """Time a model's steps, or the ops beside their peers. For trt, that is the plugins' time on the host."""
     shapes = [_parse_shape(text) for text in shape] if shape else SHAPES
@@ -58,11 +66,16 @@ def bench(
     if len(backends) > 1 and model is None:
         raise KvplugError("--backend can be repeated only with a model.")
     subject = f"--backend {backends[0]}" if model is None else "a model"
-    given = {"--shape": shape, "--batch": batch, "--threads": threads, "--only": only}
+    given: dict[str, object] = {"--shape": shape, "--batch": batch, "--threads": threads, "--only": only}
+    given |= {"--grid": grid, "--part": part, "--cache": cache, "--llama-cpp": llama_cpp}
     if misplaced := [name for name, value in given.items() if value and name not in TAKES[subject]]:
         raise KvplugError(f"{misplaced[0]} does not apply to {subject}.")
     check_writable(output)
 
+    if subject == "--backend cpu":
+        chosen = chosen_grid(grid, part, shapes if shape else None, batch, context, prefill, cache, threads)
+        return bench_cpu_kernels(chosen, rounds, llama_cpp, output, as_json)
+    context, prefill = context or CONTEXT, prefill or PREFILL
     if model is not None:
         folder = model_folder(model)
         with showing_progress(animated=False) as progress:
@@ -70,8 +83,6 @@ def bench(
             models = {name: open_model(folder, name, threads if name == "cpu" else None) for name in backends}
             steps = [step for size in batch or [1] for step in time_steps(models, context, prefill, size, rounds)]
         _report_steps(list({step.title: step for step in steps}.values()), output, as_json)
-    elif backends == ["cpu"]:
-        bench_cpu_kernels(shapes, context, prefill, not shape, threads or core_count(), rounds, output, as_json)
     elif backends == ["trt"]:
         _report_enqueues(rounds, output, as_json)
     else:

@@ -15,7 +15,8 @@ from kvplug.ort.library import available_kernels, library_path, selected_kernels
 from kvplug.ort.session import plain_errors, runtime
 from kvplug.trt.library import is_rtx, product
 from kvplug_cli.bench.contestants import kvplug_ops
-from kvplug_cli.bench.workload import Workload
+from kvplug_cli.bench.step_data import StepData
+from kvplug_cli.bench.workload import CpuWorkload
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.packages import installed_version
 from kvplug_cli.text import print_json, print_table, printable
@@ -64,12 +65,14 @@ def _runtime() -> str:
 
 
 def _try_ops() -> str:
-    work = Workload(heads=4, kv_heads=2, size=32, context=40, queries=1)
+    data = StepData(CpuWorkload(heads=4, kv_heads=2, size=32, context=40, queries=1))
     with plain_errors("The ops do not run"):
-        output = kvplug_ops(work, copies=1, threads=1)[0]()
-    indices = [np.array(values, np.int32) for values in ([[0]], [work.context], [0, 1])]
-    (expected,) = kvplug.ops.reference("XQAAttention", work.query, work.keys[None], work.values[None], *indices)
-    if not np.allclose(output, expected, atol=1e-5):
+        ops = kvplug_ops(data, threads=1)
+        ops.run()
+    indices = [np.array(values, np.int32) for values in ([[0]], [data.work.context], [0, 1])]
+    caches = [cache[0].swapaxes(1, 2).copy() for cache in (data.dense.keys, data.dense.values)]
+    (expected,) = kvplug.ops.reference("XQAAttention", data.query[0], *caches, *indices)
+    if not np.allclose(ops.output(), expected, atol=1e-5):
         raise KvplugError("A decode step differs from the reference. Try KVPLUG_CPU_ISA=portable, and report this.")
     return "a decode step on the CPU equals the reference"
 

@@ -1,0 +1,142 @@
+"""`kvplug bench` on the CPU, at tiny sizes. No test depends on a time."""
+
+import os
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvplug
+from kvplug.dtypes import INT8
+from kvplug.ort.library import multiply_add
+from kvplug_cli.bench import contestants, machine, race, suite, timing
+from kvplug_cli.bench.ggml import find_ggml
+from kvplug_cli.bench.grid import WHOLE_GRID, needed_bytes
+from kvplug_cli.bench.race import Effort, Race
+from kvplug_cli.bench.step_data import INT8_SCALE, exact_normal, stored
+from kvplug_cli.bench.workload import CACHE_TYPES, CpuWorkload, LatentWorkload
+from support.commands import run, run_json
+
+TINY = ["bench", "--shape", "4/2/32", "--context", 1000, "--prefill", 40, "--rounds", 1]
+
+
+@pytest.fixture(autouse=True)
+def small_machine(monkeypatch):
+    monkeypatch.setattr(machine, "last_level_cache_bytes", lambda: 2**17)
+    monkeypatch.setattr(machine, "PROBE_FLOPS", 1000)
+    monkeypatch.setattr(suite, "MOST_COPIES", 2)
+    monkeypatch.setattr(suite, "LARGE_POOL_BYTES", 2**20)
+    monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(timing, "WARM_SECONDS", 0)
+    monkeypatch.setattr("shutil.which", lambda _: None)
+
+
+def test_the_quick_run_times_every_contestant():
+    report = run_json(*TINY)
+    decode, prefill = report["races"]
+    assert (report["mla_races"], len(report["pools"]), report["llama.cpp"]) == ([], 2, None)
+    assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]
+    assert list(decode["milliseconds"]) == [*prefill["milliseconds"], "torch SDPA, group folded"]
+    times = decode["milliseconds"]
+    assert decode["speedup"] == pytest.approx(times[decode["fastest_peer"]] / times["kvplug"])
+    assert "of memory's" in run(*TINY).stdout
+
+
+def test_the_grid_races_each_type_against_the_peers_that_have_it():
+    races = [*map(Race.from_json, run_json(*TINY, "--grid", "--batch", 2, "--threads", 2)["races"])]
+    assert [each.work.kind for each in races] == ["decode"] * 5 + ["drafts"] * 5 + ["prefill"] * 2 + ["write"] * 5
+    peers = {each.work.cache: {name.partition(",")[0] for name in each.milliseconds} - {"kvplug"} for each in races[:5]}
+    both = {"GroupQueryAttention", "torch SDPA"}
+    assert peers == {
+        "float32": both,
+        "float16": both,
+        "bfloat16": {"torch SDPA"},
+        "int8": {"GroupQueryAttention"},
+        "fp8": set(),
+    }
+    assert [bool(each.over_baseline) for each in races] == [False] + [True] * 9 + [False] * 7
+
+
+def test_latent_attention_is_raced_unless_shapes_are_given(monkeypatch):
+    monkeypatch.setattr("kvplug_cli.bench.grid.Grid.decodes", lambda _: iter([CpuWorkload(2, 1, 16, 40, 1)]))
+    decode, prefill = run_json("bench", "--context", 40, "--prefill", 40, "--rounds", 1)["mla_races"]
+    assert list(decode["milliseconds"]) == ["kvplug", "transformers"]
+    assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]
+
+
+@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name a build of llama.cpp")
+@pytest.mark.parametrize(
+    "work, routes",
+    [
+        *((CpuWorkload(6, 2, 32, 1001, 1, 3, cache), 2) for cache in ("float32", "float16", "bfloat16")),
+        (CpuWorkload(6, 2, 32, 1001, 1, 3, "int8"), 1),
+        (CpuWorkload(6, 2, 24, 1001, 1, 3, "int8"), 0),
+        (CpuWorkload(4, 2, 24, 530, 530, kind="prefill"), 2),
+        (LatentWorkload(70, 70, cache="bfloat16"), 2),
+    ],
+)
+def test_llama_cpp_gives_our_output(work, routes):
+    (result,) = suite.Suite([Effort(2, 1)], find_ggml(Path(os.environ["LLAMA_CPP"]))).races(work)
+    assert sum(name.startswith("llama.cpp") for name in result.milliseconds) == routes
+
+
+@pytest.mark.parametrize("cache", CACHE_TYPES)
+def test_a_wrong_result_is_not_timed(monkeypatch, cache):
+    def wrong(data, threads):
+        ours = contestants.kvplug_ops(data, threads)
+        return replace(ours, output=lambda: ours.output() * (1.1 if data.work.cache == cache else 1))
+
+    monkeypatch.setattr(suite, "kvplug_ops", wrong)
+    with pytest.raises(kvplug.KvplugError, match="different outputs"):
+        list(suite.Suite([Effort(1, 1)]).races(CpuWorkload(2, 1, 16, 8, 1, cache=cache)))
+
+
+def test_peers_that_may_be_the_fastest_get_the_rounds(monkeypatch):
+    turns = {"ours": [1] * 3, "slow at first": [4, 2, 2, 2, 2], "close": [2.5] * 5, "behind": [3, 3], "slow": [7]}
+    monkeypatch.setattr(timing.Contestant, "turn", lambda self: turns[self.run()].pop(0) if self.steps == 1 else 1)
+    ours, *_ = field = [timing.Contestant(lambda name=name: name) for name in turns]
+    peers = {peer.run(): lambda peer=peer: peer for peer in field[1:]}
+    result = race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, Effort(1, rounds=9, seconds=1))
+    assert (result.fastest_peer, result.speedup, result.rounds) == ("slow at first", 2, 3)
+    assert not any(turns.values())
+
+
+@pytest.mark.parametrize("dtype", CACHE_TYPES.values(), ids=str)
+def test_every_type_holds_the_data_exactly(dtype):
+    values = exact_normal(0, (10000,))
+    assert values.std() == pytest.approx(1, abs=0.05)
+    assert np.array_equal(stored(values, dtype).astype(np.float32) * (INT8_SCALE if dtype == INT8 else 1), values)
+
+
+def test_a_busy_thread_is_seen():
+    worker = threading.Thread(target=multiply_add, args=(10**10,))
+    worker.start()
+    seen = False
+    while worker.is_alive() and not seen:
+        seen = timing.others_running()
+    worker.join()
+    assert seen
+
+
+def test_only_the_largest_caches_are_left_out_of_the_grid():
+    left_out = {
+        (work.shape, work.batch, work.context) for work in WHOLE_GRID.decodes() if needed_bytes(work) > 10 * 2**30
+    }
+    assert left_out == {("32/8/128", 16, 32768), ("32/32/128", 16, 32768)}
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("--cache int4", "--cache is 'int4', but must be one of float32,"),
+        ("--part all", "--part is 'all', but must be one of decode,"),
+        ("--llama-cpp {}/none", "there is no libggml-cpu.so"),
+        ("--llama-cpp {}", "cannot be used"),
+        ("--part decode --batch 100000000", "too much memory"),
+    ],
+)
+def test_a_bad_option_is_named(tmp_path, arguments, message):
+    (tmp_path / "libggml-cpu.so").write_text("not a library")
+    assert message in run_json("bench", *arguments.format(tmp_path).split(), status=1)["error"]
