@@ -1,7 +1,5 @@
 """What the emulator can count of the things that decide speed. They are evidence, not timings."""
 
-import heapq
-
 import numpy as np
 import pytest
 
@@ -9,20 +7,17 @@ import emulator
 import kvplug.cuda
 from kvplug.cuda import driver
 from kvplug.cuda.device import Device
-from kvplug.cuda.launch import PreparedPlan
 from kvplug.cuda.memory import uploaded
-from kvplug.cuda.plan import Plan
 from kvplug.cuda.plans import planned
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops.schema import TensorSpec
 from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug_cli.selftest.mla_cases import prefill
 from support.device import foreign, with_outputs
+from support.simulation import scheduled
 
 FP8_MMA_FLOPS = 2 * 16 * 8 * 32
-FIELDS = "kind sequence first_token count length row_tile split splits"
-WORK_ITEM = np.dtype([(name, INT32) for name in FIELDS.split()])
 DEEPSEEK = (128, 64, 128, 512)
 
 
@@ -42,16 +37,6 @@ def profiled(inputs, **attributes):
 def bank_conflicts(launch, outside=()):
     assert sum(count.executed for count in launch.instructions if count.opcode.startswith("ldmatrix")) > 1000
     return sum(count.bank_conflicts for count in launch.instructions if not count.file.endswith(outside))
-
-
-def scheduled(plan, queue=0, **indices):
-    """The work items that the schedule kernel makes."""
-    schedule, workspace = plan.launches[0], uploaded(np.zeros(plan.workspace_bytes // 4, INT32))
-    views = [*(uploaded(ints(values)) for values in indices.values()), workspace]
-    PreparedPlan(Plan((schedule,)), [*indices, "workspace"]).launch([view.address for view in views], 0)
-    start, end = (pointer.offset for pointer in schedule.pointers[4 + queue : 6 + queue])
-    items = np.frombuffer(workspace.download(), WORK_ITEM, (end - start) // WORK_ITEM.itemsize, start)
-    return items[items["kind"] > 0]
 
 
 @pytest.mark.parametrize(
@@ -99,32 +84,6 @@ def test_prefill_skips_masked_tiles(window, most):
     print(f"tensor-core work {launch.tensor_flops / useful:.3f}x")
     assert useful <= launch.tensor_flops <= most * useful
     assert bank_conflicts(launch) == 0
-
-
-@pytest.mark.parametrize(
-    "lengths, kv_heads",
-    [
-        ([1000] * 255 + [16000], 8),
-        ([2000] * 63 + [8000], 8),
-        ([1000] * 63 + [20000], 32),
-        ([4096] * 34, 8),
-        ([32768] * 9, 32),
-    ],
-    ids=lambda value: value if isinstance(value, int) else f"{len(value)} up to {max(value)}",
-)
-def test_a_ragged_step_keeps_the_card_busy(lengths, kv_heads):
-    """The real schedule, dealt out as the blocks would draw it, with an item's cost as its keys plus 64."""
-    cache = TensorSpec(FLOAT16, (1, max(lengths), kv_heads, 128))
-    indices = [TensorSpec(INT32, shape) for shape in ((len(lengths), 1), (len(lengths),), (len(lengths) + 1,))]
-    specs = (TensorSpec(FLOAT16, (len(lengths), 32, 128)), cache, cache, *indices)
-    _, plan = planned("XQAAttention", specs, (), driver.device_facts(0))
-    items, attention = scheduled(plan, seq_lens=lengths, cu_seqlens_q=range(len(lengths) + 1)), plan.launches[1]
-    blocks = [0] * attention.grid[0]
-    for length, splits in items[["length", "splits"]].repeat(kv_heads).tolist():
-        heapq.heapreplace(blocks, blocks[0] + length / splits + 64)
-    busy = sum(lengths) * kv_heads / (2 * 132) / max(blocks)
-    print(f"{busy:.0%} busy")
-    assert busy >= 0.75
 
 
 def test_mla_prefill_does_little_more_than_the_useful_products(emulated):

@@ -43,10 +43,24 @@ struct Partials {
     }
     return whole;
   }
+
+  // The row's last columns bring its sums, since by then no merge into the same place still needs the old ones.
+  template <int kCount>
+  INLINE void store(int i, int row, int column, const Partial<kCount>& partial) const {
+    const int at = i * rows + row;
+    partial.output.store(outputs + at * pitch + column);
+    if (column + kCount == pitch) sums[at] = {partial.top, partial.sum};
+  }
+
+  // Up to `most` of them, from `first` on.
+  INLINE Partials every(int stride, int first, int most) const {
+    const int members = min(most, ceil_div(count - first, stride));
+    return {sums + first * rows, outputs + first * rows * pitch, members, stride * rows, pitch};
+  }
 };
 
 INLINE int first_split(const Params& p, const Tile& tile) {
-  return (tile.index - tile.split) * p.step.kv_heads + tile.kv_head * tile.splits;
+  return tile.first_partial * p.step.kv_heads + tile.kv_head * tile.splits;
 }
 
 INLINE Partials split_results(const Params& p, const Tile& tile, int tile_rows, int value_size) {
@@ -68,6 +82,34 @@ INLINE void write_output(const Params& p, const Tile& tile, int row, int column,
   if (p.lse && column == 0) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
 }
 
+// The last block of a group to arrive merges it, so none ever waits for another. It goes on to stand for that group in
+// a group of groups: with few KV heads a long sequence has hundreds of splits, which would be too slow for one block.
+template <int kCount>
+INLINE void merge_splits_in_groups(const Params& p, const Tile& tile, const Partials& splits) {
+  const u32 row_vectors = splits.pitch / kCount, vectors = tile.rows * row_vectors;
+#pragma unroll 1
+  for (int stride = 1; stride < tile.splits; stride *= kMergedTogether) {
+    const int span = stride * kMergedTogether, first = tile.split & -span;
+    const Partials group = splits.every(stride, first, kMergedTogether);
+    if (group.count == 1) continue;
+    __syncthreads();
+    // That of the second member, which is second in no other group.
+    u32* semaphore = p.counters->semaphores() + first_split(p, tile) + first + stride;
+    if (!__syncthreads_or(threadIdx.x == 0 && arrive(semaphore) == group.count - 1)) return;
+    for (u32 i = threadIdx.x; i - threadIdx.x < vectors; i += blockDim.x) {
+      const int row = i / row_vectors, column = i % row_vectors * kCount;
+      Partial<kCount> merged;
+      if (i < vectors) merged = group.merged<kCount>(row, column);
+      if (span < tile.splits) {
+        __syncthreads();
+        if (i < vectors) group.store(0, row, column, merged);
+      } else if (i < vectors) {
+        write_output(p, tile, row, column, merged);
+      }
+    }
+  }
+}
+
 // The whole block calls it, after a barrier that makes `own` visible.
 template <int kCount>
 INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int value_size) {
@@ -77,22 +119,7 @@ INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int v
   for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
     const int row = i / row_vectors, column = i % row_vectors * kCount;
     const Partial<kCount> partial = own.merged<kCount>(row, column);
-    if (tile.splits == 1) {
-      write_output(p, tile, row, column, partial);
-    } else {
-      const int at = tile.split * splits.rows + row;
-      partial.output.store(splits.outputs + at * splits.pitch + column);
-      if (column == 0) splits.sums[at] = {partial.top, partial.sum};
-    }
+    tile.splits == 1 ? write_output(p, tile, row, column, partial) : splits.store(tile.split, row, column, partial);
   }
-  if (tile.splits == 1 || kLatent) return;  // MLADecode's are left to merge_splits.cu
-
-  // The last block to arrive merges, so none ever waits for another.
-  __syncthreads();
-  u32* semaphore = p.counters->semaphores() + first_split(p, tile);
-  if (!__syncthreads_or(threadIdx.x == 0 && arrive(semaphore) == tile.splits - 1)) return;
-  for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
-    const int row = i / row_vectors, column = i % row_vectors * kCount;
-    write_output(p, tile, row, column, splits.merged<kCount>(row, column));
-  }
+  if (!kLatent) merge_splits_in_groups<kCount>(p, tile, splits);  // MLADecode's are left to merge_splits.cu
 }

@@ -30,7 +30,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) merge_splits(const __g
   await_previous_kernel();
   for (u32 work = blockIdx.x; work < p.counters->work; work += gridDim.x) {
     const Tile tile = p.tile(work, p.tile_rows, 1);
-    if (tile.splits == 1) return;
-    merge_share(p, tile);
+    if (tile.splits > 1) merge_share(p, tile);
   }
 }

@@ -1,7 +1,10 @@
-// Turns a step's lengths, which the host never sees, into work items of similar cost. A block fills one queue.
+// Turns a step's lengths, which the host never sees, into work items that end together. A block fills one queue.
+//
+// Costs are in key tiles, and a share is the step's cost over the items that fill the card once. The first wave takes
+// items of up to a share, the long sequences first. Later items shrink with the work that is left behind them.
 #include "attention/tile.cuh"
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kMostSplits = 32767;
 
 struct QueueRule {
   int fewest_rows, most_rows;  // of the sequences that the queue takes
@@ -9,9 +12,12 @@ struct QueueRule {
   int first_wave;    // the items that blocks read without knowing whether they are used
   int wave;          // the items that fill the card once
   int split_budget;  // split tiles make no more items than this
-  int least_share;   // in key tiles: items are no smaller, unless it takes that to fill one wave
+  int least_keys;    // of a split, once there are too many for one block to merge
   float key_cost;
-  int sorts;  // the whole tiles of all sequences by their keys, which is worth its time for prefills
+  float split_cost;    // of starting one more item
+  float partial_cost;  // of writing and merging a split's result
+  float least_slack;
+  int sorts;  // the items of all sequences by their keys, which is worth its time for prefills
 };
 
 struct Params {
@@ -69,16 +75,19 @@ struct Sequence {
   WorkItem item;
   u32 row_tiles, key_tiles, most_splits;
 
-  INLINE u64 cost() const { return u64{row_tiles} * key_tiles; }
+  // Starting an item takes about as long as a key tile.
+  INLINE u64 cost() const { return u64{row_tiles} * (key_tiles + 1); }
 
-  // Rounding down keeps all the splits of a step within the budget.
-  INLINE void choose_splits(u64 step_cost, int budget) {
-    const u64 fair = u64{key_tiles} * budget;
-    item.splits = fair < 2 * step_cost || most_splits < 2 ? 1 : min(u64{most_splits}, fair / step_cost);
+  // Splits of no more than `size`, as far as that is worthwhile.
+  INLINE u32 splits_within(float size) const { return clamped(ceil_div<u32>(key_tiles, fminf(size, 1 << 30))); }
+  INLINE u32 splits_of_at_least(float size) const { return clamped(__fdividef(key_tiles + 1, size)); }
+  INLINE u32 clamped(u32 splits) const { return max(min(splits, most_splits), 1u); }
+
+  // Its items (low word), and those of them that leave a partial result (high word). The cap is past any budget.
+  INLINE u64 items() const {
+    const u64 partials = min(u64{row_tiles} * item.splits, 1ull << 20);
+    return item.splits > 1 ? partials << 32 | partials : row_tiles;
   }
-
-  // The items that it adds to the front of the list (low word) or to the back (high word).
-  INLINE u64 items() const { return item.splits > 1 ? u64{row_tiles} * item.splits : u64{row_tiles} << 32; }
 };
 
 // A sequence's keys. Negative if its indices are bad.
@@ -110,10 +119,29 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   if (rows < rule.fewest_rows || rows > rule.most_rows) return {};
   const u32 keys = step.window ? min(u32(item.length), step.window + (tile_rows - 1) / step.group) : item.length;
   const u32 key_tiles = ceil_div<u32>(keys, rule.tile_keys);
-  // One block merges all the splits. Past this many, that takes longer than splitting saves.
+  // Past this many, merging them takes longer than splitting saves. Once it is done in groups, it hardly grows.
   const u32 worthwhile = sqrtf(__fdividef(keys * rule.key_cost, tile_rows));
-  return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, worthwhile)};
+  const u32 in_groups = min(max(keys / rule.least_keys, kMergedTogether), min(rule.split_budget, kMostSplits));
+  const u32 most_splits = worthwhile < kMergedTogether ? worthwhile : in_groups;
+  return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, most_splits)};
 }
+
+// A thread takes every kThreads-th sequence. Most steps have no more, so it keeps its first.
+struct Sequences {
+  const Params& p;
+  int good_bounds;
+  Sequence first;
+
+  INLINE int count() const { return max(good_bounds, 1); }
+  INLINE Sequence own(int from) const { return from ? describe(p, good_bounds, from + threadIdx.x) : first; }
+
+  template <class Measure>
+  INLINE u64 total(Measure measure) const {
+    u64 sum = 0;
+    for (int from = 0; from < count(); from += kThreads) sum += measure(own(from));
+    return block_sums(sum).total;
+  }
+};
 
 // One of kThreads classes, eight to a doubling of the keys that the tile sees. The longest tiles have the lowest.
 INLINE u32 length_class(const Params& p, const WorkItem& item) {
@@ -122,34 +150,91 @@ INLINE u32 length_class(const Params& p, const WorkItem& item) {
   return kThreads - 1 - ((__float_as_uint(keys) - __float_as_uint(1)) >> 20);
 }
 
-// Calls visit(item, its place in an unsorted list) for the items of these kThreads sequences. All threads take part,
-// however unevenly the sequences share them.
+// Calls visit(item, its place in an unsorted list) for the items of these kThreads sequences, which follow `earlier`.
+// All threads take part, however unevenly the sequences share them.
 template <class Visit>
-INLINE u64 visit_items(const Sequence& own, u64 next, Visit visit) {
+INLINE void visit_items(const Sequence& own, Sums items, u64 earlier, Visit visit) {
   __shared__ Sequence sequences[kThreads];
   __shared__ u64 starts[kThreads];
-  const auto both = [](u64 counts) { return u32(counts) + u32(counts >> 32); };
-  const Sums sums = block_sums(own.items());
   sequences[threadIdx.x] = own;
-  starts[threadIdx.x] = sums.before;
+  starts[threadIdx.x] = items.before;
   __syncthreads();
 
-  for (u32 i = threadIdx.x; i < both(sums.total); i += kThreads) {
+  for (u32 i = threadIdx.x; i < u32(items.total); i += kThreads) {
     int owner = 0;
 #pragma unroll
     for (int stride = kThreads / 2; stride; stride /= 2) {
-      if (both(starts[owner + stride]) <= i) owner += stride;
+      if (u32(starts[owner + stride]) <= i) owner += stride;
     }
-    const u32 index = i - both(starts[owner]);
-    const u64 start = next + starts[owner];
+    const u32 index = i - u32(starts[owner]);
     WorkItem item = sequences[owner].item;
     // A sequence's last rows see the most keys, so they start first.
     item.row_tile = sequences[owner].row_tiles - 1 - index / item.splits;
     item.split = index % item.splits;
-    visit(item, (item.splits > 1 ? u32(start) : u32(start >> 32)) + index);
+    item.first_partial = u32((earlier + starts[owner]) >> 32) + index - item.split;
+    visit(item, u32(earlier) + i);
   }
-  return next + sums.total;
 }
+
+struct Dealer {
+  const Sequences& sequences;
+  const QueueRule& rule;
+  u64 cost;
+  u32 wave;
+  float share;
+  float slack;  // by how much an item may outlast the share. Less would take more items than it saves.
+  float first_size;
+  bool is_one_wave;
+
+  INLINE Dealer(const Sequences& sequences, const QueueRule& rule) : sequences(sequences), rule(rule) {
+    cost = sequences.total([](const Sequence& sequence) { return sequence.cost(); });
+    wave = min(rule.wave, rule.split_budget);
+    share = __fdividef(cost, rule.wave);
+    slack = fmaxf(sqrtf(share * rule.split_cost / 2), rule.least_slack);
+    first_size = fmaxf(share + slack / 2, 1);
+    // Items a little too long are better than a second wave.
+    is_one_wave = wave >= sequences.total([&](const Sequence& sequence) {
+      const u32 splits = sequence.splits_of_at_least(share);
+      const bool fits = sequence.splits_within(first_size + rule.partial_cost) <= splits;
+      return fits ? u64{sequence.row_tiles} * splits : wave + 1;
+    });
+  }
+
+  // Visits the items and returns their number, or -1 if the partial results have no room.
+  template <class Visit>
+  INLINE int deal(Visit visit) const {
+    u64 cost_left = cost, first_items = 0, dealt = 0;
+#pragma unroll 1
+    for (int takes_long = !is_one_wave; takes_long >= 0; --takes_long) {
+#pragma unroll 1
+      for (int from = 0; from < sequences.count(); from += kThreads) {
+        Sequence own = sequences.own(from);
+        if (is_one_wave) {
+          own.item.splits = own.splits_of_at_least(share);
+        } else {
+          if ((own.key_tiles > first_size) != takes_long) own = {};
+          if (!__syncthreads_or(own.row_tiles)) continue;
+          own.item.splits = tapered_splits(own, cost_left, first_items);
+        }
+        const Sums items = block_sums(own.items());
+        if ((dealt + items.total) >> 32 > rule.split_budget) return -1;
+        visit_items(own, items, dealt, visit);
+        dealt += items.total;
+      }
+    }
+    return u32(dealt);
+  }
+
+  // Blocks draw items in order, so one that is no larger than each block's part of what follows it is not the last.
+  INLINE u32 tapered_splits(const Sequence& own, u64& cost_left, u64& first_items) const {
+    const u32 if_first = min(own.splits_within(first_size), max(wave / max(own.row_tiles, 1u), 1u));
+    const Sums costs = block_sums(own.cost()), items = block_sums(own.row_tiles * if_first);
+    const bool is_first = first_items + items.before + own.row_tiles * if_first <= wave;
+    const float behind = __fdividef(cost_left - costs.before - own.cost(), rule.wave);
+    cost_left -= costs.total, first_items += items.total;
+    return is_first ? if_first : own.splits_within(behind + slack + 0.5f);
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_constant__ Params p) {
   let_next_kernel_start();
@@ -160,45 +245,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_
   const int* lengths = p.cu_seqlens_k ? p.cu_seqlens_k : p.seq_lens;
   if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(lengths + threadIdx.x));
 
-  const int good_bounds = count_good_bounds(p), sequences = max(good_bounds, 1);
-  const Sequence first = describe(p, good_bounds, threadIdx.x);
-  const auto sequence = [&](int b) { return b < kThreads ? first : describe(p, good_bounds, b); };
-
-  u64 cost = 0;
-  for (int b = threadIdx.x; b < sequences; b += kThreads) cost += sequence(b).cost();
-  cost = block_sums(cost).total;
-  const int full_shares = u32(min(cost, 1ull << 30)) / rule.least_share;
-  const int budget = min(rule.split_budget, max(rule.wave, full_shares));
-  const auto with_splits = [&](int b) {
-    Sequence chosen = sequence(b);
-    chosen.choose_splits(max(cost, 1ull), budget);
-    return chosen;
-  };
-
-  u64 split_items = 0;
-  for (int b = threadIdx.x; b < sequences; b += kThreads) split_items += u32(with_splits(b).items());
-  split_items = block_sums(split_items).total;
-  const auto visit_all = [&](auto visit) {
-    u64 next = split_items << 32;
-    for (int b = 0; b < sequences; b += kThreads) next = visit_items(with_splits(b + threadIdx.x), next, visit);
-    return u32(next >> 32);
-  };
+  const int good_bounds = count_good_bounds(p);
+  const Sequences sequences{p, good_bounds, describe(p, good_bounds, threadIdx.x)};
+  Dealer dealer(sequences, rule);
 
   // A counting sort. The order within a class varies from run to run, but no result depends on it.
   __shared__ u32 class_places[kThreads];
-  const auto is_sorted = [&](const WorkItem& item) { return rule.sorts && item.splits == 1; };
   const auto take_place = [&](const WorkItem& item) { return atomicAdd(&class_places[length_class(p, item)], 1); };
-  if (rule.sorts) {
-    class_places[threadIdx.x] = 0;
-    visit_all([&](const WorkItem& item, u32) {
-      if (is_sorted(item)) take_place(item);
-    });
-    __syncthreads();
-    class_places[threadIdx.x] = split_items + block_sums(class_places[threadIdx.x]).before;
-  }
   WorkItem* items = p.items[blockIdx.x];
-  const u32 count =
-      visit_all([&](const WorkItem& item, u32 place) { items[is_sorted(item) ? take_place(item) : place] = item; });
+  int count;
+  for (;; dealer.slack *= 2) {
+    if (rule.sorts) {
+      class_places[threadIdx.x] = 0;
+      if (dealer.deal([&](const WorkItem& item, u32) { take_place(item); }) < 0) continue;
+      __syncthreads();
+      class_places[threadIdx.x] = block_sums(class_places[threadIdx.x]).before;
+    }
+    count = dealer.deal([&](const WorkItem& item, u32 place) { items[rule.sorts ? take_place(item) : place] = item; });
+    if (count >= 0) break;
+  }
   for (u32 i = count + threadIdx.x; i < rule.first_wave; i += kThreads) items[i] = {};
   if (threadIdx.x == 0) counters.work = count * p.step.kv_heads, counters.taken = 0;
 }

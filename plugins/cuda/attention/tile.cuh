@@ -14,15 +14,14 @@ INLINE u32 range_bits(Range range, int first) {
 }
 
 struct Tile : WorkItem {
-  int index, kv_head;
+  int kv_head;
   int first_row, rows;
   Range keys;                                  // those of this split
   Range seen_by_all;                           // keys that need no mask
   int first_packed_key = 0, cache_offset = 0;  // MLAPrefill's
 
   INLINE Tile(const WorkItem* items, u32 work, const Step& step, int tile_rows, int tile_keys)
-      : WorkItem(items[work / step.kv_heads]),
-        index(work / step.kv_heads),
+      : WorkItem(load(items + work / step.kv_heads)),
         kv_head(work % step.kv_heads),
         first_row(row_tile * tile_rows),
         rows(min(tile_rows, count * step.group - first_row)),

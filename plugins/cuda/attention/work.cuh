@@ -13,13 +13,24 @@ struct Step {
   int causal, window, tree_words;
 };
 
+constexpr int kMergedTogether = 16;  // splits, by one block
+
 enum class Kind : int { kUnused, kSequence, kPadding, kBadIndex };
 
-// Items of split tiles come first in the list, so an item's index is also that of its partial result.
 struct alignas(16) WorkItem {
   Kind kind;
   int sequence, first_token, count, length;
-  int row_tile, split, splits;
+  int row_tile;
+  short split, splits;
+  int first_partial;  // the place of the result of the tile's first split, if it has several
+
+  // In two loads. Left to itself, the compiler takes four.
+  static INLINE WorkItem load(const WorkItem* from) {
+    const uint4 words[] = {reinterpret_cast<const uint4*>(from)[0], reinterpret_cast<const uint4*>(from)[1]};
+    WorkItem item;
+    memcpy(&item, words, sizeof item);
+    return item;
+  }
 };
 
 // The schedule kernel sets them all.

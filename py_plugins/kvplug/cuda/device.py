@@ -12,12 +12,13 @@ RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 @dataclass(frozen=True)
 class Device:
-    """Kernel variants depend on `architecture` and `hopper` alone, so they can be compiled where the card is not."""
+    """Kernel variants do not depend on the multiprocessors or L2, so they can be compiled where the card is not."""
 
     architecture: int
     multiprocessors: int = 1
     l2_bytes: int = 0
     hopper: bool = False  # whether to plan on the kernels that only sm_90 can run
+    tuned: tuple[tuple[str, str], ...] = ()  # the names of plans/tiling.py's choices that won on this card, by key
 
     def __post_init__(self) -> None:
         if self.architecture < ARCHITECTURES[0]:

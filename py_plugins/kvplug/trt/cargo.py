@@ -34,7 +34,8 @@ def unpack(cargo: bytes) -> tuple[Device, frozenset[Kernel]]:
         raise KvplugError(f"the engine's kernels are damaged ({error}). Build it again.") from None
     if header["release"] != _release():
         raise KvplugError("the engine was built by another release of kvplug. Build it again.")
-    device, kernels, start = Device(**header["device"]), set(), 0
+    facts = header["device"]
+    device, kernels, start = Device(**facts | {"tuned": tuple(map(tuple, facts["tuned"]))}), set(), 0
     for source, macros, size in header["kernels"]:
         kernels.add(kernel := Kernel(source, device.architecture, tuple(map(tuple, macros))))
         cubins.adopt(kernel, images[start : start + size])

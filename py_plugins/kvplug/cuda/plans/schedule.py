@@ -30,8 +30,8 @@ class Step(Structure):
 class QueueRule(Structure):
     _fields_ = [
         *((name, c_int32) for name in ("fewest_rows", "most_rows", "tile_rows", "tile_keys", "first_wave")),
-        *((name, c_int32) for name in ("wave", "split_budget", "least_share")),
-        ("key_cost", c_float),
+        *((name, c_int32) for name in ("wave", "split_budget", "least_keys")),
+        *((name, c_float) for name in ("key_cost", "split_cost", "partial_cost", "least_slack")),
         ("sorts", c_int32),
     ]
 
@@ -125,7 +125,7 @@ def _queue(step: Step, tiling: Tiling, device: Device) -> Queue:
     most_empty_rows = tiling.rows - math.gcd(step.group, tiling.rows)
     row_tiles = (step.tokens * step.group + min(step.batch + 1, step.tokens) * most_empty_rows) // tiling.rows
     wave = max(device.multiprocessors * tiling.resident_blocks // step.kv_heads, 1)
-    # Several waves of small items even out a ragged step. High tiles get fewer, for their partial results are large.
+    # A ragged step ends in several waves of small items. High tiles get fewer, for their partial results are large.
     waves = min(8, 256 // tiling.rows)
     split_budget = min(waves * wave, row_tiles * -(-_max_length(step) // tiling.keys))
     check_count("the number of tiles", (row_tiles + split_budget) * step.kv_heads)
@@ -134,6 +134,7 @@ def _queue(step: Step, tiling: Tiling, device: Device) -> Queue:
 
 def _rule(variant: Variant, step: Step, queue: Queue, fewest_rows: int, most_rows: int) -> QueueRule:
     tiling = queue.tiling
+    is_prefill = tiling.rows > MOST_SHORT_ROWS and not variant.is_latent
     return QueueRule(
         fewest_rows,
         most_rows,
@@ -142,9 +143,14 @@ def _rule(variant: Variant, step: Step, queue: Queue, fewest_rows: int, most_row
         first_wave=queue.first_wave,
         wave=queue.wave,
         split_budget=queue.split_budget,
-        least_share=32 * max(tiling.rows, 16) // tiling.keys,
+        # With fewer, queries and partial results would add more than a twentieth to what a decode reads.
+        least_keys=int(tiling.split_cost * (256 if variant.uses_tensor_cores and not variant.is_latent else 16)),
         # Many blocks share the merge of MLADecode's splits, so it hardly limits their number.
-        key_cost=tiling.rows if variant.is_latent else tiling.key_cost,
+        key_cost=(tiling.rows if variant.is_latent else tiling.key_cost) / tiling.split_cost,
+        split_cost=tiling.split_cost,
+        partial_cost=tiling.rows / 16 * tiling.split_cost,
+        # A causal prefill's tiles shrink by themselves, and their partial results are large.
+        least_slack=4096 / tiling.keys * tiling.split_cost if is_prefill else 1,
         # One sequence's tiles are in order as they come.
         sorts=most_rows > MOST_SHORT_ROWS and 1 < step.batch < step.tokens,
     )

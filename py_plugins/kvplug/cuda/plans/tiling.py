@@ -1,7 +1,9 @@
-"""The shapes of the two attention kernels: tiles, pipeline stages and shared memory."""
+"""The shapes of the two attention kernels: tiles, pipeline stages and shared memory, by default and when tuned."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from kvplug.cuda.device import Device
@@ -11,6 +13,7 @@ from kvplug.cuda.plans.variant import Variant
 TILE_ROWS = (16, 32, 64, 128)
 BOOKKEEPING_BYTES = 96
 MOST_ACCUMULATORS = 176  # of a thread's 255 registers: with more, some compilers spill
+SPLIT_COSTS = (1, 0.25, 4, 16)
 
 
 class Tiling(NamedTuple):
@@ -22,6 +25,7 @@ class Tiling(NamedTuple):
     resident_blocks: int  # on one multiprocessor
     alignment: int  # of the caches and the output
     key_cost: float  # an estimate of a block's time for one key, in merges of one row of one split
+    split_cost: float = 1  # as a multiple of the estimates. With more, there are fewer splits.
 
 
 @dataclass(frozen=True)
@@ -60,26 +64,96 @@ class Warps:
         return max(inputs, self.key_warps * self.rows * (output_pitch + 2) * 4) + BOOKKEEPING_BYTES
 
 
+class Choice(NamedTuple):
+    """What tuning varies."""
+
+    warps: Warps
+    blocks: int  # on one multiprocessor
+    split_cost: float = 1
+
+    @property
+    def name(self) -> str:
+        warps = self.warps
+        tile = f"{warps.row_warps}x{warps.warp_rows} rows, {warps.key_warps}x{warps.warp_keys} keys"
+        return f"{tile}, {warps.stages} stages, split cost {self.split_cost:g}"
+
+
 def choose_tiling(variant: Variant, rows: int, device: Device) -> Tiling:
     """For sequences that have this many rows: query tokens times the group's heads."""
     if not variant.uses_tensor_cores:
         kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **variant.macros)
         return Tiling(kernel, 4, 32, 128, 16 * variant.value_size, resident_blocks=3, alignment=1, key_cost=2)
 
-    # With two blocks on a multiprocessor, one computes while the other starts, ends or waits at a barrier.
-    candidates = _wide_candidates if variant.key_size > 288 or variant.value_size > 256 else _candidates
-    warps, blocks = next(
-        (warps, blocks)
-        for most_rows in reversed(TILE_ROWS)
-        for blocks in (2, 1)
-        for warps in candidates(variant, next(size for size in TILE_ROWS if size >= min(rows, most_rows)))
-        if warps.shared_bytes(variant) <= device.shared_bytes(blocks) and warps.count * blocks <= 8
-    )
+    height = tile_height(rows)
+    # A name is only ever looked up among what fits, so no store can bring about a wrong launch.
+    name = dict(device.tuned).get(tuning_key(variant, height))
+    tuned = choices(variant, height, device).get(name) if name else None
+    warps, blocks, split_cost = tuned or _default(variant, height, device)
     sizes = {name: getattr(variant, name) for name in ("key_size", "rotary_size", "value_size")}
     shared_bytes = warps.shared_bytes(variant)
     macros = {**variant.macros, **sizes, **asdict(warps), "shared_bytes": shared_bytes}
     kernel = Kernel.of("attention/tensor_attention.cu", device.architecture, **macros)
-    return Tiling(kernel, warps.rows, warps.keys, 32 * warps.count, shared_bytes, blocks, 16, key_cost=warps.rows / 64)
+    threads, key_cost = 32 * warps.count, warps.rows / 16
+    return Tiling(kernel, warps.rows, warps.keys, threads, shared_bytes, blocks, 16, key_cost, split_cost)
+
+
+def tile_height(rows: int) -> int:
+    return next((height for height in TILE_ROWS if height >= rows), TILE_ROWS[-1])
+
+
+def tuning_key(variant: Variant, height: int) -> str:
+    """What one tuned choice is for."""
+    sizes = f"{variant.key_size}+{variant.rotary_size}/{variant.value_size}".replace("+0", "")
+    return f"{variant.op} {sizes}, {variant.activation} over {variant.cache}, {height} rows"
+
+
+@lru_cache(maxsize=64)
+def choices(variant: Variant, height: int, device: Device) -> Mapping[str, Choice]:
+    """All that tuning tries, by name. The default is the first."""
+    default = _default(variant, height, device)
+    shapes = [default] + [
+        Choice(warps, blocks)
+        for warps in _alternatives(variant, default.warps)
+        if (blocks := next((blocks for blocks in (2, 1) if _fits(variant, warps, blocks, device)), 0))
+    ]
+    varied = (shape._replace(split_cost=cost) for cost in SPLIT_COSTS for shape in shapes)
+    return {choice.name: choice for choice in varied}
+
+
+def _default(variant: Variant, height: int, device: Device) -> Choice:
+    # With two blocks on a multiprocessor, one computes while the other starts, ends or waits at a barrier.
+    candidates = _wide_candidates if variant.key_size > 288 or variant.value_size > 256 else _candidates
+    return next(
+        Choice(warps, blocks)
+        for most_rows in reversed(TILE_ROWS)
+        for blocks in (2, 1)
+        for warps in candidates(variant, min(height, most_rows))
+        if _fits(variant, warps, blocks, device)
+    )
+
+
+def _fits(variant: Variant, warps: Warps, blocks: int, device: Device) -> bool:
+    return warps.shared_bytes(variant) <= device.shared_bytes(blocks) and warps.count * blocks <= 8
+
+
+def _alternatives(variant: Variant, default: Warps) -> Iterator[Warps]:
+    """Other ways to share out the default's rows, or half of them if they are many."""
+    heights = (default.rows, default.rows // 2) if default.rows >= 64 else (default.rows,)
+    if default.column_warps > 1:
+        shapes = [warps for rows in heights for warps in _wide_candidates(variant, rows)]
+    else:
+        shapes = [
+            Warps(rows // warp_rows, count * warp_rows // rows, 1, warp_rows, warp_keys, 2)
+            for rows, count, warp_rows, warp_keys in product(heights, (4, 8), (16, 32), (16, 32, 48, 64))
+            if warp_rows <= min(rows, default.warp_rows)
+            and rows <= count * warp_rows
+            and (rows == default.rows or rows == count * warp_rows)
+            and warp_rows * (warp_keys + variant.value_size) // 32 <= MOST_ACCUMULATORS
+        ]
+    for warps, stages in product(shapes, (2, 3, 4) if default.rows <= 32 else (2, 3)):
+        # Each warp copies the keys four at a time.
+        if warps.keys % (4 * warps.count) == 0 and (warps.column_warps > 1 or 32 <= warps.keys <= 128):
+            yield replace(warps, stages=stages)
 
 
 def _candidates(variant: Variant, rows: int) -> Iterator[Warps]:
