@@ -18,6 +18,7 @@ from kvplug_cli.commands.selftest import deliver
 from kvplug_cli.gpu_bench.enqueue import enqueue_times
 from kvplug_cli.gpu_bench.mla_workload import mla_workloads
 from kvplug_cli.gpu_bench.report import gpu_report
+from kvplug_cli.gpu_bench.tune import tune_card
 from kvplug_cli.gpu_bench.workload import workloads
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, JsonFlag, ReportPath
@@ -28,7 +29,7 @@ from kvplug_cli.text import deliver_json, print_table
 TAKES = {
     "a model": {"--batch", "--threads"},
     "--backend cpu": {"--shape", "--batch", "--threads", "--grid", "--part", "--cache", "--llama-cpp"},
-    "--backend cuda": {"--shape", "--batch", "--only"},
+    "--backend cuda": {"--shape", "--batch", "--only", "--tune"},
     "--backend trt": set(),
 }
 
@@ -48,7 +49,7 @@ def bench(
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="For cpu. Default: all cores.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each contestant.")] = ROUNDS,
-    only: Annotated[str, typer.Option(help="For cuda: run only the self-test's cases with this in their name.")] = "",
+    only: Annotated[str, typer.Option(help="For cuda: only the cases, or what is tuned, with this in the name.")] = "",
     output: ReportPath = None,
     as_json: JsonFlag = False,
     grid: Annotated[
@@ -59,6 +60,7 @@ def bench(
     llama_cpp: Annotated[
         Path | None, typer.Option(help="For cpu: a build of llama.cpp to race too. Default: llama-cli's, on PATH.")
     ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="For cuda: find and store this card's fastest tiles.")] = False,
 ) -> None:
     """Time a model's steps, or the ops beside their peers. For trt, that is the plugins' time on the host."""
     shapes = [_parse_shape(text) for text in shape] if shape else SHAPES
@@ -67,7 +69,7 @@ def bench(
         raise KvplugError("--backend can be repeated only with a model.")
     subject = f"--backend {backends[0]}" if model is None else "a model"
     given: dict[str, object] = {"--shape": shape, "--batch": batch, "--threads": threads, "--only": only}
-    given |= {"--grid": grid, "--part": part, "--cache": cache, "--llama-cpp": llama_cpp}
+    given |= {"--grid": grid, "--part": part, "--cache": cache, "--llama-cpp": llama_cpp, "--tune": tune}
     if misplaced := [name for name, value in given.items() if value and name not in TAKES[subject]]:
         raise KvplugError(f"{misplaced[0]} does not apply to {subject}.")
     check_writable(output)
@@ -89,7 +91,7 @@ def bench(
         with showing_progress(animated=False) as progress:
             works = list(workloads(shapes, context, prefill, batch or ()))
             works += [] if shape else mla_workloads(context, prefill, batch or ())
-            report = gpu_report(progress, only, works, rounds)
+            report = (tune_card if tune else gpu_report)(progress, only, works, rounds)
         deliver(report, output, as_json)
 
 

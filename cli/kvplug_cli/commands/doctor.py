@@ -6,7 +6,7 @@ import numpy as np
 import typer
 
 import kvplug
-from kvplug.cuda import driver
+from kvplug.cuda import driver, tuning
 from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder
@@ -27,6 +27,7 @@ def doctor(as_json: JsonFlag = False) -> None:
     needed = {"library": lambda: str(library_path()), "kernels": _kernels, "onnxruntime": _runtime, "ops": _try_ops}
     optional = {
         "cuda": _cuda,
+        "tuning": _tuning,
         "nvrtc": compiler_version,
         "onnxruntime-gpu": lambda: str(gpu_runtime().__version__),
         "tensorrt": _tensorrt,
@@ -79,6 +80,19 @@ def _try_ops() -> str:
 
 def _cuda() -> str:
     return f"{driver.device_name(0)} (sm_{driver.device_facts(0).architecture}); `kvplug selftest` tries the kernels"
+
+
+def _tuning() -> str:
+    try:
+        device = driver.device_facts(0)
+    except KvplugError:
+        return "not in use: there is no GPU"
+    path = tuning.store_path(device, driver.device_name(0))
+    store = tuning.read_store(path, device)
+    state = f"{len(store.tuned)} tuned choices are in use, from {path}" if store.tuned else "not in use"
+    if store.faults:
+        raise KvplugError(f"{state}. {' '.join(store.faults)} {tuning.REMEDY}")
+    return state if store.tuned else f"{state}: `kvplug bench --device cuda --tune` may find faster tiles"
 
 
 def _tensorrt() -> str:

@@ -8,7 +8,7 @@ import onnx
 import typer
 from google.protobuf.message import DecodeError
 
-from kvplug.cuda import driver
+from kvplug.cuda import driver, tuning
 from kvplug.cuda.cubins import kernel_folder, precompile_kernel
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import reachable_kernels
@@ -42,6 +42,7 @@ def precompile(
     types = _types(dtype or ["float16", "bfloat16"], known, kv_cache)
     variants = _of_model(model) if model else _of_options(head_size or [], mla or [], types)
     devices = [driver.as_switched(Device(_architecture(name))) for name in arch] if arch else _cards()
+    devices = [tuned for device in devices for tuned in tuning.with_each_store(device)]
     kernels = sorted({k for variant, d in product(variants, devices) for k in reachable_kernels(variant, d)}, key=str)
     files = []
     with showing_progress() as progress, ThreadPoolExecutor(core_count()) as pool:

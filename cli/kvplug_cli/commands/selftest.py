@@ -8,6 +8,7 @@ from kvplug.errors import KvplugError
 from kvplug.files import check_writable
 from kvplug.ort.library import selected_kernels
 from kvplug_cli.gpu_bench.report import Report, gpu_report
+from kvplug_cli.gpu_bench.tune import TuningReport
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
 from kvplug_cli.selftest.backends import OnCpu
@@ -38,7 +39,7 @@ def selftest(
     deliver(report, output, as_json)
 
 
-def deliver(report: Report, output: Path | None, as_json: bool) -> None:
+def deliver(report: Report | TuningReport, output: Path | None, as_json: bool) -> None:
     if not deliver_json(report.as_json(), output, as_json):
         report.print()
     if not report.passed:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, Array
 from kvplug_cli.gpu_bench.workload import BATCHES, BatchWorkload
 
@@ -18,6 +20,14 @@ class MLADecodeWorkload(BatchWorkload):
     @property
     def title(self) -> str:
         return f"MLA {super().title}"
+
+    @property
+    def variant(self) -> Variant:
+        return Variant("MLADecode", self.activation, self.cache, self.size, LATENT)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"latent_size": LATENT, "scale": self.size**-0.5}
 
     @property
     def value_size(self) -> int:
@@ -41,6 +51,10 @@ class MLAPrefillWorkload(BatchWorkload):
     @property
     def title(self) -> str:
         return f"MLA {super().title}"
+
+    @property
+    def variant(self) -> Variant:
+        return Variant("MLAPrefill", self.activation, self.cache, NOPE, VALUE, ROTARY, LATENT + ROTARY)
 
     @property
     def value_size(self) -> int:

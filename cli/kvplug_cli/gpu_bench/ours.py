@@ -11,27 +11,31 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16, FLOAT32, INT8, Array
 from kvplug_cli.bench.workload import BLOCK_SIZE
-from kvplug_cli.gpu_bench.mla_workload import LATENT, NOPE, MLADecodeWorkload, MLAPrefillWorkload
+from kvplug_cli.gpu_bench.mla_workload import NOPE, MLADecodeWorkload, MLAPrefillWorkload
 from kvplug_cli.gpu_bench.timing import Contestant, captured
 from kvplug_cli.gpu_bench.workload import BatchWorkload
 
 
 def attention(work: BatchWorkload, copies: Sequence[int]) -> Contestant:
+    steps, (attend, workspace_bytes) = attention_steps(work, copies), _functions(work)
+    output, workspace = empty(work.output_shape, work.activation), empty((workspace_bytes(*steps[0]),), INT8)
+    return captured([partial(attend, *step, output=output, workspace=workspace) for step in steps], output.download)
+
+
+def attention_steps(work: BatchWorkload, copies: Sequence[int]) -> list[tuple[DeviceView, ...]]:
+    """The op's inputs, for each run."""
     query, bounds = uploaded(work.batch_query), uploaded(work.cu_seqlens_q)
     caches = [_repeated(cache, (max(copies) + 1) * work.batch) for cache in work.paged_caches]
     tables = {copy: uploaded(work.block_table(copy)) for copy in set(copies)}
     if isinstance(work, MLAPrefillWorkload):
-        packed = [np.ascontiguousarray(rows, FLOAT16) for rows in (work.keys[..., :NOPE], work.values)]
+        packed = [np.ascontiguousarray(rows, work.activation) for rows in (work.keys[..., :NOPE], work.values)]
         steps = {
             copy: (query, *(_repeated(rows, work.batch) for rows in packed), *caches, table, bounds, bounds)
             for copy, table in tables.items()
         }
     else:
         steps = {copy: (query, *caches, table, uploaded(work.seq_lens), bounds) for copy, table in tables.items()}
-    attend, workspace_bytes = _functions(work)
-    output, workspace = empty(work.output_shape, FLOAT16), empty((workspace_bytes(*steps[0]),), INT8)
-    runs = [partial(attend, *steps[copy], output=output, workspace=workspace) for copy in copies]
-    return captured(runs, output.download)
+    return [steps[copy] for copy in copies]
 
 
 def cache_write(work: BatchWorkload, copies: Sequence[int]) -> Contestant:
@@ -65,7 +69,7 @@ def _functions(work: BatchWorkload) -> list[Callable[..., Any]]:
     cuda = kvplug.cuda
     if isinstance(work, MLADecodeWorkload):
         functions: list[Callable[..., Any]] = [cuda.mla_decode, cuda.mla_decode_workspace_bytes]
-        return [partial(function, latent_size=LATENT, scale=work.size**-0.5) for function in functions]
+        return [partial(function, **work.attributes) for function in functions]
     if isinstance(work, MLAPrefillWorkload):
         return [cuda.mla_prefill, cuda.mla_prefill_workspace_bytes]
     return [cuda.xqa_attention, cuda.xqa_workspace_bytes]

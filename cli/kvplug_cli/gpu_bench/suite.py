@@ -51,18 +51,18 @@ def races(works: Sequence[BatchWorkload], ordinal: int, rounds: int) -> dict[str
 
 
 def _copying_race(title: str, make: Callable[[list[int]], Contestant], moved: int, ordinal: int, rounds: int) -> Race:
-    copies = _rotation(moved, ordinal)
+    copies = rotation(moved, ordinal)
     return _race(title, {OURS: make(copies), COPY: ours.device_copy(moved, copies)}, {}, moved, 0, ordinal, rounds)
 
 
-def _rotation(nbytes: int, ordinal: int) -> list[int]:
+def rotation(nbytes: int, ordinal: int) -> list[int]:
     """The copy that each run of a graph takes. By the time that one comes round again, it has left L2."""
     copies = min(-(-4 * driver.device_attribute(ordinal, "L2_CACHE_SIZE") // nbytes), MOST_COPIES)
     return list(range(copies)) * -(-FEWEST_RUNS // copies)
 
 
 def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
-    copies = _rotation(work.cache_bytes, ordinal)
+    copies = rotation(work.cache_bytes, ordinal)
     field, not_timed = {OURS: ours.attention(work, copies)}, {}
     field[OURS].replay()
     expected = field[OURS].output().astype(np.float32)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from kvplug.dtypes import FLOAT8, FLOAT16, Array, DType, stored_values
+from kvplug.cuda.plans.variant import Variant
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, Array, DType, stored_values
 from kvplug.errors import KvplugError
 from kvplug.ops import reference
 from kvplug_cli.bench.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
@@ -17,10 +19,19 @@ DRAFT_TOKENS = 8
 
 @dataclass(frozen=True)
 class BatchWorkload(Workload):
-    """`batch` sequences with float16 queries. They hold the same values, each in memory of its own."""
+    """`batch` sequences. They hold the same values, each in memory of its own."""
 
     batch: int = 1
     cache: DType = FLOAT16
+    activation: DType = FLOAT16
+
+    @property
+    def variant(self) -> Variant:
+        return Variant("XQAAttention", self.activation, self.cache, self.size, self.size)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
 
     @property
     def value_size(self) -> int:
@@ -54,7 +65,7 @@ class BatchWorkload(Workload):
 
     @cached_property
     def batch_query(self) -> Array:
-        return self._normal(0, self.batch * self.queries, self.heads).astype(FLOAT16)
+        return self._normal(0, self.batch * self.queries, self.heads).astype(self.activation)
 
     @cached_property
     def paged_caches(self) -> list[Array]:
@@ -81,13 +92,21 @@ class BatchWorkload(Workload):
 
     def check(self, output: Array) -> None:
         """The last token of the first sequence and of the last one, against plain attention over whole keys."""
-        rows = [self.queries - 1, len(output) - 1]
+        if not self.agree(output[[self.queries - 1, -1]], self._expected):
+            raise KvplugError("kvplug's output differs from the reference.")
+
+    def agree(self, found: Array, expected: Array) -> bool:
+        """Within the rounding of the output and of the softmax's weights."""
+        found, expected = found.astype(np.float32), expected.astype(np.float32)
+        tolerance = 3e-3 * (8 if self.activation == BFLOAT16 else 1)  # it has three bits fewer
+        return bool(np.abs(found - expected).max() <= tolerance * np.abs(expected).max())
+
+    @cached_property
+    def _expected(self) -> Array:
         indices = (np.stack([self._page_order] * 2), [self.context] * 2, [0, 1, 2])
         caches = [self.paged(rows) for rows in (self.keys, self.values)]
-        inputs = (self.batch_query[rows], *caches, *(np.array(index, np.int32) for index in indices))
-        (expected,) = reference("XQAAttention", *inputs)
-        if not np.abs(output[rows] - expected).max() <= 3e-3 * np.abs(expected).max():
-            raise KvplugError("kvplug's output differs from the reference.")
+        queries = self.batch_query[[self.queries - 1, -1]]
+        return reference("XQAAttention", queries, *caches, *(np.array(index, np.int32) for index in indices))[0]
 
     @cached_property
     def _page_order(self) -> Array:

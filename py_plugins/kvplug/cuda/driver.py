@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from kvplug.cuda import tuning
 from kvplug.cuda.device import Device
 from kvplug.errors import KvplugError, require
 
@@ -61,9 +62,9 @@ def as_switched(device: Device) -> Device:
 @cache
 def _card_facts(ordinal: int) -> Device:
     major, minor = (device_attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-    return Device(
-        10 * major + minor, *(device_attribute(ordinal, name) for name in ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))
-    )
+    count, l2_bytes = (device_attribute(ordinal, name) for name in ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))
+    # Read once, since a process sizes its workspaces for the plans that it has seen.
+    return tuning.applied(Device(10 * major + minor, count, l2_bytes), device_name(ordinal))
 
 
 def current_device() -> int | None:
