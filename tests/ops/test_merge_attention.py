@@ -4,7 +4,7 @@ import pytest
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug_cli.selftest.judge import assert_close, assert_same
 
 OP = "MergeAttention"
 
@@ -30,6 +30,14 @@ def test_an_empty_side_counts_for_nothing_whatever_it_holds(any_backend):
     assert_close([output[2], lse[2]], [inputs["output_a"][2], inputs["lse_a"][2]])
     assert not output[1].any()
     assert np.isneginf(lse[1]).all()
+
+
+def test_the_merge_of_two_empty_sides_is_an_empty_side(any_backend):
+    real = merge_inputs()
+    nothing = np.full_like(real["lse_a"], -np.inf)
+    output, lse = any_backend(OP, real | {"lse_a": nothing, "lse_b": nothing})
+    assert_same([output, lse], [np.zeros_like(output), nothing])
+    assert_same(any_backend(OP, real | {"output_a": output, "lse_a": lse}), [real["output_b"], real["lse_b"]])
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)

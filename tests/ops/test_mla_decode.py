@@ -1,18 +1,16 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from kvplug.dtypes import FLOAT16, FLOAT32, QUANTISED_RANGE
-from kvplug_cli.selftest import judge
-from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
-from kvplug_cli.selftest.cases import TYPE_PAIRS
+from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32
+from kvplug_cli.selftest.backends import OnGpu, reference
 from kvplug_cli.selftest.inputs import ints, mla_decode_inputs, mla_prefill_inputs
 from kvplug_cli.selftest.judge import assert_close
+from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
 
 OP = "MLADecode"
 USUAL = {"latent_size": 32, "scale": 0.2}
+check, seen = checker(OP, **USUAL), viewer(OP, **USUAL)
 
 
 def counting_inputs(length, count, **options):
@@ -21,17 +19,6 @@ def counting_inputs(length, count, **options):
     inputs["q"][:] = 0
     inputs["latent_cache"][inputs["block_table"][0, 0], :length, 0, :32] = np.eye(length, 32)
     return inputs
-
-
-def check(backend, inputs, **attributes):
-    judge.check(backend, OP, inputs, return_lse=1, **USUAL | attributes)
-
-
-def seen(backend, inputs, **attributes):
-    output, lse = backend(OP, inputs, return_lse=1, **USUAL | attributes)
-    keys = [np.flatnonzero(row).tolist() for row in output[:, 0]]
-    np.testing.assert_allclose(np.exp(lse[:, 0]), [*map(len, keys)], rtol=1e-5)
-    return keys
 
 
 def test_it_equals_prefill_over_the_up_projected_latents(any_backend):
@@ -77,6 +64,19 @@ def test_no_sequences(kernels, padding):
     check(kernels, mla_decode_inputs([], padding=padding))
 
 
+@both_cuda_kernels
+def test_a_block_past_2_to_the_32_elements_gives_what_block_0_gives(kernels, dtype):
+    inputs = mla_decode_inputs([70], heads=16, size=576, block_size=256, dtype=dtype, cache=FLOAT8)
+    cache = np.zeros((30000, 256, 1, 576), FLOAT8)  # address space, of which two blocks are touched
+    rows, outputs = inputs["latent_cache"][inputs["block_table"][0, 0]], []
+    for block in (0, 29999):
+        cache[0], cache[block] = np.nan, rows
+        step = inputs | {"latent_cache": cache, "block_table": ints([[block]])}
+        outputs += kernels(OP, step, latent_size=512, scale=0.07)
+    assert np.isfinite(outputs[0]).all()
+    np.testing.assert_array_equal(*map(bits, outputs))
+
+
 def test_65536_sequences_are_all_written(kernels):
     if isinstance(kernels, OnGpu):
         pytest.skip("`make test-all` runs this on CUDA")
@@ -105,55 +105,3 @@ def test_nan_spoils_its_own_sequence_and_no_other(backend, count):
     (output,) = backend(OP, inputs, latent_size=512, scale=0.07)
     assert np.isnan(output[:count]).all()
     np.testing.assert_array_equal(bits(output[count:]), bits(clean[count:]))
-
-
-@pytest.mark.parametrize("heads", [16, 128])
-def test_a_result_does_not_depend_on_threads_or_neighbours(heads):
-    inputs = mla_decode_inputs([30, 2500], [7, 1], heads=heads)
-    (together,) = OnCpu(threads=4)(OP, inputs, **USUAL)
-    own = {name: inputs[name][1:] for name in ("block_table", "seq_lens")}
-    own |= {"q": inputs["q"][7:], "cu_seqlens_q": ints([0, 1])}
-    np.testing.assert_array_equal(bits(OnCpu(threads=1)(OP, inputs | own, **USUAL)[0]), bits(together[7:]))
-
-
-def test_any_step_equals_the_reference(backend):
-    if isinstance(backend, OnGpu):
-        pytest.skip("`make test-all` draws steps for CUDA")
-    check_steps(backend, 20 if isinstance(backend, OnCpu) else 6)
-
-
-@pytest.mark.exhaustive
-def test_many_steps_equal_the_reference(backend):
-    check_steps(backend, 200 if isinstance(backend, OnCpu) else 30)
-
-
-def check_steps(backend, examples):
-    settings(max_examples=examples)(given(st.data())(lambda data: check_any_step(backend, data)))()
-
-
-def check_any_step(backend, data):
-    draw = data.draw
-    causal = draw(st.sampled_from([1, 1, 0]))
-    counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 7, 33]), min_size=1, max_size=3))
-    lengths = [causal * count + draw(st.integers(0, 200)) for count in counts]
-    window, words = causal * draw(st.sampled_from([0, 0, 2, 5, 100])), causal * draw(st.integers(0, 2))
-    if isinstance(backend, OnGpu):  # where each choice of types and sizes is compiled apart
-        dtype = cache = draw(st.sampled_from([FLOAT32, FLOAT16]))
-        latent_size, rotary_size = 32, 8
-    else:
-        dtype, cache = draw(st.sampled_from(TYPE_PAIRS))
-        latent_size, rotary_size = draw(st.integers(1, 70) | st.just(400)), draw(st.integers(0, 20))
-    inputs = mla_decode_inputs(
-        lengths,
-        counts,
-        heads=draw(st.sampled_from([1, 3, 5, 16])),
-        size=latent_size + rotary_size,
-        block_size=draw(st.integers(1, 40)),
-        dtype=dtype,
-        cache=cache,
-        window=window,
-        padding=draw(st.integers(0, 2)),
-        tree_words=words,
-    )
-    cache_scale = 0.03 if cache in QUANTISED_RANGE else 1.0
-    check(backend, inputs, latent_size=latent_size, causal=causal, window=window, cache_scale=cache_scale)

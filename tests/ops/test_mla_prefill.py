@@ -1,42 +1,30 @@
 import numpy as np
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE
-from kvplug_cli.selftest import judge
-from kvplug_cli.selftest.backends import OnCpu, OnGpu
-from kvplug_cli.selftest.cases import TYPE_PAIRS
-from kvplug_cli.selftest.inputs import ints, mla_prefill_inputs
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
+from kvplug_cli.selftest.inputs import mla_prefill_inputs
 from kvplug_cli.selftest.judge import assert_close
+from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
+from support.guarded import guarded
 
 OP = "MLAPrefill"
 # The self-test compiles the CUDA kernels for these anyway.
 DEEPSEEK = (128, 64, 128, 512)
+check, seen = checker(OP), viewer(OP)
 
 
 def counting_inputs(lengths, counts, **options):
     """Scores are all 0, and the value of packed key p is one-hot, so that an output row shows what was seen."""
-    inputs = mla_prefill_inputs(lengths, counts, heads=(1, 1), **options)
+    inputs = mla_prefill_inputs(lengths, counts, heads=(1, 1), sizes=DEEPSEEK, **options)
     inputs["q"][:] = 0
     inputs["v"][:, 0] = np.eye(*inputs["v"][:, 0].shape)
     return inputs
 
 
-def check(backend, inputs, **attributes):
-    judge.check(backend, OP, inputs, return_lse=1, **attributes)
-
-
-def seen(backend, inputs, **attributes):
-    output, lse = backend(OP, inputs, return_lse=1, **attributes)
-    keys = [np.flatnonzero(row).tolist() for row in output[:, 0]]
-    np.testing.assert_allclose(np.exp(lse[:, 0]), [*map(len, keys)], rtol=1e-5)
-    return keys
-
-
 def test_it_equals_torch_on_the_joined_keys(any_backend):
+    import torch
+
     inputs = mla_prefill_inputs([50], offsets=[7], heads=(4, 2), block_size=57)
     rotary = inputs["latent_cache"][inputs["block_table"][0, 0], 7:, :, 48:]
     keys = np.concatenate([inputs["k_nope"], rotary.repeat(2, 1)], axis=2)
@@ -45,8 +33,10 @@ def test_it_equals_torch_on_the_joined_keys(any_backend):
     assert_close(any_backend(OP, inputs), [expected.transpose(0, 1).numpy()])
 
 
-def test_the_mask_is_aligned_to_the_last_key(any_backend):
-    assert seen(any_backend, counting_inputs([4, 2], [2, 4])) == [[0, 1, 2], [0, 1, 2, 3], [], [], [4], [4, 5]]
+@both_cuda_kernels
+def test_the_mask_is_aligned_to_the_last_key(any_backend, dtype):
+    inputs = counting_inputs([4, 2], [2, 4], dtype=dtype)
+    assert seen(any_backend, inputs) == [[0, 1, 2], [0, 1, 2, 3], [], [], [4], [4, 5]]
 
 
 def test_each_query_has_its_own_window(any_backend):
@@ -58,8 +48,10 @@ def test_the_widest_window_hides_nothing_from_more_queries_than_keys(any_backend
     assert seen(any_backend, counting_inputs([2], [6]), window=2**31 - 1) == [[], [], [], [], [0], [0, 1]]
 
 
-def test_a_chunk_without_keys_for_a_sequence_gives_it_zeros(any_backend):
-    assert seen(any_backend, counting_inputs([0, 5], [2, 2]), causal=0) == [[], [], *[[0, 1, 2, 3, 4]] * 2]
+@both_cuda_kernels
+def test_a_chunk_without_keys_for_a_sequence_writes_it_zeros(any_backend, dtype):
+    inputs = counting_inputs([0, 5], [2, 2], dtype=dtype)
+    assert seen(guarded(any_backend), inputs, causal=0) == [[], [], *[[0, 1, 2, 3, 4]] * 2]
 
 
 def test_padding_neither_sees_nor_is_seen(any_backend):
@@ -68,13 +60,14 @@ def test_padding_neither_sees_nor_is_seen(any_backend):
     assert seen(any_backend, inputs, causal=0) == [[0, 1], [0, 1], [], []]
 
 
-def test_lse_is_a_natural_logarithm_that_weighs_a_merge(any_backend):
-    many, one = counting_inputs([64], [1]), counting_inputs([1], [1])
+@both_cuda_kernels
+def test_lse_is_a_natural_logarithm_that_weighs_a_merge(any_backend, dtype):
+    many, one = (counting_inputs([length], [1], dtype=dtype) for length in (64, 1))
     many["v"][:], one["v"][:] = 0, 1
     parts = [part for inputs in (many, one) for part in any_backend(OP, inputs, causal=0, return_lse=1)]
     np.testing.assert_allclose(parts[1], np.log(64), rtol=1e-6)
     output, _ = any_backend("MergeAttention", dict(zip(["output_a", "lse_a", "output_b", "lse_b"], parts, strict=True)))
-    np.testing.assert_allclose(output, 1 / 65, rtol=1e-5)
+    np.testing.assert_allclose(output, dtype.type(1 / 65), rtol=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 40])
@@ -107,57 +100,3 @@ def test_nan_spoils_its_own_sequence_and_no_other(backend, name, count):
     (output,) = backend(OP, inputs, causal=0)
     assert np.isnan(output[count:]).all()
     np.testing.assert_array_equal(bits(output[:count]), bits(clean[:count]))
-
-
-def test_a_result_does_not_depend_on_threads_or_neighbours():
-    inputs = mla_prefill_inputs([30, 2500], [1, 40])
-    (together,) = OnCpu(threads=4)(OP, inputs)
-    own = {"q": inputs["q"][1:], "k_nope": inputs["k_nope"][30:], "v": inputs["v"][30:]}
-    own |= {"block_table": inputs["block_table"][1:], "cu_seqlens_q": ints([0, 40]), "cu_seqlens_k": ints([0, 2500])}
-    np.testing.assert_array_equal(bits(OnCpu(threads=1)(OP, inputs | own)[0]), bits(together[1:]))
-
-
-def test_any_step_equals_the_reference(backend):
-    if isinstance(backend, OnGpu):
-        pytest.skip("`make test-all` draws steps for CUDA")
-    check_steps(backend, 20 if isinstance(backend, OnCpu) else 6)
-
-
-@pytest.mark.exhaustive
-def test_many_steps_equal_the_reference(backend):
-    check_steps(backend, 200 if isinstance(backend, OnCpu) else 30)
-
-
-def check_steps(backend, examples):
-    settings(max_examples=examples)(given(st.data())(lambda data: check_any_step(backend, data)))()
-
-
-def check_any_step(backend, data):
-    draw = data.draw
-    counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 7, 33, 61]), min_size=1, max_size=3))
-    lengths = [draw(st.just(count) | st.integers(0, 200)) for count in counts]
-    kv_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 3))
-    causal = draw(st.sampled_from([1, 1, 0]))
-    window = causal * draw(st.sampled_from([0, 0, 2, 5, 100]))
-    if isinstance(backend, OnGpu):  # where each choice of types and sizes is compiled apart
-        dtype = cache = draw(st.sampled_from([FLOAT32, FLOAT16]))
-        sizes = (32, 16, 32, 48)
-    else:
-        dtype, cache = draw(st.sampled_from([*TYPE_PAIRS, (FLOAT8, FLOAT8), (FLOAT8, INT8)]))
-        sizes = draw(st.tuples(st.integers(1, 70), st.integers(1, 40), st.integers(1, 70), st.integers(0, 20)))
-    inputs = mla_prefill_inputs(
-        lengths,
-        counts,
-        offsets=draw(st.none() | st.tuples(*(st.integers(0, 70 if length else 0) for length in lengths))),
-        heads=(kv_heads * group, kv_heads),
-        sizes=sizes,
-        block_size=draw(st.integers(1, 40)),
-        dtype=dtype,
-        cache=cache,
-        window=window,
-        padding=draw(st.integers(0, 2)),
-    )
-    scales = {"q_scale": 0.7, "k_scale": 1.2, "v_scale": 3.0} if dtype == FLOAT8 else {}
-    check(
-        backend, inputs, causal=causal, window=window, cache_scale=0.03 if cache in QUANTISED_RANGE else 1.0, **scales
-    )

@@ -15,6 +15,7 @@ from kvplug_cli.selftest.inputs import (
     write_inputs,
 )
 from support.backends import bits
+from support.guarded import guarded
 
 WRITE, ATTEND, MERGE = "ReshapeAndCache", "XQAAttention", "MergeAttention"
 PREFILL, DECODE = "MLAPrefill", "MLADecode"
@@ -133,7 +134,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("backend", [reference, OnCpu()], ids=["python", "native"])
+@pytest.mark.parametrize("backend", [reference, guarded(OnCpu())], ids=["python", "native"])
 @pytest.mark.parametrize("op, changes, attributes, words", CASES, ids=[case[-1] for case in CASES])
 def test_bad_input_is_refused(backend, op, changes, attributes, words):
     inputs = {name: array for name, array in (GOOD[op]() | changes).items() if array is not None}

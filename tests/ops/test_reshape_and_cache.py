@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 
+import kvplug.cuda
+from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
-from kvplug_cli.selftest.backends import reference
+from kvplug_cli.selftest.backends import OnCpu, reference
 from kvplug_cli.selftest.inputs import ints, write_inputs
 from kvplug_cli.selftest.judge import assert_same
 from support.backends import bits
+from support.device import Foreign, foreign
 
 OP = "ReshapeAndCache"
 
@@ -25,6 +28,57 @@ def test_tokens_land_in_their_slots_and_nothing_else_changes(any_backend):
         expected = np.full_like(cache, 7)
         expected[1, 2], expected[0, 0] = new[0], new[2]
         np.testing.assert_array_equal(cache, expected)
+
+
+def test_too_few_slots_are_refused_and_padded_ones_write_their_rows_alone(any_backend):
+    inputs, slots = write_inputs(8), [4, 0, 9, 2, 7]
+    with pytest.raises(KvplugError, match=r"slot_mapping has shape \[5\], but must be \[tokens\] with tokens = 8"):
+        any_backend(OP, inputs | {"slot_mapping": ints(slots)})
+    assert (inputs["key_cache"] == 7).all()
+    assert (inputs["value_cache"] == 7).all()
+
+    caches = any_backend(OP, inputs | {"slot_mapping": ints([*slots, -1, -1, -1])})
+    for cache, new in zip(caches, (inputs["key"], inputs["value"]), strict=True):
+        rows = cache.reshape(-1, *new.shape[1:])
+        np.testing.assert_array_equal(rows[slots], new[:5])
+        assert (np.delete(rows, slots, 0) == 7).all()
+
+
+def test_rows_off_16_byte_bounds_are_copied_exactly(any_backend):
+    inputs = write_inputs(4, heads=1, sizes=(46, 46), block_size=16, dtype=BFLOAT16)
+    caches = any_backend(OP, inputs | {"slot_mapping": ints([16, 17, 18, 19])})
+    for cache, new in zip(caches, (inputs["key"], inputs["value"]), strict=True):
+        expected = np.full_like(cache, 7)
+        expected[1, :4] = new
+        np.testing.assert_array_equal(bits(cache), bits(expected))
+
+
+def test_interleaved_caches_are_refused_on_the_cpu():
+    kv, inputs = np.zeros((4, 2, 16, 2, 64), FLOAT32), write_inputs(sizes=(64, 64))
+    with pytest.raises(KvplugError, match=r"key_cache has strides .*, but must be dense"):
+        OnCpu()(OP, inputs | {"key_cache": kv[:, 0], "value_cache": kv[:, 1]})
+    assert not kv.any()
+
+
+def test_interleaved_caches_are_refused_from_torch():
+    import torch
+
+    import kvplug.torch
+
+    kv, rows = torch.zeros(4, 2, 16, 2, 64), torch.ones(1, 2, 64)
+    with pytest.raises(KvplugError, match=r"key_cache has strides .*, but a cache must be contiguous"):
+        kvplug.torch.reshape_and_cache(rows, kv[:, 0], torch.tensor([20], dtype=torch.int32), rows, kv[:, 1])
+    assert not kv.any()
+
+
+def test_interleaved_caches_are_refused_on_cuda(cuda):
+    on_host = np.zeros((4, 2, 16, 2, 64), FLOAT32)
+    kv, half, arrays = Foreign(on_host), on_host[:, 0], foreign(write_inputs(sizes=(64, 64)))
+    for name, start in (("key_cache", 0), ("value_cache", on_host.strides[1])):
+        arrays[name] = Foreign(half.copy(), strides=half.strides, data=(kv.view.address + start, False))
+    with pytest.raises(KvplugError, match=r"key_cache has .* strides .*, but must be dense"):
+        kvplug.cuda.reshape_and_cache(**arrays)
+    assert not kv.get().any()
 
 
 def test_int8_rounds_to_even_and_saturates(any_backend):

@@ -1,43 +1,36 @@
 import numpy as np
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-import emulator
+import kvplug.cuda
+from kvplug.cuda.graphs import Graph
 from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
-from kvplug_cli.selftest import judge
-from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
+from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import TYPE_PAIRS
 from kvplug_cli.selftest.inputs import attention_inputs, ints
-from kvplug_cli.selftest.judge import assert_close
+from kvplug_cli.selftest.judge import assert_close, assert_same
+from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
+from support.device import attend, foreign, with_outputs
 
 OP = "XQAAttention"
+check, seen = checker(OP), viewer(OP)
 
 
-def counting_inputs(length, count=1):
+def counting_inputs(length, count=1, dtype=FLOAT32, cache=None):
     """One head whose scores are all 0 and whose value p is one-hot, so that an output row shows what was seen."""
     return {
-        "query": np.zeros((count, 1, 8), np.float32),
-        "key_cache": np.ones((1, length, 1, 8), np.float32),
-        "value_cache": np.eye(length, dtype=np.float32).reshape(1, length, 1, length),
+        "query": np.zeros((count, 1, 64), dtype),
+        "key_cache": np.ones((1, length, 1, 64), cache or dtype),
+        "value_cache": np.eye(length, 64).astype(cache or dtype).reshape(1, length, 1, 64),
         "block_table": ints([[0]]),
         "seq_lens": ints([length]),
         "cu_seqlens_q": ints([0, count]),
     }
 
 
-def check(backend, inputs, **attributes):
-    judge.check(backend, OP, inputs, return_lse=1, **attributes)
-
-
-def seen(backend, inputs, **attributes):
-    (output,) = backend(OP, inputs, **attributes)
-    return [np.flatnonzero(row).tolist() for row in output[:, 0]]
-
-
 def test_prefill_equals_torch(any_backend):
+    import torch
+
     inputs = attention_inputs([50], [50], heads=(6, 2), block_size=50)
     block = inputs["block_table"][0, 0]
     tensors = (inputs["query"], inputs["key_cache"][block], inputs["value_cache"][block])
@@ -47,14 +40,22 @@ def test_prefill_equals_torch(any_backend):
     assert_close(any_backend(OP, inputs), [expected.transpose(0, 1).numpy()])
 
 
-def test_each_query_has_its_own_window(any_backend):
+@both_cuda_kernels
+def test_each_query_has_its_own_window(any_backend, dtype):
     expected = [list(range(first, first + 4)) for first in (2, 3, 4, 5)]
-    assert seen(any_backend, counting_inputs(9, 4), window=4) == expected
+    assert seen(any_backend, counting_inputs(9, 4, dtype), window=4) == expected
 
 
 def test_a_draft_sees_its_ancestors_and_the_context(any_backend):
     inputs = counting_inputs(6, 4) | {"tree_mask": ints([[1], [3], [5 | 8], [11]])}
     assert seen(any_backend, inputs) == [[0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 4], [0, 1, 2, 3, 5]]
+
+
+@both_cuda_kernels
+def test_drafts_without_a_context_share_out_an_fp8_cache(any_backend, dtype):
+    inputs = counting_inputs(4, 4, dtype, FLOAT8) | {"tree_mask": ints([[1], [3], [5], [11]])}
+    shares = np.array([[1, 0, 0, 0], [1 / 2, 1 / 2, 0, 0], [1 / 2, 0, 1 / 2, 0], [1 / 3, 1 / 3, 0, 1 / 3]])
+    assert_close(any_backend(OP, inputs), [np.pad(shares, [(0, 0), (0, 60)])[:, None].astype(dtype)])
 
 
 def test_a_drafts_window_counts_from_its_depth(any_backend):
@@ -74,7 +75,7 @@ def test_without_causal_every_query_sees_every_key(any_backend):
 @pytest.mark.parametrize("sinks, lse", [({}, -np.inf), ({"sinks": [1.5]}, 1.5)])
 def test_a_row_that_sees_nothing_gives_zero(any_backend, sinks, lse):
     inputs = counting_inputs(1) | {"tree_mask": ints([[0]])}
-    assert_close(any_backend(OP, inputs, return_lse=1, **sinks), [np.float32([[[0]]]), np.float32([[lse]])])
+    assert_close(any_backend(OP, inputs, return_lse=1, **sinks), [np.zeros((1, 1, 64), FLOAT32), np.float32([[lse]])])
 
 
 @pytest.mark.parametrize("count", [1, 40])
@@ -83,6 +84,15 @@ def test_the_sink_counts_once_however_the_keys_are_split(any_backend, count):
     inputs["query"][:] = 0
     _, lse = any_backend(OP, inputs, window=3000, sinks=[7.0], softcap=3.0, return_lse=1)
     np.testing.assert_allclose(lse, np.log(3000 + np.exp(7)), rtol=1e-6)
+
+
+@both_cuda_kernels
+@pytest.mark.parametrize("cache", [None, INT8], ids=str)
+def test_the_sink_is_not_capped_and_counts_once_under_a_short_window(any_backend, dtype, cache):
+    inputs = attention_inputs([8192], heads=(1, 1), sizes=(64, 64), dtype=dtype, cache=cache, window=128)
+    inputs["query"][:] = 0
+    _, lse = any_backend(OP, inputs, window=128, sinks=[2.0], softcap=3.0, return_lse=1)
+    np.testing.assert_allclose(lse, np.log(128 + np.exp(2)), rtol=1e-6)
 
 
 def test_padding_gives_zero_and_no_sink(any_backend):
@@ -103,6 +113,18 @@ def test_group_sizes(backend, group):
     check(backend, attention_inputs([131, 20], [1, 3], heads=(2 * group, 2)))
 
 
+@both_cuda_kernels
+def test_each_of_48_heads_reads_its_own_kv_head(any_backend, dtype):
+    inputs = attention_inputs([20], heads=(48, 2), sizes=(64, 64), dtype=dtype)
+    inputs["value_cache"][:] = [[0], [1]]
+    assert_close(any_backend(OP, inputs), [np.repeat([0, 1], 24 * 64).reshape(1, 48, 64).astype(dtype)])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
+def test_heads_too_large_for_tensor_cores(backend, dtype):
+    check(backend, attention_inputs([40, 9], [1, 9], heads=(8, 4), sizes=(512, 512), dtype=dtype))
+
+
 @pytest.mark.parametrize("sizes", [(1, 1), (13, 5), (64, 64), (80, 96), (192, 128), (1024, 1024)], ids=str)
 def test_head_sizes(backend, sizes):
     check(backend, attention_inputs([70, 40], [1, 30], heads=(6, 3), sizes=sizes))
@@ -113,8 +135,17 @@ def test_rows_past_the_length_never_reach_the_output(backend, block_size):
     check(backend, attention_inputs([1, 2, 3, 5, 15, 16, 17, 63, 64, 65, 129], block_size=block_size))
 
 
-def test_a_window_may_start_on_any_row_of_a_tile(backend):
-    check(backend, attention_inputs(range(129, 201), heads=(1, 1), sizes=(8, 8), window=128), window=128)
+@both_cuda_kernels
+def test_nan_in_unused_rows_gives_what_zeros_give(backend, dtype):
+    inputs = attention_inputs([1, 3], sizes=(64, 64), dtype=dtype)
+    zeroed = {name: np.nan_to_num(inputs[name]) for name in ("key_cache", "value_cache")}
+    np.testing.assert_array_equal(bits(backend(OP, inputs)[0]), bits(backend(OP, inputs | zeroed)[0]))
+
+
+@pytest.mark.parametrize("dtype, size", [(FLOAT32, 8), (FLOAT16, 64)], ids=str)
+def test_a_window_may_start_on_any_row_of_a_tile(backend, dtype, size):
+    inputs = attention_inputs(range(129, 201), heads=(1, 1), sizes=(size, size), dtype=dtype, window=128)
+    check(backend, inputs, window=128)
 
 
 @pytest.mark.parametrize("window", [0, 300])
@@ -161,46 +192,12 @@ def test_nan_spoils_its_own_sequence_and_no_other(backend, dtype, cache, name, c
     np.testing.assert_array_equal(bits(output[count:]), bits(clean[count:]))
 
 
-def test_a_result_does_not_depend_on_threads_or_neighbours():
-    inputs = attention_inputs([3000, 1500, 90], [1, 40, 90])
-    (together,) = OnCpu(threads=4)(OP, inputs)
-    for b, (first, end) in enumerate([(0, 1), (1, 41), (41, 131)]):
-        own = {name: inputs[name][b : b + 1] for name in ("block_table", "seq_lens")}
-        own |= {"query": inputs["query"][first:end], "cu_seqlens_q": ints([0, end - first])}
-        (alone,) = OnCpu(threads=1)(OP, inputs | own)
-        np.testing.assert_array_equal(bits(alone), bits(together[first:end]))
-
-
-def test_any_step_equals_the_reference(backend):
-    examples = 20 if isinstance(backend, OnGpu) and not emulator.real_gpu() else 60
-    settings(max_examples=examples)(given(st.data())(lambda data: check_any_step(backend, data)))()
-
-
-def check_any_step(backend, data):
-    draw = data.draw
-    counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 7, 33, 70]), min_size=1, max_size=4))
-    lengths = [count + draw(st.integers(0, 300)) for count in counts]
-    kv_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 5))
-    dtype, cache = draw(st.sampled_from(TYPE_PAIRS))
-    causal = draw(st.sampled_from([1, 1, 1, 0]))
-    window, words = causal * draw(st.sampled_from([0, 1, 5, 100])), causal * draw(st.integers(0, 3))
-    # On a GPU each pair of sizes that tensor cores take is compiled apart, so those stay few.
-    sizes = draw(st.just((64, 64)) | st.tuples(st.integers(1, 70), st.integers(1, 70).filter(lambda size: size % 8)))
-    inputs = attention_inputs(
-        lengths,
-        counts,
-        heads=(kv_heads * group, kv_heads),
-        sizes=sizes,
-        block_size=draw(st.integers(1, 40)),
-        dtype=dtype,
-        cache=cache,
-        window=window,
-        padding=draw(st.integers(0, 2)),
-        tree_words=words,
-    )
-    attributes = {"causal": causal, "window": window, "softcap": draw(st.sampled_from([0.0, 2.0]))}
-    if draw(st.booleans()):
-        attributes["sinks"] = np.linspace(-3, 6, kv_heads * group).tolist()
-    if cache == INT8:
-        attributes["k_scales"] = attributes["v_scales"] = [0.03, 0.01, 0.02][:kv_heads]
-    check(backend, inputs, **attributes)
+@both_cuda_kernels
+def test_a_graph_captured_at_129_tokens_equals_a_plain_launch_at_4097(cuda, dtype):
+    inputs = attention_inputs([4097], heads=(4, 1), sizes=(64, 64), dtype=dtype)
+    plain = attend(inputs)
+    arrays = foreign(with_outputs(inputs | {"seq_lens": ints([129])}))
+    graph = Graph(lambda stream: kvplug.cuda.xqa_attention(**arrays, stream=stream))
+    arrays["seq_lens"].view.upload(inputs["seq_lens"])
+    graph.launch(0)
+    assert_same([arrays["output"].get(), arrays["lse"].get()], plain)

@@ -27,10 +27,12 @@ def check(backend: Backend, op: str, inputs: Inputs, given: Inputs | None = None
     outputs = backend(op, given or inputs, **attributes)
     if op == "ReshapeAndCache":
         assert_same(outputs, expected)
-    elif op in OPERANDS and isinstance(backend, OnGpu):
-        assert_close(outputs, expected, _weight_rounding(op, inputs, attributes))
     else:
-        assert_close(outputs, expected)
+        assert_close(outputs, expected, allowance_for(backend, op, inputs, attributes))
+
+
+def allowance_for(backend: Backend, op: str, inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
+    return _weight_rounding(op, inputs, attributes) if op in OPERANDS and isinstance(backend, OnGpu) else 0
 
 
 def assert_same(outputs: Sequence[Array], expected: Sequence[Array]) -> None:
