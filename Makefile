@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 # pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint format generate bench install clean
+.PHONY: demo test test-all sanitize sanitize-all lint format generate bench install clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvplug doctor
@@ -20,6 +20,14 @@ test: $(INSTALLED)
 
 test-all: ARGS += -m ""
 test-all: test
+
+SANITIZE := $(BIN)/python tests/sanitize.py tests/ops -k 'not (torch or emulator or gpu)'
+
+sanitize: $(INSTALLED)
+	$(SANITIZE) $(ARGS)
+
+sanitize-all: sanitize
+	$(SANITIZE) --shipped $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import emulator
-import native_builds
+import kvplug
 import tensorrt_host
 from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
@@ -18,8 +18,11 @@ from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
 from support.backends import lowered
 
 ROOT = Path(__file__).parent.parent
-# "wide" is the portable source with AVX-512's vector width and register tiles, which any CPU can run.
-KERNELS = ["avx512", "avx2", "portable", "wide", "emulator", "gpu"]
+# Under sanitize.py its library stands in for the installed one, and only its kernels are tested.
+if SANITIZED := os.environ.get("KVPLUG_TEST_SANITIZED"):
+    kvplug.__path__.insert(0, SANITIZED)
+KERNELS = available_kernels() if SANITIZED else ["avx512", "avx2", "portable", "emulator", "gpu"]
+LOWERED, REFERENCE = ([], []) if SANITIZED else (["lowered"], ["reference"])
 # Last, so that a real TensorRT comes first.
 sys.path.append(str(tensorrt_host.SHIM))
 
@@ -44,11 +47,6 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: not item.parent.get_closest_marker("slow"))
-
-
-@pytest.fixture(scope="session")
-def wide_library():
-    return native_builds.wide_library()
 
 
 def _cuda(name, monkeypatch):
@@ -96,9 +94,6 @@ def _backend(request, monkeypatch):
         return lowered if name == "lowered" else reference
     if name in ("emulator", "gpu"):
         return _cuda(name, monkeypatch)
-    if name == "wide":
-        monkeypatch.delenv("KVPLUG_CPU_ISA", raising=False)
-        return OnCpu(request.getfixturevalue("wide_library"))
     if name not in available_kernels():
         pytest.skip(f"this CPU has no {name}")
     monkeypatch.setenv("KVPLUG_CPU_ISA", name)
@@ -107,9 +102,9 @@ def _backend(request, monkeypatch):
 
 kernels = pytest.fixture(_backend, params=KERNELS, name="kernels")
 # What is compared with the reference.
-backend = pytest.fixture(_backend, params=[*KERNELS, "lowered"], name="backend")
+backend = pytest.fixture(_backend, params=[*KERNELS, *LOWERED], name="backend")
 # What is compared with values that the test works out itself.
-any_backend = pytest.fixture(_backend, params=[*KERNELS, "lowered", "reference"], name="any_backend")
+any_backend = pytest.fixture(_backend, params=[*KERNELS, *LOWERED, *REFERENCE], name="any_backend")
 
 
 @pytest.fixture(scope="session")

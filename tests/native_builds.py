@@ -3,12 +3,16 @@
 import emulator
 from cmake_build import ROOT, build
 
+SANITIZED = "-O0 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 
-def wide_library():
-    options = ["-DKVPLUG_PORTABLE_ONLY=ON", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DKVPLUG_WIDE"]
-    return build(ROOT, "wide", *options) / "libkvplug_ort.so"
+
+def sanitized_folder(wide):
+    """`wide` has the portable source alone, with AVX-512's vector width and register tiles, which any CPU can run."""
+    options = ["-DCMAKE_BUILD_TYPE=None", f"-DKVPLUG_PORTABLE_ONLY={wide}"]
+    options.append(f"-DCMAKE_CXX_FLAGS={SANITIZED}{' -DKVPLUG_WIDE' * wide}")
+    return build(ROOT, "sanitized-wide" if wide else "sanitized", *options)
 
 
 if __name__ == "__main__":
     emulator.library_folder()
-    wide_library()
+    sanitized_folder(wide=True)
