@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from kvplug.errors import require
+from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, Draft, DraftTokens, JsonFlag
 from kvplug_cli.serving.settings import Settings
@@ -11,12 +12,12 @@ from kvplug_cli.text import print_json, printable
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A model folder, or a transformers model to export on first use.")],
+    model: answering.Model,
     host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     name: Annotated[str | None, typer.Option(help="What requests call the model. Default: MODEL.")] = None,
     replicas: Annotated[int, typer.Option(min=1, help="Copies of the model. cuda and trt take a GPU each.")] = 1,
-    backend: Annotated[BackendName, typer.Option(help="trt runs the engine that `build` made.")] = BackendName.cpu,
+    backend: answering.Backend = BackendName.cpu,
     threads: Annotated[int | None, typer.Option(help="For each cpu replica. Default: they share the cores.")] = None,
     cache_tokens: Annotated[
         int | None, typer.Option(min=1, help="Each replica's cache. Default: they share up to half of memory.")
@@ -50,6 +51,8 @@ def serve(
             max_body_bytes=max_body_bytes,
         )
         settings.cache_size(neighbours=replicas)  # for its errors, which need not wait for Ray
+        if sys.stderr.isatty():
+            print("Starting Ray, and loading the model.", file=sys.stderr)
         server.run(settings, listener, lambda: _announce(settings, server.base_url(listener), as_json))
 
 

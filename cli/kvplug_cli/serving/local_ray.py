@@ -72,6 +72,8 @@ def deploy(settings: Settings) -> Backend:
     try:
         return Replicas(serve.run(replicas(settings), name="kvplug", route_prefix=None))
     except RuntimeError as error:
-        # Ray passes on only the text of a replica's traceback.
-        causes = re.findall(r"^kvplug\.errors\.KvplugError: (.*)", str(error), re.MULTILINE)
-        raise KvplugError(causes[-1] if causes else f"A replica could not start. {error}") from None
+        # The cause is only in the deployment's status, as the text of a replica's traceback.
+        applications = serve.status().applications.values()
+        report = "\n".join(one.message for application in applications for one in application.deployments.values())
+        causes = re.findall(r"^kvplug\.errors\.KvplugError: (.*)", report, re.MULTILINE)
+        raise KvplugError(causes[-1] if causes else f"A replica could not start. {report or error}") from None
