@@ -38,14 +38,30 @@ def test_files_as_people_save_them_read_as_clean_ones_do(tmp_path, name, encodin
         (b"[" * 100_000, "Line 1 of .* is not JSON"),
         (b'{"text": "a"}', 'Line 1 of .* must have either "prompt" or "messages"'),
         (b'{"prompt": "a", "messages": []}', "must have either"),
+        (b'"a"\n{"prompt": ""}', "Line 2 of .* has an empty prompt"),
+        (b'{"prompt": null}', "Line 1 of .* holds None, but a prompt is a string"),
+        (b'["one", "two"]', "Write one prompt a line"),
+        (b'[{"prompt": "one"}, {"prompt": "two"}]', "Write one prompt a line"),
+        (b"[5, true]", r"holds \[5, True\]"),
+        (b'{"messages": [{"role": "User", "content": "a"}]}', "has the role 'User'"),
     ],
-    ids=range(7),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_by_its_line(tmp_path, data, words):
     if data:
         (tmp_path / "p.jsonl").write_bytes(data)
     with pytest.raises(KvplugError, match=words):
         read_prompts(tmp_path / "p.jsonl")
+
+
+@pytest.mark.parametrize(
+    "line, prompt",
+    [('{"id": 1, "prompt": "a"}', "a"), ('{"a": 1}', '{"a": 1}'), ('{"prompt"} means?', '{"prompt"} means?')],
+)
+@pytest.mark.filterwarnings("ignore:These fields")
+def test_json_lines_are_known_without_a_suffix(tmp_path, line, prompt):
+    (tmp_path / "stdin").write_text(line)
+    assert read_prompts(tmp_path / "stdin") == {1: prompt}
 
 
 def test_json_lines_hold_any_kind_of_prompt(llama, tmp_path):
@@ -59,7 +75,12 @@ def test_json_lines_hold_any_kind_of_prompt(llama, tmp_path):
     assert [answer["prompt"] for answer in answers[1::2]] == prompts
 
 
-@pytest.mark.parametrize("bad, words", [('""', "is empty"), ("[999]", "is 999"), ("[5, 5]", "needs a cache of 17")])
+def test_a_dash_is_standard_input(llama):
+    result = run("generate", llama, "-f", "-", "-n", 1, "--json", typed='{"prompt": "a"}\n"b"\n')
+    assert [answer["prompt"] for answer in json.loads(result.stdout)] == ["a", "b"]
+
+
+@pytest.mark.parametrize("bad, words", [("[999]", "is 999"), ("[5, 5]", "needs a cache of 17")])
 def test_a_bad_prompt_is_named_by_its_line(llama, tmp_path, bad, words):
     (path := tmp_path / "p.jsonl").write_text(f"[5]\n\n{bad}\n")
     error = run_json("generate", llama, "-f", path, "-n", 16, "--cache-tokens", 16, status=1)["error"]

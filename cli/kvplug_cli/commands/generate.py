@@ -23,7 +23,7 @@ def generate(
     model: answering.Model,
     prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, which run as a batch.")] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", "-f", help="Read the prompts from here, one a line: text, or .jsonl.")
+        Path | None, typer.Option("--file", "-f", help="Prompts, one a line: text or JSON Lines. - is stdin.")
     ] = None,
     max_new_tokens: answering.MaxNewTokens = 256,
     temperature: answering.Temperature = 0.0,
