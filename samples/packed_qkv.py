@@ -1,25 +1,26 @@
 """One attention layer over a packed QKV projection: prefill, decode, and a second question after a shared prefix."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvplug.runtime.packed_qkv import PackedQKVAttention
+import kvplug
 
 HEADS, KV_HEADS, SIZE, BATCH, PREFIX = 8, 2, 64, 2, 100
 random = np.random.default_rng(0)
 
 
-def projection(tokens):
+def projection(tokens: int) -> NDArray[np.float32]:
     """In a model, this is the hidden states times the joined Q, K and V weights, with the rotary embedding applied."""
     return random.standard_normal((BATCH, tokens, (HEADS + 2 * KV_HEADS) * SIZE), np.float32)
 
 
-def prefill(qkv):
+def prefill(qkv: NDArray[np.float32]) -> NDArray[np.float32]:
     out = np.empty((*qkv.shape[:2], HEADS * SIZE), np.float32)
     layer.prefill(qkv, out)
     return out
 
 
-layer = PackedQKVAttention(HEADS, KV_HEADS, SIZE)
+layer = kvplug.PackedQKVAttention(HEADS, KV_HEADS, SIZE)
 layer.initialize_kv_cache(BATCH, max_len=256)
 
 prefix, question = projection(PREFIX), projection(12)

@@ -11,6 +11,7 @@ import pytest
 import kvplug
 from kvplug import KvplugError, RequestError
 from kvplug.ort.model import OrtPool
+from kvplug.runtime.lookup import PromptLookup
 
 PROMPT, OTHER = list(range(10, 50)), list(range(100, 107))
 FREE = {"max_new_tokens": 12, "stop_tokens": []}
@@ -133,6 +134,19 @@ def test_drafts_change_no_answer_not_even_a_sampled_one(llm, llama, options):
     assert min(counts.values()) > 0
 
 
+@pytest.mark.parametrize("cut", ["stop", "length"])
+def test_of_five_right_drafts_nothing_follows_the_second_when_it_ends_the_answer(llm, llama, monkeypatch, cut):
+    first, *drafts = alone(llm, PROMPT)[:6]
+    assert drafts[1] not in (first, drafts[0])
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, step, budgets: dict.fromkeys(budgets, (drafts,)))
+    batch = kvplug.LLM(llama, draft="lookup", draft_tokens=5).batch()
+    batch.add(PROMPT, **FREE | ({"stop_tokens": [drafts[1]]} if cut == "stop" else {"max_new_tokens": 3}))
+    assert [chunk.token for chunk in batch.step()] == [first]
+    chunks = batch.step()
+    assert [(chunk.token, chunk.finish_reason) for chunk in chunks] == [(drafts[0], None), (drafts[1], cut)]
+    assert (chunks[-1].stats.drafted, len(batch), batch.step()) == (5 if cut == "stop" else 1, 0, [])
+
+
 @pytest.mark.parametrize(
     "options, words",
     [
@@ -146,6 +160,11 @@ def test_drafts_change_no_answer_not_even_a_sampled_one(llm, llama, options):
 def test_bad_settings_are_refused(llama, options, words):
     with pytest.raises(KvplugError, match=words):
         kvplug.LLM(llama, **options)
+
+
+def test_too_large_a_tree_is_refused_before_the_model_is_opened(tmp_path):
+    with pytest.raises(KvplugError, match="draft_tokens is 32"):
+        kvplug.LLM(tmp_path / "nothing", draft="lookup", draft_tokens=32)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(llama, tmp_path):

@@ -93,6 +93,10 @@ def test_a_string_is_a_users_message_unless_chat_is_off(llm):
     assert plain == plain_ids
 
 
+def test_an_empty_string_is_a_prompt_where_the_template_gives_it_tokens(llm):
+    assert llm.generate([""], **FREE) == llm.generate([[{"role": "user", "content": ""}]], **FREE)
+
+
 def test_a_seed_repeats_in_any_batch_but_twins_differ(llm):
     options = {"temperature": 1.0, "top_p": 0.9, **FREE}
     (alone,) = llm.generate([PROMPTS[2]], seed=3, **options)
@@ -117,6 +121,8 @@ def test_no_prompts_give_no_answers(llm):
     [
         (["ok", [9] * 201], {}, "prompt 1 has 201 tokens, but the model's context is 200"),
         (["x" * 500], {}, "prompt 0 has 503 tokens"),
+        (["x" * 10**5], {}, "prompt 0 has over 400 tokens, but the model's context is 200"),
+        (["x" * 10**5], {"chat": False}, "prompt 0 has over 400 tokens"),
         ([""], {"chat": False}, "prompt 0 is empty"),
         ([[259]], {}, "token id in prompt 0 is 259"),
         ([[1.5]], {}, "token id in prompt 0 is 1.5"),

@@ -1,13 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as RawTokenizer
-from tokenizers import decoders, models
+from tokenizers import decoders, models, pre_tokenizers
 
 from kvplug import KvplugError
 from kvplug.runtime.chat import ChatTemplate
 from kvplug.runtime.text_stream import TextStream
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
 
 
 def streamed(decode, prompt, tokens, stop=()):
@@ -45,6 +47,18 @@ def test_control_tokens_in_a_message_stay_text(llama):
     assert [token for token in tokens if token < 3] == [1, 0, 2]
     assert tokenizer.decode(tokens) == content
     assert tokenizer.encode(content)[1:3] == [0, 2]
+
+
+def test_a_huge_text_is_judged_by_its_start_and_by_tokens_not_characters(tmp_path):
+    words = RawTokenizer(models.WordLevel({"a": 0}, "a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, read = Tokenizer(tmp_path, {}, context=10), []
+    tokenizer._tokenizer = SimpleNamespace(encode=lambda text: read.append(len(text)) or words.encode(text))
+    with pytest.raises(FarTooLong):
+        tokenizer.encode(" " * 100_000 + "a " * 10**6)
+    assert sum(read) < 200_000
+    assert tokenizer.encode(("a" + " " * 30_000) * 10) == [0] * 10
 
 
 def test_templates_have_what_transformers_gives_them():

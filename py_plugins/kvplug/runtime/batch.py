@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Unpack
 
-from kvplug.errors import RequestError
+from kvplug.errors import KvplugError, RequestError
 from kvplug.runtime.answer import Answer
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, Rules
 from kvplug.runtime.results import Chunk
@@ -31,6 +31,8 @@ class Batch:
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The request's index, which counts from 0. The options are those of `LLM.stream`."""
         rules = self._reader.rules(**options)
+        if isinstance(prompt, str) and not prompt:  # a template or a start token would hide it
+            raise KvplugError("prompt is empty.")
         return self._submit(self._encode("prompt", prompt, rules), rules)
 
     def step(self) -> list[Chunk]:

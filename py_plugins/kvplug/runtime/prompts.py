@@ -9,7 +9,7 @@ from kvplug.errors import KvplugError, check_number
 from kvplug.folder import TOKENIZER, Manifest
 from kvplug.runtime.chat import Message
 from kvplug.runtime.sampling import Sampling
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 MAX_SAMPLES = 1024
@@ -47,7 +47,8 @@ class Rules(NamedTuple):
 class PromptReader:
     def __init__(self, folder: Path, manifest: Manifest, max_context: int) -> None:
         self._folder, self._manifest, self._max_context = folder, manifest, max_context
-        self.tokenizer = Tokenizer(folder, manifest.special_tokens) if (folder / TOKENIZER).exists() else None
+        has_tokenizer = (folder / TOKENIZER).exists()
+        self.tokenizer = Tokenizer(folder, manifest.special_tokens, manifest.max_context) if has_tokenizer else None
 
     def rules(
         self,
@@ -75,7 +76,24 @@ class PromptReader:
         return Rules(int(max_new_tokens), self._max_context, sampling, stops, {*ends, *controls}, decode, chat, samples)
 
     def encode(self, name: str, prompt: Prompt, chat: bool | None) -> list[int]:
-        if isinstance(prompt, str) and prompt:
+        context = self._manifest.max_context
+        try:
+            items = self._tokenized(name, prompt, chat)
+        except FarTooLong:
+            raise KvplugError(f"{name} has over {2 * context} tokens, but the model's context is {context}.") from None
+        if not items:
+            raise KvplugError(f"{name} is empty.")
+        if len(items) > context:
+            raise KvplugError(f"{name} has {len(items)} tokens, but the model's context is {context}.")
+        if len(items) > self._max_context:
+            raise KvplugError(
+                f"{name} has {len(items)} tokens, but the engine takes {self._max_context}. "
+                "Build it with a larger --max-context."
+            )
+        return self._token_ids(name, items)
+
+    def _tokenized(self, name: str, prompt: Prompt, chat: bool | None) -> list[Any]:
+        if isinstance(prompt, str):
             tokenizer = self._require_tokenizer()
             as_chat = tokenizer.template is not None if chat is None else chat
             items: list[Any] = [{"role": "user", "content": prompt}] if as_chat else tokenizer.encode(prompt)
@@ -84,19 +102,8 @@ class PromptReader:
         if items and isinstance(items[0], Mapping):
             if not all(_is_message(item) for item in items):
                 raise KvplugError(f"Each message of {name} needs a string 'role' and a string 'content'.")
-            items = self._require_tokenizer().encode_chat(items)
-        if not items:
-            raise KvplugError(f"{name} is empty.")
-        if len(items) > self._manifest.max_context:
-            raise KvplugError(
-                f"{name} has {len(items)} tokens, but the model's context is {self._manifest.max_context}."
-            )
-        if len(items) > self._max_context:
-            raise KvplugError(
-                f"{name} has {len(items)} tokens, but the engine takes {self._max_context}. "
-                "Build it with a larger --max-context."
-            )
-        return self._token_ids(name, items)
+            return self._require_tokenizer().encode_chat(items)
+        return items
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         ids = listed(name, tokens)

@@ -11,10 +11,17 @@ from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug.runtime.chat import ChatTemplate, Message
 
+# Texts up to here are tokenized whole, so that an error can give their length.
+QUICK_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 16, 16
+
+
+class FarTooLong(Exception):
+    """The start of a text has more than twice the context's tokens."""
+
 
 class Tokenizer:
-    def __init__(self, folder: Path, special_tokens: Mapping[str, str]) -> None:
-        self._path = folder / TOKENIZER
+    def __init__(self, folder: Path, special_tokens: Mapping[str, str], context: int | None = None) -> None:
+        self._path, self._context = folder / TOKENIZER, context
         self._tokenizer = self._load()
         self._plain: tokenizers.Tokenizer | None = None
         added = self._tokenizer.get_added_tokens_decoder()
@@ -24,7 +31,7 @@ class Tokenizer:
             self.template = ChatTemplate(path.read_text(encoding="utf-8-sig", errors="replace"), special_tokens)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(_valid(text)).ids)
+        return list(self._tokenizer.encode(self._checked(text)).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Control tokens come from the template alone: in a message, `<|im_end|>` is just text."""
@@ -36,7 +43,7 @@ class Tokenizer:
             if any(control in message["content"] for message in messages)
         }
         masked = [{**message, "content": _replace(message["content"], hidden)} for message in messages]
-        text = _valid(self.template.render(masked))
+        text = self._checked(self.template.render(masked))
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         if not hidden:
             return list(encoding.ids)
@@ -58,6 +65,20 @@ class Tokenizer:
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Added tokens aside, of which the models of one family may have more or fewer."""
         return bool(self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False))
+
+    def _checked(self, text: str) -> str:
+        """A huge text is judged by its start, for all of it would take minutes and gigabytes, and hold the GIL."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise KvplugError("The prompt is not valid Unicode. Was it read in the wrong encoding?") from None
+        if self._context:
+            size = max(QUICK_CHARACTERS, CHARACTERS_PER_TOKEN * self._context)
+            while size < len(text):
+                if len(self._tokenizer.encode(text[:size])) > 2 * self._context:
+                    raise FarTooLong
+                size *= 2
+        return text
 
     def _encode_plain(self, text: str) -> list[int]:
         if self._plain is None:
@@ -81,11 +102,3 @@ def _replace(text: str, replacements: Mapping[str, str]) -> str:
     if not replacements:
         return text
     return re.sub("|".join(map(re.escape, replacements)), lambda match: replacements[match[0]], text)
-
-
-def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise KvplugError("The prompt is not valid Unicode. Was it read in the wrong encoding?") from None
-    return text
