@@ -101,6 +101,15 @@ def test_peers_that_may_be_the_fastest_get_the_rounds(monkeypatch):
     result = race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, Effort(1, rounds=9, seconds=1))
     assert (result.fastest_peer, result.speedup, result.rounds) == ("slow at first", 2, 3)
     assert not any(turns.values())
+    assert result.far_behind == {"slow"}
+
+
+def test_a_peer_that_was_far_behind_sits_out_only_costly_steps_of_the_same_series(monkeypatch):
+    monkeypatch.setattr(Race, "far_behind", {"torch SDPA"})
+    races = suite.Suite([Effort(1, 1)]).races
+    steps = [(64, 1), (128, 1), (8192, 1), (8192, 2)]
+    results = [next(races(CpuWorkload(2, 1, 16, context, 1, batch))) for context, batch in steps]
+    assert ["torch SDPA" in result.milliseconds for result in results] == [True, True, False, True]
 
 
 @pytest.mark.parametrize("dtype", CACHE_TYPES.values(), ids=str)

@@ -17,6 +17,7 @@ from kvplug_export.onnx_files import load_model
 from kvplug_export.probe import Probe
 from kvplug_export.quantisation.stages import Quantisation
 from support.commands import run_json
+from support.figures import publish
 from support.models import greedy, load_source, plain_run
 from support.rtx import check_rtx_build
 from support.toy_model import Greedy, run_to_the_end
@@ -75,7 +76,7 @@ def test_64_greedy_tokens_are_equal_alone_and_in_a_batch(name, folder, expected)
 
 
 @pytest.fixture(scope="module")
-def logit_errors(folder, expected):
+def logit_errors(name, folder, expected):
     """[prompt, step]: the largest difference from transformers, with the prompts in one batch."""
 
     class Following(Greedy):
@@ -93,7 +94,8 @@ def logit_errors(folder, expected):
     requests = run_to_the_end(Runner(OrtModel(folder)), *(Following(*known) for known in expected))
     errors = np.array([request.errors for request in requests])
     assert errors.shape == (len(PROMPTS), 64)
-    print(f"after the prompts {errors[:, 0].max():.1e}, median {np.median(errors):.1e}, largest {errors.max():.1e}")
+    figures = {"After the prompts": errors[:, 0].max(), "Median step": np.median(errors), "Worst step": errors.max()}
+    publish("accuracy", name.rpartition("/")[2], {title: f"{error:.1e}" for title, error in figures.items()})
     return errors
 
 

@@ -56,6 +56,12 @@ class Race:
         return f"{self.work.title}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     @property
+    def far_behind(self) -> set[str]:
+        """The peers that fell out in the first heat."""
+        times = {name: time for name, time in self.milliseconds.items() if name != OURS}
+        return {name for name, time in times.items() if time > HEATS[0] * min(times.values())}
+
+    @property
     def arithmetic_share(self) -> float:
         return self.gigaflops / self.peak_gigaflops
 

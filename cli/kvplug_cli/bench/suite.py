@@ -14,7 +14,7 @@ from kvplug_cli.bench.ggml import Ggml
 from kvplug_cli.bench.machine import on_each_thread, resident_bytes, rotated_bytes
 from kvplug_cli.bench.mla_prefill import Prompt
 from kvplug_cli.bench.onnx_layers import layers_run
-from kvplug_cli.bench.race import Effort, Race, run_race
+from kvplug_cli.bench.race import Effort, Entry, Race, run_race
 from kvplug_cli.bench.step_data import StepData, repeated, stored
 from kvplug_cli.bench.timing import Contestant, time_in_turns
 from kvplug_cli.bench.workload import BLOCK_SIZE, CpuWorkload, LatentWorkload
@@ -36,6 +36,7 @@ class Suite:
     def __init__(self, efforts: Sequence[Effort], ggml: Ggml | None = None) -> None:
         self.efforts, self.ggml = efforts, ggml
         self._baseline: StepData | None = None  # the narrow types of one step share it
+        self._far_behind: dict[object, set[str]] = {}
 
     def races(self, work: CpuWorkload | LatentWorkload) -> Iterator[Race]:
         if isinstance(work, LatentWorkload):
@@ -50,7 +51,7 @@ class Suite:
             has_peers = work.kind != "drafts" and work.cache != "fp8"
             field = peers(data.dense, effort.threads, self.ggml) if has_peers else {}
             before = kvplug_ops(self._baseline, effort.threads) if self._baseline else None
-            yield run_race(work, kvplug_ops(data, effort.threads), field, effort, before)
+            yield self._race(work, kvplug_ops(data, effort.threads), field, effort, before)
 
     def _write(self, work: CpuWorkload) -> Iterator[Race]:
         data = _data(work)
@@ -70,7 +71,7 @@ class Suite:
         prompt = Prompt(work)
         for effort in self.efforts:
             field = peers(prompt.dense, effort.threads, self.ggml)
-            yield run_race(work, prompt.kvplug_ops(effort.threads), field, effort)
+            yield self._race(work, prompt.kvplug_ops(effort.threads), field, effort)
 
     def _layer(self, work: LatentWorkload) -> Iterator[Race]:
         from kvplug_cli.bench.mla_layer import DecodeStep  # it needs transformers
@@ -79,6 +80,22 @@ class Suite:
         for effort in self.efforts:
             ours = step.exported(_copies(work.cache_bytes), effort.threads)
             yield run_race(work, ours, {"transformers": partial(step.original, effort.threads)}, effort)
+
+    def _race(
+        self,
+        work: CpuWorkload | LatentWorkload,
+        ours: Contestant,
+        field: dict[str, Entry],
+        effort: Effort,
+        baseline: Contestant | None = None,
+    ) -> Race:
+        """A peer that was far behind at the last context sits out a costly step, where one run can take seconds."""
+        series = replace(work, context=0, queries=0), effort.threads
+        is_costly = work.kind == "prefill" or work.cache_bytes > rotated_bytes()
+        out = self._far_behind.get(series, set()) if is_costly else set()
+        race = run_race(work, ours, {name: entry for name, entry in field.items() if name not in out}, effort, baseline)
+        self._far_behind[series] = out | race.far_behind
+        return race
 
 
 def _copies(size: int) -> int:
