@@ -12,6 +12,7 @@ from kvplug.cuda.plans.schedule import ScheduleConstants
 from kvplug.dtypes import FLOAT16
 from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.selftest.judge import check
+from support.figures import publish
 from support.simulation import H100, Shape, plan_of, scheduled, simulate
 
 # Each with the least size of step, as the microseconds that it would ideally take, for which the promise is made.
@@ -23,6 +24,7 @@ SHAPES = {
 }
 LONG, COUNTS = (16000, 40000, 131072, 250000), (15, 63, 255, 600)
 SHORT = ((100, 100), (16, 512), (1000, 1000), (500, 2000))
+SIZES = {"Under 25 us": (0, 25), "25 to 50": (25, 50), "50 to 100": (50, 100), "Over 100": (100, np.inf)}
 
 
 @pytest.fixture(autouse=True)
@@ -38,14 +40,17 @@ def ragged_steps():
         yield np.insert(random.integers(least, most + 1, count), int(place * count), long)
 
 
+def worst(outcomes, least, most):
+    sized = [outcome for outcome in outcomes if least <= outcome.ideal < most]
+    return "{1:.1%} ({2:.0%})".format(*np.min(sized, axis=0)) if sized else ""
+
+
 @pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_one_long_sequence_among_short_ones_keeps_the_card_busy(shape, stride):
     outcomes = [simulate(shape, lengths) for lengths in [*ragged_steps()][[*SHAPES].index(shape) % stride :: stride]]
-    for least, most in ((0, 25), (25, 50), (50, 100), (100, np.inf)):
-        if sized := [outcome for outcome in outcomes if least <= outcome.ideal < most]:
-            _, busy, useful = np.min(sized, axis=0)
-            print(f"{shape}, {len(sized)} steps from {least} us: at least {busy:.1%} busy and {useful:.1%} useful")
+    if stride == 1:
+        publish("gpu-balance", str(shape), {title: worst(outcomes, *bounds) for title, bounds in SIZES.items()})
     assert min(outcome.busy for outcome in outcomes if outcome.ideal >= SHAPES[shape]) >= 0.8
 
 

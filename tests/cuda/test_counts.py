@@ -15,6 +15,7 @@ from kvplug_cli.selftest.backends import OnGpu
 from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug_cli.selftest.mla_cases import prefill
 from support.device import foreign, with_outputs
+from support.figures import publish
 from support.simulation import scheduled
 
 FP8_MMA_FLOPS = 2 * 16 * 8 * 32
@@ -32,6 +33,10 @@ def profiled(inputs, **attributes):
     with emulator.profile() as launches:
         kvplug.cuda.xqa_attention(**arrays, **attributes)
     return launches[-1], [launches[-1].loads[arrays[name].view.address] for name in ("key_cache", "value_cache")]
+
+
+def publish_products(row, launch, useful):
+    publish("gpu-products", row, {"Tensor-core work, over the useful": f"{launch.tensor_flops / useful:.3f}"})
 
 
 def bank_conflicts(launch, outside=()):
@@ -61,9 +66,9 @@ def test_decode_reads_the_cache_once_in_whole_sectors(size, dtype, cache, drafts
     minimum = 2 * 4096 * 2 * size * cache.itemsize
     requested, fetched = sum(read.bytes for read in reads), sum(read.sector_bytes for read in reads)
     everything = sum(read.sector_bytes for read in launch.loads.values())
-    print(
-        f"cache {fetched / minimum:.3f}x, efficiency {requested / fetched:.1%}, all loads {everything / minimum:.3f}x"
-    )
+    figures = {"Cache bytes read, over the minimum": f"{fetched / minimum:.3f}"}
+    figures |= {"Sector efficiency": f"{requested / fetched:.0%}", "All loads": f"{everything / minimum:.3f}"}
+    publish("gpu-decode", f"Size {size}, {cache}" + f", {drafts} drafts" * (drafts > 1), figures)
     assert minimum <= fetched <= 1.05 * minimum
     if cache.itemsize == 2 and drafts == 1:  # even with the queries, the table and the splits' partial results
         assert everything <= 1.05 * minimum
@@ -81,7 +86,7 @@ def test_a_window_reads_only_its_own_keys():
 def test_prefill_skips_masked_tiles(window, most):
     launch, _ = profiled(attention_inputs([1024], [1024], heads=(4, 1), sizes=(128, 128), dtype=FLOAT16), window=window)
     useful = 4 * 4 * 128 * np.minimum(np.arange(1, 1025), window or 1024).sum()
-    print(f"tensor-core work {launch.tensor_flops / useful:.3f}x")
+    publish_products("Prefill of 1,024" + f", under a window of {window}" * bool(window), launch, useful)
     assert useful <= launch.tensor_flops <= most * useful
     assert bank_conflicts(launch) == 0
 
@@ -91,7 +96,7 @@ def test_mla_prefill_does_little_more_than_the_useful_products(emulated):
     with emulator.profile() as launches:
         emulated("MLAPrefill", inputs)
     useful = 2 * (192 + 128) * 2048 * 2049 // 2
-    print(f"tensor-core work {launches[1].tensor_flops / useful:.3f}x")
+    publish_products("MLAPrefill of 2,048, at DeepSeek's sizes", launches[1], useful)
     assert useful <= launches[1].tensor_flops <= 1.15 * useful
     assert bank_conflicts(launches[1]) == 0
 
