@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 import tensorrt_host
@@ -47,7 +48,13 @@ class OnnxParser:
         return self._errors[index]
 
     def parse_from_file(self, path):
-        return self.parse(onnx.load(path).SerializeToString())
+        model = ir.load(path)
+        for value in model.graph.initializers.values():
+            # The real parser follows a link anywhere, and ONNX's own loaders do not.
+            if isinstance(stored := value.const_value, ir.ExternalTensor):
+                data = np.fromfile(stored.path, stored.dtype.numpy(), stored.size, offset=stored.offset or 0)
+                value.const_value = ir.tensor(data.reshape(stored.shape.numpy()), name=stored.name)
+        return self.parse(ir.to_proto(model).SerializeToString())
 
     def parse(self, serialised):
         network = self._network

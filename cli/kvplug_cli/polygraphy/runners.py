@@ -22,8 +22,9 @@ from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_dev
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options, stock_session
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_cli.polygraphy.model_inputs import ModelInputs
+from kvplug_export.external_data import locate_weights
 from kvplug_export.lowering.graph import lower_model
-from kvplug_export.onnx_files import load_model, model_file, save_in_folder, weight_files
+from kvplug_export.onnx_files import load_model, model_file, save_in_folder
 from kvplug_export.precision import precision_of, to_float32, to_plain_run
 from kvplug_export.quantisation.noise import nudge_writes
 
@@ -107,7 +108,7 @@ class KvplugLoweredRunner(InPlaceRunner):
 
     def _open(self, model: Path | bytes) -> Run:
         lowered = _loaded(model)
-        weight_files(lowered)
+        locate_weights(lowered, Path() if isinstance(model, bytes) else model.parent)
         self._lower(lowered)
         with tempfile.TemporaryDirectory(prefix="kvplug-") as folder:
             save_in_folder(lowered, Path(folder))

@@ -8,6 +8,7 @@ from kvplug.errors import KvplugError
 from kvplug.files import staged_file
 from kvplug.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
 from kvplug_export.atomic import FolderKind, staged_folder
+from kvplug_export.external_data import locate_weights
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files
 
@@ -31,6 +32,7 @@ def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
     if written & {source.resolve(), source.parent.resolve() / source.name, *weight_files(lowered)}:
         raise KvplugError(f"Writing {target} would overwrite the model that is being lowered. Choose another output.")
 
+    locate_weights(lowered, source.parent)
     with staged_file(target) if is_file else staged_folder(target, LOWERED) as staged:
         replaced = lower_model(lowered)
         lowered.metadata_props[LOWERED_KEY] = "1"

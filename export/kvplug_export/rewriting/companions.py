@@ -6,7 +6,7 @@ from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
-from kvplug_export.rewriting.source_file import check_not_pointer
+from kvplug_export.external_data import check_not_pointer
 
 CONTEXT_FIELDS = ("context_length", "max_position_embeddings", "n_positions")
 

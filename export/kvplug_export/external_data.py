@@ -1,0 +1,72 @@
+"""Where a model's external weights really are, and whether they may be read from there."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from kvplug.errors import KvplugError
+
+LFS_HEADER = b"version https://git-lfs."
+LARGEST_LOADED = 1024
+
+
+def locate_weights(model: ir.Model, folder: Path) -> None:
+    """Before the weights of a user's model are read. They are checked, and the large ones stay on disk."""
+    for value in _initializers(model):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = _located(value.const_value, folder)
+    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
+    for body in bodies:
+        for node in body.all_nodes():
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, _located(attribute.value, folder))
+
+
+def check_not_pointer(file: Path) -> None:
+    with file.open("rb") as content:
+        if content.read(len(LFS_HEADER)) == LFS_HEADER:
+            raise KvplugError(f"{file} is a git-LFS pointer, not the file itself. Fetch it with: git lfs pull")
+
+
+def _initializers(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in (*model.graphs(), *(graph for body in model.functions.values() for graph in body.subgraphs())):
+        yield from graph.initializers.values()
+
+
+def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.TensorProtocol:
+    """The same tensor under its file's real path. A model must not be able to name any file and have it copied."""
+    location, folder = Path(os.fsdecode(tensor.location)), folder.resolve()
+    file = (folder / location).resolve()
+    home = next((home for home in _homes(folder) if file.is_relative_to(home)), None)
+    if home is None or location.is_absolute() or ".." in location.parts:
+        raise KvplugError(
+            f"The model names the external data {location}, which leads outside its folder {folder}. "
+            "Put that file beside the model."
+        )
+    if not file.is_file():
+        raise KvplugError(f"{folder / location}, which holds the model's weights, is missing.")
+    check_not_pointer(file)
+    status = file.stat()
+    if tensor.length not in (None, tensor.nbytes) or (tensor.offset or 0) < 0:
+        raise KvplugError(f"The model is damaged: the place of '{tensor.name}' in {location} does not fit its shape.")
+    if status.st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise KvplugError(f"{folder / location}, which holds the model's weights, is cut short.")
+    if status.st_nlink > 1:
+        raise KvplugError(f"{folder / location} is a hard link, which ONNX does not read weights from. Copy it.")
+    place = file.relative_to(home), tensor.offset, tensor.length
+    located = ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=home)
+    if tensor.nbytes > LARGEST_LOADED:
+        return located
+    # Sizes and attributes can be external too. Mapped, each of thousands would hold a file open.
+    loaded = ir.Tensor(located.numpy().copy(), tensor.dtype, name=tensor.name)
+    located.release()
+    return loaded
+
+
+def _homes(folder: Path) -> list[Path]:
+    """In the Hugging Face cache, the files under `snapshots/<commit>` are links into `blobs`."""
+    repositories = [path.parent for path in folder.parents if path.name == "snapshots"]
+    return [folder, *(path / "blobs" for path in repositories if path.name.startswith("models--"))]
