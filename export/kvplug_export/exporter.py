@@ -37,12 +37,14 @@ def export(
     weights: str | None = None,
     text: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> float:
     """Export a transformers model, given by its Hugging Face id, its folder or itself, to the model folder `output`.
 
     `dtype` is that of the weights, activations and caches: float32, float16 or bfloat16. With `speculative` the model
     has the input `tree_mask`, so that one step can verify a tree of drafts. `tokenizer` takes the place of the model's.
+    Python code that comes with the model is run only with `trust_remote_code=True`.
 
     `kv_cache` (float16, bfloat16, int8, fp8) and `weights` (int8, int4) quantise the model once it has been checked.
     They are calibrated and judged on the file `text`, and the perplexities go in the folder's kvplug.json.
@@ -63,7 +65,7 @@ def export(
             require(module, "Exporting a model", extra="export")
         from kvplug_export.source import Source
 
-        source = Source(model, tokenizer)
+        source = Source(model, tokenizer, trusted=trust_remote_code is True)
         source.write_tokenizer(folder)
         quantisation.check_text(folder)
         source.load_weights()

@@ -2,24 +2,30 @@
 
 from copy import deepcopy
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError
 from kvplug.folder import TOKENIZER, is_model_folder
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
+NEEDS_TRUST = (
+    "comes with Python code of its own, which is not run unless you ask. "
+    "If you trust it, export it with --trust-remote-code (trust_remote_code=True)."
+)
 
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, trusted: bool) -> Any:
     if Path(name).is_file():
         raise KvplugError(f"{name} is a file, but a transformers model is a folder or a Hugging Face id.")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
@@ -27,20 +33,42 @@ def load_config(name: str) -> Any:
             raise KvplugError(f"{name} is already an export. If you meant the Hugging Face id, rename that folder.")
         raise KvplugError(f"{name} is not a transformers model: it has no config.json.")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, trust_remote_code=trusted)
     except Exception as error:
+        if _wants_trust(error):
+            raise KvplugError(f"{name} {NEEDS_TRUST}") from error
         found = Path(name).is_dir() or not isinstance(error, OSError)
         what = "cannot be loaded" if found else "is not a folder, and cannot be had from the Hugging Face hub"
         raise KvplugError(f"{name} {what}: {first_line(error)}") from error
 
 
-def load_tokenizer(name: str) -> Any:
+def load_architecture(name: str, config: Any, trusted: bool) -> Any:
+    """The class that `read_model` would make, or None if this is no language model."""
+    own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    if own and trusted:
+        try:
+            return get_class_from_dynamic_module(own, name)
+        except Exception as error:
+            raise KvplugError(f"The code of {name} cannot be loaded: {first_line(error)}") from error
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if own:
+        raise KvplugError(f"{name} {NEEDS_TRUST}")
+    return None
+
+
+def load_tokenizer(name: str, trusted: bool) -> Any:
     if Path(name).is_dir() and not any(Path(name, file).exists() for file in TOKENIZER_FILES):
         return None
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
     except Exception as error:
-        raise KvplugError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from error
+        what = NEEDS_TRUST if _wants_trust(error) else f"cannot be loaded: {first_line(error)}"
+        raise KvplugError(f"The tokenizer of {name} {what}") from error
+
+
+def _wants_trust(error: Exception) -> bool:
+    return "trust_remote_code=True" in str(error)
 
 
 def has_a_source(model: Any) -> bool:
@@ -74,7 +102,7 @@ def copy_model(loaded: Any, dtype: str) -> Any:
     return model
 
 
-def read_model(name: str, dtype: str, is_mxfp4: bool) -> Any:
+def read_model(name: str, dtype: str, is_mxfp4: bool, trusted: bool) -> Any:
     # gpt-oss is published in no other form.
     widened = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
     try:
@@ -84,10 +112,13 @@ def read_model(name: str, dtype: str, is_mxfp4: bool) -> Any:
             dtype=dtype,
             attn_implementation="eager",
             experts_implementation="eager",
-            trust_remote_code=False,
+            trust_remote_code=trusted,
+            weights_only=True,
             output_loading_info=True,
             **widened,
         )
+    except UnpicklingError as error:  # torch's own message advises running it
+        raise KvplugError(f"The weights of {name} are damaged, or a pickle that holds more than tensors.") from error
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error
     model, report = loaded

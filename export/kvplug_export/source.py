@@ -11,7 +11,7 @@ import transformers
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
-from kvplug_export.loading import copy_model, has_a_source, load_config, load_tokenizer, read_model
+from kvplug_export.loading import copy_model, has_a_source, load_architecture, load_config, load_tokenizer, read_model
 from kvplug_export.probe import Probe, probe_sequences
 from kvplug_export.rope import long_rope_after
 from kvplug_export.source_runs import allowing_for_16_bits, allowing_for_ties, exact_probe
@@ -23,25 +23,28 @@ SAMPLE_TEXT = (
 
 
 class Source:
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, trusted: bool = False) -> None:
         """Refuses what it can from the configuration alone, before any weights are downloaded."""
         if isinstance(model, str | os.PathLike):
             self.name, self._loaded = os.fspath(model), None
-            whole = load_config(self.name)
+            whole = load_config(self.name, trusted)
+            architecture = load_architecture(self.name, whole, trusted)
         elif isinstance(model, transformers.PreTrainedModel):
             self.name, self._loaded, whole = model.name_or_path or type(model).__name__, model, model.config
+            architecture = type(model) if model.can_generate() else None
         else:
             raise KvplugError(
                 f"The model is a {type(model).__name__}, but must be an id, a folder or a PreTrainedModel."
             )
+        self._trusted = trusted
         # Of a model that also takes images, the language model is exported.
         self.config, self._is_mxfp4 = whole.get_text_config(), _quantised_as(whole) == "mxfp4"
-        if reason := _obstacle(whole, self._loaded):
+        if reason := _obstacle(whole, architecture, is_loaded=self._loaded is not None):
             raise self.refusal(reason)
         if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
             raise KvplugError(f"tokenizer is a {type(tokenizer).__name__}, but must be a tokenizer of transformers.")
         if tokenizer is None and (self._loaded is None or has_a_source(self._loaded)):
-            tokenizer = load_tokenizer(self.name)
+            tokenizer = load_tokenizer(self.name, trusted)
         if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
             raise KvplugError(f"The tokenizer of {self.name} has no {TOKENIZER} form.")
         self.tokenizer = tokenizer
@@ -50,7 +53,9 @@ class Source:
         self.model = self._in_type("float32")
 
     def _in_type(self, dtype: str) -> Any:
-        return read_model(self.name, dtype, self._is_mxfp4) if self._loaded is None else copy_model(self._loaded, dtype)
+        if self._loaded is not None:
+            return copy_model(self._loaded, dtype)
+        return read_model(self.name, dtype, self._is_mxfp4, self._trusted)
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")
@@ -102,16 +107,14 @@ class Source:
             (folder / CHAT_TEMPLATE).write_text(self.tokenizer.get_chat_template(), encoding="utf-8")
 
 
-def _obstacle(config: Any, loaded: Any) -> str | None:
-    is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING if loaded is None else loaded.can_generate()
-    if config.is_encoder_decoder or not is_decoder:
+def _obstacle(config: Any, architecture: Any, is_loaded: bool) -> str | None:
+    if config.is_encoder_decoder or architecture is None:
         return "it is not a decoder-only language model."
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return "it is an encoder, not a decoder-only language model."
-    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if loaded is None else loaded
     if not architecture.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
-    if _quantised_as(config) not in ((None, "mxfp4") if loaded is None else (None,)):
+    if _quantised_as(config) not in ((None,) if is_loaded else (None, "mxfp4")):
         return "its weights are quantised."
     config = config.get_text_config()
     if not getattr(config, "max_position_embeddings", None):

@@ -22,11 +22,15 @@ def export(
     kv_cache: KvCache = None,
     weights: Weights = None,
     text: Text = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model, if it has any.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a transformers model with kvplug's ops, and check it against its source."""
+    quantisation = {"kv_cache": kv_cache, "weights": weights, "text": text}
     error = export_quietly(
-        model, output, dtype=dtype, speculative=speculative, kv_cache=kv_cache, weights=weights, text=text
+        model, output, dtype=dtype, speculative=speculative, trust_remote_code=trust_remote_code, **quantisation
     )
     if as_json:
         print_json({"output": str(output), "largest_logit_error": error, **perplexity_fields(output)})
