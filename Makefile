@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 NATIVE := $(shell find plugins -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE) $(shell find plugins/cuda tests -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
+FORMATTED := $(NATIVE) $(shell find plugins/cuda tests -name '*.cu*' -o -name '*.h' -o -name '*.cpp') samples/decode.c
 INSTALLED := .venv/installed
 # pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
 unexport PYTHONDONTWRITEBYTECODE

@@ -33,6 +33,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # The workers fill the cores. A pool's threads would spin while they wait for one that has no core.
     if config.getoption("numprocesses", None):
         for library in ("OMP", "OPENBLAS", "ORT_INTRA_OP"):
@@ -86,6 +87,16 @@ def _tensorrt(request, monkeypatch):
 tensorrt = pytest.fixture(_tensorrt, params=["stand-in", "tensorrt"], name="tensorrt")
 stand_in = pytest.fixture(_tensorrt, params=["stand-in"], name="stand_in")
 real_tensorrt = pytest.fixture(_tensorrt, params=["tensorrt"], name="real_tensorrt")
+
+
+@pytest.fixture
+def with_tensorrt(tensorrt, monkeypatch, tmp_path):
+    """For child processes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    if not emulator.real_gpu():
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(emulator.library_folder()))
+        monkeypatch.setenv("PYTHONPATH", f"{tensorrt_host.SHIM}{os.pathsep}{Path(__file__).parent}")
 
 
 def _backend(request, monkeypatch):

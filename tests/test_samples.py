@@ -3,11 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
-import emulator
 import kvplug
-import tensorrt_host
 from kvplug.trt.engine import Engine
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -27,20 +26,27 @@ def test_own_loop(llama):
     assert run("own_loop.py", llama, "5", "6", "7").split() == list(map(str, expected.tokens))
 
 
+def test_from_c_with_no_python(llama, tmp_path):
+    if not (root := os.environ.get("ONNXRUNTIME")):
+        pytest.skip("no wheel has the C header: set ONNXRUNTIME to the folder of a release for C")
+    (header,) = Path(root).rglob("onnxruntime_c_api.h")
+    (library,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(library)
+    program = tmp_path / "decode"
+    flags = ["-Wall", "-Wextra", "-Werror", f"-I{header.parent}", f"-Wl,-rpath,{tmp_path}"]
+    subprocess.run(["cc", SAMPLES / "decode.c", library, "-o", program, *flags], check=True)
+
+    ours = kvplug.ort.library_path()
+    printed = subprocess.check_output([program, ours, llama / "model.onnx", "5", "6", "7"], text=True)
+    (expected,) = kvplug.LLM(llama).generate([[5, 6, 7]], max_new_tokens=20, stop_tokens=[])
+    assert printed.split() == list(map(str, expected.tokens))
+    assert "libpython" not in subprocess.check_output(["ldd", program, ours], text=True)
+
+
 def test_continuous_batching(llama):
     first, last = run("continuous_batching.py", llama).splitlines()
     assert first.startswith("Request 0, with 0 tokens cached")
     assert last.startswith("Request 2, with 80 tokens cached")
-
-
-@pytest.fixture
-def with_tensorrt(tensorrt, monkeypatch, tmp_path):
-    """For child processes."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    if not emulator.real_gpu():
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(emulator.library_folder()))
-        monkeypatch.setenv("PYTHONPATH", f"{tensorrt_host.SHIM}{os.pathsep}{Path(__file__).parent}")
 
 
 def test_one_op_in_an_engine(with_tensorrt):
