@@ -205,17 +205,32 @@ cpu::Cache Call::cache(std::string_view name, std::string_view scales) const {
 
 ElementType Call::output_type() const { return schema_.outputs[0].output_type(inputs_[0].type); }
 
+// Indices that changed after their check could lead anywhere, and a cache's copy would destroy one that is yet to be
+// read.
+void Call::check_overlaps(const TensorSchema& output, const Tensor& found) const {
+  const size_t source = index_of(schema_.inputs, output.updates);
+  const bool copies = source < inputs_.size() && found.data != inputs_[source].data;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const TensorSchema& input = schema_.inputs[i];
+    const bool must_last = input.group.name == "index" || (copies && input.group.name == "cache" && i > source);
+    if (must_last && found.overlaps(inputs_[i])) {
+      refuse(output.name, " overlaps ", input.name, ", but must have memory of its own.");
+    }
+  }
+}
+
 void* Call::output(std::string_view name) const {
   const size_t index = index_of(schema_.outputs, name);
-  if (!is_present(schema_.outputs[index])) return nullptr;
+  const TensorSchema& tensor = schema_.outputs[index];
+  if (!is_present(tensor)) return nullptr;
   std::vector<int64_t> shape;
-  for (const Dim& dim : schema_.outputs[index].dims) shape.push_back(size(dim.name));
+  for (const Dim& dim : tensor.dims) shape.push_back(size(dim.name));
   Value* value = nullptr;
   expect(KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
   if (!value) refuse("output ", name, " is missing.");
-  void* data;
-  expect(GetTensorMutableData(value, &data));
-  return data;
+  const Tensor found = Tensor::of(value);
+  check_overlaps(tensor, found);
+  return found.data;
 }
 
 }  // namespace kvplug::ort

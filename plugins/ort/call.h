@@ -38,6 +38,7 @@ class Call {
   void bind_sizes(const TensorSchema& tensor);
   void check_values(const AttributeSchema& attribute) const;
   void check_placement(const TensorSchema& tensor) const;
+  void check_overlaps(const TensorSchema& output, const Tensor& found) const;
   bool is_strided(const TensorSchema& tensor) const;
   bool is_present(const TensorSchema& tensor) const;
   const Binding* binding(std::string_view dim) const;

@@ -12,10 +12,15 @@
 namespace kvplug::ort {
 namespace {
 
-void check_masks(const Call& call) {
-  if (!call.attributes.integer("causal") && (call.attributes.integer("window") || call.find("tree_mask"))) {
-    refuse("causal is 0, so there can be no window and no tree_mask.");
+void check_groups(const Call& call, const char* query, const char* keys, const char* advice = "") {
+  if (const int64_t heads = call.size("num_heads"), kv_heads = call.size("kv_heads"); heads % kv_heads) {
+    refuse(query, " has ", heads, " heads, which is not a multiple of ", keys, "'s ", kv_heads, " KV heads.", advice);
   }
+}
+
+void check_masks(const Call& call) {
+  const char* mask = call.attributes.integer("window") ? "window" : call.find("tree_mask") ? "tree_mask" : nullptr;
+  if (mask && !call.attributes.integer("causal")) refuse("causal is 0, so there can be no ", mask, ".");
 }
 
 // All that the attention ops have in common. The keys and values are left to the caller.
@@ -25,6 +30,7 @@ cpu::Attention read_attention(const Call& call, const char* query,
   const cpu::Sequences sequences{call.size("batch"),      call.size("table_width"), indices("block_table"),
                                  indices("cu_seqlens_q"), indices("seq_lens"),      indices("cu_seqlens_k"),
                                  indices("cache_offsets")};
+  check_masks(call);
   check_step(call, sequences);
   const std::vector<float>& scale = call.attributes.floats("scale");
   return {
@@ -62,7 +68,7 @@ void reshape_and_cache(const Call& call, const cpu::Runner& runner) {
   void* values = call.output("value_cache_out");
   const auto write = [&](const char* source, const char* name, const char* scales, void* output) {
     cpu::Cache cache = call.cache(name, scales);
-    const int64_t bytes = call.input(name).elements() * element_bytes(cache.type);
+    const int64_t bytes = call.input(name).bytes();
     if (output != cache.data && bytes) {
       note_cache_copy(call.context());
       std::memmove(output, cache.data, bytes);
@@ -75,14 +81,9 @@ void reshape_and_cache(const Call& call, const cpu::Runner& runner) {
 }
 
 void xqa_attention(const Call& call, const cpu::Runner& runner) {
-  const int64_t heads = call.size("num_heads"), kv_heads = call.size("kv_heads");
-  if (heads % kv_heads) {
-    refuse("query has ", heads, " heads, which is not a multiple of key_cache's ", kv_heads,
-           " KV heads. The cache must be [num_blocks, block_size, kv_heads, key_size].");
-  }
-  check_masks(call);
+  check_groups(call, "query", "key_cache", " The cache must be [num_blocks, block_size, kv_heads, key_size].");
   cpu::Attention attention = read_attention(call, "query", check_paged_step);
-  attention.kv_heads = kv_heads;
+  attention.kv_heads = call.size("kv_heads");
   attention.keys = call.cache("key_cache", "k_scales").slice(0, call.size("key_size"));
   attention.values = call.cache("value_cache", "v_scales").slice(0, call.size("value_size"));
   attention.softcap = call.attributes.floats("softcap")[0];
@@ -91,20 +92,15 @@ void xqa_attention(const Call& call, const cpu::Runner& runner) {
 }
 
 void mla_prefill(const Call& call, const cpu::Runner& runner) {
-  const int64_t heads = call.size("num_heads"), kv_heads = call.size("kv_heads"), row_size = call.size("row_size");
-  const int64_t key_size = call.size("key_size"), nope_size = call.size("nope_size"), rotary = key_size - nope_size;
-  if (heads % kv_heads) {
-    refuse("q has ", heads, " heads, which is not a multiple of k_nope's ", kv_heads, " KV heads.");
-  }
+  check_groups(call, "q", "k_nope");
+  const int64_t key_size = call.size("key_size"), nope_size = call.size("nope_size"), row_size = call.size("row_size");
+  const int64_t rotary = key_size - nope_size;
   if (rotary < 1 || rotary > row_size) {
     refuse("q's heads have ", key_size, " values, but must have k_nope's ", nope_size,
            " and then a rotary part of 1 to ", row_size, ", the size of a row of latent_cache.");
   }
-  if (!call.attributes.integer("causal") && call.attributes.integer("window")) {
-    refuse("causal is 0, so there can be no window.");
-  }
   cpu::Attention attention = read_attention(call, "q", check_packed_step);
-  attention.kv_heads = kv_heads;
+  attention.kv_heads = call.size("kv_heads");
   attention.keys = packed_rows(call, "k_nope", "k_scale");
   attention.values = packed_rows(call, "v", "v_scale");
   attention.rotary = call.cache("latent_cache", "cache_scale").slice(row_size - rotary, rotary);
@@ -117,7 +113,6 @@ void mla_decode(const Call& call, const cpu::Runner& runner) {
   if (latent_size > key_size) {
     refuse("attribute latent_size is ", latent_size, ", but a row of latent_cache has ", key_size, " values.");
   }
-  check_masks(call);
   const cpu::Cache cache = call.cache("latent_cache", "cache_scale");
   cpu::Attention attention = read_attention(call, "q", check_paged_step);
   attention.keys = cache.slice(0, key_size);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -36,6 +37,12 @@ struct Tensor {
   }
 
   int64_t elements() const { return std::accumulate(shape.begin(), shape.end(), int64_t(1), std::multiplies<>()); }
+  int64_t bytes() const { return elements() * element_bytes(type); }
+
+  bool overlaps(const Tensor& other) const {
+    const auto start = reinterpret_cast<uintptr_t>(data), other_start = reinterpret_cast<uintptr_t>(other.data);
+    return std::max(start, other_start) < std::min(start + bytes(), other_start + other.bytes());
+  }
 
   template <class T>
   const T* as() const {

@@ -82,7 +82,7 @@ CASES = [
     (ATTEND, {"block_table": ints([[0, 4], [1, 9]])}, {}, "block_table[0, 1] is 4, but the cache has 4 blocks"),
     (ATTEND, {"block_table": ints([[-1, 0], [1, 9]])}, {"window": 5}, "block_table[0, 0] is -1"),
     (ATTEND, {"tree_mask": zeros(6, 0, dtype=np.int32)}, {}, "with words from 1 to"),
-    (ATTEND, {"tree_mask": zeros(6, 1, dtype=np.int32)}, {"causal": 0}, "causal is 0, so there can be no window"),
+    (ATTEND, {"tree_mask": zeros(6, 1, dtype=np.int32)}, {"causal": 0}, "causal is 0, so there can be no tree_mask"),
     (ATTEND, {}, {"causal": 0, "window": 3}, "causal is 0, so there can be no window"),
     (ATTEND, {}, {"causal": 2}, "causal holds 2, but must be from 0 to 1"),
     (ATTEND, {}, {"window": -1}, "window holds -1"),
@@ -128,7 +128,7 @@ CASES = [
     (DECODE, {"q": zeros(6, 4, 32)}, LATENT, "with key_size = 32, as in q"),
     (DECODE, {"q": zeros(6, 4, 40, dtype=FLOAT8)}, LATENT, "q is float8_e4m3fn, but must be float32 or"),
     (DECODE, {"seq_lens": ints([33, 5])}, LATENT, "block_table[0, 2] is -1"),
-    (DECODE, {"tree_mask": zeros(6, 1, dtype=np.int32)}, LATENT | {"causal": 0}, "no window and no tree_mask"),
+    (DECODE, {"tree_mask": zeros(6, 1, dtype=np.int32)}, LATENT | {"causal": 0}, "there can be no tree_mask"),
     (MERGE, {"output_b": zeros(5, 3, 20)}, {}, "with value_size = 21, as in output_a"),
     (MERGE, {"lse_a": zeros(5, 3, dtype=FLOAT16)}, {}, "lse_a is float16, but must be float32"),
 ]

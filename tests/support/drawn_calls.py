@@ -21,7 +21,7 @@ ANY_SIZES = {
 }
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class DrawnCall:
     op: str
     inputs: dict
@@ -39,12 +39,13 @@ class DrawnCall:
         merged = self.attributes | attributes
         return replace(self, attributes={name: value for name, value in merged.items() if value is not None})
 
-    def __repr__(self):
+    def _repr_pretty_(self, printer, _):
+        """How Hypothesis shows a failing call."""
         shown = {
             name: array.tolist() if array.ndim == 1 else f"{array.dtype} {list(array.shape)}"
             for name, array in self.inputs.items()
         }
-        return f"{self.op}({shown}, {self.attributes})"
+        printer.text(f"{self.op}({shown}, {self.attributes})")
 
 
 def one_of(*values):

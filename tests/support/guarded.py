@@ -16,7 +16,7 @@ from kvplug.ort.session import plain_errors, quiet_options, stock_session
 from kvplug_cli.selftest.backends import OnCpu, one_node_model
 
 GUARD_BYTES = 2**20
-CANARY = 0xA5
+CANARY, JUNK = 0xA5, 77
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("mprotect", ctypes.CDLL(None))
 )
@@ -78,4 +78,4 @@ def _junk_outputs(op, inputs, attributes):
     except KvplugError:
         return []
     pairs = zip(OPS[op].outputs, call.outputs, strict=False)
-    return [(tensor.name, np.full(spec.shape, 77, spec.dtype)) for tensor, spec in pairs if not tensor.updates]
+    return [(tensor.name, np.full(spec.shape, JUNK, spec.dtype)) for tensor, spec in pairs if not tensor.updates]

@@ -24,6 +24,7 @@ TREE_MASK = Tensor(
 )
 
 CAUSAL = flag("causal", 1, "0: every query sees all `seq_len` keys. A window or a tree mask is then refused.")
+SCALE = Attribute("scale", float, "Multiplies `q·k`. Absent: `1 / sqrt(key_size)`.")
 WINDOW = Attribute(
     "window",
     int,
@@ -39,6 +40,15 @@ def lse_output(doc: str = "The natural log of the softmax's denominator.") -> Te
     return Tensor("lse", LSE, (TOKENS, NUM_HEADS), doc, present_if="return_lse")
 
 
+def check_groups(call: Call, query: str, keys: str, advice: str = "") -> None:
+    heads, kv_heads = (call.known_sizes.get(name) for name in ("num_heads", "kv_heads"))
+    if heads and kv_heads and heads % kv_heads:
+        raise KvplugError(
+            f"{query} has {heads} heads, which is not a multiple of {keys}'s {kv_heads} KV heads.{advice}"
+        )
+
+
 def check_masks(call: Call) -> None:
-    if not call.attributes["causal"] and (call.attributes["window"] or "tree_mask" in call.inputs):
-        raise KvplugError("causal is 0, so there can be no window and no tree_mask.")
+    mask = "window" if call.attributes["window"] else "tree_mask" if "tree_mask" in call.inputs else None
+    if mask and not call.attributes["causal"]:
+        raise KvplugError(f"causal is 0, so there can be no {mask}.")

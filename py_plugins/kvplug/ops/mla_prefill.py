@@ -12,8 +12,11 @@ from kvplug.ops.attention import (
     KEY_SIZE,
     LATENT_PAGES,
     RETURN_LSE,
+    SCALE,
     VALUE_SIZE,
     WINDOW,
+    check_groups,
+    check_masks,
     lse_output,
 )
 from kvplug.ops.exact import cache_rows, exact_attention
@@ -26,7 +29,6 @@ from kvplug.ops.schema import (
     KV_HEADS,
     NUM_HEADS,
     TOKENS,
-    Attribute,
     Call,
     Dim,
     Op,
@@ -42,18 +44,14 @@ KEYS = (Dim("keys"), KV_HEADS)
 
 
 def extra_check(call: Call) -> None:
-    known = call.known_sizes
-    heads, kv_heads = known.get("num_heads"), known.get("kv_heads")
-    if heads and kv_heads and heads % kv_heads:
-        raise KvplugError(f"q has {heads} heads, which is not a multiple of k_nope's {kv_heads} KV heads.")
-    key_size, nope_size, row_size = (known.get(name) for name in ("key_size", "nope_size", "row_size"))
+    check_groups(call, "q", "k_nope")
+    key_size, nope_size, row_size = (call.known_sizes.get(name) for name in ("key_size", "nope_size", "row_size"))
     if key_size and nope_size and row_size and not 1 <= key_size - nope_size <= row_size:
         raise KvplugError(
             f"q's heads have {key_size} values, but must have k_nope's {nope_size} and then a rotary part "
             f"of 1 to {row_size}, the size of a row of latent_cache."
         )
-    if not call.attributes["causal"] and call.attributes["window"]:
-        raise KvplugError("causal is 0, so there can be no window.")
+    check_masks(call)
 
 
 def reference(
@@ -126,7 +124,7 @@ MLA_PREFILL = Op(
             "With `n` queries and `m` keys, query `i` sees keys up to `m - n + i`: none if that is negative. "
             "0: every query sees all keys, and a window is refused.",
         ),
-        Attribute("scale", float, "Multiplies `q·k`. Absent: `1 / sqrt(key_size)`."),
+        SCALE,
         replace(WINDOW, doc="Keys that a token sees, its own included. 0: no limit."),
         tensor_scale("q_scale", "q"),
         tensor_scale("k_scale", "k_nope"),

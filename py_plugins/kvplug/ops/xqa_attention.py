@@ -1,17 +1,18 @@
 """XQAAttention: attention of a step's tokens over the paged cache."""
 
 from kvplug.dtypes import Array, real_values
-from kvplug.errors import KvplugError
 from kvplug.ops.attention import (
     BLOCK_TABLE,
     CAUSAL,
     CU_SEQLENS_Q,
     KEY_SIZE,
     RETURN_LSE,
+    SCALE,
     SEQ_LENS,
     TREE_MASK,
     VALUE_SIZE,
     WINDOW,
+    check_groups,
     check_masks,
     lse_output,
 )
@@ -34,12 +35,7 @@ from kvplug.ops.schema import (
 
 
 def extra_check(call: Call) -> None:
-    heads, kv_heads = call.sizes.get("num_heads"), call.sizes.get("kv_heads")
-    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
-        raise KvplugError(
-            f"query has {heads} heads, which is not a multiple of key_cache's {kv_heads} KV heads. "
-            "The cache must be [num_blocks, block_size, kv_heads, key_size]."
-        )
+    check_groups(call, "query", "key_cache", " The cache must be [num_blocks, block_size, kv_heads, key_size].")
     check_masks(call)
 
 
@@ -85,7 +81,7 @@ XQA_ATTENTION = Op(
     ),
     attributes=(
         CAUSAL,
-        Attribute("scale", float, "Multiplies `q·k`. Absent: `1 / sqrt(key_size)`."),
+        SCALE,
         WINDOW,
         Attribute(
             "softcap",
