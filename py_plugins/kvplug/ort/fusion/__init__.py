@@ -4,6 +4,7 @@ A rule adds nodes and moves a value's readers over to them. What it matched is o
 a tensor that someone has made an output keeps its value. What no rule knows stays as it is.
 """
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -12,11 +13,13 @@ from kvplug.ort.fusion.norms import fuse_norms
 from kvplug.ort.fusion.projections import pack_projections
 from kvplug.ort.fusion.rotary import fuse_rotations
 from kvplug.ort.fusion.rows import pick_rows_early
-from kvplug.ort.nodes import MICROSOFT, Builder
+from kvplug.ort.nodes import MICROSOFT, Builder, present
 
 
 def fuse(model: ir.Model) -> None:
     """Change `model` in place. External weights stay in their file."""
+    if any(map(_is_damaged, model.graph)):
+        return  # ONNX Runtime will name the node
     op = Builder(model.graph)
     for rule in (
         drop_idle_casts,
@@ -30,3 +33,10 @@ def fuse(model: ir.Model) -> None:
         rule(op)
     RemoveUnusedNodesPass()(model)
     model.opset_imports.setdefault(MICROSOFT.removesuffix("."), 1)
+
+
+def _is_damaged(node: ir.Node) -> bool:
+    if not onnx.defs.has(node.op_type, node.domain):
+        return not node.outputs
+    schema = onnx.defs.get_schema(node.op_type, node.domain)
+    return not (node.outputs and schema.min_input <= len(present(node.inputs)) <= schema.max_input)

@@ -52,9 +52,13 @@ def pack_projections(op: Builder) -> None:
 
 
 def _projection(given: Op) -> Projection | None:
-    source, biases, angles = given.unshaped, [], []
-    if source.kind == ROTARY:
-        source, angles = source.inputs[0].unshaped, source.inputs[1:]
+    source = given.unshaped
+    biases: list[Op] = []
+    angles: list[Op] = []
+    match source:
+        # Only in the form that `fuse_rotations` gives, since the packed one will have that form.
+        case Op("com.microsoft.RotaryEmbedding", [Op("Reshape", [rows, Op(content=[-1, 1, _])]), *angles]):
+            source = source if maker_of(source.value).attributes else rows.unshaped
     if source.kind == "Add":
         source, *biases = source.inputs
     match given.shape, source:

@@ -1,0 +1,60 @@
+"""Comparing the session that `create_session` fuses with one that runs the file as it is."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from kvplug.folder import CACHE_TYPES, MODEL, read_manifest
+from kvplug.ort import create_session
+from kvplug.ort.binding import run_in_place
+from kvplug.ort.rewriting import for_cpu
+from kvplug.ort.session import quiet_options
+from kvplug.step import Segment, pack_step
+
+# Prompts of which some rows need logits, then a decode beside a chunk, then one token alone.
+STEPS = [
+    [Segment(range(3, 14), 0, [2], logits=3), Segment([40, 9], 0, [0])],
+    [Segment([7], 11, [2]), Segment(range(20, 37), 2, [0, 1], logits=2)],
+    [Segment([8], 12, [2])],
+]
+
+
+def fusions(folder):
+    """Norms, rotations, layers with one product for Q, K and V, and whether `logit_rows` are picked early."""
+    nodes = onnx.load_from_string(for_cpu(folder / MODEL, fused=True)).graph.node
+    kinds = Counter(node.op_type for node in nodes)
+    return {
+        "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"],
+        "rotations": kinds["RotaryEmbedding"],
+        "packed": sum(attribute.name == "q_strides" for node in nodes for attribute in node.attribute),
+        "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
+    }
+
+
+def outputs(folder, fused):
+    """Of each step, the caches included."""
+    options, manifest = quiet_options(threads=1), read_manifest(folder)
+    if not fused:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    session = create_session(folder / MODEL, options)
+    caches = {
+        cache.name: np.zeros((3, 16, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
+        for cache in manifest.caches
+    }
+    results = []
+    for segments in STEPS:
+        step = pack_step(segments, 16)
+        inputs = (step.with_causal_bits() if manifest.speculative else step).inputs()
+        results.append({name: array.astype(float) for name, array in run_in_place(session, inputs | caches).items()})
+    return results
+
+
+def assert_fusing_changes_nothing(folder, tolerance=2e-5):
+    """`tolerance` is a share of each output's largest value."""
+    for found, expected in zip(outputs(folder, fused=True), outputs(folder, fused=False), strict=True):
+        assert found.keys() == expected.keys()
+        for name, array in expected.items():
+            atol = tolerance * np.abs(np.nan_to_num(array)).max()
+            np.testing.assert_allclose(found[name], array, rtol=0, atol=atol, err_msg=name, strict=True)
