@@ -12,6 +12,7 @@ from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, 
 from kvplug.memory import aligned_zeros, physical_bytes
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
 from kvplug.ort.binding import bind, caches_in_place
+from kvplug.ort.huge_pages import on_huge_pages
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug.step import Step, checked_step, input_names
 
@@ -21,7 +22,8 @@ class OrtModel:
 
     def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
-        self.session = create_cpu_session(folder / file, quiet_options(threads))
+        with on_huge_pages():
+            self.session = create_cpu_session(folder / file, quiet_options(threads))
         check_inputs(self.session, self.manifest, folder / file)
 
     @property
