@@ -9,6 +9,7 @@ from kvplug.cuda import compiler, cubins
 from kvplug.cuda.driver import device_facts
 from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT16, FLOAT32
+from kvplug_cli.selftest.inputs import merge_inputs
 from support.commands import run
 from support.device import ROOT, finished, python
 
@@ -70,15 +71,26 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
         cubins.precompile_kernel(KERNEL)
 
 
-def test_processes_that_race_all_succeed_and_leave_one_whole_file():
-    processes = [python(RUN_CASES, "MergeAttention: size 128, float16") for _ in range(3)]
-    assert [finished(process) for process in processes] == [("", "")] * 3
-    (path,) = cubins.kernel_folder().iterdir()
-    assert cubins._read(path)
+MERGE_IN_THREADS = """
+from concurrent.futures import ThreadPoolExecutor
+from kvplug_cli.selftest.backends import OnGpu
+from kvplug_cli.selftest.inputs import merge_inputs
+for output, lse in ThreadPoolExecutor(2).map(OnGpu(), ["MergeAttention"] * 2, [merge_inputs()] * 2):
+    print(output.tobytes().hex(), lse.tobytes().hex())
+"""
+
+
+def test_processes_that_race_for_the_cache_or_find_it_filled_get_the_same_bits(cuda, tmp_path, monkeypatch):
+    output, lse = cuda("MergeAttention", merge_inputs())
+    expected = f"{output.tobytes().hex()} {lse.tobytes().hex()}\n" * 2, ""
+    monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path))
+    processes = [python(MERGE_IN_THREADS) for _ in range(3)]
+    assert [*map(finished, processes)] == [expected] * 3
+    assert len([*cubins.kernel_folder().iterdir()]) == 1
+    assert finished(python(MERGE_IN_THREADS, without=("cuda.bindings.nvrtc",))) == expected
 
 
 def test_a_host_without_nvrtc_runs_what_was_precompiled(cuda, tmp_path, monkeypatch):
-
     monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path))
     assert (
         len(precompile("--head-size", 64, "--dtype", "float32", "--arch", device_facts(0).architecture)["files"]) == 4

@@ -1,53 +1,40 @@
 """Extreme attributes, indices, sizes and buffers give a result or an error, and never a crash or a stray access."""
 
+import math
+
 import numpy as np
 import pytest
+from hypothesis import assume
 from hypothesis import strategies as st
 from onnx import TensorProto
 
 from kvplug import KvplugError
-from kvplug.dtypes import FLOAT16, FLOAT32, INT8
+from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug.ops import OPS
-from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX
+from kvplug.ops.checks import check_call
+from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX, TensorSpec
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import plain_errors
 from kvplug_cli.selftest.backends import OnCpu, one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
 from kvplug_cli.selftest.judge import allowance_for, assert_close, check
 from support.attention import both_cuda_kernels
 from support.drawn_calls import DrawnCall, calls, one_of
 from support.examples import drawing_options, efforts, examples
+from support.extremes import GOOD_CALLS, holding, out_of_range, specs_of
 from support.guarded import JUNK, guarded
 
 WRITE, ATTEND = "ReshapeAndCache", "XQAAttention"
-CALLS = {
-    WRITE: DrawnCall(WRITE, write_inputs(cache=INT8), {}),
-    ATTEND: DrawnCall(ATTEND, attention_inputs([20, 5], [1, 5], cache=INT8), {"return_lse": 1}),
-    "MLAPrefill": DrawnCall("MLAPrefill", mla_prefill_inputs([20, 5], [1, 5], cache=INT8), {}),
-    "MLADecode": DrawnCall("MLADecode", mla_decode_inputs([20, 5], cache=INT8), {"latent_size": 32, "scale": 0.2}),
-}
-OUT_OF_RANGE = {int: [-(2**63), -1, 2**31, 2**32 + 1, 2**63 - 1], float: [np.nan, np.inf, -np.inf]}
 IN_RANGE = {int: [INT32_MAX, 0, 1, 2**16, 2**30], float: [FLOAT32_MAX, -FLOAT32_MAX, 1e-45, 1e-20, 1e20, -0.0]}
 
 
-def holding(call, attribute, value, at=0):
-    """A list gets the value at one place."""
-    if attribute.name.endswith("_strides"):
-        value = np.where(np.arange(3) == at, value, call.attributes.get(attribute.name, 1)).tolist()
-    elif attribute.lengths:
-        value = [value] * len(call.attributes.get(attribute.name, [0]))
-    return call.having(**{attribute.name: value})
-
-
 @pytest.mark.parametrize("backend", [reference, guarded(OnCpu())], ids=["python", "native"])
-@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize("op", GOOD_CALLS)
 def test_every_attribute_refuses_values_out_of_its_range(backend, op):
-    """The CUDA planners, the lowering and the TensorRT plugins share the Python check."""
-    for attribute in OPS[op].attributes:
-        for value in OUT_OF_RANGE[attribute.kind]:
-            with pytest.raises(KvplugError, match=f"{op}: attribute {attribute.name} holds .*, but must be from"):
-                holding(CALLS[op], attribute, value).on(backend)
+    for words, call in out_of_range(op):
+        with pytest.raises(KvplugError, match=f"{op}: {words}"):
+            call.on(backend)
 
 
 def outcome(backend, call):
@@ -60,7 +47,7 @@ def outcome(backend, call):
 
 
 @efforts
-@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize("op", GOOD_CALLS)
 def test_attributes_at_the_ends_of_their_ranges_are_refused_or_write_every_row(kernels, op, effort):
     @examples(kernels, effort * 20)
     def _(draw):
@@ -84,7 +71,7 @@ def test_the_largest_cap_and_the_lowest_sink_change_nothing(backend, dtype, harm
 
 
 @efforts
-@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize("op", GOOD_CALLS)
 def test_any_indices_are_refused_as_by_the_reference_or_give_its_result(kernels, op, effort):
     if not isinstance(kernels, OnCpu):
         pytest.skip("a GPU cannot refuse: see cuda/test_bad_indices.py")
@@ -114,6 +101,40 @@ def test_empty_tensors_may_have_any_other_sizes(kernels):
     step = {"block_table": np.empty((0, INT32_MAX), np.int32), "seq_lens": ints([]), "cu_seqlens_q": ints([0])}
     (output,) = kernels(ATTEND, {"query": cache[:, 0], "key_cache": cache, "value_cache": cache, **step})
     assert output.shape == (0, 2**16, 1024)
+
+
+@efforts
+@pytest.mark.parametrize("op", OPS)
+def test_any_sizes_beside_a_zero_are_refused_or_served_by_the_cpu(op, effort):
+    @examples(OnCpu(), effort * 20)
+    def _(draw):
+        names = sorted({dim.name for tensor in OPS[op].inputs for dim in tensor.dims if not dim.is_fixed})
+        extremes = one_of(INT32_MAX, 2**30, 1024, 2**16, 0, 2**32 + 1)
+        sizes = draw(st.dictionaries(one_of(*names), extremes, min_size=1, max_size=3))
+        specs = specs_of(op, FLOAT32, **dict.fromkeys(("tokens", "keys", "num_blocks", "batch"), 0) | sizes)
+        assume(all(math.prod(shape) < 2**20 and math.prod(filter(None, shape)) < 2**60 for _, shape in specs.values()))
+        inputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in specs.items()}
+        call = DrawnCall(op, inputs, {"latent_size": 1, "scale": 1.0} if op == "MLADecode" else {})
+        assert bool(outcome(OnCpu(), call)) == is_valid(call)
+
+
+def is_valid(call):
+    op, specs = OPS[call.op], [TensorSpec(array.dtype, array.shape) for array in call.inputs.values()]
+    try:
+        checked = check_call(op, specs, call.attributes)
+        if op.check_indices:
+            op.check_indices(checked, call.inputs)
+    except KvplugError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("tokens", [2**6, 2**22], ids=["past the address space", "past 64 bits"])
+def test_an_output_too_large_to_exist_is_an_error(tokens):
+    """With strides of 0, no memory stands behind the number of heads."""
+    inputs = attention_inputs([], heads=(1, 1), sizes=(1, 1024)) | {"query": np.zeros((tokens, 1), FLOAT32)}
+    with pytest.raises(KvplugError, match=r"(?i)allocat|overflow"):
+        OnCpu()(ATTEND, inputs, q_strides=[0, 0, 1], num_heads=INT32_MAX)
 
 
 def run_on(call, outputs, model=None):
@@ -146,7 +167,7 @@ def test_caches_bound_to_each_others_memory_are_refused():
 @pytest.mark.parametrize("shape, dtype", [((5, 4, 32), FLOAT32), ((6, 4, 32), FLOAT16)])
 @pytest.mark.parametrize("declared", [False, True])
 def test_an_output_buffer_that_is_too_small_is_refused(shape, dtype, declared):
-    call, memory = CALLS[ATTEND], np.ones((6, 4, 32), FLOAT32)
+    call, memory = GOOD_CALLS[ATTEND], np.ones((6, 4, 32), FLOAT32)
     model = one_node_model(call.op, call.inputs, **call.attributes)
     for value in model.graph.input:
         value.type.tensor_type.ClearField("shape")

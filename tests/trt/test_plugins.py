@@ -1,6 +1,7 @@
 """Each plugin through its whole life: on TensorRT where there is a GPU, and otherwise in tensorrt_host."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -180,6 +181,14 @@ def test_contexts_of_one_engine_keep_their_own_shapes(tensorrt):
         outputs[index].upload(0 * steps[index]["query"])
         contexts[index].enqueue(0)
         assert_same([outputs[index].download()], tensorrt(OP, steps[index]))
+
+
+def test_threads_share_an_engine(tensorrt):
+    steps = [step([40 + 30 * index, 7], [1 + index % 3, 1]) for index in range(6)]
+    engine = Engine(build_engine(attention_model(steps[0], dims=STEP_DIMS), [wide_profile()]))
+    with ThreadPoolExecutor(3) as pool:
+        for inputs, outputs in zip(steps, pool.map(engine.run, steps), strict=True):
+            assert_same([*outputs.values()], tensorrt(OP, inputs))
 
 
 @pytest.mark.parametrize("alias", [False, True])

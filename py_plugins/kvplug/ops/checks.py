@@ -75,11 +75,15 @@ def _read_attribute(attribute: Attribute, value: Any) -> Any:
     number = Integral if kind is int else Real
     if is_list != bool(attribute.lengths) or not all(isinstance(item, number) for item in items):
         raise KvplugError(f"attribute {name} is {value!r}, but must be of type {attribute.kind_name}.")
-    low, high = attribute.range
-    for item in items:
-        if not low <= item <= high:
-            raise KvplugError(f"attribute {name} holds {item}, but must be from {low:.10g} to {high:.10g}.")
+    check_range(attribute, items)
     return tuple(map(kind, items)) if is_list else kind(value)
+
+
+def check_range(attribute: Attribute, values: Iterable[float]) -> None:
+    low, high = attribute.range
+    for value in values:
+        if not low <= value <= high:
+            raise KvplugError(f"attribute {attribute.name} holds {value}, but must be from {low:.10g} to {high:.10g}.")
 
 
 def _name_inputs(op: Op, specs: Sequence[TensorSpec], attributes: Mapping[str, Any]) -> dict[str, TensorSpec]:

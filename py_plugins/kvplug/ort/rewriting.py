@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, DType
 from kvplug.folder import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
-from kvplug.ops.attribute_names import check_nodes, walk
+from kvplug.ops.node_checks import check_nodes, walk
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -17,7 +17,7 @@ from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staged_file
 from kvplug.ops import DOMAIN
-from kvplug.ops.attribute_names import check_nodes, walk
+from kvplug.ops.node_checks import check_nodes, walk
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
 from kvplug.trt.registry import register
 
@@ -84,7 +84,7 @@ def build_engine(
 
 
 def _check_model(model: Path | bytes) -> bool:
-    """Whether it has ops of ours. TensorRT would drop a misspelt attribute in silence."""
+    """Whether it has ops of ours."""
     try:
         proto = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes())
     except (OSError, DecodeError) as error:

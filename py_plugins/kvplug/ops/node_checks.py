@@ -1,11 +1,15 @@
-"""Runtimes hand an op only the attributes that it asks for, so a misspelt one would be dropped in silence."""
+"""Faults in a model's nodes that a runtime would hide from the op.
+
+Runtimes drop an attribute that the op does not ask for, and TensorRT's parser keeps only the low 32 bits of an integer.
+"""
 
 from collections.abc import Iterable, Iterator
 
 import onnx
 
 from kvplug.ops import DOMAIN, find_op
-from kvplug.ops.checks import check_attribute_names, naming
+from kvplug.ops.checks import check_attribute_names, check_range, naming
+from kvplug.ops.schema import Op
 
 
 def walk(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -19,6 +23,14 @@ def check_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
         if node.domain == DOMAIN:
             with naming(op := find_op(node.op_type)):
                 check_attribute_names(op, [attribute.name for attribute in node.attribute])
+                _check_integers(op, node)
+
+
+def _check_integers(op: Op, node: onnx.NodeProto) -> None:
+    declared = {attribute.name: attribute for attribute in op.attributes if attribute.kind is int}
+    for given in node.attribute:
+        if given.name in declared:
+            check_range(declared[given.name], [given.i] if given.HasField("i") else given.ints)
 
 
 def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
