@@ -1,11 +1,14 @@
 """An exported model's engine: building it, and generating with it."""
 
 import json
+import math
 import os
 import pickle
+import re
 import shutil
 import signal
 from collections import Counter
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -20,7 +23,7 @@ from kvplug.ort.model import OrtModel, OrtPool
 from kvplug.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context
-from kvplug.trt.model import TrtModel
+from kvplug.trt.model import TrtModel, TrtPool
 from kvplug.trt.profiles import choose_sizes, profiles
 from support.commands import run, run_json
 from support.models import contents, greedy, load_source, set_attribute
@@ -48,6 +51,16 @@ def generated(folder):
 
 def test_greedy_tokens_equal_the_sources_though_the_prompts_pass_every_limit(built, expected):
     assert generated(built) == expected
+
+
+def test_prompts_that_together_pass_the_engines_tokens_are_split_over_steps(tensorrt, llama_copy, monkeypatch):
+    run_json("build", llama_copy, "--max-tokens", 256)
+    prompts, options = np.random.default_rng(0).integers(3, 259, (10, 100)).tolist(), FREE | {"max_new_tokens": 1}
+    sizes, run_step = [], TrtPool.run
+    monkeypatch.setattr(TrtPool, "run", lambda pool, step: sizes.append(len(step.input_ids)) or run_step(pool, step))
+    ours, cpu = (kvplug.LLM(llama_copy, backend=name).generate(prompts, **options) for name in ("trt", "cpu"))
+    assert [answer.tokens for answer in ours] == [answer.tokens for answer in cpu]
+    assert sum(sizes) == 1000 and max(sizes) <= 256
 
 
 def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llama_copy, expected, monkeypatch):
@@ -148,6 +161,7 @@ def test_an_engine_of_another_version_or_with_an_unknown_plugin_says_so(stand_in
         ("--max-context 201", "the model's context is 200"),
         ("--num-blocks 3", "one sequence of 200 tokens needs 13"),
         ("--num-blocks 9000000", "TensorRT's limit for a tensor. Lower --num-blocks to 8388607"),
+        ("--no-plugins --num-blocks 8388607", "Lower --num-blocks to 8388591"),
         ("--no-plugins --max-batch 1024 --max-tokens 2048", "Lower --max-batch, --max-tokens or --max-context"),
         ("--no-plugins --alias-caches", "does not apply"),
         ("-o {folder}/model.onnx", "must end in .engine"),
@@ -157,6 +171,30 @@ def test_bad_options_are_named_and_nothing_is_written(tensorrt, llama_copy, argu
     before = contents(llama_copy)
     assert words in run_json("build", llama_copy, *arguments.format(folder=llama_copy).split(), status=1)["error"]
     assert contents(llama_copy) == before
+
+
+@pytest.mark.parametrize(
+    "given, flag",
+    [
+        ({"num_blocks": 2**23}, "num_blocks"),
+        ({"max_context": 2**27}, "max_context"),
+        ({"max_context": 2**27, "num_blocks": 2**23}, "max_context"),
+        ({"block_size": 2**27}, "block_size"),
+        ({"max_batch": 2**13, "max_tokens": 2**13}, "max_batch"),
+        ({"max_batch": 2**10, "max_context": 2**25}, "max_batch"),
+        ({"max_tokens": 2**28}, "max_tokens"),
+    ],
+    ids=str,
+)
+def test_a_tensor_past_tensorrts_limit_names_a_flag_and_a_value_that_fit(llama, given, flag):
+    manifest = replace(read_manifest(llama), max_context=2**30, vocab_size=2**18)
+    remedy = rf"more than 2\^31 - 1 elements.* Lower --{flag.replace('_', '-')} to (\d+)"
+    with pytest.raises(KvplugError, match=remedy) as caught:
+        choose_sizes(manifest, True, **given)
+    lowered = given | {"num_blocks": None, flag: int(re.search(remedy, str(caught.value))[1])}
+    for profile in profiles(manifest, sizes := choose_sizes(manifest, True, **lowered)):
+        assert max(math.prod(shapes.most) for shapes in profile.values()) < 2**31
+    assert sizes.max_rows * manifest.vocab_size < 2**31
 
 
 def test_a_failed_build_leaves_the_earlier_engine(built):

@@ -13,6 +13,7 @@ PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
 SPARE_ROWS = 256
 TREE_WORDS = 8  # the most in a row of tree_mask
+TOO_LARGE = "would need more than 2^31 - 1 elements in one place, which is TensorRT's limit for a tensor."
 
 
 class Defaults(NamedTuple):
@@ -51,7 +52,7 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
     max_tokens = given.get("max_tokens") or max(defaults.max_tokens, switch + max_batch)
     block_size = given.get("block_size") or BLOCK_SIZE
     width = -(-max_context // block_size)
-    most_blocks = INT32_MAX // (block_size * max(cache.kv_heads * cache.head_size for cache in manifest.caches))
+    most_blocks = _most_slots(manifest, plugins, max_tokens) // block_size
     num_blocks = given.get("num_blocks") or max(min(max_batch * width, most_blocks), width)
 
     if max_batch > max_tokens:
@@ -68,17 +69,32 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
             f"--num-blocks is {num_blocks}, but one sequence of {max_context} tokens needs {width}. "
             "Raise it, or lower --max-context."
         )
-    if num_blocks > most_blocks:
-        raise KvplugError(
-            f"A cache of {num_blocks} blocks of {block_size} has more than 2^31 - 1 elements, which is TensorRT's "
-            f"limit for a tensor. Lower --num-blocks to {most_blocks}, or --block-size."
-        )
-    if not plugins and manifest.heads * max_batch * max_tokens * width * block_size > INT32_MAX:
-        raise KvplugError(
-            "Without plugins the attention scores would have more than 2^31 - 1 elements, which is TensorRT's limit "
-            "for a tensor. Lower --max-batch, --max-tokens or --max-context."
-        )
-    return EngineSizes(max_batch, max_tokens, max_context, block_size, num_blocks)
+    sizes = EngineSizes(max_batch, max_tokens, max_context, block_size, num_blocks)
+    _check_tensors(manifest, plugins, sizes)
+    return sizes
+
+
+def _most_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
+    """A lowered write puts a spare row for each token in front of the cache."""
+    row = max(cache.kv_heads * cache.head_size for cache in manifest.caches)
+    return max(INT32_MAX // row - (0 if plugins else max_tokens), 1)
+
+
+def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> None:
+    batch, tokens, block_size, width = sizes.max_batch, sizes.max_tokens, sizes.block_size, sizes.table_width
+    most_slots = _most_slots(manifest, plugins, tokens)
+    most_blocks, query_size = most_slots // block_size, manifest.heads * max(c.head_size for c in manifest.caches)
+    for what, flag, size, most in (
+        (f"A step of {tokens} tokens", "max-tokens", tokens, INT32_MAX // query_size),
+        (f"A block of {block_size}", "block-size", block_size, most_slots),
+        (f"A cache of {sizes.max_context} tokens", "max-context", sizes.max_context, most_blocks * block_size),
+        (f"A cache of {sizes.num_blocks} blocks of {block_size}", "num-blocks", sizes.num_blocks, most_blocks),
+        (f"A batch of {batch}", "max-batch", batch, INT32_MAX // max(manifest.vocab_size, width)),
+    ):
+        if size > most:
+            raise KvplugError(f"{what} {TOO_LARGE} Lower --{flag} to {most}.")
+    if not plugins and max(manifest.heads * tokens, query_size) * batch * width * block_size > INT32_MAX:
+        raise KvplugError(f"Without plugins, attention {TOO_LARGE} Lower --max-batch, --max-tokens or --max-context.")
 
 
 def profiles(manifest: Manifest, sizes: EngineSizes) -> list[Profile]:
