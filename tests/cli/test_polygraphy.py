@@ -1,18 +1,21 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from polygraphy.backend.onnx import BytesFromOnnx, ModifyOutputs
 from polygraphy.comparator import RunResults
+from polygraphy.constants import MARK_ALL
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
 from kvplug.folder import read_manifest
 from kvplug.step import Step, checked_step
 from kvplug_cli.compared import open_backends
 from kvplug_cli.comparison import compare_with_lowered
-from kvplug_cli.polygraphy import KvplugOrtRunner, StepLoader
+from kvplug_cli.polygraphy import KvplugCudaRunner, KvplugLoweredRunner, KvplugOrtRunner, KvplugTrtRunner, StepLoader
 from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import (
     attention_inputs,
@@ -23,6 +26,7 @@ from kvplug_cli.selftest.inputs import (
 )
 from kvplug_export import lower
 from support.backends import described, make_model
+from support.cuda_provider import emulated_cuda_provider
 from support.models import set_attribute
 
 TOLERANCE = ["--atol", "1e-3"]
@@ -73,6 +77,23 @@ def test_marking_all_outputs_shows_our_nodes_and_keeps_the_logits(llama, tmp_pat
     assert {name for node in nodes if node.domain == "kvplug" for name in node.output} <= set(marked.keys())
     with KvplugOrtRunner(llama) as runner:
         np.testing.assert_allclose(marked["logits"], runner.infer(next(iter(StepLoader(llama))))["logits"], atol=1e-4)
+
+
+@pytest.fixture(params=[KvplugOrtRunner, KvplugLoweredRunner, KvplugCudaRunner, KvplugTrtRunner])
+def any_runner(request, monkeypatch):
+    if request.param in (KvplugCudaRunner, KvplugTrtRunner):
+        request.getfixturevalue("emulated")
+    with emulated_cuda_provider(monkeypatch) if request.param is KvplugCudaRunner else nullcontext():
+        yield request.param
+
+
+def test_every_runner_shows_our_nodes_among_all_outputs_and_keeps_the_logits(llama, any_runner):
+    model, feed = onnx.load(llama / "model.onnx"), next(iter(StepLoader(llama)))
+    ours = {name for node in model.graph.node if node.domain == "kvplug" for name in node.output}
+    with any_runner(BytesFromOnnx(ModifyOutputs(model, MARK_ALL))) as marking, KvplugOrtRunner(llama) as plain:
+        marked = marking.infer(feed)
+        np.testing.assert_allclose(marked["logits"], plain.infer(feed)["logits"], atol=1e-4)
+    assert ours <= marked.keys()
 
 
 def test_an_error_has_no_traceback(tmp_path):

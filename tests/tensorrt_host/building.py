@@ -2,6 +2,7 @@
 
 import pickle
 import uuid
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -48,17 +49,20 @@ class OnnxParser:
         return self._errors[index]
 
     def parse_from_file(self, path):
-        model = ir.load(path)
+        return self.parse(Path(path).read_bytes(), path)
+
+    def parse(self, serialised, path=""):
+        model, network = ir.from_proto(onnx.load_from_string(serialised)), self._network
+        ir.external_data.set_base_dir(model.graph, Path(path).parent)
         for value in model.graph.initializers.values():
             # The real parser follows a link anywhere, and ONNX's own loaders do not.
             if isinstance(stored := value.const_value, ir.ExternalTensor):
                 data = np.fromfile(stored.path, stored.dtype.numpy(), stored.size, offset=stored.offset or 0)
                 value.const_value = ir.tensor(data.reshape(stored.shape.numpy()), name=stored.name)
-        return self.parse(ir.to_proto(model).SerializeToString())
-
-    def parse(self, serialised):
-        network = self._network
-        network._model = onnx.load_from_string(serialised)
+        if any(output.dtype is None for output in model.graph.outputs):
+            self._errors.append(ParserError("Failed to convert ONNX date type to TensorRT data type."))
+            return False
+        network._model = ir.to_proto(model)
         network._graph, network._plugins = Graph(network._model), {}
         try:
             for index in network._graph.plugin_nodes:

@@ -36,6 +36,21 @@ def test_tensorrt_rtx_builds_a_real_engine(llama, tmp_path):
     check_rtx_build(llama, tmp_path / "model.engine")
 
 
+UNTYPED = """
+import onnx
+from kvplug.trt.builder import build_engine
+graph = "g (float[2] x) => (float[2] z) { marked = Relu(x)  z = Neg(marked) }"
+model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
+model.graph.output.append(onnx.helper.make_empty_tensor_value_info("marked"))
+assert b"marked" in build_engine(model.SerializeToString(), [])
+"""
+
+
+@needs_rtx
+def test_the_real_parser_takes_an_output_that_was_marked_without_a_type():
+    finished(python(UNTYPED, **RTX))
+
+
 @pytest.mark.slow
 def test_the_oldest_tensorrt(stand_in, tmp_path):
     """Its bindings have other signatures, and misread every list of numbers."""

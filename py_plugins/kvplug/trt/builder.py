@@ -9,16 +9,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from kvplug.cuda import driver
 from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staged_file
-from kvplug.ops import DOMAIN
-from kvplug.ops.node_checks import check_nodes, walk
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
+from kvplug.trt.parsing import check_model
 from kvplug.trt.registry import register
 
 Shape = tuple[int, ...]
@@ -46,8 +42,8 @@ def build_engine(
     progress: Progress = lambda stage: None,
 ) -> bytes:
     """Strongly typed, with float32 kept exact. `name` is the engine's."""
-    trt, has_plugins = tensorrt(), _check_model(model)
-    if has_plugins:
+    trt, checked = tensorrt(), check_model(model)
+    if checked.has_plugins:
         register()
     with _on_card(), ExitStack() as stack:
         forget_causes()
@@ -55,7 +51,7 @@ def build_engine(
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         config = builder.create_builder_config()
         config.clear_flag(trt.BuilderFlag.TF32)
-        if has_plugins:
+        if checked.has_plugins:
             from kvplug.trt.plugin import declaring_aliases
 
             stack.enter_context(declaring_aliases(alias_caches))
@@ -63,9 +59,7 @@ def build_engine(
 
         progress("Parsing the model")
         parser = trt.OnnxParser(network, logger())  # it owns the weights, so it must outlive the build
-        if not (parser.parse(model) if isinstance(model, bytes) else parser.parse_from_file(str(model))):
-            errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
-            raise failure(f"{product()} cannot parse the model", errors[0] if errors else "")
+        checked.parse(parser)
         network.name = name or network.name
         for ranges in profiles:
             profile = builder.create_optimization_profile()
@@ -81,20 +75,6 @@ def build_engine(
     if serialised is None:
         raise failure(f"{product()} cannot build the engine")
     return bytes(serialised)
-
-
-def _check_model(model: Path | bytes) -> bool:
-    """Whether it has ops of ours."""
-    try:
-        proto = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes())
-    except (OSError, DecodeError) as error:
-        raise KvplugError(f"The model is not a readable ONNX file: {error}") from error
-    nodes = list(walk(proto))
-    for node in nodes:
-        if node.domain.startswith("com.microsoft"):
-            raise KvplugError(f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.")
-    check_nodes(nodes)
-    return any(node.domain == DOMAIN for node in nodes)
 
 
 def _on_card() -> AbstractContextManager[None]:
