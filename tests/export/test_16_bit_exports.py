@@ -79,10 +79,12 @@ def test_an_unknown_type_is_refused(tmp_path):
         export("unused", tmp_path / "out", dtype="int8")
 
 
-def test_far_positions_keep_their_own_angles(exports, tmp_path):
-    pool = plain_run(exports / "bfloat16", tmp_path / "plain").pool(257)
+@pytest.mark.parametrize("as_on_a_gpu", [True, False])
+def test_far_positions_keep_their_own_angles(exports, tmp_path, as_on_a_gpu):
+    folder = exports / "bfloat16"
+    pool = (plain_run(folder, tmp_path / "plain") if as_on_a_gpu else OrtModel(folder)).pool(257)
     pool.run(pack_step([Segment([7, 7], 4096, range(257))], 16))
-    found = pool.caches["key_cache.0"][256, :2]
+    found = pool.caches["key_cache.0"][256, :2].astype(np.float32)
     with torch.no_grad():
         output = load_source(exports / "bfloat16 source")(
             torch.tensor([[7, 7]]), position_ids=torch.tensor([[4096, 4097]])

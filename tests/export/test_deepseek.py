@@ -143,6 +143,16 @@ def test_every_kind_of_step_matches_transformers_and_compare_passes(made, name):
     assert run_json("compare", model.folder, "--backend", "cpu", "--atol", 1e-4)["source_checked"]
 
 
+@pytest.mark.parametrize("name", ["v2", "v3"])
+def test_prefill_and_decode_both_have_the_scale_that_yarn_gives_the_source(made, name):
+    model = made(name)
+    scales = [
+        node.attributes["scale"].value for node in load_model(model.folder / MODEL).graph if "MLA" in node.op_type
+    ]
+    assert scales == pytest.approx([model.source.model.layers[0].self_attn.scaling] * 4, rel=1e-6)
+    assert scales[0] == pytest.approx((1 + 0.1 * 0.7 * np.log(40)) ** 2 / np.sqrt(16 + 8), rel=1e-6)
+
+
 def test_the_cache_holds_576_values_a_token_a_layer(made):
     folder = made("lite").folder
     manifest, caches = read_manifest(folder), OrtModel(folder).pool(3).caches

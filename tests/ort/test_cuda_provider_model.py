@@ -81,6 +81,16 @@ def test_a_step_writes_its_slots_of_every_cache_in_place(provider, llama):
         assert np.flatnonzero(cache.download().any(axis=(2, 3))).tolist() == [4, 8, 9, 10]
 
 
+def test_a_step_whose_arrays_change_in_place_is_read_again(provider, llama):
+    pool, fresh = zeroed_pool(llama), zeroed_pool(llama)
+    reused = pack_step([Segment([5], 0, [2])], block_size=4)
+    for position in range(3):
+        step = pack_step([Segment([5 + position], position, [2])], block_size=4)
+        for name, array in reused.inputs().items():
+            array[...] = step.inputs()[name]
+        np.testing.assert_array_equal(pool.run(reused), fresh.run(step))
+
+
 def test_a_float16_model_gives_float32_logits_close_to_its_sources(provider, llama, llama_source, tmp_path):
     export(llama_source, tmp_path / "half", dtype="float16")
     pool, wanted = zeroed_pool(tmp_path / "half"), zeroed_pool(llama).run(STEP)

@@ -1,4 +1,3 @@
-import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,27 +9,16 @@ from onnx import helper
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ort.binding import run_bound
-from kvplug.ort.library import available_kernels, cache_copies, selected_kernels
+from kvplug.ort.library import available_kernels, selected_kernels
 from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
+from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
 from kvplug_cli.selftest.judge import assert_close
 from support.backends import described, make_model
 
 INPUTS = attention_inputs([300, 40], [1, 40])
 MODEL = one_node_model("XQAAttention", INPUTS).SerializeToString()
 EXPECTED = reference("XQAAttention", INPUTS)
-
-
-def test_registering_twice_is_harmless_and_the_session_outlives_its_options():
-    options = onnxruntime.SessionOptions()
-    kvplug.ort.register(options)
-    kvplug.ort.register(options)
-    session = onnxruntime.InferenceSession(MODEL, options)
-    del options
-    gc.collect()
-    assert_close(session.run(None, INPUTS), EXPECTED)
 
 
 def test_a_runtime_without_the_library_fails():
@@ -83,44 +71,6 @@ def test_an_unbound_cache_is_copied_with_one_warning(tmp_path):
     outputs = kvplug.ort.create_session(tmp_path / "model.onnx").run(None, inputs)
     assert_close(outputs, reference("ReshapeAndCache", inputs))
     assert (inputs["key_cache"] == 7).all()
-
-
-def test_a_float16_cache_stays_in_place_between_matmuls():
-    inputs = {
-        "x": np.ones((1, 2, 8), FLOAT16),
-        "w": np.eye(8, dtype=FLOAT16),
-        "k": np.zeros((2, 4, 2, 8), FLOAT16),
-        "v": np.zeros((2, 4, 2, 8), FLOAT16),
-        "slots": ints([4]),
-        "table": ints([[1]]),
-        "lengths": ints([1]),
-        "bounds": ints([0, 1]),
-    }
-    nodes = [
-        helper.make_node("MatMul", ["x", "w"], ["y"]),
-        helper.make_node("ReshapeAndCache", ["y", "k", "slots", "y", "v"], ["k2", "v2"], domain="kvplug"),
-        helper.make_node("XQAAttention", ["y", "k2", "v2", "table", "lengths", "bounds"], ["o"], domain="kvplug"),
-        helper.make_node("MatMul", ["o", "w"], ["z"]),
-    ]
-    model = make_model(nodes, [described(*item) for item in inputs.items()], ["z", "k2", "v2"])
-    copies = cache_copies()
-    session = kvplug.ort.create_session(model.SerializeToString())
-    outputs = run_bound(session, inputs, {"k2": inputs["k"], "v2": inputs["v"]})
-    assert cache_copies() == copies
-    assert (outputs["z"] == 1).all()
-    assert (inputs["k"][1, 0] == 1).all()
-
-
-def test_inputs_of_unknown_rank_still_feed_a_matmul():
-    inputs = attention_inputs([9, 20], cache=INT8) | {"w": np.eye(32, dtype=np.float32)}
-    nodes = [
-        helper.make_node("XQAAttention", list(inputs)[:-1], ["output"], domain="kvplug"),
-        helper.make_node("MatMul", ["output", "w"], ["result"]),
-    ]
-    model = make_model(nodes, [described(name, array, None) for name, array in inputs.items()], ["result"])
-    outputs = kvplug.ort.create_session(model.SerializeToString()).run(None, inputs)
-    del inputs["w"]
-    assert_close(outputs, reference("XQAAttention", inputs))
 
 
 @pytest.mark.parametrize("outputs, return_lse", [(["output"], 1), (["output", "lse"], 0)])

@@ -21,6 +21,7 @@ from support.decoders import (
     decomposed,
     linear,
     save,
+    source_logits,
     windowed,
 )
 
@@ -231,6 +232,17 @@ def test_it_is_refused_with_the_node_and_the_reason(case, tmp_path):
     with pytest.raises(KvplugError, match=f"cannot be rewritten: .*{message}"):
         rewrite(file, tmp_path / "out", max_context=CONTEXT, check=False)
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_one_query_that_sees_only_the_first_of_five_keys_is_not_taken_for_causal(tmp_path):
+    """With one token a step, no other row gives the top-left mask away."""
+    model = Decoder(top_left, opset=23, layers=1).model()
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 1
+    file = save(model, tmp_path)
+    fifth, same = (source_logits(file, tokens, chunk=1)[4] for tokens in ([1, 2, 3, 4, 5], [1, 7, 8, 9, 5]))
+    np.testing.assert_array_equal(fifth, same)
+    with pytest.raises(KvplugError, match=r"Attention 'here' has an arbitrary mask.* sees position 0"):
+        rewrite(file, tmp_path / "out", max_context=CONTEXT, check=False)
 
 
 def test_a_window_within_a_step_has_no_effect_in_a_context_of_its_length(tmp_path):

@@ -1,5 +1,6 @@
 """Each plugin through its whole life: on TensorRT where there is a GPU, and otherwise in tensorrt_host."""
 
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,17 +11,19 @@ import pytest
 from onnx import TensorProto, helper
 
 import emulator
+import kvplug.cuda
 import kvplug.trt
 import tensorrt_host
 from kvplug import KvplugError
 from kvplug.cuda import driver
 from kvplug.cuda.launch import CacheCopyWarning
-from kvplug.dtypes import FLOAT16
+from kvplug.cuda.memory import empty, uploaded
+from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import read_attributes
 from kvplug.trt import cargo
 from kvplug.trt.builder import ShapeRange, build_engine
-from kvplug.trt.engine import Engine
+from kvplug.trt.engine import Context, Engine
 from kvplug_cli.selftest import on_engine
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import CASES
@@ -128,6 +131,42 @@ def test_nodes_keep_their_own_attributes_in_either_namespace(tensorrt):
     assert_close(list(outputs.values()), [reference(OP, inputs, **attributes)[0] for attributes in sets])
 
 
+def created(**attributes):
+    from tensorrt_host.life_cycle import create, real
+
+    kvplug.trt.register()
+    fields = [(name, np.float32(values), "FLOAT32") for name, values in attributes.items()]
+    return create((OP, "1", ""), fields, real.TensorRTPhase.BUILD)
+
+
+def test_plugins_made_in_a_loop_serialise_their_own_values_after_a_collection(stand_in):
+    from tensorrt_host.life_cycle import Layer, serialise
+
+    sinks = [[node, -node, 0.5, 7] for node in range(1, 4)]
+    layers, plugins = [Layer((OP, "1", "")) for _ in sinks], [created(sinks=values) for values in sinks]
+    gc.collect()
+    serialise(layers, plugins)
+    assert [data.tolist() for layer in layers for name, data, _ in layer.fields if name == "sinks"] == sinks
+
+
+def test_a_clone_runs_after_its_original_is_destroyed(stand_in):
+    from tensorrt_host.life_cycle import descriptor
+
+    inputs, sinks = attention_inputs([30, 9]), [1.0, -2.0, 0.5, 3.0]
+    original = created(sinks=sinks)
+    clone = original.clone()
+    original.destroy()
+    del original
+    gc.collect()
+    attached = clone.attach_to_context(None)
+    clone.destroy()
+    views, output = [*map(uploaded, inputs.values())], uploaded(0 * inputs["query"])
+    workspace = empty((kvplug.cuda.xqa_workspace_bytes(*views),), INT8)
+    attached.on_shape_change([descriptor(view.dtype, view.shape) for view in views], [])
+    attached.enqueue([], [], [view.address for view in views], [output.address], workspace.address, 0)
+    assert_same([output.download()], stand_in(OP, inputs, sinks=sinks))
+
+
 SERVE = """
 import pathlib, numpy
 from kvplug.trt.engine import Engine
@@ -169,9 +208,6 @@ def test_an_mla_engine_carries_the_kernels_of_its_whole_profile(tensorrt, op, tm
 
 
 def test_contexts_of_one_engine_keep_their_own_shapes(tensorrt):
-    from kvplug.cuda.memory import empty, uploaded
-    from kvplug.trt.engine import Context
-
     steps = [step([300, 7]), step([50], [20])]
     engine = Engine(build_engine(attention_model(steps[0], dims=STEP_DIMS), [wide_profile()]))
     contexts, outputs = [Context(engine, 0) for _ in steps], [empty(each["query"].shape, FLOAT16) for each in steps]
