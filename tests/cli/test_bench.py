@@ -2,6 +2,7 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_latent_attention_is_raced_unless_shapes_are_given(monkeypatch):
 @pytest.mark.parametrize(
     "work, routes",
     [
-        *((CpuWorkload(6, 2, 32, 1001, 1, 3, cache), 2) for cache in ("float32", "float16", "bfloat16")),
+        *((CpuWorkload(6, 2, 32, 1001, 1, 3, cache), 3) for cache in ("float32", "float16", "bfloat16")),
         (CpuWorkload(6, 2, 32, 1001, 1, 3, "int8"), 1),
         (CpuWorkload(6, 2, 24, 1001, 1, 3, "int8"), 0),
         (CpuWorkload(4, 2, 24, 530, 530, kind="prefill"), 2),
@@ -104,6 +105,14 @@ def test_peers_that_may_be_the_fastest_get_the_rounds(monkeypatch):
     assert result.far_behind == {"slow"}
 
 
+def test_a_peer_is_not_judged_by_the_cost_of_its_first_call(monkeypatch):
+    turns = {"ours": [0.001], "slow at first": [0.02, 0.002, 0.002], "steady": [0.004] * 2}
+    monkeypatch.setattr(timing.Contestant, "turn", lambda self: turns[self.run()].pop(0) if self.steps == 1 else 1)
+    ours, *_ = field = [timing.Contestant(lambda name=name: name) for name in turns]
+    peers = {peer.run(): lambda peer=peer: peer for peer in field[1:]}
+    assert race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, Effort(1, rounds=1)).fastest_peer == "slow at first"
+
+
 def test_a_peer_that_was_far_behind_sits_out_only_costly_steps_of_the_same_series(monkeypatch):
     monkeypatch.setattr(Race, "far_behind", {"torch SDPA"})
     races = suite.Suite([Effort(1, 1)]).races
@@ -127,6 +136,16 @@ def test_a_busy_thread_is_seen():
         seen = timing.others_running()
     worker.join()
     assert seen
+
+
+@pytest.mark.skipif(machine.core_count() < 2, reason="there is one core")
+def test_a_turn_has_its_own_core_and_then_frees_the_others():
+    cores, during = os.sched_getaffinity(0), []
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(threading.get_native_id).result()
+        timing.Contestant(lambda: during.extend(map(os.sched_getaffinity, (0, worker)))).turn()
+        assert during == [cores, cores - {min(cores)}]
+        assert os.sched_getaffinity(worker) == cores
 
 
 def test_only_the_largest_caches_are_left_out_of_the_grid():

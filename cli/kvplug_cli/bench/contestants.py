@@ -51,18 +51,21 @@ def _scales(data: StepData) -> dict[str, Any]:
 def peers(dense: Dense, threads: int, ggml: Ggml | None) -> dict[str, Entry]:
     """Those that are installed and have the cache's type."""
     dtype, (_, queries, heads, _) = dense.keys.dtype, dense.query.shape
+    # With one token, a group's heads can pose as the tokens of one head, which reads the cache once.
+    folds = queries == 1 and heads > dense.keys.shape[2]
     found: dict[str, Entry] = {}
     if dtype in (FLOAT32, FLOAT16, INT8):
         found["GroupQueryAttention"] = partial(group_query_attention, dense, threads)
     if has_torch() and dtype not in (INT8, FLOAT8):
         found["torch SDPA"] = partial(torch_sdpa, dense, threads)
-        if queries == 1 and heads > dense.keys.shape[2]:
-            # With one token, a group's heads can pose as the tokens of one head, which reads the cache once.
+        if folds:
             found["torch SDPA, group folded"] = partial(torch_sdpa, dense, threads, fold_group=True)
     if ggml and dtype != FLOAT8:
         found["llama.cpp, flash"] = partial(llama_cpp.attention, ggml, dense, threads, flash=True)
         if dtype != INT8:  # it has quantised values only with flash attention
-            found["llama.cpp, matmul"] = partial(llama_cpp.attention, ggml, dense, threads, flash=False)
+            found["llama.cpp, matmul"] = matmul = partial(llama_cpp.attention, ggml, dense, threads, flash=False)
+            if folds:
+                found["llama.cpp, group folded"] = partial(matmul, fold_group=True)
     return found
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 from kvplug.errors import KvplugError
-from kvplug.memory import aligned_zeros
 from kvplug_cli.bench.ggml import Ggml, InitParams
 from kvplug_cli.bench.step_data import INT8_SCALE, Dense, repeated
 from kvplug_cli.bench.timing import Contestant
@@ -73,17 +72,18 @@ class Graph:
         return handle
 
 
-def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool) -> Contestant:
+def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool, fold_group: bool = False) -> Contestant:
     batch, queries, heads, size = dense.query.shape
     keys, values = (_q8_blocks(cache) if cache.dtype == INT8 else cache for cache in (dense.keys, dense.values))
-    values = values if flash else _transposed(values)
+    values = values if flash else dense.transposed_values
     starts, past = range(0, queries, CHUNK), keys.shape[3] - queries
     graph = Graph(ggml, TENSORS_IN_A_CHUNK * len(keys) * len(starts), threads)
     context, scale = graph.context, size**-0.5
 
     def attend(layer: int, start: int) -> int:
         end = past + min(start + CHUNK, queries)
-        query = graph.tensor(dense.query[:, start : start + CHUNK].swapaxes(1, 2))
+        rows = dense.query[:, start : start + CHUNK].swapaxes(1, 2)
+        query = graph.tensor(rows.reshape(batch, keys.shape[2], -1, size) if fold_group else rows)
         key = graph.tensor(keys[layer, :, :, :end])
         mask = graph.tensor(_causal_mask(past + start, end, flash)) if queries > 1 else None
         if flash:
@@ -91,7 +91,7 @@ def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool) -> Contestant
             return int(ggml.flash_attn_ext(context, query, key, value, mask, scale, 0, 0))
         weights = ggml.soft_max_ext(context, ggml.mul_mat(context, key, query), mask, scale, 0)
         by_head = ggml.mul_mat(context, graph.tensor(values[layer, ..., :end]), weights)
-        return int(ggml.cont(context, ggml.permute(context, by_head, 0, 2, 1, 3)))
+        return int(by_head if fold_group else ggml.cont(context, ggml.permute(context, by_head, 0, 2, 1, 3)))
 
     outputs = [attend(layer, start) for layer in range(len(keys)) for start in starts]
     graph.allocate(outputs)
@@ -115,12 +115,3 @@ def _q8_blocks(cache: Array) -> Array:
     blocks = np.empty((*cache.shape[2:-1], cache.shape[-1] // Q8_VALUES), Q8_BLOCK)
     blocks["scale"], blocks["values"] = INT8_SCALE, cache[0, 0].reshape(*blocks.shape, Q8_VALUES)
     return repeated(blocks, *cache.shape[:2])
-
-
-def _transposed(values: Array) -> Array:
-    """As it stores them for this route."""
-    copies, batch, kv_heads, context, size = values.shape
-    sequence = aligned_zeros((kv_heads, size, context), values.dtype)
-    for start in range(0, context, 64):  # a slab stays in the CPU's cache
-        sequence[..., start : start + 64] = values[0, 0, :, start : start + 64].swapaxes(1, 2)
-    return repeated(sequence, copies, batch)

@@ -16,7 +16,7 @@ from kvplug.ort.library import multiply_add, read_memory
 from kvplug_cli.bench.timing import Contestant
 
 ASSUMED_CACHE_BYTES = 64 * 2**20  # where the system does not say
-PROBE_FLOPS = 500_000_000
+PROBE_FLOPS = 2_000_000_000  # enough that waking the threads and the vector units hardly counts
 
 Part = TypeVar("Part")
 

@@ -14,8 +14,9 @@ from kvplug_cli.bench.workload import CpuWorkload, LatentWorkload
 
 OURS, BASELINE, MEMORY, ARITHMETIC = "kvplug", "baseline", "memory", "arithmetic"
 # A peer gets a second trial, and then the rounds, if it is within these factors of the fastest.
-HEATS = (2.5, 1.3)
+HEATS = (2, 1.3)
 FEWEST_ROUNDS = 3
+BRIEF_SECONDS = 0.05  # a first trial this brief may be mostly loading code and allocating, so it is always repeated
 # Of the difference's norm over the output's. Narrow types round their weights or their sums, each in its own way.
 TOLERANCE, NARROW_TOLERANCE = 1e-4, 0.05
 
@@ -130,8 +131,9 @@ def _heats(
     def within(factor: float) -> dict[str, Contestant]:
         return {name: peer for name, peer in running.items() if trials[name] <= factor * min(trials.values())}
 
-    if len(close := within(HEATS[0])) > 1:
-        trials |= {name: min(trials[name], peer.turn()) for name, peer in close.items()}
+    brief = {name: peer for name, peer in running.items() if trials[name] * peer.steps < BRIEF_SECONDS}
+    if len(again := within(HEATS[0]) | brief) > 1:
+        trials |= {name: min(trials[name], peer.turn()) for name, peer in again.items()}
     return trials, within(HEATS[1]), left_out
 
 

@@ -50,6 +50,15 @@ class Dense:
     keys: Array  # [copies, batch, kv_heads, context, size]
     values: Array
 
+    @cached_property
+    def transposed_values(self) -> Array:
+        """As llama.cpp stores them for its matmul route."""
+        copies, batch, kv_heads, context, size = self.values.shape
+        sequence = aligned_zeros((kv_heads, size, context), self.values.dtype)
+        for start in range(0, context, 64):  # a slab stays in the CPU's cache
+            sequence[..., start : start + 64] = self.values[0, 0, :, start : start + 64].swapaxes(1, 2)
+        return repeated(sequence, copies, batch)
+
 
 @dataclass(frozen=True)
 class StepData:

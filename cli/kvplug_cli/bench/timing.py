@@ -1,9 +1,10 @@
 """Timing contestants in turns, so that other load on the machine falls on all of them alike."""
 
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,9 +26,10 @@ class Contestant:
     def turn(self) -> float:
         """The seconds that a step took."""
         settle()
-        start = time.perf_counter()
-        self.run()
-        return (time.perf_counter() - start) / self.steps
+        with own_core():
+            start = time.perf_counter()
+            self.run()
+            return (time.perf_counter() - start) / self.steps
 
 
 def settle() -> None:
@@ -41,12 +43,38 @@ def others_running() -> bool:
     """Whether another thread of this process wants a core. Where the system does not say, one may."""
     if not THREADS.exists():
         return True
-    for thread in THREADS.iterdir():
+    for thread in _other_threads():
         with suppress(OSError):  # it has ended
-            state = (thread / "stat").read_text().rpartition(") ")[2][:1]
-            if state == "R" and int(thread.name) != threading.get_native_id():
+            if (THREADS / f"{thread}/stat").read_text().rpartition(") ")[2][:1] == "R":
                 return True
     return False
+
+
+@contextmanager
+def own_core() -> Iterator[None]:
+    """Keeps the other threads off this one's core. Linux may wake one there, and take milliseconds to move it."""
+    cores = os.sched_getaffinity(0) if THREADS.exists() else set()
+    if len(cores) < 2:
+        yield
+        return
+    others = _other_threads()
+    _confine(others, cores - {min(cores)})
+    os.sched_setaffinity(0, {min(cores)})
+    os.sched_setaffinity(0, cores)  # it stays there, and a thread that it starts is free
+    try:
+        yield
+    finally:
+        _confine(others, cores)
+
+
+def _other_threads() -> set[int]:
+    return {int(thread.name) for thread in THREADS.iterdir()} - {threading.get_native_id()}
+
+
+def _confine(threads: set[int], cores: set[int]) -> None:
+    for thread in threads:
+        with suppress(OSError):  # it has ended
+            os.sched_setaffinity(thread, cores)
 
 
 def time_in_turns(contestants: Mapping[str, Sequence[Callable[[], object]]], rounds: int) -> dict[str, Array]:
