@@ -1,8 +1,17 @@
+from collections import Counter
+from itertools import product
+
 import numpy as np
 import pytest
 
 from kvplug import KvplugError
+from kvplug.runtime.batch import Batch
+from kvplug.runtime.draft_model import DraftModel
+from kvplug.runtime.prompts import PromptReader
+from kvplug.runtime.runner import Runner
 from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.turns import Turns
+from support.toy_model import CONTEXT, VOCAB_SIZE, Oracle, ToyModel
 
 PROBABILITIES = np.float32([0.1, 0.5, 0.15, 0.25])
 
@@ -31,3 +40,29 @@ def test_tokens_are_drawn_with_the_right_probabilities(sampling, weights):
 def test_nan_logits_are_an_error():
     with pytest.raises(KvplugError, match="logit of nan"):
         Sampling().pick(np.float32([1, np.nan]), np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("draft", ["the greedy answer", "another model"])
+def test_answers_sampled_with_drafts_have_the_models_own_distribution(tmp_path, draft):
+    """Pearson's test of whole answers, against probabilities that are worked out with no cache and no sampler."""
+    model, prompt, length, temperature, samples = ToyModel(max_batch=12), [0, 1, 2], 4, 4.0, 1000
+    drafter = DraftModel(ToyModel(noise=2), VOCAB_SIZE) if draft == "another model" else Oracle(model.alone)
+    batch = Batch(PromptReader(tmp_path, model.manifest, CONTEXT), Runner(model, 256, drafter, 4), Turns())
+    batch.add(prompt, max_new_tokens=length, temperature=temperature, seed=0, samples=samples)
+    answers, drafts = [()] * samples, Counter()
+    while batch:
+        for chunk in batch.step():
+            answers[chunk.sample] += (chunk.token,)
+            if stats := chunk.stats:
+                drafts.update(accepted=stats.accepted, refused=stats.drafted - stats.accepted)
+
+    def probability(answer):
+        weights = np.exp([model.logits([*prompt, *answer[:at]]) / temperature for at in range(length)])
+        return np.prod(weights[range(length), answer] / weights.sum(axis=1))
+
+    counts, possible = Counter(answers), list(product(range(VOCAB_SIZE), repeat=length))
+    expected = samples * np.array([probability(answer) for answer in possible])
+    chi_squared = np.sum(([counts[answer] for answer in possible] - expected) ** 2 / expected)
+    assert chi_squared < 125  # the 99.9th percentile for 80 degrees of freedom
+    assert min(drafts["accepted"], drafts["refused"]) > 100
+    assert model.moves or draft == "another model"

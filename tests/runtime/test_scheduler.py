@@ -68,6 +68,17 @@ def test_a_prompt_that_was_stopped_after_one_chunk_left_only_that_chunk(how):
     assert_right(model, again)
 
 
+def test_a_prompt_that_was_preempted_after_one_chunk_resumes_behind_it():
+    runner = Runner(model := ToyModel(block_size=16, max_tokens=16, max_context=70))
+    runner.add(request := Greedy(TEXT, 3))
+    runner.step()
+    runner.scheduler.preempt(request)
+    while not request.finished:
+        runner.step()
+    assert [step.position_ids[0] for step in model.steps] == [0, 16, 32, 48, 64, 65]
+    assert_right(model, request)
+
+
 def test_samples_share_their_prompts_blocks_from_the_first_step():
     runner, samples = Runner(model := ToyModel()), [Greedy(TEXT[:18], 2) for _ in range(3)]
     run_to_the_end(runner, *samples)

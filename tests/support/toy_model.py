@@ -31,15 +31,15 @@ class ToyModel:
         self.pools.append(ToyPool(self, num_blocks))
         return self.pools[-1]
 
-    def rows(self, tokens, is_long):
-        return [(token, position, is_long) for position, token in enumerate(tokens)]
+    def logits(self, tokens):
+        is_long = 0 < self.limits.long_rope_after < len(tokens)
+        return _logits([(token, position, is_long) for position, token in enumerate(tokens)], self.noise)
 
     def alone(self, prompt, count):
         """Greedy tokens, with no cache at all."""
         tokens = list(prompt)
         for _ in range(count):
-            is_long = 0 < self.limits.long_rope_after < len(tokens)
-            tokens.append(int(_logits(self.rows(tokens, is_long), self.noise).argmax()))
+            tokens.append(int(self.logits(tokens).argmax()))
         return tokens[len(prompt) :]
 
 
