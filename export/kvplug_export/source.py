@@ -14,6 +14,7 @@ from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug_export.loading import copy_model, has_a_source, load_architecture, load_config, load_tokenizer, read_model
 from kvplug_export.probe import Probe, probe_sequences
 from kvplug_export.rope import long_rope_after
+from kvplug_export.sizes import oversized_heads, oversized_weights
 from kvplug_export.source_runs import allowing_for_16_bits, allowing_for_ties, exact_probe
 
 SAMPLE_TEXT = (
@@ -116,7 +117,7 @@ def _obstacle(config: Any, architecture: Any, is_loaded: bool) -> str | None:
         return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
     if _quantised_as(config) not in ((None,) if is_loaded else (None, "mxfp4")):
         return "its weights are quantised."
-    config = config.get_text_config()
+    whole, config = config, config.get_text_config()
     if not getattr(config, "max_position_embeddings", None):
         return "its configuration gives no context length."
     if getattr(config, "attn_temperature_tuning", False):
@@ -124,7 +125,8 @@ def _obstacle(config: Any, architecture: Any, is_loaded: bool) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in rope.values()):
         return "it has LongRoPE for some kinds of layer alone."
-    return None
+    is_mxfp4 = _quantised_as(whole) == "mxfp4"
+    return oversized_heads(config) or (None if is_loaded else oversized_weights(whole, architecture, is_mxfp4))
 
 
 def _quantised_as(config: Any) -> str | None:

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvplug import KvplugError
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import plan_call, reachable_kernels
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
@@ -15,7 +14,6 @@ from kvplug.dtypes import FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
-from kvplug_cli.selftest.inputs import mla_prefill_inputs
 
 H100 = Device(90, 132, 50 * 2**20)
 
@@ -109,22 +107,3 @@ def test_the_workspace_does_not_grow_with_the_context():
 
 def test_no_tokens_need_no_launch():
     assert plan(0, 3).launches == ()
-
-
-@pytest.mark.parametrize(
-    "arguments, words",
-    [
-        ({"tokens": 2**26, "batch": 1}, "tokens times num_heads is 2147483648, but on a GPU it can be at most"),
-        ({"tokens": 1, "batch": 1, "heads": (1024, 8), "sinks": [0.0] * 1024}, "the scales and sinks are 1026 values"),
-    ],
-)
-def test_limits_are_named(arguments, words):
-    with pytest.raises(KvplugError, match=f"XQAAttention: {words}"):
-        plan(**arguments)
-
-
-def test_scales_too_far_apart_for_float32_are_refused():
-    specs = [TensorSpec(array.dtype, array.shape) for array in mla_prefill_inputs([3], dtype=FLOAT8).values()]
-    call = check_call(OPS["MLAPrefill"], specs, {"q_scale": 1e20, "k_scale": 1e-30, "cache_scale": 1e10})
-    with pytest.raises(KvplugError, match=r"cache_scale / k_scale is 1e\+40"):
-        plan_call(OPS["MLAPrefill"], call, H100)

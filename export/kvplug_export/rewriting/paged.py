@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from kvplug.errors import KvplugError
 from kvplug.folder import CacheInfo, cache_output
 from kvplug.ops import DOMAIN, OPSET
+from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug.ort.nodes import Builder, replace
 from kvplug.step import Segment, pack_step
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
@@ -54,6 +56,8 @@ def connect(
 def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Steps) -> list[tuple[ir.Value, ir.Value]]:
     """Returns each of its caches, before and after the write."""
     report, spec = layer.report, steps.first.spec
+    if (size := max(report.key_size, report.value_size)) > MAX_HEAD_SIZE:
+        raise KvplugError(f"the heads of {report.node} have {size} values, but the ops take at most {MAX_HEAD_SIZE}.")
     found = [spec(value).dtype for value in (layer.inputs[0], layer.keys.joined, layer.values.joined)]
     stored = spec(layer.keys.past).dtype
     dtype = stored if set(found) == {stored} else FLOAT
