@@ -27,7 +27,7 @@ if __name__ == "__main__":
         "KVPLUG_TEST_SANITIZED": str(folder),
         "LD_PRELOAD": runtimes(folder / "libkvplug_ort.so"),
         # Python frees little at exit. Recording a stack for each allocation would take most of the time.
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:abort_on_error=1:allocator_may_return_null=1",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:abort_on_error=1",
         "UBSAN_OPTIONS": "print_stacktrace=1:abort_on_error=1",
     }
     # A report ends the process, and would be lost with what pytest had captured of the file descriptors.

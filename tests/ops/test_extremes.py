@@ -1,6 +1,7 @@
 """Extreme attributes, indices, sizes and buffers give a result or an error, and never a crash or a stray access."""
 
 import math
+import os
 
 import numpy as np
 import pytest
@@ -129,6 +130,7 @@ def is_valid(call):
     return True
 
 
+@pytest.mark.skipif("KVPLUG_TEST_SANITIZED" in os.environ, reason="AddressSanitizer's `new` aborts, and never throws")
 @pytest.mark.parametrize("tokens", [2**6, 2**22], ids=["past the address space", "past 64 bits"])
 def test_an_output_too_large_to_exist_is_an_error(tokens):
     """With strides of 0, no memory stands behind the number of heads."""
