@@ -62,7 +62,7 @@ def races_of(report: Mapping[str, Any]) -> list[Race]:
 
 def render(results: Mapping[str, Any], page: Path) -> None:
     """What lacks its results stays as it is. Nothing is written until everything has been drawn."""
-    regions, plots = {}, {}
+    regions, plots = dict[str, str](), dict[str, str]()
     if missing := [part for part in OP_PARTS if part not in results]:
         print(f"The ops' figures stay as they are, since there are no results for: {', '.join(missing)}.")
     else:

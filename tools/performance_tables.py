@@ -132,9 +132,9 @@ class OpTables:
     def _cells(self, race: Race) -> Cells:
         cells = {f"ms on {threads(race)}": number(race.milliseconds[OURS])}
         if race.fastest_peer and race.speedup_range:
-            peer, (low, high) = race.fastest_peer.partition(",")[0], race.speedup_range
+            low, high = race.speedup_range
             speed = self._marked(f"{race.speedup:.2f}x", race, verdicts.NEVER_SLOWER, verdicts.PREFILL_LEAD)
-            cells["Speed"] = f"{speed} ({low:.2f}-{high:.2f}) {SHORT_NAMES.get(peer, peer)}"
+            cells["Speed"] = f"{speed} ({low:.2f}-{high:.2f}) {_short_name(race.fastest_peer)}"
         if race.over_baseline:
             text = f"{race.over_baseline:.2f}x"
             cells["Over float32"] = self._marked(text, race, verdicts.SIXTEEN_BITS, verdicts.EIGHT_BITS)
@@ -143,6 +143,11 @@ class OpTables:
 
     def _marked(self, text: str, race: Race, *targets: str) -> str:
         return bold(text, any((race.title, target) in self.misses for target in targets))
+
+
+def _short_name(peer: str) -> str:
+    library, _, route = peer.partition(", ")
+    return f"{SHORT_NAMES.get(library, library)} {route.removeprefix('group ')}".strip()
 
 
 def _mean(values: Iterable[float | None], form: str = "{:.2f}x") -> str:

@@ -94,23 +94,36 @@ def test_a_wrong_result_is_not_timed(monkeypatch, cache):
         list(suite.Suite([Effort(1, 1)]).races(CpuWorkload(2, 1, 16, 8, 1, cache=cache)))
 
 
-def test_peers_that_may_be_the_fastest_get_the_rounds(monkeypatch):
+@pytest.fixture
+def scripted(monkeypatch):
+    """A race whose contestants take the seconds that are listed for them, and use them all. Ours comes first."""
+
+    def run_race(turns, effort):
+        monkeypatch.setattr(timing.Contestant, "turn", lambda self: turns[self.run()].pop(0) if self.steps == 1 else 1)
+        ours, *field = (timing.Contestant(lambda name=name: name) for name in turns)
+        peers = {peer.run(): lambda peer=peer: peer for peer in field}
+        result = race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, effort)
+        assert not any(turns.values())
+        return result
+
+    return run_race
+
+
+def test_peers_that_may_be_the_fastest_get_the_rounds(scripted):
     turns = {"ours": [1] * 3, "slow at first": [4, 2, 2, 2, 2], "close": [2.5] * 5, "behind": [3, 3], "slow": [7]}
-    monkeypatch.setattr(timing.Contestant, "turn", lambda self: turns[self.run()].pop(0) if self.steps == 1 else 1)
-    ours, *_ = field = [timing.Contestant(lambda name=name: name) for name in turns]
-    peers = {peer.run(): lambda peer=peer: peer for peer in field[1:]}
-    result = race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, Effort(1, rounds=9, seconds=1))
+    result = scripted(turns, Effort(1, rounds=9, seconds=1))
     assert (result.fastest_peer, result.speedup, result.rounds) == ("slow at first", 2, 3)
-    assert not any(turns.values())
     assert result.far_behind == {"slow"}
 
 
-def test_a_peer_is_not_judged_by_the_cost_of_its_first_call(monkeypatch):
+def test_a_peer_is_not_judged_by_the_cost_of_its_first_call(scripted):
     turns = {"ours": [0.001], "slow at first": [0.02, 0.002, 0.002], "steady": [0.004] * 2}
-    monkeypatch.setattr(timing.Contestant, "turn", lambda self: turns[self.run()].pop(0) if self.steps == 1 else 1)
-    ours, *_ = field = [timing.Contestant(lambda name=name: name) for name in turns]
-    peers = {peer.run(): lambda peer=peer: peer for peer in field[1:]}
-    assert race.run_race(CpuWorkload(2, 1, 16, 8, 1), ours, peers, Effort(1, rounds=1)).fastest_peer == "slow at first"
+    assert scripted(turns, Effort(1, rounds=1)).fastest_peer == "slow at first"
+
+
+def test_a_race_whose_rounds_have_different_winners_runs_them_all(scripted):
+    result = scripted({"ours": [1, 4, 1, 1, 1], "peer": [2] * 6}, Effort(1, rounds=5, seconds=1))
+    assert (result.rounds, result.speedup_range) == (5, [0.5, 2])
 
 
 def test_a_peer_that_was_far_behind_sits_out_only_costly_steps_of_the_same_series(monkeypatch):

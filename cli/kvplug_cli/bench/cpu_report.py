@@ -82,7 +82,7 @@ def _race_table(races: list[Race]) -> list[list[str]]:
     rows = [["", *names, "speed", OURS + "'s rate"]]
     for race in races:
         times = [f"{race.milliseconds[name]:.3g}" if name in race.milliseconds else "" for name in names]
-        speed = "{:.2f}x ({:.2f}-{:.2f})".format(race.speedup, *race.speedup_range) if race.speedup_range else ""
+        speed = f"{race.speedup:.2f}x ({span[0]:.2f}-{span[1]:.2f})" if (span := race.speedup_range) else ""
         rows.append([race.title, *times, speed, _rates(race)])
     return rows
 

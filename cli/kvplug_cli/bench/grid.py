@@ -52,8 +52,9 @@ class Grid:
                 yield CpuWorkload(*shape, tokens, tokens, 1, cache, "prefill")
         if "write" in self.parts:
             # The query's heads play no part.
-            for shape, cache in product({shape[1:]: shape for shape in self.shapes}.values(), self.caches):
-                yield CpuWorkload(*shape, self.prefills[-1], self.prefills[-1], 1, cache, "write")
+            query_heads, tokens = {(kv_heads, size): heads for heads, kv_heads, size in self.shapes}, self.prefills[-1]
+            for ((kv_heads, size), heads), cache in product(query_heads.items(), self.caches):
+                yield CpuWorkload(heads, kv_heads, size, tokens, tokens, 1, cache, "write")
         if "mla" in self.parts:
             yield LatentWorkload(context, 1)
             for tokens, cache in product(self.prefills, self.prefill_caches):
@@ -99,7 +100,8 @@ def chosen_grid(
         "prefill_caches": caches,
         "threads": [threads] if threads else [1, core_count()] if whole else [core_count()],
     }
-    return replace(grid, **{name: tuple(dict.fromkeys(values)) for name, values in axes.items() if values})
+    axes = {name: tuple(dict.fromkeys(values)) for name, values in axes.items() if values}
+    return replace(grid, **axes)
 
 
 def needed_bytes(work: CpuWorkload | LatentWorkload) -> int:

@@ -1,6 +1,6 @@
 """One workload's contestants: checked against each other, then timed in turns with the machine's limits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ Entry = Callable[[], Contestant]
 class Effort:
     threads: int
     rounds: int
-    seconds: float | None = None  # after which a race ends early, once it has had FEWEST_ROUNDS
+    seconds: float | None = None  # after which a race ends early, once it has had FEWEST_ROUNDS and a winner
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Race:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Race":
-        return cls(**row | {"work": (CpuWorkload if "kind" in row["work"] else LatentWorkload)(**row["work"])})
+        work: Any = (CpuWorkload if "kind" in row["work"] else LatentWorkload)(**row["work"])
+        return cls(**{**row, "work": work})
 
     @property
     def title(self) -> str:
@@ -91,7 +92,7 @@ def run_race(
     trials, finalists, left_out = _heats(work, ours, peers)
     runners = {OURS: ours, **finalists, **({BASELINE: baseline} if baseline else {})}
     runners |= {ARITHMETIC: arithmetic_probe(effort.threads), MEMORY: memory_probe(effort.threads)}
-    seconds = _rounds(runners, effort)
+    seconds = _rounds(runners, [*finalists], effort)
 
     median = trials | {name: float(np.median(times)) for name, times in seconds.items()}
     peer = min(finalists, key=median.__getitem__, default=None)
@@ -147,12 +148,13 @@ def _check(work: CpuWorkload | LatentWorkload, ours: Contestant, name: str, othe
         )
 
 
-def _rounds(runners: Mapping[str, Contestant], effort: Effort) -> dict[str, Array]:
+def _rounds(runners: Mapping[str, Contestant], peers: Sequence[str], effort: Effort) -> dict[str, Array]:
     runners[MEMORY].run()  # so that the first round starts as cold as the others
-    rounds, spent = [], 0.0
+    rounds, wins, spent = [], set[bool](), 0.0
     for done in range(effort.rounds):
-        if effort.seconds and done >= FEWEST_ROUNDS and spent > effort.seconds:
+        if effort.seconds and done >= FEWEST_ROUNDS and spent > effort.seconds and len(wins) == 1:
             break
-        rounds.append([runner.turn() for runner in runners.values()])
-        spent += sum(seconds * runner.steps for seconds, runner in zip(rounds[-1], runners.values(), strict=True))
-    return dict(zip(runners, np.transpose(rounds), strict=True))
+        rounds.append(seconds := {name: runner.turn() for name, runner in runners.items()})
+        wins.add(all(seconds[OURS] <= seconds[peer] for peer in peers))
+        spent += sum(seconds[name] * runner.steps for name, runner in runners.items())
+    return {name: np.array([seconds[name] for seconds in rounds]) for name in runners}
