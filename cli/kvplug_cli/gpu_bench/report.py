@@ -56,7 +56,8 @@ def gpu_report(
 ) -> Report:
     setting = _setting()
     with driver.on_device(ORDINAL):
-        cases, untested = gpu_suite(OnGpu(ORDINAL))
+        # Kernels that are not to be timed must not stop the timing of the others.
+        cases, untested = gpu_suite(OnGpu(ORDINAL), with_hopper=not works or driver.device_facts(ORDINAL).hopper)
         report = Report(setting | {"untested": untested}, run_cases(cases, progress, matching), [])
         for title, race in races(works, ORDINAL, rounds).items() if works and report.passed else ():
             progress(f"Timing {title}")
@@ -78,6 +79,7 @@ def _setting() -> dict[str, Any]:
         "kvplug": kvplug.__version__,
         "card": driver.device_name(ORDINAL),
         "architecture": f"sm_{device.architecture}",
+        "hopper": "on" if device.hopper else "off",
         "multiprocessors": device.multiprocessors,
         "peak_gigabytes_per_second": round(peak_gigabytes_per_second(ORDINAL)),
         "driver": f"CUDA {version // 1000}.{version % 1000 // 10}",

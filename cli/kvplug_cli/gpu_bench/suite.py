@@ -7,13 +7,15 @@ from functools import partial
 import numpy as np
 
 from kvplug.cuda import driver
+from kvplug.cuda.plans.hopper import hopper_tiles
 from kvplug.errors import KvplugError
 from kvplug_cli.gpu_bench import ours, peers
 from kvplug_cli.gpu_bench.timing import Contestant, time_in_turns
 from kvplug_cli.gpu_bench.workload import BatchWorkload
 from kvplug_cli.selftest.gpu_suite import why_no_torch
+from kvplug_cli.selftest.hopper_cases import hopper_switched
 
-OURS, COPY = "kvplug", "device copy"
+OURS, WITHOUT_HOPPER, COPY = "kvplug", "kvplug, Hopper off", "device copy"
 FEWEST_RUNS, MOST_COPIES = 4, 512
 
 
@@ -67,6 +69,9 @@ def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
     field[OURS].replay()
     expected = field[OURS].output().astype(np.float32)
     work.check(expected)
+    if hopper_tiles(work.variant, work.queries * work.heads // work.kv_heads, driver.device_facts(ordinal)):
+        with hopper_switched(False):
+            field[WITHOUT_HOPPER] = ours.attention(work, copies)
     for name, peer in peers.peers(work).items():
         if reason := why_no_torch():
             not_timed[name] = reason
@@ -100,7 +105,7 @@ def _race(
 ) -> Race:
     seconds = time_in_turns(field, rounds)
     median = {name: float(np.median(times)) for name, times in seconds.items()}
-    peer = min(field.keys() - {OURS}, key=median.__getitem__, default=None)
+    peer = min(field.keys() - {OURS, WITHOUT_HOPPER}, key=median.__getitem__, default=None)
     ratios = seconds[peer] / seconds[OURS] if peer else None
     rate, peak = moved / median[OURS] / 1e9, peak_gigabytes_per_second(ordinal)
     return Race(

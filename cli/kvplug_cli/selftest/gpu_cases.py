@@ -48,7 +48,11 @@ def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int],
         check(replaying, OP, step([1100] * 3, [1, 2, 1]) | indices, return_lse=1)
 
 
-def repeat_on_a_side_stream(gpu: OnGpu) -> None:
+def long_decode(gpu: OnGpu) -> None:
+    check(gpu, OP, step([2500, 700, 30], kv_heads=8))
+
+
+def repeat_on_a_side_stream(gpu: OnGpu, case: Callable[[OnGpu], None] = long_decode) -> None:
     """A missing fence between the splits would show as an occasional difference."""
 
     def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
@@ -60,7 +64,7 @@ def repeat_on_a_side_stream(gpu: OnGpu) -> None:
             graph.launch(side.handle)
             assert_same([written[0].download(side.handle)], [first])
 
-    check(replace(gpu, execute=execute), OP, step([2500, 700, 30], kv_heads=8))
+    case(replace(gpu, execute=execute))
 
 
 def spoil_one_sequence(gpu: OnGpu) -> None:

@@ -2,32 +2,41 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 
+from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import library_path
 from kvplug_cli.selftest.backends import OnGpu
 from kvplug_cli.selftest.cases import CASES
 from kvplug_cli.selftest.gpu_cases import GPU_CASES, TORCH_CASES
-from kvplug_cli.selftest.on_engine import CHOSEN, engine_cases
+from kvplug_cli.selftest.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END, hopper_switched
+from kvplug_cli.selftest.on_engine import CHOSEN, engine_cases, execute
 from kvplug_cli.selftest.on_provider import OnProvider
 from kvplug_cli.selftest.suite import Runs, bound
 
+TENSORRT, PROVIDER = "TensorRT", "the CUDA provider"
 
-def gpu_suite(gpu: OnGpu) -> tuple[Runs, dict[str, str]]:
+
+def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[Runs, dict[str, str]]:
     """The cases, and the reason for each group of them that cannot run here."""
     cases, untested = bound(CASES, gpu) | bound(GPU_CASES, gpu), {}
     groups: dict[str, Callable[[OnGpu], Runs]] = {
         "torch tensors": _torch_cases,
-        "TensorRT": engine_cases,
-        "the CUDA provider": _provider_cases,
+        TENSORRT: engine_cases,
+        PROVIDER: _provider_cases,
     }
     for name, group in groups.items():
         try:
             cases |= group(gpu)
         except KvplugError as error:
             untested[name] = str(error)
+    cases = _switched(cases, on=False)
+    # Last, since a fault on the device fails every case after it.
+    if with_hopper and driver.device_facts(gpu.ordinal).architecture == 90:
+        cases |= _switched(_hopper_cases(gpu, untested), on=True)
     return cases, untested
 
 
@@ -35,6 +44,18 @@ def why_no_torch() -> str | None:
     if not importlib.util.find_spec("torch"):
         return "torch is not installed"
     return None if importlib.import_module("torch").cuda.is_available() else "this torch cannot use the GPU"
+
+
+def _switched(cases: Runs, on: bool) -> Runs:
+    return {"Hopper: " * on + name: hopper_switched(on)(case) for name, case in cases.items()}
+
+
+def _hopper_cases(gpu: OnGpu, untested: Container[str]) -> Runs:
+    cases = bound(HOPPER_CASES, gpu)
+    for group, backend in ((TENSORRT, replace(gpu, execute=execute)), (PROVIDER, OnProvider(gpu.ordinal))):
+        if group not in untested:
+            cases |= bound({f"{name}, on {group}": case for name, case in ON_EVERY_BACK_END.items()}, backend)
+    return cases
 
 
 def _provider_cases(gpu: OnGpu) -> Runs:

@@ -68,40 +68,59 @@ INLINE Partials split_results(const Params& p, const Tile& tile, int tile_rows, 
   return {p.split_sums + first_row, p.split_outputs + first_row * value_size, tile.splits, tile_rows, value_size};
 }
 
-template <int kCount>
-INLINE void write_output(const Params& p, const Tile& tile, int row, int column, Partial<kCount> whole) {
-  const int head = tile.head(p.step, row);
-  // The sink joins here, after the merge: inside a split it would be counted once for each split.
-  if (p.has_sinks && tile.kind == Kind::kSequence) whole.add({p.head_values.at(p.head_values.sinks, head), 1}, {});
-  const float factor = p.head_values.at(p.head_values.v_scales, tile.kv_head) / whole.sum;
-  Vector<Output, kCount> output;
+// Where a row of the output goes, and what turns its weighted sums into it.
+struct OutputRow {
+  Output* to;
+  float factor;
+  bool is_empty;
+
+  INLINE OutputRow(const Params& p, const Tile& tile, int row, float top, float sum, bool writes_lse) {
+    const int head = tile.head(p.step, row);
+    Partial<1> whole{top, sum, {1}};
+    // The sink joins here, after the merge: inside a split it would be counted once for each split.
+    if (p.has_sinks && tile.kind == Kind::kSequence) whole.add({p.head_values.at(p.head_values.sinks, head), 1}, {});
+    factor = p.head_values.at(p.head_values.v_scales, tile.kv_head) / whole.sum * whole.output[0];
+    is_empty = whole.sum == 0;
+    const i64 at = i64{tile.token(p.step, row)} * p.step.kv_heads * p.step.group + head;
+    to = p.output + at * p.value_size;
+    if (p.lse && writes_lse) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
+  }
+
+  template <int kCount>
+  INLINE void write(int column, const Vector<float, kCount>& sums) const {
+    Vector<Output, kCount> output;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) output[i] = from_float<Output>(whole.sum == 0 ? 0 : whole.output[i] * factor);
-  const i64 at = i64{tile.token(p.step, row)} * p.step.kv_heads * p.step.group + head;
-  output.store(p.output + at * p.value_size + column);
-  if (p.lse && column == 0) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
+    for (int i = 0; i < kCount; ++i) output[i] = from_float<Output>(is_empty ? 0 : sums[i] * factor);
+    output.store(to + column);
+  }
+};
+
+template <int kCount>
+INLINE void write_output(const Params& p, const Tile& tile, int row, int column, const Partial<kCount>& whole) {
+  OutputRow(p, tile, row, whole.top, whole.sum, column == 0).write(column, whole.output);
 }
 
 // The last block of a group to arrive merges it, so none ever waits for another. It goes on to stand for that group in
 // a group of groups: with few KV heads a long sequence has hundreds of splits, which would be too slow for one block.
-template <int kCount>
+template <int kCount, class Team = WholeBlock>
 INLINE void merge_splits_in_groups(const Params& p, const Tile& tile, const Partials& splits) {
+  if (kLatent) return;  // MLADecode's are left to merge_splits.cu
   const u32 row_vectors = splits.pitch / kCount, vectors = tile.rows * row_vectors;
 #pragma unroll 1
   for (int stride = 1; stride < tile.splits; stride *= kMergedTogether) {
     const int span = stride * kMergedTogether, first = tile.split & -span;
     const Partials group = splits.every(stride, first, kMergedTogether);
     if (group.count == 1) continue;
-    __syncthreads();
+    Team::sync();
     // That of the second member, which is second in no other group.
     u32* semaphore = p.counters->semaphores() + first_split(p, tile) + first + stride;
-    if (!__syncthreads_or(threadIdx.x == 0 && arrive(semaphore) == group.count - 1)) return;
-    for (u32 i = threadIdx.x; i - threadIdx.x < vectors; i += blockDim.x) {
+    if (!Team::sync_any(Team::thread() == 0 && arrive(semaphore) == group.count - 1)) return;
+    for (u32 i = Team::thread(); i - Team::thread() < vectors; i += Team::size()) {
       const int row = i / row_vectors, column = i % row_vectors * kCount;
       Partial<kCount> merged;
       if (i < vectors) merged = group.merged<kCount>(row, column);
       if (span < tile.splits) {
-        __syncthreads();
+        Team::sync();
         if (i < vectors) group.store(0, row, column, merged);
       } else if (i < vectors) {
         write_output(p, tile, row, column, merged);
@@ -121,5 +140,5 @@ INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int v
     const Partial<kCount> partial = own.merged<kCount>(row, column);
     tile.splits == 1 ? write_output(p, tile, row, column, partial) : splits.store(tile.split, row, column, partial);
   }
-  if (!kLatent) merge_splits_in_groups<kCount>(p, tile, splits);  // MLADecode's are left to merge_splits.cu
+  merge_splits_in_groups<kCount>(p, tile, splits);
 }

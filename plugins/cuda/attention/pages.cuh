@@ -25,13 +25,14 @@ struct Pages {
   }
 
   // This thread's share of the check. A tile's splits cover the whole sequence, so a bad block spoils all its rows.
+  template <class Team = WholeBlock>
   INLINE bool has_bad_index(const Step& step, const Tile& tile) const {
     if (tile.kind != Kind::kSequence) return tile.kind == Kind::kBadIndex;
     const u32 begin = tile.split == 0 ? tile.window_begin(step, 0) : tile.keys.begin;
     const u32 end = tile.split == tile.splits - 1 ? tile.length : tile.keys.end;
     const u32 blocks = tile.length ? ceil_div<u32>(tile.cache_offset + end, step.block_size) : 0;
     bool bad = false;
-    for (u32 i = (tile.cache_offset + begin) / step.block_size + threadIdx.x; i < blocks; i += blockDim.x) {
+    for (u32 i = (tile.cache_offset + begin) / step.block_size + Team::thread(); i < blocks; i += Team::size()) {
       bad |= u32(table[i]) >= step.num_blocks;
     }
     return bad;

@@ -25,14 +25,10 @@ struct Mask {
 
   INLINE void apply(Scores& scores) const {
     each_row<kRowBlocks>([&](int block, int lower) {
-      u32 own[kWords];
+      u32 visible[kWords];
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        own[i] = __shfl_sync(kAllLanes, words[i], fragment_row(block, lower)) >> lane_index() % 4 * 2;
-      }
-      each_column(scores[block], lower, [&](float& score, int key_block, int half, int i) {
-        if (!(own[key_block / 2] >> (key_block % 2 * 16 + 8 * half + i) & 1)) score = minus_infinity();
-      });
+      for (int i = 0; i < kWords; ++i) visible[i] = __shfl_sync(kAllLanes, words[i], fragment_row(block, lower));
+      mask_row(scores[block], lower, visible);
     });
   }
 };
@@ -54,7 +50,7 @@ struct WarpAttention {
   INLINE void attend(const Params& p, const Tile& tile, Shared& shared, const Stage& stage, int tile_key) {
     if (first_row() >= tile.rows) return;
     const int first_key = tile_key + key_warp() * kWarpKeys;
-    const bool masked = first_key < tile.seen_by_all.begin || first_key + kWarpKeys > tile.seen_by_all.end;
+    const bool masked = needs_mask(tile, first_key, kWarpKeys);
     Mask mask{};
     if (masked && !mask.find(p, tile, first_row(), first_key)) return;
 
@@ -66,7 +62,7 @@ struct WarpAttention {
     multiply_keys<Main>(scores, shared, stage);
     if constexpr (kColumnWarps > 1) add_up_team(scores, shared.in.partial_scores);
     scale<Main>(scores, p.score_scale(tile.kv_head), shared);
-    if (Op::OP == Op::XQAAttention && p.softcap) cap(scores, p);
+    cap(scores, p);
     if (masked) mask.apply(scores);
     Weights weights;
     softmax.weigh<Widened<Stored>>(scores, weights);
@@ -121,14 +117,7 @@ struct WarpAttention {
     each_row<kRowBlocks>([&](int block, int lower) {
       float factor = scale;
       if constexpr (Part::kRescalesQuery) factor *= shared.in.query_scales[first_row() + fragment_row(block, lower)];
-      // Fused into the subtraction of the maximum, the product of a huge score would leave a remainder that overflows.
-      each_column(scores[block], lower, [&](float& score, int, int, int) { score = __fmul_rn(score, factor); });
-    });
-  }
-
-  static INLINE void cap(Scores& scores, const Params& p) {
-    each_row<kRowBlocks>([&](int block, int lower) {
-      each_column(scores[block], lower, [&](float& score, int, int, int) { score = p.capped(score); });
+      scale_row(scores[block], lower, factor);
     });
   }
 

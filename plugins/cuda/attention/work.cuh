@@ -4,7 +4,7 @@
 // into splits. One split of one tile is a work item, which is one block's work for each KV head.
 #pragma once
 
-#include "ptx.cuh"
+#include "team.cuh"
 
 // What the host knows of a step.
 struct Step {
@@ -42,14 +42,15 @@ struct Counters {
 };
 
 // A block's first piece of work is that of its own index. It draws the others, so that none idles while work is left.
-// The whole block calls it. It returns 0 if none is left, and `drawn` is shared memory.
+// The whole team calls it. It returns 0 if none is left, and `drawn` is shared memory.
+template <class Team = WholeBlock>
 INLINE u32 draw_work(Counters* counters, u32& drawn) {
-  __syncthreads();
-  if (threadIdx.x == 0) {
+  Team::sync();
+  if (Team::thread() == 0) {
     const u32 work = counters->work, next = work > gridDim.x ? gridDim.x + atomicAdd(&counters->taken, 1) : work;
     drawn = next < work ? next : 0;
   }
-  __syncthreads();
+  Team::sync();
   return drawn;
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Kernel
+from kvplug.cuda.plans import hopper
 from kvplug.cuda.plans.variant import Variant
 
 TILE_ROWS = (16, 32, 64, 128)
@@ -83,6 +84,9 @@ def choose_tiling(variant: Variant, rows: int, device: Device) -> Tiling:
     if not variant.uses_tensor_cores:
         kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **variant.macros)
         return Tiling(kernel, 4, 32, 128, 16 * variant.value_size, resident_blocks=3, alignment=1, key_cost=2)
+
+    if tiles := hopper.hopper_tiles(variant, rows, device):
+        return Tiling(**tiles._asdict(), threads=hopper.THREADS, resident_blocks=1, alignment=16, key_cost=2)
 
     height = tile_height(rows)
     # A name is only ever looked up among what fits, so no store can bring about a wrong launch.

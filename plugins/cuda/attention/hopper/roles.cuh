@@ -1,0 +1,29 @@
+// A block's life: its warpgroups part, and each goes through the same work items at its own pace.
+#pragma once
+
+#include "attention/hopper/consumer.cuh"
+#include "attention/hopper/producer.cuh"
+
+// Of the 168 that every thread starts with.
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+
+// Calls attend(consumer, turns) on both computing warpgroups, for each item that has keys.
+template <class Attend>
+INLINE void take_roles(const Params& p, Stages& stages, Attend attend) {
+  if (threadIdx.x == 0) stages.set_up();
+  __syncthreads();
+  await_previous_kernel();
+  const int group = uniform(threadIdx.x / kGroupThreads) - 1;
+  if (group < 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    return Producer{p, stages}.run();
+  }
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+  for (Turns turns;; stages.assignment_ring.release(turns.assignments++)) {
+    const Assignment& assignment = stages.assignments[stages.assignment_ring.await_full(turns.assignments)];
+    if (Kind(uniform(int(assignment.tile.kind))) == Kind::kUnused) return;
+    Consumer consumer(p, stages, assignment, group);
+    if (consumer.key_tiles) attend(consumer, turns);
+    consumer.finish();
+  }
+}
