@@ -26,6 +26,9 @@ Draft = Annotated[
     typer.Option(metavar="lookup|MODEL", help="Speculate, with drafts from the prompt or from a smaller model."),
 ]
 DraftTokens = Annotated[int, typer.Option(help="The most drafts for one sequence in one step.")]
+Speculative = Annotated[
+    bool, typer.Option("--speculative", help="Add the input tree_mask, so that a step can verify a tree of drafts.")
+]
 KvCache = Annotated[
     str | None,
     typer.Option(metavar="float16|bfloat16|int8|fp8", help="Store the caches in this type, with calibrated scales."),

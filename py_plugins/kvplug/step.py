@@ -109,7 +109,9 @@ def checked_step(step: Step, manifest: Manifest, num_blocks: int, block_size: in
     """
     tokens, batch = step.input_ids.size, step.seq_lens.size
     if step.tree_mask is not None and not manifest.speculative:
-        raise KvplugError("The step has a tree_mask, but the model takes none. Export it with --speculative.")
+        raise KvplugError(
+            "The step has a tree_mask, but the model takes none. Export or rewrite it with --speculative."
+        )
     if step.tree_mask is None and manifest.speculative:
         step = step.with_causal_bits()
     shapes = {

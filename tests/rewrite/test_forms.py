@@ -7,7 +7,10 @@ import onnx
 import pytest
 from onnx import helper
 
+from kvplug.ort.model import OrtModel
+from kvplug.step import Segment, pack_step
 from kvplug_export import rewrite
+from support.commands import run_json
 from support.decoders import (
     CONTEXT,
     FLOAT,
@@ -152,6 +155,17 @@ def test_attention_is_read_from_the_graph(form, tmp_path):
     for name, value in expected.items():
         assert getattr(layers[1], name) == pytest.approx(value), name
     assert not op_types(tmp_path) & {"Softmax", "Where", "Range", "Shape", "Expand", "RotaryEmbedding"}
+
+
+@pytest.mark.parametrize("form", ["window", "GroupQueryAttention, packed"])
+def test_a_speculative_rewrite_gives_each_draft_the_logits_of_its_own_branch(form, tmp_path):
+    file, prompt = save(Decoder(**FORMS[form][0]).model(), tmp_path), SEQUENCES[1]
+    assert run_json("rewrite", file, "-o", tmp_path / "out", "--speculative")["checked"]
+    pool = OrtModel(tmp_path / "out").pool(1)
+    pool.run(pack_step([Segment(prompt, 0, [0])], 16))
+    found = pool.run(pack_step([Segment([1, 2, 3, 4], len(prompt), [0], 4, parents=[-1, 0, 0, 2])], 16))
+    expected = [source_logits(file, prompt + branch)[-1] for branch in ([1], [1, 2], [1, 3], [1, 3, 4])]
+    np.testing.assert_allclose(found, expected, atol=2e-5, rtol=0)
 
 
 def packed_multi_head(g, hidden, packed):

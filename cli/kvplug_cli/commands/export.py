@@ -5,7 +5,7 @@ import typer
 
 from kvplug.folder import MODEL_TYPES
 from kvplug_cli.models import export_quietly
-from kvplug_cli.options import JsonFlag, KvCache, Text, Weights
+from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, printable
 
@@ -16,9 +16,7 @@ def export(
     dtype: Annotated[
         str, typer.Option(metavar="|".join(MODEL_TYPES), help="The type of the weights, activations and caches.")
     ] = "float32",
-    speculative: Annotated[
-        bool, typer.Option("--speculative", help="Add the input tree_mask, so that a step can verify a tree of drafts.")
-    ] = False,
+    speculative: Speculative = False,
     kv_cache: KvCache = None,
     weights: Weights = None,
     text: Text = None,

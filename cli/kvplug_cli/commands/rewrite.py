@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvplug.folder import TOKENIZER
-from kvplug_cli.options import JsonFlag, KvCache, Text, Weights
+from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.output import showing_progress
 from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, print_table, printable
@@ -20,6 +20,7 @@ def rewrite(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Skip the comparison with the source. kvplug.json records that.")
     ] = False,
+    speculative: Speculative = False,
     kv_cache: KvCache = None,
     weights: Weights = None,
     text: Text = None,
@@ -34,6 +35,7 @@ def rewrite(
             output,
             max_context=max_context,
             check=not no_check,
+            speculative=speculative,
             kv_cache=kv_cache,
             weights=weights,
             text=text,

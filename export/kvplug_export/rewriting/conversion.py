@@ -62,7 +62,7 @@ class Conversion:
     original: Original
 
 
-def convert(model: ir.Model, max_context: int) -> Conversion:
+def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Conversion:
     """The context becomes shorter than `max_context` if the graph's own tables are."""
     graph = model.graph
     op = Builder(graph)
@@ -94,7 +94,7 @@ def convert(model: ir.Model, max_context: int) -> Conversion:
     original = Original.of(interface, layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 
-    step = paged.step_inputs()
+    step = paged.step_inputs(speculative)
     bridges = {layer.output: layer.inputs for layer in layers}
     if head.last_token is not None:
         bridges[head.last_token.outputs[0]] = [head.hidden]

@@ -19,10 +19,11 @@ FLOAT = ir.DataType.FLOAT
 IR_VERSION = 10
 
 
-def step_inputs() -> dict[str, ir.Value]:
+def step_inputs(speculative: bool) -> dict[str, ir.Value]:
+    step = pack_step([Segment([0], 0, [0])], block_size=1)
     return {
         name: ir.val(name, ir.DataType.from_numpy(array.dtype), [*STEP_DIMS[name].values()])
-        for name, array in pack_step([Segment([0], 0, [0])], block_size=1).inputs().items()
+        for name, array in (step.with_causal_bits() if speculative else step).inputs().items()
     }
 
 
@@ -69,7 +70,7 @@ def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Step
     caches = [ir.val("", stored, ["num_blocks", "block_size", *row]) for row in rows[1:]]
     written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, key, caches[0], step["slot_mapping"], value, caches[1])
     options = {"window": report.window, "softcap": report.softcap, "sinks": report.sinks}
-    tables = (step[name] for name in ("block_table", "seq_lens", "cu_seqlens_q"))
+    tables = (step[name] for name in ("block_table", "seq_lens", "cu_seqlens_q", "tree_mask") if name in step)
     attributes = {"scale": report.scale} | {name: option for name, option in options.items() if option}
     output = op(f"{DOMAIN}.XQAAttention", query, *written, *tables, **attributes)
     _typed(output, dtype, (report.heads, report.value_size))

@@ -43,6 +43,7 @@ def rewrite(
     *,
     max_context: int | None = None,
     check: bool = True,
+    speculative: bool = False,
     kv_cache: str | None = None,
     weights: str | None = None,
     text: str | os.PathLike[str] | None = None,
@@ -52,7 +53,7 @@ def rewrite(
 
     `max_context` takes the place of the context length in the files beside it. With `check`, its logits are compared
     with the source's on stock ONNX Runtime. If they differ, or anything else fails, `output` stays as it was.
-    `kv_cache`, `weights` and `text` are as for `export`. `progress` is called with the name of each stage.
+    `speculative`, `kv_cache`, `weights`, `text` and `progress` are as for `export`.
     """
     if max_context is not None:
         check_number("max_context", max_context, Integral, SHORTEST_CONTEXT, LONGEST_CONTEXT)
@@ -63,7 +64,7 @@ def rewrite(
     file, target = model_file(Path(model)), Path(output)
     check_output(file, target)
     with staged_folder(target) as folder:
-        report, self_check = _write_model(file, folder, max_context, check, quantisation, progress)
+        report, self_check = _write_model(file, folder, max_context, check, bool(speculative), quantisation, progress)
         if self_check is not None:
             progress("Checking the result against its source")
             passed, error, tolerance, unstable = self_check.judge(folder)
@@ -82,6 +83,7 @@ def _write_model(
     folder: Path,
     max_context: int | None,
     check: bool,
+    speculative: bool,
     quantisation: Quantisation,
     progress: Callable[[str], object],
 ) -> tuple[Report, SelfCheck | None]:
@@ -93,7 +95,7 @@ def _write_model(
     stated = max_context or companions.max_context
     progress("Rewriting its attention")
     try:
-        found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT))
+        found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), speculative)
     except KvplugError as error:
         raise KvplugError(f"{file} cannot be rewritten: {error}") from error
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything
@@ -121,6 +123,7 @@ def _write_model(
         node_attributes=node_attributes(model),
         special_tokens=companions.special_tokens,
         dtype=found.caches[0].dtype,
+        speculative=speculative,
         checked=bool(check),
     )
     write_folder(folder, model, manifest, self_check.probe if self_check else None)
