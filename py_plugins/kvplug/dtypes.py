@@ -19,6 +19,10 @@ INT32: DType = np.dtype(np.int32)
 QUANTISED_RANGE = {INT8: (-128.0, 127.0), FLOAT8: (-448.0, 448.0)}
 
 
+def can_cache(activation: DType, cache: DType) -> bool:
+    return activation in (cache, FLOAT32) or cache in QUANTISED_RANGE
+
+
 def real_values(stored: Array, scales: ArrayLike = 1.0) -> Array:
     """`[..., heads, size]` as float64. `scales` is one value, or one a head."""
     return stored.astype(np.float64) * np.asarray(scales, np.float32)[..., None]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kvplug.dtypes import FLOAT8, QUANTISED_RANGE
+from kvplug.dtypes import FLOAT8, can_cache
 from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, SOURCE_LOGITS, TOKENIZER, read_manifest
 from kvplug.ort.model import OrtModel
@@ -52,11 +52,7 @@ class Quantisation:
         enough_tokens(Tokenizer(folder, {}).encode(self._text))
 
     def check_type(self, dtype: str) -> None:
-        if (
-            self._cache is not None
-            and self._cache not in QUANTISED_RANGE
-            and dtype not in ("float32", self._cache.name)
-        ):
+        if self._cache is not None and not can_cache(CACHE_TYPES[dtype], self._cache):
             raise KvplugError(f"kv_cache is {self._cache}, but in a {dtype} model it must be that, int8 or fp8.")
         if self._weights and dtype == "bfloat16":
             raise KvplugError("The weights of a bfloat16 model cannot be quantised. Use float32 or float16.")

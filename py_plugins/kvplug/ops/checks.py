@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.dtypes import FLOAT32, QUANTISED_RANGE, DType
+from kvplug.dtypes import QUANTISED_RANGE, DType, can_cache
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import ACTIVATION, CACHE, Attribute, Call, Dim, Op, Size, Tensor, TensorSpec
 
@@ -111,7 +111,7 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
             raise KvplugError(f"{tensor.name} is {dtype}, but must have the type of {other}, {inputs[other].dtype}.")
     types = {group: inputs[name].dtype for group, name in first.items()}
     activation, cache = types[ACTIVATION.name], types.get(CACHE.name)
-    if cache is not None and activation not in (cache, FLOAT32) and cache not in QUANTISED_RANGE:
+    if cache is not None and not can_cache(activation, cache):
         own = "" if activation in QUANTISED_RANGE else f"{activation}, "
         raise KvplugError(
             f"{first[CACHE.name]} is {cache}, but under a {activation} {first[ACTIVATION.name]} "
