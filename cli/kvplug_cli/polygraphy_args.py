@@ -23,6 +23,11 @@ BUILDER_FLAGS = (
 
 class _RunnerArgs(BaseRunnerArgs):
     runner: str
+    flag: str
+    title: str
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return self.title, self.flag
 
     def add_to_script_impl(self, script: Script) -> None:
         loading = self.arg_groups[OnnxLoadArgs]
@@ -63,10 +68,8 @@ class OrtRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner = "KvplugOrtRunner"
-
-    def get_name_opt_impl(self) -> tuple[str, str]:
-        return "ONNX Runtime with kvplug's kernels", "kvplug-ort"
+    runner, flag = "KvplugOrtRunner", "kvplug-ort"
+    title = "ONNX Runtime with kvplug's kernels"
 
 
 class CudaRunnerArgs(_RunnerArgs):
@@ -80,10 +83,8 @@ class CudaRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner = "KvplugCudaRunner"
-
-    def get_name_opt_impl(self) -> tuple[str, str]:
-        return "ONNX Runtime's CUDA provider with kvplug's kernels", "kvplug-cuda"
+    runner, flag = "KvplugCudaRunner", "kvplug-cuda"
+    title = "ONNX Runtime's CUDA provider with kvplug's kernels"
 
 
 class TrtRunnerArgs(_RunnerArgs):
@@ -97,7 +98,8 @@ class TrtRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner = "KvplugTrtRunner"
+    runner, flag = "KvplugTrtRunner", "kvplug-trt"
+    title = "TensorRT with kvplug's plugins"
 
     def parse_impl(self, args: Any) -> None:
         self._save_engine = getattr(args, "save_engine", None)
@@ -115,9 +117,6 @@ class TrtRunnerArgs(_RunnerArgs):
     def _options(self) -> dict[str, Any]:
         return {"save_engine": self._save_engine}
 
-    def get_name_opt_impl(self) -> tuple[str, str]:
-        return "TensorRT with kvplug's plugins", "kvplug-trt"
-
 
 class LoweredRunnerArgs(_RunnerArgs):
     """
@@ -130,10 +129,8 @@ class LoweredRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner = "KvplugLoweredRunner"
-
-    def get_name_opt_impl(self) -> tuple[str, str]:
-        return "ONNX Runtime with kvplug's ops lowered to standard ones", "kvplug-lowered"
+    runner, flag = "KvplugLoweredRunner", "kvplug-lowered"
+    title = "ONNX Runtime with kvplug's ops lowered to standard ones"
 
 
 def argument_groups() -> list[BaseRunnerArgs]:

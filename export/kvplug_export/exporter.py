@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvplug.errors import KvplugError, require
+from kvplug.errors import KvplugError, first_line, require
 from kvplug.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
@@ -91,7 +91,6 @@ def _write_model(
     source: "Source", folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]
 ) -> Probe:
     from kvplug_export import tracing
-    from kvplug_export.loading import first_line
     from kvplug_export.rope import long_rope_after
 
     try:

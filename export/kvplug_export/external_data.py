@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
+from kvplug_export.onnx_files import all_nodes
 
 LFS_HEADER = b"version https://git-lfs."
 LARGEST_LOADED = 1024
@@ -17,12 +18,10 @@ def locate_weights(model: ir.Model, folder: Path) -> None:
     for value in _initializers(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = _located(value.const_value, folder)
-    bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
-    for body in bodies:
-        for node in body.all_nodes():
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _located(attribute.value, folder))
+    for node in all_nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, _located(attribute.value, folder))
 
 
 def check_not_pointer(file: Path) -> None:

@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils.quantization_config import Mxfp4Config
 
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, first_line
 from kvplug.folder import TOKENIZER, is_model_folder
 
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -19,10 +19,6 @@ NEEDS_TRUST = (
     "comes with Python code of its own, which is not run unless you ask. "
     "If you trust it, export it with --trust-remote-code (trust_remote_code=True)."
 )
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def load_config(name: str, trusted: bool) -> Any:

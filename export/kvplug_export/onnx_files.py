@@ -56,10 +56,14 @@ def weight_files(model: ir.Model) -> set[Path]:
     return files
 
 
-def our_nodes(model: ir.Model) -> list[ir.Node]:
+def all_nodes(model: ir.Model) -> list[ir.Node]:
     """In the graph, its subgraphs and the model's functions."""
     bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
-    return [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
+    return [node for body in bodies for node in body.all_nodes()]
+
+
+def our_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for node in all_nodes(model) if node.domain == DOMAIN]
 
 
 def node_attributes(model: ir.Model) -> list[dict[str, Any]]:

@@ -24,6 +24,10 @@ class RequestError(KvplugError):
         return str(cause) if isinstance(cause, KvplugError) else f"{type(cause).__name__}: {cause}"
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def check_number(name: str, value: Any, kind: Any, low: float, high: float = math.inf) -> None:
     if not (isinstance(value, kind) and low <= value <= high and (kind is Integral or value <= sys.float_info.max)):
         noun = "an integer" if kind is Integral else "a number"

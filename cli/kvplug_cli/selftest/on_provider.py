@@ -22,7 +22,7 @@ def run_on_provider(
     written = {tensor.name: view for tensor, view in zip(op.outputs, outputs, strict=False)}
     likenesses = {name: np.broadcast_to(np.zeros((), view.dtype), view.shape) for name, view in read.items()}
     model = one_node_model(op.name, likenesses, **attributes)
-    ordinal = driver.current_device() or 0
+    ordinal = driver.default_device()
     session = create_cuda_session(model.SerializeToString(), quiet_options(1), ordinal)
     binding = session.io_binding()
     with caches_in_place(), plain_errors("The run failed"):

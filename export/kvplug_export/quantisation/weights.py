@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +12,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ort.experts import route_experts
+from kvplug.ort.nodes import MICROSOFT, Builder, attribute, kind, operand, optional
 from kvplug.ort.session import runtime
 from kvplug_export.narrowing import routers
 
-MICROSOFT = "com.microsoft"
 BLOCK_SIZE = 32  # weights that share a scale
 INT8_ARITHMETIC = 4  # without it, the CPU provider widens the whole matrix again for every product
 
@@ -50,22 +49,21 @@ def quantise_weights(model: ir.Model, folder: Path, bits: int) -> None:
     products = {node: weight for node in model.graph if node not in kept and (weight := _weight_of(node))}
     if not products:
         raise KvplugError("The model has no float weights to quantise.")
-    head, pack = next(reversed(products)), cache(partial(_packed, model.graph))
+    op, head, pack = Builder(model.graph), next(reversed(products)), cache(partial(_packed, model.graph))
     for node, weight in products.items():
         # The head's errors go straight into the logits.
         own_bits = 8 if node is head else bits
-        _replace(model.graph, node, pack(*weight, own_bits), _matrix_shape(*weight), own_bits)
-    model.graph.opset_imports[MICROSOFT] = 1
+        _replace(op, node, pack(*weight, own_bits), _matrix_shape(*weight), own_bits)
+    model.graph.opset_imports[MICROSOFT.rstrip(".")] = 1
     RemoveUnusedNodesPass()(model)
 
 
 def _weight_of(node: ir.Node) -> tuple[ir.Value, bool] | None:
     """The constant matrix that a product takes, and whether it takes it transposed."""
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
-    is_plain_gemm = (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (1, 1, 0)
-    if node.domain or not (node.op_type == "MatMul" or (node.op_type == "Gemm" and is_plain_gemm)):
+    is_plain = (attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0)) == (1, 1, 0)
+    if kind(node) not in ("MatMul", "Gemm") or not is_plain:
         return None
-    weight, transposed = node.inputs[1], bool(given.get("transB"))
+    weight, transposed = node.inputs[1], bool(attribute(node, "transB"))
     # A head that is tied to the embedding takes it through a Transpose.
     if weight and (source := weight.producer()) and source.op_type == "Transpose":
         weight, transposed = source.inputs[0], transposed != (tuple(source.attributes.get_ints("perm", ())) != (0, 1))
@@ -90,13 +88,15 @@ def _packed(graph: ir.Graph, weight: ir.Value, transposed: bool, bits: int) -> l
     return values
 
 
-def _replace(graph: ir.Graph, node: ir.Node, packed: list[ir.Value], shape: tuple[int, ...], bits: int) -> None:
-    (rows, _, *bias), (result,) = node.inputs, node.outputs
-    given: dict[str, Any] = {"K": shape[0], "N": shape[1], "bits": bits, "block_size": BLOCK_SIZE}
-    nodes = [ir.node("MatMulNBits", [rows, *packed], given | {"accuracy_level": INT8_ARITHMETIC}, domain=MICROSOFT)]
-    if any(bias):
-        nodes[0].outputs[0].name, nodes[0].outputs[0].type = f"{result.name}.unbiased", result.type
-        nodes.append(ir.node("Add", [nodes[0].outputs[0], *bias]))
-    for index, new in enumerate(nodes):
-        new.name = f"{result.name}.quantised.{index}"
-    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, [result], nodes[-1].outputs)
+def _replace(op: Builder, node: ir.Node, packed: list[ir.Value], shape: tuple[int, ...], bits: int) -> None:
+    rows, bias = operand(node, 0), optional(node, 2)
+    layout = {"K": shape[0], "N": shape[1], "bits": bits, "block_size": BLOCK_SIZE}
+
+    def quantised() -> list[ir.Value]:
+        product = op(MICROSOFT + "MatMulNBits", rows, *packed, **layout, accuracy_level=INT8_ARITHMETIC)
+        result = product if bias is None else op("Add", product, bias)
+        product.type = result.type = node.outputs[0].type
+        result.shape = node.outputs[0].shape
+        return [result]
+
+    op.substitute(node, quantised)

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, first_line
 from kvplug.ort.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
 from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
@@ -204,8 +204,9 @@ class Trace:
         return [Spec(ir.DataType.from_numpy(array.dtype), array.shape, origin) for array in self.run(node)]
 
     def _failure(self, node: ir.Node, error: Exception) -> Refusal:
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        return StepFailure(node, f"does not work for {self.tokens} tokens after {self.past} others: {cause}")
+        return StepFailure(
+            node, f"does not work for {self.tokens} tokens after {self.past} others: {first_line(error)}"
+        )
 
 
 def _static(found: onnx.TypeProto | None) -> tuple[ir.DataType, tuple[int, ...]] | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvplug.cuda.plan import Kernel
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, first_line
 
 
 class Compiled(NamedTuple):
@@ -69,6 +69,6 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = first_line(error)[:200]
         raise KvplugError(f"NVRTC could not be loaded ({reason}). Install kvplug with its 'cuda' extra.") from error
     return nvrtc

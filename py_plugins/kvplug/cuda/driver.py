@@ -53,9 +53,13 @@ def device_facts(ordinal: int) -> Device:
     return as_switched(_card_facts(ordinal))
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def as_switched(device: Device) -> Device:
     """With the Hopper kernels, if the card can run them and the environment asks for them."""
-    asked = device.architecture == 90 and os.environ.get(HOPPER_SWITCH, "0") not in ("", "0")
+    asked = device.architecture == 90 and is_switched_on(HOPPER_SWITCH)
     return replace(device, hopper=True) if asked else device
 
 
@@ -70,6 +74,10 @@ def _card_facts(ordinal: int) -> Device:
 def current_device() -> int | None:
     """That of this thread's context, if it has one."""
     return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else None
+
+
+def default_device() -> int:
+    return current_device() or 0
 
 
 def context_id() -> int:

@@ -1,6 +1,5 @@
 """Running one op on arrays: checks, plan, launch."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
@@ -58,7 +57,7 @@ def workspace_bytes(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]
 
 
 def checking_asked() -> bool:
-    return os.environ.get("KVPLUG_CUDA_CHECK", "0") not in ("", "0")
+    return driver.is_switched_on("KVPLUG_CUDA_CHECK")
 
 
 def check_indices(op: Op, call: Call, inputs: Views, stream: int) -> None:
@@ -86,7 +85,7 @@ def _common_device(views: Views) -> int:
     if len(names) > 1:
         places = " and ".join(f"{name} is on device {ordinal}" for ordinal, name in names.items())
         raise KvplugError(f"{places}, but all arrays must be on one.")
-    return next(iter(names)) if names else driver.current_device() or 0
+    return next(iter(names)) if names else driver.default_device()
 
 
 def _planned(op: Op, inputs: Views, attributes: Mapping[str, Any], ordinal: int) -> tuple[Call, Plan]:

@@ -122,7 +122,7 @@ class CacheOnCpu:
 
 class CacheOnGpu:
     def __init__(self, layer: Layer, ordinal: str | None) -> None:
-        self._layer, self._ordinal = layer, int(ordinal or driver.current_device() or 0)
+        self._layer, self._ordinal = layer, int(ordinal or driver.default_device())
         if self._ordinal >= (count := driver.call("cuDeviceGetCount")):
             raise KvplugError(f"device is cuda:{self._ordinal}, but there are {count} GPUs.")
         self.caches: dict[str, DeviceView] = {}

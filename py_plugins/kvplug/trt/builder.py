@@ -79,13 +79,13 @@ def build_engine(
 
 def _on_card() -> AbstractContextManager[None]:
     """TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none."""
-    return nullcontext() if is_rtx() else driver.on_device(driver.current_device() or 0)
+    return nullcontext() if is_rtx() else driver.on_device(driver.default_device())
 
 
 @contextmanager
 def _timing_cache(config: Any) -> Iterator[None]:
     """It only saves time, so one that cannot be read or written is done without."""
-    key = re.sub(r"\W+", "-", f"{product()} {driver.device_name(driver.current_device() or 0)}")
+    key = re.sub(r"\W+", "-", f"{product()} {driver.device_name(driver.default_device())}")
     path, stored = cache_folder() / "timings" / f"{key}.cache", b""
     with suppress(OSError):
         stored = path.read_bytes()

@@ -23,7 +23,7 @@ class Engine:
 
     def __init__(self, serialised: bytes, what: str = "the engine") -> None:
         trt = tensorrt()
-        self.ordinal = driver.current_device() or 0
+        self.ordinal = driver.default_device()
         if not is_rtx():
             register()
         with driver.on_device(self.ordinal):

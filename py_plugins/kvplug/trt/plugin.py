@@ -189,4 +189,4 @@ class Creator(trt.IPluginCreatorV3One):
 
 
 def _current_card() -> Device:
-    return driver.device_facts(driver.current_device() or 0)
+    return driver.device_facts(driver.default_device())
