@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvplug.dtypes import Array
-from kvplug_export.probe import CHUNK, TAIL, Probe, rerouted, unstable_among
+from kvplug_export.probe import TAIL, Probe, rerouted, unstable_among
+from kvplug_export.replay import CHUNK
 from kvplug_export.rope import long_rope_after
 
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)

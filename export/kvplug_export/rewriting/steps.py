@@ -9,7 +9,8 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ort.nodes import present
 from kvplug_export.rewriting.interface import Interface
-from kvplug_export.rewriting.trace import Ops, Origin, StepFailure, Trace
+from kvplug_export.rewriting.standard_ops import Ops
+from kvplug_export.rewriting.trace import Origin, StepFailure, Trace
 
 SHORTEST_CONTEXT = 8
 

@@ -1,36 +1,23 @@
 """From an ONNX file to a serialised engine."""
 
 import re
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvplug.cuda import driver
 from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staged_file
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
+from kvplug.trt.monitor import monitor
 from kvplug.trt.parsing import check_model
 from kvplug.trt.registry import register
+from kvplug.trt.shapes import Profile, ShapeRange
 
-Shape = tuple[int, ...]
-Progress = Callable[[str], object]
-
-
-class ShapeRange(NamedTuple):
-    least: Shape
-    usual: Shape
-    most: Shape
-
-    def holds(self, shape: Shape) -> bool:
-        return len(shape) == len(self.most) and all(map(int.__le__, self.least + shape, shape + self.most))
-
-
-Profile = Mapping[str, ShapeRange]
+__all__ = ["ShapeRange", "build_engine"]
 
 
 def build_engine(
@@ -39,7 +26,7 @@ def build_engine(
     *,
     name: str = "",
     alias_caches: bool = False,
-    progress: Progress = lambda stage: None,
+    progress: Callable[[str], object] = lambda stage: None,
 ) -> bytes:
     """Strongly typed, with float32 kept exact. `name` is the engine's."""
     trt, checked = tensorrt(), check_model(model)
@@ -67,7 +54,7 @@ def build_engine(
                 profile.set_shape(tensor, *shapes)
             config.add_optimization_profile(profile)
 
-        config.progress_monitor = stack.enter_context(_monitor(progress))
+        config.progress_monitor = stack.enter_context(monitor(progress))
         # If the builder times a plugin, it gives every tensor a buffer of its own.
         stack.enter_context(warnings.catch_warnings(action="ignore", category=CacheCopyWarning))
         with nullcontext() if is_rtx() else _timing_cache(config):
@@ -96,30 +83,3 @@ def _timing_cache(config: Any) -> Iterator[None]:
     yield
     with suppress(KvplugError), staged_file(path) as staged:
         staged.write_bytes(bytes(config.get_timing_cache().serialize()))
-
-
-@contextmanager
-def _monitor(progress: Progress) -> Iterator[Any]:
-    """It also stops the build on Ctrl-C, which TensorRT would swallow if it were raised inside a callback."""
-    interrupted, steps = threading.Event(), {}
-
-    class Monitor(tensorrt().IProgressMonitor):  # type: ignore[misc]
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            steps[phase_name] = num_steps
-            progress(phase_name)
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            progress(f"{phase_name}: {step + 1} of {steps.get(phase_name, step + 1)}")
-            return not interrupted.is_set()
-
-        def phase_finish(self, phase_name: str) -> None:
-            steps.pop(phase_name, None)
-
-    with ExitStack() as stack:
-        usual = signal.default_int_handler
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual:
-            signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-            stack.callback(signal.signal, signal.SIGINT, usual)
-        yield Monitor()
-    if interrupted.is_set():
-        raise KeyboardInterrupt

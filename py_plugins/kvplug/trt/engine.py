@@ -8,9 +8,9 @@ from kvplug.cuda.memory import NOWHERE, DeviceView, empty, uploaded
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
 from kvplug.folder import cache_output
-from kvplug.trt.builder import Shape, ShapeRange
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, numpy_type, product, tensorrt
 from kvplug.trt.registry import register
+from kvplug.trt.shapes import Shape, ShapeRange
 
 REBUILD = (
     "An engine loads only in the version of TensorRT, and on the kind of card, that built it, and needs all its "

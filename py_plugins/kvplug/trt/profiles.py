@@ -7,7 +7,7 @@ from kvplug.errors import KvplugError
 from kvplug.folder import Manifest
 from kvplug.model import BLOCK_SIZE
 from kvplug.ops.schema import INT32_MAX
-from kvplug.trt.builder import Profile, Shape, ShapeRange
+from kvplug.trt.shapes import Profile, Shape, ShapeRange
 
 PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.

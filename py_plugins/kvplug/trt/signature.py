@@ -9,9 +9,9 @@ from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import bind_types, check_call, naming
 from kvplug.ops.schema import Call, Dim, Op, Tensor, TensorSpec
+from kvplug.trt.shapes import Shape
 
 Extent = TypeVar("Extent")
-Shape = tuple[int, ...]
 
 
 def output_tensors(op: Op, attributes: Mapping[str, Any]) -> list[Tensor]:
