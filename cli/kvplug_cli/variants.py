@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, DType, can_cache
 from kvplug.errors import KvplugError
@@ -17,9 +18,10 @@ from kvplug.ops.onnx_schema import tensor_spec
 
 
 def variants_of_model(folder: Path) -> set[Variant]:
+    """Only the graph has a layer that attends in float32 among 16-bit ones, or the sizes of up-projected heads."""
     manifest = read_manifest(folder)
-    if manifest.is_latent:
-        return _of_latent_graph(onnx_file(folder / MODEL))
+    if manifest.is_latent or (folder / MODEL).exists():
+        return _of_graph(onnx_file(folder / MODEL))
     activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
     pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
     return {
@@ -28,18 +30,19 @@ def variants_of_model(folder: Path) -> set[Variant]:
     }
 
 
-def _of_latent_graph(path: Path) -> set[Variant]:
-    """The sizes of the up-projected heads are not in the manifest."""
+def _of_graph(path: Path) -> set[Variant]:
     try:
         graph = onnx.load(path, load_external_data=False).graph
         specs = {info.name: tensor_spec(info.type) for info in (*graph.input, *graph.output, *graph.value_info)}
         variants = set()
-        for node in (node for node in graph.node if node.domain == DOMAIN and node.op_type.startswith("MLA")):
+        for node in (node for node in graph.node if node.domain == DOMAIN and node.op_type in OPERANDS):
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
             call = check_call(OPS[node.op_type], [specs[name] for name in node.input], attributes)
             variants.add(Variant.of(node.op_type, call))
     except (DecodeError, KeyError) as error:
-        raise KvplugError(f"{path} does not give the sizes of its heads ({error!r}). Use --mla.") from None
+        raise KvplugError(
+            f"{path} does not give the sizes of its heads ({error!r}). Use --head-size or --mla."
+        ) from None
     return variants
 
 

@@ -7,8 +7,11 @@ import onnx
 import pytest
 from onnx import helper
 
+from kvplug.cuda.plans.variant import Variant
+from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug.ort.model import OrtModel
 from kvplug.step import Segment, pack_step
+from kvplug_cli.variants import variants_of_model
 from kvplug_export import rewrite
 from support.commands import run_json
 from support.decoders import (
@@ -306,6 +309,17 @@ def test_a_float16_graph_has_float16_caches_and_float32_logits(tmp_path):
     logits, *caches = onnx.load(tmp_path / "out/model.onnx").graph.output
     assert logits.type.tensor_type.elem_type == FLOAT
     assert {cache.type.tensor_type.elem_type for cache in caches} == {onnx.TensorProto.FLOAT16}
+
+
+def test_float32_attention_over_a_float16_cache_is_what_gets_precompiled(tmp_path):
+    def wide(g, hidden):
+        narrow = g.heads_of(hidden, HEADS), *(g.repeated(g.cached(hidden)) for _ in "kv"), g.bias()
+        query, keys, values, bias = (g("Cast", value, to=FLOAT) for value in narrow)
+        weights = g("Softmax", g("Add", g("MatMul", query, g("Transpose", keys, perm=[0, 1, 3, 2])), bias))
+        return g.joined(g("Cast", g("MatMul", weights, values), to=onnx.TensorProto.FLOAT16))
+
+    rewrite(save(Decoder(wide, dtype=np.float16, layers=1).model(), tmp_path), tmp_path / "out", check=False)
+    assert variants_of_model(tmp_path / "out") == {Variant("XQAAttention", FLOAT32, FLOAT16, SIZE, SIZE)}
 
 
 def test_float16_angles_count_as_the_graphs_own_noise(tmp_path):
