@@ -33,20 +33,22 @@ PARTS = (*OP_PARTS, "batches", "model", *TESTS)
 BATCH_SWEEP = ["--part=decode", "--shape=32/8/128", "--context=512", "--cache=float32", f"--threads={core_count()}"]
 BATCH_SWEEP += [f"--batch={2**power}" for power in range(7)]
 FIGURE_LINE = re.compile(r"figures: (\{.*\})$", re.MULTILINE)
+FAILURE_LINE = re.compile(r"^(?:FAILED|ERROR) .*", re.MULTILINE)
 
 
-def output_of(module: str, *arguments: object) -> str:
+def output_of(module: str, *arguments: object, statuses: Sequence[int] = (0,)) -> str:
     """Each part has a process of its own, so that none inherits another's memory or threads."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode:
+    if done.returncode not in statuses:
         raise KvplugError(f"{' '.join(command)} failed with status {done.returncode}.\n{done.stdout[-2000:]}")
     return done.stdout
 
 
 def measure(part: str, options: argparse.Namespace) -> Any:
     if part in TESTS:
-        return [*map(json.loads, FIGURE_LINE.findall(output_of("pytest", "-qs", *TESTS[part])))]
+        output = output_of("pytest", "-qs", "-rfE", *TESTS[part], statuses=(0, 1))  # a miss is a figure too
+        return {"figures": [*map(json.loads, FIGURE_LINE.findall(output))], "failures": FAILURE_LINE.findall(output)}
     if part == "model":
         peer = ["--peer", options.genai.resolve()] if options.genai else []
         return json.loads(output_of("kvplug_cli.model_bench", options.model.resolve(), *peer, "--json"))
@@ -73,12 +75,15 @@ def render(results: Mapping[str, Any], page: Path) -> None:
         plots["batch"] = batch_plot(races_of(results["batches"]))
     if "model" in results:
         regions |= model_regions(results["model"])
-    regions |= published_regions([row for part in TESTS for row in results.get(part, ())])
+    tested = [results[part] for part in TESTS if part in results]
+    regions |= published_regions([row for result in tested for row in result["figures"]])
 
     files = {page.with_name("plots") / f"{name}.svg": plot for name, plot in plots.items()}
     for path, text in (files | {page: with_regions(page.read_text(encoding="utf-8"), regions)}).items():
         with staged_file(path) as staged:
             staged.write_text(text, encoding="utf-8")
+    if failures := [line for result in tested for line in result["failures"]]:
+        raise KvplugError("\n".join(["The page is written, but check what it says of these tests:", *failures]))
 
 
 def with_regions(page: str, regions: Mapping[str, str]) -> str:

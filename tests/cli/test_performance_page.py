@@ -76,15 +76,26 @@ def test_results_fill_their_regions_and_leave_the_prose(page):
 def test_a_tests_figures_reach_the_page_and_partial_results_of_the_ops_do_not(page, monkeypatch, capsys):
     publish("accuracy", "tiny", {"Worst step": "1e-4"})
     printed = f"..{capsys.readouterr().out}.\n3 passed"
-    monkeypatch.setattr(performance, "output_of", lambda *_: printed)
+    monkeypatch.setattr(performance, "output_of", lambda *_, **__: printed)
     regions = render(page, {"decode": SETTING | {"races": []}}, "--part", "accuracy")
     assert {name: text.splitlines()[-2] for name, text in regions.items() if text} == {"accuracy": "| tiny | 1e-4 |"}
+
+
+def test_a_failed_test_is_named_and_its_figure_still_reaches_the_page(page, monkeypatch):
+    test = page.with_name("test_miss.py")
+    test.write_text("""def test_miss():
+    print('figures: {"region": "gpu-balance", "row": "tiny", "cells": {"Busy": "7%"}}')
+    assert False""")
+    monkeypatch.setitem(performance.TESTS, "gpu", [test])
+    with pytest.raises(SystemExit, match=r"FAILED .*test_miss"):
+        render(page, {}, "--part", "gpu")
+    assert "| tiny | 7% |" in page.read_text(encoding="utf-8")
 
 
 def test_a_missing_region_changes_nothing(page):
     before = page.read_bytes()
     with pytest.raises(SystemExit, match="no region from <!-- elsewhere -->"):
-        render(page, {"model": MODEL, "gpu": [{"region": "elsewhere", "row": "", "cells": {}}]})
+        render(page, {"model": MODEL, "gpu": {"figures": [{"region": "elsewhere", "row": "", "cells": {}}]}})
     assert page.read_bytes() == before
 
 

@@ -42,7 +42,10 @@ def ragged_steps():
 
 def worst(outcomes, least, most):
     sized = [outcome for outcome in outcomes if least <= outcome.ideal < most]
-    return "{1:.1%} ({2:.0%})".format(*np.min(sized, axis=0)) if sized else ""
+    if not sized:
+        return ""
+    _, busy, useful = np.min(sized, axis=0)
+    return f"{busy:.1%} ({useful:.0%})" if busy >= 0.8 else f"**{busy:.1%}** ({useful:.0%})"
 
 
 @pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.exhaustive)])
