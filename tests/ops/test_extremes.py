@@ -12,8 +12,8 @@ from onnx import TensorProto
 from kvplug import KvplugError
 from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug.ops import OPS
-from kvplug.ops.checks import check_call
-from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX, TensorSpec
+from kvplug.ops.checks import check_arrays
+from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import plain_errors
@@ -120,9 +120,9 @@ def test_any_sizes_beside_a_zero_are_refused_or_served_by_the_cpu(op, effort):
 
 
 def is_valid(call):
-    op, specs = OPS[call.op], [TensorSpec(array.dtype, array.shape) for array in call.inputs.values()]
+    op = OPS[call.op]
     try:
-        checked = check_call(op, specs, call.attributes)
+        checked = check_arrays(op, call.inputs.values(), call.attributes)
         if op.check_indices:
             op.check_indices(checked, call.inputs)
     except KvplugError:

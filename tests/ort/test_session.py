@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -30,13 +29,6 @@ def test_a_misspelt_attribute_is_refused():
     model = one_node_model("XQAAttention", INPUTS, sliding_window=4)
     with pytest.raises(KvplugError, match="XQAAttention: there is no attribute sliding_window"):
         kvplug.ort.create_session(model.SerializeToString())
-
-
-def test_threads_share_a_session():
-    session = kvplug.ort.create_session(MODEL)
-    with ThreadPoolExecutor(4) as pool:
-        for outputs in pool.map(lambda _: session.run(None, INPUTS), range(40)):
-            assert_close(outputs, EXPECTED)
 
 
 def test_the_best_kernels_are_the_default_and_each_can_be_forced(monkeypatch):

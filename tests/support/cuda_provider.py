@@ -20,11 +20,11 @@ import pytest
 from onnx import helper
 
 import emulator
+from cmake_build import ROOT
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph
 from kvplug.ort import library
 
-ROOT = Path(__file__).parents[2]
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 _register = onnxruntime.SessionOptions.register_custom_ops_library

@@ -9,8 +9,7 @@ import numpy as np
 import kvplug
 from kvplug import KvplugError
 from kvplug.ops import OPS
-from kvplug.ops.checks import check_call
-from kvplug.ops.schema import TensorSpec
+from kvplug.ops.checks import check_arrays
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import plain_errors, quiet_options, stock_session
 from kvplug_cli.selftest.backends import OnCpu, one_node_model
@@ -47,7 +46,7 @@ class InGuardedMemory(OnCpu):
     def __call__(self, op, inputs, **attributes):
         updated = {tensor.name: tensor.updates for tensor in OPS[op].outputs if tensor.updates in inputs}
         options = quiet_options(self.threads)
-        options.register_custom_ops_library(str(self.library or kvplug.ort.library_path()))
+        options.register_custom_ops_library(str(kvplug.ort.library_path()))
         session = stock_session(one_node_model(op, inputs, **attributes).SerializeToString(), options)
 
         read = {name: Region(array, name in updated.values(), self.at_start) for name, array in inputs.items()}
@@ -68,13 +67,13 @@ class InGuardedMemory(OnCpu):
 
 def guarded(backend, at_start=False):
     """Any other back end stays as it is: the emulator checks every access, and CUDA's outputs start as junk."""
-    return InGuardedMemory(backend.library, backend.threads, at_start) if isinstance(backend, OnCpu) else backend
+    return InGuardedMemory(backend.threads, at_start) if isinstance(backend, OnCpu) else backend
 
 
 def _junk_outputs(op, inputs, attributes):
     """A wrong call has no output shapes, so there ONNX Runtime is left to allocate."""
     try:
-        call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+        call = check_arrays(OPS[op], inputs.values(), attributes)
     except KvplugError:
         return []
     pairs = zip(OPS[op].outputs, call.outputs, strict=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import Array
 from kvplug.ops import OPS
-from kvplug.ops.checks import check_call
+from kvplug.ops.checks import check_arrays
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_model
@@ -45,12 +44,11 @@ def run_model(model: onnx.ModelProto, inputs: Inputs, options: Any) -> list[Arra
 
 @dataclass(frozen=True)
 class OnCpu:
-    library: Path | None = None
     threads: int = 2
 
     def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
         options = quiet_options(self.threads)
-        options.register_custom_ops_library(str(self.library or kvplug.ort.library_path()))
+        kvplug.ort.register(options)
         return run_model(one_node_model(op, inputs, **attributes), inputs, options)
 
 
@@ -60,7 +58,7 @@ class OnGpu:
     execute: Execute = run_op
 
     def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
-        call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+        call = check_arrays(OPS[op], inputs.values(), attributes)
         # Junk, so that a result left in the same memory by an earlier case cannot pass for this one's.
         outputs = [
             inputs[tensor.updates] if tensor.updates else np.full(call.shape(tensor), 77, spec.dtype)

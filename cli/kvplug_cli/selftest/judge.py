@@ -9,8 +9,7 @@ from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, INT8, Array
 from kvplug.ops import OPS
-from kvplug.ops.checks import check_call
-from kvplug.ops.schema import TensorSpec
+from kvplug.ops.checks import check_arrays
 from kvplug_cli.selftest.backends import Backend, OnGpu, reference
 from kvplug_cli.selftest.inputs import Inputs
 
@@ -51,7 +50,7 @@ def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance:
 
 def _weight_rounding(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
     """The most that rounding each softmax weight to 16 bits, as tensor cores need, can change each output."""
-    call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+    call = check_arrays(OPS[op], inputs.values(), attributes)
     if not Variant.of(op, call).uses_tensor_cores:
         return 0
     if op == "MLADecode":

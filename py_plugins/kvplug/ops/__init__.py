@@ -4,13 +4,13 @@ from typing import Any
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ops.checks import check_call, naming
+from kvplug.ops.checks import check_arrays, naming
 from kvplug.ops.merge_attention import MERGE_ATTENTION
 from kvplug.ops.mla_decode import MLA_DECODE
 from kvplug.ops.mla_prefill import MLA_PREFILL
 from kvplug.ops.onnx_schema import register_with_onnx
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
-from kvplug.ops.schema import DOMAIN, OPSET, Op, TensorSpec
+from kvplug.ops.schema import DOMAIN, OPSET, Op
 from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 __all__ = ["DOMAIN", "OPSET", "reference"]
@@ -30,7 +30,7 @@ def find_op(name: str) -> Op:
 def reference(op_name: str, /, *inputs: Array, **attributes: Any) -> list[Array]:
     """Run an op's NumPy definition, in float64, and return its outputs. No input is changed."""
     op = find_op(op_name)
-    call = check_call(op, [TensorSpec(array.dtype, array.shape) for array in inputs], attributes)
+    call = check_arrays(op, inputs, attributes)
     if op.check_indices:
         with naming(op):
             op.check_indices(call, dict(zip(call.inputs, inputs, strict=True)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.dtypes import QUANTISED_RANGE, DType, can_cache
+from kvplug.dtypes import QUANTISED_RANGE, Array, DType, can_cache
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import ACTIVATION, CACHE, Attribute, Call, Dim, Op, Size, Tensor, TensorSpec
 
@@ -43,13 +43,16 @@ def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) ->
                 _check_placement(tensor, inputs[tensor.name], attributes, sizes)
         outputs = [
             TensorSpec(output_type(out, types), tuple(sizes.get(dim.name) for dim in out.dims))
-            for out in op.outputs
-            if not out.present_if or attributes[out.present_if]
+            for out in op.outputs_with(attributes)
         ]
         call = Call(inputs, attributes, sizes, outputs)
         if op.extra_check:
             op.extra_check(call)
         return call
+
+
+def check_arrays(op: Op, arrays: Iterable[Array], given: Mapping[str, Any]) -> Call:
+    return check_call(op, [TensorSpec(array.dtype, array.shape) for array in arrays], given)
 
 
 def check_attribute_names(op: Op, given: Iterable[str]) -> None:
@@ -91,7 +94,7 @@ def _name_inputs(op: Op, specs: Sequence[TensorSpec], attributes: Mapping[str, A
         raise KvplugError(f"there are {len(specs)} inputs, but the op takes at most {len(op.inputs)}.")
     for index, tensor in enumerate(op.inputs):
         present = index < len(specs)
-        if tensor.present_if and present != bool(attributes[tensor.present_if]):
+        if tensor.present_if and present != tensor.is_present(attributes):
             state = "given" if present else "missing"
             raise KvplugError(f"{tensor.name} is {state}, but {tensor.present_if} is {attributes[tensor.present_if]}.")
         if tensor.required and not present:
@@ -139,7 +142,7 @@ def _bind_sizes(
         if shape is None:
             continue
         found = f"{tensor.name} has shape {list(shape)}"
-        if tensor.strided_by and attributes[f"{tensor.strided_by}_strides"] and shape:
+        if tensor.is_strided(attributes) and shape:
             shape, dims = shape[:1], dims[:1]
         if len(shape) != len(dims):
             raise KvplugError(f"{found}, but must be {tensor.layout}.")

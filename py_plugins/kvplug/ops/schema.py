@@ -77,6 +77,12 @@ class Tensor:
     def required(self) -> bool:
         return not (self.optional or self.present_if)
 
+    def is_present(self, attributes: Mapping[str, Any]) -> bool:
+        return not self.present_if or bool(attributes[self.present_if])
+
+    def is_strided(self, attributes: Mapping[str, Any]) -> bool:
+        return bool(self.strided_by and attributes[f"{self.strided_by}_strides"])
+
     @property
     def layout(self) -> str:
         return f"[{', '.join(map(str, self.dims))}]"
@@ -137,6 +143,9 @@ class Op:
     extra_check: Callable[[Call], None] | None = None
     # Refuses bad values in the index inputs, which it gets by name.
     check_indices: Callable[[Call, Mapping[str, Array]], None] | None = None
+
+    def outputs_with(self, attributes: Mapping[str, Any]) -> list[Tensor]:
+        return [tensor for tensor in self.outputs if tensor.is_present(attributes)]
 
 
 TOKENS = Dim("tokens")

@@ -25,7 +25,7 @@ def value_info(name: str, dtype: DType, shape: Sequence[Size] | None) -> onnx.Va
 def one_op_model(op: Op, inputs: Mapping[str, TensorSpec], attributes: Mapping[str, Any]) -> onnx.ModelProto:
     """Its outputs have their schema's names, and no types, so that those must be inferred."""
     settings = {attribute.name: attribute.default for attribute in op.attributes} | dict(attributes)
-    outputs = [tensor.name for tensor in op.outputs if not tensor.present_if or settings[tensor.present_if]]
+    outputs = [tensor.name for tensor in op.outputs_with(settings)]
     node = helper.make_node(op.name, list(inputs), outputs, domain=DOMAIN, **attributes)
     described = [value_info(name, *spec) for name, spec in inputs.items()]
     graph = helper.make_graph([node], op.name, described, [*map(helper.make_empty_tensor_value_info, outputs)])

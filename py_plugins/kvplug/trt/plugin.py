@@ -60,7 +60,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         # When TensorRT deletes a plugin, its bindings drop a reference. Were that the last, they would delete it again.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.node = node
-        self._outputs = signature.output_tensors(node.op, node.attributes)
+        self._outputs = node.op.outputs_with(node.attributes)
         self.plugin_name, self.plugin_namespace, self.plugin_version = node.op.name, node.namespace, node.version
         self.num_outputs = len(self._outputs)
         self._specs: tuple[TensorSpec, ...] = ()

@@ -14,10 +14,6 @@ from kvplug.trt.shapes import Shape
 Extent = TypeVar("Extent")
 
 
-def output_tensors(op: Op, attributes: Mapping[str, Any]) -> list[Tensor]:
-    return [tensor for tensor in op.outputs if not tensor.present_if or attributes[tensor.present_if]]
-
-
 def output_types(op: Op, attributes: Mapping[str, Any], types: Sequence[DType]) -> list[DType]:
     call = check_call(op, [TensorSpec(dtype, None) for dtype in types], attributes)
     return [output.dtype for output in call.outputs]
@@ -42,7 +38,7 @@ def output_shapes(
     def extent(dim: Dim) -> Extent:
         return extents[dim.name] if attributes.get(dim.name) is None else constant(attributes[dim.name])
 
-    return [[extent(dim) for dim in tensor.dims] for tensor in output_tensors(op, attributes)]
+    return [[extent(dim) for dim in tensor.dims] for tensor in op.outputs_with(attributes)]
 
 
 def largest_call(
@@ -63,7 +59,7 @@ def largest_call(
 
 def _named(op: Op, attributes: Mapping[str, Any], shapes: Sequence[Sequence[Extent]]) -> Iterator[tuple[Dim, Extent]]:
     for tensor, shape in zip(op.inputs, shapes, strict=False):
-        if tensor.strided_by and attributes[f"{tensor.strided_by}_strides"] and len(shape):
+        if tensor.is_strided(attributes) and len(shape):
             yield tensor.dims[0], shape[0]
         elif len(shape) == len(tensor.dims):
             yield from zip(tensor.dims, shape, strict=True)
