@@ -1,20 +1,15 @@
 """The launches of XQAAttention, MLAPrefill and MLADecode: a schedule, then a kernel for each queue that it fills."""
 
-import math
-from collections.abc import Mapping
-from ctypes import Structure, c_float, c_int32
-from typing import Any
-
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Plan, Pointer
 from kvplug.cuda.plans import schedule
-from kvplug.cuda.plans.attributes import HeadValues, Placement, check_count, head_values, placement
+from kvplug.cuda.plans.attention_constants import attention_constants
+from kvplug.cuda.plans.attributes import check_count
 from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
-from kvplug.errors import KvplugError
 from kvplug.ops import OPS
-from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX, Call
+from kvplug.ops.schema import INDEX, INT32_MAX, Call
 
 # The tensors that the kernels take for their queries, keys and values.
 OPERANDS = {
@@ -24,18 +19,6 @@ OPERANDS = {
 }
 INDICES = ("block_table", "cu_seqlens_k", "cache_offsets", "tree_mask")
 MERGE_THREADS = 512
-
-
-class AttentionConstants(Structure):
-    _fields_ = [
-        ("query_placement", Placement),
-        ("step", Step),
-        *((name, c_int32) for name in ("key_size", "value_size", "rotary_size", "rotary_pitch")),
-        *((name, c_int32) for name in ("tile_rows", "heads_together")),
-        *((name, c_float) for name in ("scale", "softcap", "inverse_softcap", "rotary_scale")),
-        ("has_sinks", c_int32),
-        ("head_values", HeadValues),
-    ]
 
 
 def kernels(variant: Variant, device: Device, rows: int = INT32_MAX) -> set[Kernel]:
@@ -54,7 +37,7 @@ def plan(op: str, call: Call, device: Device) -> Plan:
     """Right for any lengths that the shapes allow: the schedule kernel cuts the work once it can see them."""
     variant, step, packed_keys = Variant.of(op, call), step_of(call), call.known_sizes.get("keys", 0)
     check_count("keys", packed_keys, MAX_LENGTH)
-    constants = _constants(variant, step, _as_xqa_attributes(variant, call.attributes))
+    constants = attention_constants(variant, step, call.attributes)
     constants.heads_together = _heads_together(variant, step, packed_keys, device)
     if not step.tokens:
         return Plan()
@@ -85,55 +68,8 @@ def _merge_kernel(variant: Variant, device: Device) -> Kernel:
     return Kernel.of("attention/merge_splits.cu", device.architecture, **variant.macros, vector_size=vector_size)
 
 
-def _as_xqa_attributes(variant: Variant, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    if variant.op == "XQAAttention":
-        return given
-    key_scale, value_scale = (given.get(name, given["cache_scale"]) for name in ("k_scale", "v_scale"))
-    factors = given.get("q_scale", 1) * key_scale, given["cache_scale"] / key_scale
-    if variant.is_packed and not all(2**-64 <= factor <= 2**64 for factor in factors):
-        raise KvplugError(
-            f"q_scale * k_scale is {factors[0]:g} and cache_scale / k_scale is {factors[1]:g}, "
-            "but on a GPU each must be from 2^-64 to 2^64."
-        )
-    return {
-        **dict.fromkeys(("q_strides", "sinks")),
-        **dict.fromkeys(("q_offset", "softcap"), 0),
-        "scale": given["scale"],
-        "k_scales": factors[:1],
-        "v_scales": [value_scale],
-        "rotary_scale": factors[1],
-    }
-
-
-def _constants(variant: Variant, step: Step, given: Mapping[str, Any]) -> AttentionConstants:
-    query_size = variant.key_size + variant.rotary_size
-    softcap = _in_base_2(given["softcap"])
-    return AttentionConstants(
-        placement(given, "q", step.kv_heads * step.group, query_size),
-        step,
-        variant.key_size,
-        variant.value_size,
-        variant.rotary_size,
-        variant.rotary_pitch,
-        scale=_in_base_2(query_size**-0.5 if given["scale"] is None else given["scale"]),
-        softcap=softcap,
-        inverse_softcap=_finite(1 / softcap) if softcap else 0,
-        rotary_scale=given.get("rotary_scale", 1),
-        has_sinks=given["sinks"] is not None,
-        head_values=head_values(given["k_scales"], given["v_scales"], [*map(_in_base_2, given["sinks"] or ())]),
-    )
-
-
 def _heads_together(variant: Variant, step: Step, packed_keys: int, device: Device) -> int:
     """The most KV heads whose packed keys and values fit in half of L2, which every tile of theirs reads again."""
     head_bytes = packed_keys * (variant.key_size + variant.value_size) * variant.stored.itemsize
     most = min(device.l2_bytes // 2 // max(head_bytes, 1), step.kv_heads)
     return next((heads for heads in range(most, 1, -1) if step.kv_heads % heads == 0), 1)
-
-
-def _in_base_2(logit: float) -> float:
-    return _finite(logit * math.log2(math.e))
-
-
-def _finite(value: float) -> float:
-    return max(-FLOAT32_MAX, min(value, FLOAT32_MAX))

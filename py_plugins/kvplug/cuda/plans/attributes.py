@@ -19,8 +19,8 @@ class HeadValues(Structure):
 
 
 def placement(attributes: Mapping[str, Any], prefix: str, heads: int, size: int) -> Placement:
-    strides = attributes[f"{prefix}_strides"] or (heads * size, size)
-    return Placement(attributes[f"{prefix}_offset"], *strides[:2])
+    strides = attributes.get(f"{prefix}_strides") or (heads * size, size)
+    return Placement(attributes.get(f"{prefix}_offset", 0), *strides[:2])
 
 
 def head_values(k_scales: Sequence[float], v_scales: Sequence[float], sinks: Sequence[float] = ()) -> HeadValues:

@@ -36,9 +36,8 @@ def _first_that_fits(
 ) -> HopperTiles | None:
     for keys, stages in choices:
         if (shared_bytes := _shared_bytes(variant, rows, keys, stages)) <= device.shared_bytes(1):
-            sizes = {size: getattr(variant, size) for size in ("key_size", "rotary_size", "value_size")}
             tiles = {"tile_rows": rows, "tile_keys": keys, "stages": stages, "shared_bytes": shared_bytes}
-            kernel = Kernel.of(f"attention/hopper/{name}.cu", device.architecture, **variant.macros, **sizes, **tiles)
+            kernel = Kernel.of(f"attention/hopper/{name}.cu", device.architecture, **variant.sized_macros, **tiles)
             return HopperTiles(kernel, rows, keys, shared_bytes)
     return None
 

@@ -46,6 +46,10 @@ class Variant:
         return {"op": self.op, "activation": self.activation, "cache": self.cache}
 
     @property
+    def sized_macros(self) -> Mapping[str, Any]:
+        return {**self.macros, **{name: getattr(self, name) for name in ("key_size", "rotary_size", "value_size")}}
+
+    @property
     def uses_tensor_cores(self) -> bool:
         most_keys, most_values = (640, 512) if self.is_latent else (256, 256)
         # A part of a row has to start on 16 bytes.
