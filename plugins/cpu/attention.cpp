@@ -58,17 +58,44 @@ PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowB
           padded(rows.size)};
 }
 
-// Widens a query, a padded part for each part of the keys, and folds in every factor of its scores.
+// Products of bfloat16 values are exact in float32, so a CPU that forms them two at a time loses nothing.
+bool can_pair(const Kernels& kernels, const Attention& attention) {
+  const auto fits = [](const KeyRows& part) {
+    return !part.size || (part.type == ElementType::bfloat16 && part.size % 2 == 0);
+  };
+  return kernels.takes_pairs && attention.query.type == ElementType::bfloat16 && fits(attention.keys) &&
+         fits(attention.rotary);
+}
+
+KeyRows as_pairs(KeyRows rows) {
+  rows.type = ElementType::float32;
+  rows.size /= 2;
+  return rows;
+}
+
+// The same step, with two bfloat16 values of its keys for each element.
+Attention with_paired_keys(Attention attention) {
+  attention.keys = as_pairs(attention.keys);
+  attention.rotary = as_pairs(attention.rotary);
+  attention.paired = true;
+  return attention;
+}
+
+// Gives a query a padded part for each part of the keys. Unless it is paired, it is widened, with every factor of its
+// scores folded in.
 void prepare_query(const Kernels& kernels, const Attention& attention, const char* stored, int64_t kv_head,
                    float* query) {
+  const ElementType type = attention.paired ? ElementType::float32 : attention.query.type;
   for (const KeyRows* part : {&attention.keys, &attention.rotary}) {
     const int64_t size = part->size;
     if (!size) continue;
-    kernels.widen(attention.query.type, stored, query, size);
-    const float factor = float(kLog2E * attention.scale * part->scale(kv_head));
-    for (int64_t d = 0; d < size; ++d) query[d] *= factor;
+    kernels.widen(type, stored, query, size);
+    if (!attention.paired) {
+      const float factor = float(kLog2E * attention.scale * part->scale(kv_head));
+      for (int64_t d = 0; d < size; ++d) query[d] *= factor;
+    }
     std::fill(query + size, query + padded(size), 0.0f);
-    stored += size * element_bytes(attention.query.type);
+    stored += size * element_bytes(type);
     query += padded(size);
   }
 }
@@ -78,7 +105,8 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
   thread_local AlignedBuffer query_buffer, scratch;
   const int64_t stride = padded(attention.keys.size) + padded(attention.rotary.size);
   float* queries = query_buffer.reserve(block.heads * block.rows * stride);
-  const int64_t bytes = (attention.keys.size + attention.rotary.size) * element_bytes(attention.query.type);
+  const int64_t bytes =
+      (attention.keys.size + attention.rotary.size) * (attention.paired ? 4 : element_bytes(attention.query.type));
   std::vector<RowMask> masks(block.rows);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
     // One head's queries lie too far apart for the hardware to follow.
@@ -100,6 +128,8 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
                   begin,
                   std::min(block.end, begin + block.split_keys),
                   float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
+                  attention.paired,
+                  attention.paired ? float(kLog2E * attention.scale) : 1,
                   partial.maxima,
                   partial.sums,
                   partial.weighted};
@@ -152,6 +182,7 @@ void clear_padding(const Attention& attention) {
 }  // namespace
 
 void attend(const Runner& runner, const Attention& attention) {
+  if (can_pair(runner.kernels, attention)) return attend(runner, with_paired_keys(attention));
   const Visibility visibility(attention);
   const AttentionPlan plan = plan_attention(attention, visibility, runner.kernels);
 

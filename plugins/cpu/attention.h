@@ -10,7 +10,8 @@ struct Attention {
   TokenRows query;
   int64_t tokens, heads, kv_heads = 1;
   KeyRows keys{}, values{};
-  KeyRows rotary{};  // the end of each key, where that is stored apart from the rest
+  KeyRows rotary{};     // the end of each key, where that is stored apart from the rest
+  bool paired = false;  // as in Pass; set by attend()
   Sequences sequences;
   bool causal;
   int64_t window;

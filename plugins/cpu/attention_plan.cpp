@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t kTasksWanted = 16;
 // Up to this many rows a KV head, copying tiles out of the cache costs prefill more than its faster products save.
 constexpr int64_t kMostDecodeRows = 32;
-// Decode takes as many KV heads at once as fill a memory page; more would push its tiles out of the L2 cache.
-constexpr int64_t kDecodeRowBytes = 4096;
+// Decode takes KV heads together, as they are stored, until their queries and sums would crowd the L2 cache.
+constexpr int64_t kDecodeFloats = 64 * 1024;
 // Prefill copies each tile once for a block's rows, so a block is as large as the caches hold, and as leaves
 // enough blocks to share out.
 constexpr int64_t kPrefillFloats = 192 * 1024;
@@ -18,11 +18,19 @@ constexpr int64_t kPrefillBlocksWanted = 64;
 constexpr int64_t kPrefillRowUnit = 48;  // whole panels on every instruction set
 constexpr int64_t kSplitUnit = 128;      // whole tiles in both kernels
 constexpr int64_t kMostDecodeSplitKeys = 2048;
+constexpr int64_t kLeastDecodeProducts = 128 * 1024;
 
 int64_t divide_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 
 // The size of the fewest equal parts of `total` that are at most `most`.
 int64_t even_part(int64_t total, int64_t most) { return divide_up(total, divide_up(total, most)); }
+
+// Nothing hides the wait for a task's first keys, so tasks grow in length as they grow in number.
+int64_t decode_tasks(int64_t products) {
+  int64_t tasks = 1;
+  while (tasks < kTasksWanted && 4 * tasks * tasks * kLeastDecodeProducts <= products) tasks *= 2;
+  return tasks;
+}
 
 void plan_sequence(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t sequence,
                    std::vector<RowBlock>& blocks) {
@@ -36,16 +44,14 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
 
   int64_t block_heads = 1, block_rows = rows;
   if (decode) {
-    const int64_t head_bytes =
-        std::max(attention.keys.size, attention.values.size) * element_bytes(attention.keys.type);
-    block_heads = even_part(kv_heads, kDecodeRowBytes / head_bytes);
+    block_heads = even_part(kv_heads, std::max<int64_t>(1, kDecodeFloats / (rows * row_floats)));
   } else {
     const int64_t units = divide_up(rows, kPrefillRowUnit);
     const int64_t fitting = kPrefillFloats / row_floats / kPrefillRowUnit;
     const int64_t most = std::clamp<int64_t>(std::min(fitting, units * kv_heads / kPrefillBlocksWanted), 3, 16);
     block_rows = even_part(units, most) * kPrefillRowUnit;
   }
-  const int64_t splits_wanted = divide_up(kTasksWanted, divide_up(kv_heads, block_heads) * divide_up(rows, block_rows));
+  const int64_t parts = divide_up(kv_heads, block_heads) * divide_up(rows, block_rows);
 
   for (int64_t row = 0; row < rows; row += block_rows) {
     const int64_t end_row = std::min(rows, row + block_rows), first_token = attention.sequences.cu_seqlens_q[sequence];
@@ -54,7 +60,9 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
       begin = std::min(begin, visibility[first_token + i].begin);
       end = std::max(end, visibility[first_token + i].end);
     }
-    int64_t split_keys = std::max(divide_up(end - begin, splits_wanted), least_split_keys);
+    const int64_t tasks =
+        decode ? decode_tasks((end - begin) * kv_heads * row_floats * std::max<int64_t>(rows, 4)) : kTasksWanted;
+    int64_t split_keys = std::max(divide_up(end - begin, divide_up(tasks, parts)), least_split_keys);
     if (decode) split_keys = std::min(split_keys, kMostDecodeSplitKeys);
     split_keys = divide_up(split_keys, kSplitUnit) * kSplitUnit;
     const int64_t splits = divide_up(end - begin, split_keys);

@@ -11,7 +11,7 @@
 
 namespace kvplug::cpu {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
 
 namespace {
 
@@ -22,9 +22,18 @@ std::vector<const Kernels*> detect() {
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   // Unlike cpuid, __builtin_cpu_supports also asks whether the operating system saves the registers.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512_kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back(&avx512_kernels);
+      // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
+      // Sapphire Rapids.
+      if (__builtin_cpu_supports("avx512bf16")) {
+        found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &avx512bf16_kernels);
+      }
+    }
     found.push_back(&avx2_kernels);
   }
+#elif defined(KVPLUG_ARM)
+  found.push_back(&neon_kernels);  // every AArch64 CPU has it
 #endif
   found.push_back(&portable_kernels);
   return found;

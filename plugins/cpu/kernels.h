@@ -41,8 +41,11 @@ struct Pass {
   PagedRows rotary;  // the end of each key, if its size is not 0
   int64_t begin, end;
   float softcap;
+  // Each float32 of the queries and keys is really two bfloat16 values. Scaling would round those, so scores take it.
+  bool paired;
+  float score_scale;
 
-  float* maxima;    // [heads][rows]
+  float* maxima;    // [heads][rows]: near the largest score
   float* sums;      // [heads][rows]: of 2^(score - maximum)
   float* weighted;  // [heads][rows][values.padded_size]: the values under those weights
 };
@@ -54,6 +57,7 @@ struct PassKernel {
 
 struct Kernels {
   const char* name;
+  bool takes_pairs;
   PassKernel decode;   // few rows, any number of heads
   PassKernel prefill;  // many rows, one head
   void (*widen)(ElementType type, const void* stored, float* values, int64_t count);

@@ -11,21 +11,13 @@ enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Fp8 : uint8_t {};
 
-KVPLUG_INLINE Words zero_extend(Shorts x) {
-#if defined(KVPLUG_AVX512)
-  return Words(_mm512_cvtepu16_epi32(__m256i(x)));
-#elif defined(KVPLUG_AVX2)
-  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
-#else
-  return __builtin_convertvector(x, Words);
-#endif
-}
-
 KVPLUG_INLINE Ints bytes_as_ints(const void* from) {
 #if defined(KVPLUG_AVX512)
   return Ints(_mm512_cvtepi8_epi32(read<__m128i>(from)));
 #elif defined(KVPLUG_AVX2)
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#elif defined(KVPLUG_NEON)
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))))));
 #else
   return __builtin_convertvector(read<Bytes>(from), Ints);
 #endif
@@ -36,8 +28,22 @@ KVPLUG_INLINE Shorts bytes_as_shorts(const void* from) {
   return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
 #elif defined(KVPLUG_AVX2)
   return Shorts(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#elif defined(KVPLUG_NEON)
+  return Shorts(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
 #else
   return __builtin_convertvector(read<Bytes>(from), Shorts);
+#endif
+}
+
+KVPLUG_INLINE TwiceShorts bytes_as_twice_shorts(const void* from) {
+#if defined(KVPLUG_AVX512)
+  return TwiceShorts(_mm512_cvtepi8_epi16(read<__m256i>(from)));
+#elif defined(KVPLUG_AVX2)
+  return TwiceShorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#elif defined(KVPLUG_NEON)
+  return TwiceShorts(vmovl_s8(read<int8x8_t>(from)));
+#else
+  return __builtin_convertvector(read<TwiceBytes>(from), TwiceShorts);
 #endif
 }
 
@@ -46,8 +52,10 @@ KVPLUG_INLINE Floats from_half(Shorts bits) {
   return _mm512_cvtph_ps(__m256i(bits));
 #elif defined(KVPLUG_AVX2)
   return _mm256_cvtph_ps(__m128i(bits));
+#elif defined(KVPLUG_NEON)
+  return Floats(vcvt_f32_f16(float16x4_t(bits)));
 #else
-  const Words wide = zero_extend(bits);
+  const Words wide = __builtin_convertvector(bits, Words);
   const Ints magnitude = Ints(wide & 0x7FFF);
   const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7C00) & (112 << 23));
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
@@ -75,6 +83,8 @@ KVPLUG_INLINE Shorts to_half(Floats x) {
   return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(KVPLUG_AVX2)
   return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(KVPLUG_NEON)
+  return Shorts(vcvt_f16_f32(float32x4_t(x)));
 #else
   const Words magnitude = shrink<10, 15>(smaller(absolute(x), splat(65536)));
   return __builtin_convertvector((x == x ? magnitude : Words{} + 0x7E00) | (Words(x) >> 16 & 0x8000), Shorts);
@@ -83,13 +93,38 @@ KVPLUG_INLINE Shorts to_half(Floats x) {
 
 KVPLUG_INLINE Floats load(const float* from) { return read<Floats>(from); }
 KVPLUG_INLINE Floats load(const Half* from) { return from_half(read<Shorts>(from)); }
-KVPLUG_INLINE Floats load(const BFloat* from) { return Floats(zero_extend(read<Shorts>(from)) << 16); }
 KVPLUG_INLINE Floats load(const int8_t* from) { return __builtin_convertvector(bytes_as_ints(from), Floats); }
 
-KVPLUG_INLINE Floats load(const Fp8* from) {
-  // Shifted into a float16, an e4m3 value is 256 times too small. Only NaN carries into the top exponent bit.
-  const Shorts bits = bytes_as_shorts(from) << 7 & 0xBF80;
-  return from_half(bits | ((bits + 0x80) & 0x4000)) * 256.0f;
+KVPLUG_INLINE Floats load(const BFloat* from) {
+#if defined(KVPLUG_AVX512)
+  constexpr Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return Floats(
+      _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(order), _mm512_castsi256_si512(read<__m256i>(from))));
+#elif defined(KVPLUG_AVX2)
+  constexpr Words order = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), __m256i(order)));
+#elif defined(KVPLUG_NEON)
+  return Floats(vshll_n_u16(read<uint16x4_t>(from), 16));
+#else
+  return Floats(__builtin_convertvector(read<Shorts>(from), Words) << 16);
+#endif
+}
+
+constexpr float kFp8OverHalf = 256;
+
+// Shifted into a float16, an e4m3 value is kFp8OverHalf times too small, and has a copy of its sign in the top exponent
+// bit. That bit is to be set for NaN alone, which is the one value that carries into it.
+template <class Vector>
+KVPLUG_INLINE Vector small_halves(Vector sign_extended) {
+  const Vector bits = sign_extended << 7;
+  return bits ^ ((bits + 0x80) & 0x4000);
+}
+
+KVPLUG_INLINE Floats load(const Fp8* from) { return from_half(small_halves(bytes_as_shorts(from))) * kFp8OverHalf; }
+
+// `count` is a multiple of 2 * kLanes.
+KVPLUG_INLINE void to_small_halves(const Fp8* from, Half* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += 2 * kLanes) write(to + i, small_halves(bytes_as_twice_shorts(from + i)));
 }
 
 KVPLUG_INLINE void store(float* to, Floats x) { write(to, x); }
@@ -135,6 +170,14 @@ KVPLUG_INLINE void with_type(ElementType type, Visit&& visit) {
   if (type == ElementType::int8) return visit(int8_t{});
   if (type == ElementType::float8_e4m3fn) return visit(Fp8{});
   visit(float{});
+}
+
+// Zeros follow the values, up to `padded`.
+template <class T>
+KVPLUG_INLINE void widen_padded(const T* from, float* to, int64_t count, int64_t padded) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i < padded; i += kLanes) store(to + i, i < count ? load_first(from + i, count - i) : Floats{});
 }
 
 void widen(ElementType type, const void* stored, float* values, int64_t count) {

@@ -5,12 +5,23 @@
 #include "cpu/simd/peak.h"
 #include "cpu/simd/prefill.h"
 
-#define KVPLUG_TABLE_OF(isa, ...) extern const Kernels isa##_kernels = {#isa, __VA_ARGS__}
+#define KVPLUG_TABLE_OF(isa, ...) extern const Kernels isa##_kernels = table(#isa, __VA_ARGS__)
 #define KVPLUG_TABLE(isa, ...) KVPLUG_TABLE_OF(isa, __VA_ARGS__)
 
 namespace kvplug::cpu {
 
-KVPLUG_TABLE(KVPLUG_ISA, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen, narrow,
-             multiply_add);
+static constexpr Kernels table(const char* name, bool takes_pairs) {
+  return {name,   takes_pairs, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen,
+          narrow, multiply_add};
+}
+
+#if defined(KVPLUG_WIDE)
+KVPLUG_TABLE(KVPLUG_ISA, true);
+#else
+KVPLUG_TABLE(KVPLUG_ISA, false);
+#endif
+#if defined(KVPLUG_AVX512)
+KVPLUG_TABLE(avx512bf16, true);
+#endif
 
 }  // namespace kvplug::cpu

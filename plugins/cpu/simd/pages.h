@@ -8,21 +8,26 @@ namespace kvplug::cpu {
 namespace {
 
 constexpr int kLineBytes = 64;
+constexpr int kTileKeys = 128;  // at most
 
-// The addresses of up to Capacity consecutive positions.
-template <int Capacity>
+// The addresses of consecutive positions.
 struct RowTile {
-  const char* rows[Capacity];
+  // Those after `count` repeat the last, up to a multiple of 16: they get no weight, but what lies there could be NaN.
+  const char* rows[kTileKeys];
   int count = 0;
 
   // Reads no table entry past `end`: those may hold anything.
   void locate(const PagedRows& cache, int64_t first, int64_t end) {
-    count = int(larger<int64_t>(0, smaller<int64_t>(Capacity, end - first)));
+    count = int(larger<int64_t>(0, end - first));
+    const int64_t step = cache.row_bytes;
     int64_t page = (cache.offset + first) / cache.block_size, row = (cache.offset + first) % cache.block_size;
     for (int i = 0; i < count; ++page, row = 0) {
-      const char* block = cache.base + cache.blocks[page] * cache.block_size * cache.row_bytes;
-      for (; i < count && row < cache.block_size; ++i, ++row) rows[i] = block + row * cache.row_bytes;
+      const char* at = cache.base + (cache.blocks[page] * cache.block_size + row) * step;
+      for (const int stop = i + int(smaller<int64_t>(count - i, cache.block_size - row)); i < stop; ++i, at += step) {
+        rows[i] = at;
+      }
     }
+    for (int i = count; i % 16; ++i) rows[i] = rows[count - 1];
   }
 };
 
@@ -40,8 +45,7 @@ class Prefetcher {
   Prefetcher() = default;
 
   // The whole tile will have been asked for after `steps` calls of step().
-  template <int Capacity>
-  Prefetcher(const RowTile<Capacity>& tile, int64_t row_bytes, int64_t steps)
+  Prefetcher(const RowTile& tile, int64_t row_bytes, int64_t steps)
       : row_(tile.rows),
         end_(tile.rows + tile.count),
         row_bytes_(row_bytes),

@@ -5,13 +5,13 @@
 #pragma once
 
 #include "cpu/simd/pages.h"
+#include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
 
 namespace kvplug::cpu {
 namespace {
 namespace prefill {
 
-constexpr int kMostKeys = 128;             // in a tile
 constexpr int kVectors = 3;                // of query rows in a panel
 constexpr int kPanel = kVectors * kLanes;  // rows
 // Keys, or value elements, in a register tile. A panel of fewer vectors needs a longer strip to keep the core busy.
@@ -27,7 +27,7 @@ int depth(const Pass& pass) { return pass.rotary.size ? pass.keys.padded_size + 
 // A latent row is the key, and starts with the value. One copy of it serves as both.
 bool values_are_keys(const Pass& pass) {
   return pass.values.base == pass.keys.base && pass.values.row_bytes == pass.keys.row_bytes &&
-         pass.values.size <= pass.keys.size;
+         pass.values.size <= pass.keys.size && !pass.paired;
 }
 
 // Rows of a power-of-two length would all fall into a few sets of the L1 cache.
@@ -37,7 +37,7 @@ int value_stride(const Pass& pass) {
 }
 
 // A tile shares the L2 cache with the next one, which is on its way.
-int tile_keys(const Pass& pass) { return key_stride(pass) > 384 ? kMostKeys / 2 : kMostKeys; }
+int tile_keys(const Pass& pass) { return key_stride(pass) > 384 ? kTileKeys / 2 : kTileKeys; }
 
 // The state of kPanel query rows, each array [...][kPanel].
 struct Panel {
@@ -53,16 +53,12 @@ struct Panel {
 };
 
 // tile[s][v] += the sum over i < depth of scalars[s * across + i * along] * panel[i][v]
-template <int Vectors>
+template <class T, int Vectors>
 KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, int64_t across, int64_t along,
                             const float* panel, int depth) {
   _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i, scalars += along, panel += kPanel) {
-    Floats rows[Vectors];
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load(panel + v * kLanes));
-    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
-      const Floats scalar = splat(scalars[s * across]);
-      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] += scalar * rows[v];
-    }
+    outer_product<T>(
+        tile, [&](int s) { return splat(scalars[s * across]); }, [&](int v) { return load(panel + v * kLanes); });
   }
 }
 
@@ -73,14 +69,17 @@ KVPLUG_INLINE void store_tile(float* to, const Registers<Vectors>& tile) {
   }
 }
 
-template <int Vectors>
+template <class T, int Vectors>
 KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
                          Prefetcher& ahead) {
   const int stride = key_stride(pass), size = depth(pass);
   for (int k = 0; k < count; k += kStrip<Vectors>) {
     ahead.step();
     Registers<Vectors> tile = {};
-    multiply<Vectors>(tile, keys + k * stride, stride, 1, panel.queries, size);
+    multiply<T, Vectors>(tile, keys + k * stride, stride, 1, panel.queries, size);
+    if constexpr (std::is_same_v<T, Pair>) {
+      KVPLUG_UNROLL for (auto& key : tile) { KVPLUG_UNROLL for (Floats& scores : key) scores *= pass.score_scale; }
+    }
     store_tile<Vectors>(scores + k * kPanel, tile);
   }
 }
@@ -118,7 +117,7 @@ KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* valu
     KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] = load(weighted + s * kPanel + v * kLanes) * shrink[v];
     }
-    multiply<Vectors>(tile, values + d, 1, stride, weights, count);
+    multiply<float, Vectors>(tile, values + d, 1, stride, weights, count);
     store_tile<Vectors>(weighted, tile);
   }
 }
@@ -152,7 +151,7 @@ class Loader {
   const PagedRows& cache_;
   float* const tile_;
   const int stride_, steps_;
-  RowTile<kMostKeys> rows_;
+  RowTile rows_;
 };
 
 void start_panels(const Pass& pass, float* panels) {
@@ -225,7 +224,8 @@ void run(const Pass& pass, float* scratch) {
 
       const Panel panel(pass, scratch + at.panels, row);
       with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&]<int Vectors>(Constant<Vectors>) {
-        score<Vectors>(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
+        const auto scorer = pass.paired ? score<PairOr<float>, Vectors> : score<float, Vectors>;
+        scorer(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
         for (int r = 0; r < rows; ++r) {
           for_unseen_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kHidden; });

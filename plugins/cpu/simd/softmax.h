@@ -11,14 +11,20 @@ constexpr float kHidden = -__builtin_inff();
 // A running maximum starts finite, so that a hidden score minus it is -inf and not NaN.
 constexpr float kNoMaximum = -__FLT_MAX__;
 
-// 2^x for x <= 0, to 2e-7. Tiny results become 0, which keeps slow subnormals out of the products after it.
+// 2^x, to 2e-7, for x up to 127. Tiny results become 0, which keeps slow subnormals out of the products after it.
 KVPLUG_INLINE Floats exp2(Floats x) {
+  const auto near_zero = [](Floats f) {
+    return ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f +
+           1.0f;
+  };
+#if defined(KVPLUG_AVX512)
+  const Floats whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), near_zero(x - whole), whole);
+#else
   constexpr float rounder = 0x1.8p23f + 127;  // leaves round(x), biased like an exponent, in the low bits
   const Floats shifted = x + rounder;
-  const Floats f = x - (shifted - rounder);
-  const Floats fraction =
-      ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
-  return Floats(~(x < -100.0f) & Ints(fraction * Floats(Words(shifted) << 23)));
+  return Floats(~(x < -100.0f) & Ints(near_zero(x - (shifted - rounder)) * Floats(Words(shifted) << 23)));
+#endif
 }
 
 // cap * tanh(score / cap)

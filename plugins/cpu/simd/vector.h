@@ -8,6 +8,8 @@
 
 #if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
 #include <immintrin.h>
+#elif defined(KVPLUG_NEON)
+#include <arm_neon.h>
 #endif
 
 #define KVPLUG_INLINE inline __attribute__((always_inline))
@@ -15,6 +17,7 @@
 #define KVPLUG_KERNEL __attribute__((noinline, flatten))
 // Register tiles must be unrolled, or they live in memory.
 #define KVPLUG_UNROLL _Pragma("GCC unroll 24")
+#define KVPLUG_ROLLED _Pragma("GCC unroll 1")
 
 namespace kvplug::cpu {
 namespace {  // every build of these headers keeps its own copy
@@ -24,6 +27,8 @@ namespace {  // every build of these headers keeps its own copy
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(KVPLUG_AVX2)
 constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(KVPLUG_NEON)
+constexpr int kLanes = 4, kAccumulators = 24;
 #else
 constexpr int kLanes = 4, kAccumulators = 12;
 #endif
@@ -33,6 +38,8 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef uint16_t TwiceShorts __attribute__((vector_size(4 * kLanes)));
+typedef int8_t TwiceBytes __attribute__((vector_size(2 * kLanes)));
 typedef float Quad __attribute__((vector_size(16)));
 
 template <class Vector>
@@ -49,12 +56,17 @@ KVPLUG_INLINE void write(void* to, Vector vector) {
 
 KVPLUG_INLINE Floats splat(float x) { return x - Floats{}; }
 
-// GCC would rather load a value again for each multiplication that uses it, and the load ports cannot keep up.
-KVPLUG_INLINE Floats in_register(Floats x) {
-#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
-  asm("" : "+v"(x));
+// The same four floats in each 128-bit part.
+KVPLUG_INLINE Floats splat_quad(const void* from) {
+#if defined(KVPLUG_AVX512)
+  return _mm512_broadcast_f32x4(read<__m128>(from));
+#elif defined(KVPLUG_AVX2)
+  return Floats(_mm256_broadcastsi128_si256(read<__m128i>(from)));
+#else
+  Quad parts[kLanes / 4];
+  KVPLUG_UNROLL for (Quad& part : parts) part = read<Quad>(from);
+  return read<Floats>(parts);
 #endif
-  return x;
 }
 
 template <class T>
@@ -99,6 +111,8 @@ KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
 #elif defined(KVPLUG_AVX2)
   return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+#elif defined(KVPLUG_NEON)
+  return Floats(vpaddq_f32(float32x4_t(a), float32x4_t(b)));
 #else
   Floats even{}, odd{};
   KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -110,8 +124,20 @@ KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
 #endif
 }
 
-KVPLUG_INLINE Quad lane_sums(const Floats (&x)[4]) {
-  return fold_sum(add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3])));
+// The i-th 128-bit part of the result is the sum of the parts of x[i].
+KVPLUG_INLINE Floats add_quads(const Floats (&x)[kLanes / 4]) {
+#if defined(KVPLUG_AVX512)
+  const auto add = [](Floats a, Floats b) -> Floats {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
+  };
+  return add(add(x[0], x[1]), add(x[2], x[3]));
+#elif defined(KVPLUG_AVX2)
+  return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
+#else
+  Quad sums[kLanes / 4];
+  KVPLUG_UNROLL for (int i = 0; i < kLanes / 4; ++i) sums[i] = fold_sum(x[i]);
+  return read<Floats>(sums);
+#endif
 }
 
 // to[column][row] = from[row][column]

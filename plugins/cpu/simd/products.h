@@ -1,0 +1,68 @@
+// The step that every matrix product here is made of.
+#pragma once
+
+#include "cpu/simd/convert.h"
+
+namespace kvplug::cpu {
+namespace {
+
+// Two bfloat16 values in the place of a float.
+enum class Pair : uint32_t {};
+
+KVPLUG_INLINE Floats load(const Pair* from) { return read<Floats>(from); }
+
+// What an element of type T is when a pass is paired.
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_WIDE)
+template <class T>
+using PairOr = std::conditional_t<std::is_same_v<T, float>, Pair, T>;
+#else
+template <class T>
+using PairOr = T;
+#endif
+
+// GCC would rather load a value again for each multiplication that uses it, and the load ports cannot keep up.
+KVPLUG_INLINE Floats in_register(Floats x) {
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// In each lane, sum + a.high * b.high + a.low * b.low.
+KVPLUG_INLINE Floats add_pair_products(Floats sum, Floats a, Floats b) {
+#if defined(KVPLUG_AVX512)
+  // Not the intrinsic: its compiler flag would allow the extension in code that every AVX-512 CPU runs.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  // The instruction as Intel's manual defines it, for tests: two rounded steps, the high halves first, and with every
+  // subnormal taken as 0. The products are exact, so fusing them would change nothing.
+  const auto flushed = [](Words x) { return Floats((x & 0x7F800000) == 0 ? x & 0x80000000 : x); };
+  const auto step = [&](Words x, Words y) { sum = flushed(Words(flushed(Words(sum)) + flushed(x) * flushed(y))); };
+  step(Words(a) & 0xFFFF0000, Words(b) & 0xFFFF0000);
+  step(Words(a) << 16, Words(b) << 16);
+  return sum;
+#endif
+}
+
+template <class T>
+KVPLUG_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  sum = std::is_same_v<T, Pair> ? add_pair_products(sum, a, b) : sum + a * b;
+}
+
+// sums[i][j] += left(i) * right(j). The shorter side waits in registers while the longer passes through one.
+template <class T, int M, int N, class Left, class Right>
+KVPLUG_INLINE void outer_product(Floats (&sums)[M][N], Left left, Right right) {
+  constexpr bool holds_left = M < N;
+  Floats held[holds_left ? M : N];
+  KVPLUG_UNROLL for (int h = 0; h < (holds_left ? M : N); ++h) held[h] = in_register(holds_left ? left(h) : right(h));
+  KVPLUG_UNROLL for (int p = 0; p < (holds_left ? N : M); ++p) {
+    const Floats passing = in_register(holds_left ? right(p) : left(p));
+    KVPLUG_UNROLL for (int h = 0; h < (holds_left ? M : N); ++h) {
+      accumulate<T>(holds_left ? sums[h][p] : sums[p][h], held[h], passing);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvplug::cpu
