@@ -1,5 +1,7 @@
 """What is computed, and when."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -134,6 +136,19 @@ def test_after_a_step_that_did_not_end_nothing_unwritten_is_a_hit(monkeypatch, e
     while not second.finished:
         runner.step()
     assert_right(model, second, *[first] * (not first.error))
+    assert len(model.pools) == 1  # the error's traceback holds it, so another would double the memory
+
+
+def test_a_pool_that_cannot_grow_fails_its_requests_and_not_the_later_ones(monkeypatch):
+    monkeypatch.setattr("kvplug.runtime.runner.LEAST_CACHE_BYTES", 2 * 4 * 12)
+    runner = Runner(model := ToyModel())
+    run_to_the_end(runner, Greedy(TEXT[:5], 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "pool", Mock(side_effect=MemoryError))
+        (large,) = run_to_the_end(runner, Greedy(TEXT[:40], 1))
+    (small,) = run_to_the_end(runner, Greedy(TEXT[:5], 2))
+    assert (type(large.error), small.hits) == (MemoryError, 0)
+    assert_right(model, small)
 
 
 def test_the_accepted_branch_is_moved_into_place_and_the_rest_rewound():

@@ -34,6 +34,7 @@ class Runner:
             limits = limits._replace(max_blocks=blocks, usual_blocks=blocks, remedy=remedy)
         self.limits, self.scheduler = limits, Scheduler(limits, 0)
         self._pool: Pool | None = None
+        self._is_spoilt = False  # by a step that did not end: blocks that count as cached were not written
         self._arrivals: deque[Request] = deque()
 
     def check_fits(self, name: str, max_cached: int) -> None:
@@ -53,34 +54,36 @@ class Runner:
             if segments := self.scheduler.plan():
                 self._run(pool, segments)
         except BaseException as error:
-            affected = list(self.scheduler.running or self.scheduler.waiting)
-            self._pool = None  # blocks that count as cached were not written
+            # The pool stays. The traceback may hold it for long, and a GPU may have no room for another.
+            self._is_spoilt = True
             if not isinstance(error, Exception):
                 raise
-            for request in affected:
+            for request in list(self.scheduler.running or self.scheduler.waiting):
                 request.fail(error)
 
     def clear_cache(self) -> None:
-        if self._pool:
+        if not self._is_spoilt:
             self.scheduler.retire()
             self.scheduler.blocks.evict_all()
 
     def _ready_pool(self) -> Pool:
-        if self._pool and not self._arrivals:
+        if self._pool and not (self._arrivals or self._is_spoilt):
             return self._pool
         while self._arrivals:
             self.scheduler.waiting.append(self._arrivals[0])
             self._arrivals.popleft()
         requests = dict.fromkeys([*self.scheduler.running, *self.scheduler.waiting])
         unfinished = [request for request in requests if not request.finished]
-        if (blocks := self._blocks_for(unfinished)) > (self._pool.num_blocks if self._pool else 0):
+        blocks = self._blocks_for(unfinished)
+        if self._pool and self._pool.num_blocks < blocks:
             self._pool = None  # so that there are never two
-            self.scheduler = Scheduler(self.limits, blocks)
-            self.scheduler.waiting += unfinished
+        if self._is_spoilt or not self._pool:
+            self.scheduler = Scheduler(self.limits, self._pool.num_blocks if self._pool else blocks, unfinished)
+            self._is_spoilt = False
+        if not self._pool:
             if self._drafter:
                 self._drafter.resize(blocks)
             self._pool = self._model.pool(blocks)
-        assert self._pool
         return self._pool
 
     def _blocks_for(self, requests: list[Request]) -> int:

@@ -1,7 +1,7 @@
 """Continuous batching: which sequences run in a step, on how many tokens, and in which blocks."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvplug.model import Limits
 from kvplug.runtime.blocks import BlockPool
@@ -15,9 +15,9 @@ CHEAP_TOKENS = 64
 class Scheduler:
     """First come, first served. The oldest sequence is never pre-empted for another, and fits alone, so all finish."""
 
-    def __init__(self, limits: Limits, num_blocks: int) -> None:
+    def __init__(self, limits: Limits, num_blocks: int, waiting: Iterable[Request] = ()) -> None:
         self.limits, self.blocks = limits, BlockPool(num_blocks)
-        self.waiting: deque[Request] = deque()
+        self.waiting = deque(waiting)
         self.running: list[Request] = []
 
     def plan(self) -> dict[Request, Segment]:
