@@ -146,6 +146,11 @@ def test_bad_input_is_refused_before_anything_runs(llm, prompts, options, words)
         llm.stream(prompts, **options)
 
 
+def test_an_unknown_option_is_answered_with_the_known_ones(llm):
+    with pytest.raises(TypeError, match=r"max_tokens is not an option\. They are: max_new_tokens, temperature"):
+        llm.generate("x", max_tokens=3)
+
+
 def test_without_a_tokenizer_only_token_ids_work(llama_copy, expected):
     (llama_copy / "chat_template.jinja").unlink()
     with pytest.raises(KvplugError, match="no chat template"):

@@ -37,6 +37,11 @@ def test_tokens_are_drawn_with_the_right_probabilities(sampling, weights):
     assert not shares[expected == 0].any()
 
 
+@pytest.mark.parametrize("seed", [0, np.int64(7), 2**32 - 1, 2**32, 2**64 + 5])
+def test_a_seed_draws_the_numbers_that_it_always_has(seed):
+    assert Sampling(seed=seed).generator([5, 0, 9], 2).random() == np.random.default_rng([seed, 2, 3, 5, 0, 9]).random()
+
+
 def test_nan_logits_are_an_error():
     with pytest.raises(KvplugError, match="logit of nan"):
         Sampling().pick(np.float32([1, np.nan]), np.random.default_rng(0))

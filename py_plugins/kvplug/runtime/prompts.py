@@ -62,7 +62,10 @@ class PromptReader:
         stop_tokens: Collection[int] | None = None,
         chat: bool | None = None,
         samples: int = 1,
+        **unknown: object,
     ) -> Rules:
+        if unknown:
+            raise TypeError(f"{min(unknown)} is not an option. They are: {', '.join(Options.__annotations__)}.")
         check_number("max_new_tokens", max_new_tokens, Integral, 1)
         check_number("samples", samples, Integral, 1, MAX_SAMPLES)
         sampling = Sampling(temperature, top_k, top_p, seed)

@@ -26,7 +26,12 @@ class Sampling:
 
     def generator(self, prompt: Sequence[int], repeat: int) -> np.random.Generator:
         """A seeded prompt draws the same numbers in any batch, and its repeats in a batch draw others."""
-        return np.random.default_rng(None if self.seed is None else [self.seed, repeat, len(prompt), *prompt])
+        if self.seed is None:
+            return np.random.default_rng()
+        # The 32-bit words that NumPy would make of a list. It takes those one by one, which holds up other threads.
+        seed = int(self.seed)
+        words = [(seed >> shift) % 2**32 for shift in range(0, seed.bit_length() or 1, 32)]
+        return np.random.default_rng(np.array([*words, repeat, len(prompt), *prompt], np.uint32))
 
     def pick(self, logits: Array, generator: np.random.Generator) -> int:
         best = int(logits.argmax())
