@@ -24,7 +24,7 @@ def read_prompts(path: Path) -> dict[int, Any]:
     except UnicodeDecodeError:
         raise KvplugError(f"{path} is not in UTF-8. Save it as that.") from None
     # Not splitlines(), which also cuts at characters that a prompt may hold.
-    lines = {number: line.strip() for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    lines = {number: line for number, line in enumerate(map(trimmed, re.split(r"\r\n?|\n", text)), 1) if line}
     if not lines:
         raise KvplugError(f"{path} holds no prompt.")
     if path.suffix.lower() not in JSON_SUFFIXES and not _is_record(next(iter(lines.values()))):
@@ -33,6 +33,11 @@ def read_prompts(path: Path) -> dict[int, Any]:
     if unused := {key for value in values.values() for key in value} - KEYS:
         warnings.warn(f"These fields of {path} are not used: {', '.join(sorted(unused))}.", stacklevel=1)
     return {number: value.get("prompt", value.get("messages")) for number, value in values.items()}
+
+
+def trimmed(line: str) -> str:
+    """Files that were joined have a byte order mark on later lines too."""
+    return line.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
 def _is_record(line: str) -> bool:

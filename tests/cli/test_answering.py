@@ -20,7 +20,7 @@ PROMPTS = ["Grüße, [b]one[/b]", "two\N{LINE SEPARATOR}halves", '"three"']
 
 @pytest.mark.parametrize("name", ["prompts.txt", "prompts.JSONL"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\r\n\r\n \t\n"], ids=repr)
+@pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\r\n\r\n \t\n", "\r\n\ufeff"], ids=repr)
 def test_files_as_people_save_them_read_as_clean_ones_do(tmp_path, name, encoding, between):
     lines = PROMPTS if name.endswith("txt") else [json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS]
     for text in (between.join(lines), between.join(["", *lines, ""])):

@@ -15,6 +15,7 @@ from kvplug.folder import CHAT_TEMPLATE
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens
+from kvplug_cli.prompt_files import trimmed
 from kvplug_cli.text import printable
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def _lines() -> Iterator[str]:
             return
         except UnicodeDecodeError:
             raise KvplugError(f"The input is not in {sys.stdin.encoding}.") from None
-        if line := line.removeprefix("\N{BYTE ORDER MARK}").strip():
+        if line := trimmed(line):
             yield line
 
 
