@@ -1,0 +1,1 @@
+"""Whole requests on the CPU, beside onnxruntime-genai."""

@@ -1,0 +1,81 @@
+"""The prompts, all cut from one plain text."""
+
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from kvplug.folder import read_manifest
+from kvplug.runtime.tokenizer import Tokenizer
+from kvplug_export.quantisation.text import SAMPLE, read_text
+
+COPY = "Repeat this text exactly, word for word.\n\n{}"
+
+
+class Sizes(NamedTuple):
+    contexts: tuple[int, int] = (128, 4096)
+    decode_steps: int = 16
+    prompt: int = 2048
+    requests: int = 64
+    prompt_lengths: tuple[int, int] = (16, 128)
+    answer_lengths: tuple[int, int] = (8, 64)
+    peer_batches: tuple[int, ...] = (16, 32)  # it takes no more, and smaller ones are slower
+    prefix: int = 1024
+    question: int = 32
+    copied: int = 192
+
+    @property
+    def longest(self) -> int:
+        return max(self.contexts) + 1 + self.decode_steps
+
+
+SIZES = Sizes()
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+
+
+class Workloads:
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = Tokenizer(folder, read_manifest(folder).special_tokens)
+        self._tokens = self._tokenizer.encode(read_text(SAMPLE))
+
+    def passage(self, length: int, start: int = 0) -> list[int]:
+        """The text starts again where it ends."""
+        return [self._tokens[at % len(self._tokens)] for at in range(start, start + length)]
+
+    def mixed(self, sizes: Sizes) -> list[Request]:
+        """Lengths are log-uniform, as in traffic, where short requests are the commonest. No two share a prefix."""
+        rng = np.random.default_rng(0)
+        prompts, answers = (
+            rng.permutation(np.geomspace(*ends, sizes.requests).round().astype(int)).tolist()
+            for ends in (sizes.prompt_lengths, sizes.answer_lengths)
+        )
+        gap = len(self._tokens) // sizes.requests
+        return [Request(self.passage(prompts[index], index * gap), answers[index]) for index in range(sizes.requests)]
+
+    def copying(self, length: int) -> Request:
+        """A model that was not tuned to follow instructions is shown the start of the copy."""
+        passage = self.passage(length)
+        if self._tokenizer.template is None:
+            return Request(passage + passage[:8], length)
+        message = {"role": "user", "content": COPY.format(self._tokenizer.decode(passage))}
+        return Request(self._tokenizer.encode_chat([message]), length)
+
+
+def static_batches(requests: list[Request], sizes: tuple[int, ...]) -> dict[str, list[list[int]]]:
+    """Ways to group the requests' indexes so that little is padding, for a runtime that knows all lengths ahead."""
+    middle = median(len(prompt) for prompt, _ in requests)
+    by_answer = sorted(range(len(requests)), key=lambda index: requests[index].new_tokens)
+    orders = {
+        "sorted by the answer's length": by_answer,
+        "short prompts apart from long ones": sorted(by_answer, key=lambda index: len(requests[index].prompt) > middle),
+    }
+    return {
+        f"batches of {size}, {name}": [order[start : start + size] for start in range(0, len(order), size)]
+        for size in sizes
+        for name, order in orders.items()
+    }
