@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import kvplug
+from kvplug.runtime.drafts import LOOKUP
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName
 from kvplug_cli.output import showing_progress
@@ -24,7 +25,7 @@ Threads = Annotated[int | None, typer.Option(help="For cpu. Default: one for eac
 
 
 def draft_source(draft: str | None) -> str | None:
-    return draft if draft in (None, "lookup") else str(model_folder(draft))
+    return draft if draft is None or draft == LOOKUP else str(model_folder(draft).absolute())
 
 
 def open_llm(

@@ -171,6 +171,11 @@ def test_usage_counts_cached_tokens_once_for_all_samples(served):
     assert cached == [0, 32]
 
 
+def test_huge_limits_are_no_limits(served):
+    (choice,) = served.complete([5] * 198, max_tokens=10**30, seed=0, extra_body={"top_k": 10**30}).choices
+    assert choice.text == served.complete([5] * 198, max_tokens=3, seed=0).choices[0].text
+
+
 def test_values_that_ask_for_nothing_are_taken(served):
     first = served.chat(temperature=0, max_tokens=3)
     messages = [*HELLO, first.choices[0].message.model_dump(), *HELLO]
@@ -195,7 +200,7 @@ def said(**fields):
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": ["a"] * 65, "n": 2}, "128 answers"),
         ({"n": 0}, "n is 0"),
-        ({"max_tokens": 1.5}, "max_tokens is 1.5"),
+        ({"max_tokens": 1.5}, "max_tokens is 1.5, but must be an integer of at least 1."),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_p": "1"}, "top_p is '1'"),

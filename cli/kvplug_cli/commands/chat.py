@@ -12,6 +12,7 @@ import typer
 import kvplug
 from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE
+from kvplug.runtime.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens
@@ -35,7 +36,7 @@ def chat(
     threads: answering.Threads = None,
     cache_tokens: CacheTokens = None,
     draft: Draft = None,
-    draft_tokens: DraftTokens = 8,
+    draft_tokens: DraftTokens = DEFAULT_DRAFTS,
     as_json: Annotated[bool, typer.Option("--json", help="Print each answer as a line of JSON.")] = False,
 ) -> None:
     """Talk with a model, a message a line. /reset starts again, Ctrl-C ends an answer, and Ctrl-D leaves."""

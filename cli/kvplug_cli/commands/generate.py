@@ -10,6 +10,7 @@ import typer
 
 import kvplug
 from kvplug.errors import KvplugError
+from kvplug.runtime.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens, JsonFlag
 from kvplug_cli.prompt_files import read_prompts
@@ -42,7 +43,7 @@ def generate(
     threads: answering.Threads = None,
     cache_tokens: CacheTokens = None,
     draft: Draft = None,
-    draft_tokens: DraftTokens = 8,
+    draft_tokens: DraftTokens = DEFAULT_DRAFTS,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts."""

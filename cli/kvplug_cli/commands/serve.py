@@ -37,13 +37,13 @@ def serve(
 
     with server.listen(host, port) as listener:
         settings = Settings(
-            model=_folder(model),
+            model=str(model_folder(model).absolute()),
             name=name or model,
             replicas=replicas,
             backend=backend.value,
             threads=server.shared_cores(replicas) if threads is None and backend == BackendName.cpu else threads,
             cache_tokens=cache_tokens,
-            draft=draft if draft in (None, "lookup") else _folder(str(draft)),
+            draft=answering.draft_source(draft),
             draft_tokens=draft_tokens,
             max_running=max_running,
             max_queued=max_queued,
@@ -54,10 +54,6 @@ def serve(
         if sys.stderr.isatty():
             print("Starting Ray, and loading the model.", file=sys.stderr)
         server.run(settings, listener, lambda: _announce(settings, server.base_url(listener), as_json))
-
-
-def _folder(model: str) -> str:
-    return str(model_folder(model).absolute())
 
 
 def _announce(settings: Settings, url: str, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """Reading the body of an OpenAI request."""
 
 import json
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -65,12 +66,13 @@ class _Fields:
             raise _wrong(self._prefix + name, value, "true or false")
         return value
 
-    def number(self, name: str, default: float | None, low: int, high: int = 2**63 - 1, whole: bool = True) -> Any:
+    def number(self, name: str, default: float | None, low: int, high: float = math.inf, whole: bool = True) -> Any:
         if name not in self._left:
             return default
         value = self.take(name)
         if not (type(value) in ((int,) if whole else (int, float)) and low <= value <= high):
-            raise _wrong(self._prefix + name, value, f"{'an integer' if whole else 'a number'} from {low} to {high}")
+            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise _wrong(self._prefix + name, value, f"{'an integer' if whole else 'a number'} {bounds}")
         return value
 
     def refuse_the_rest(self, neutral: Mapping[str, list[object]]) -> None:
@@ -111,7 +113,7 @@ def _options(fields: _Fields, chat: bool) -> dict[str, Any]:
     limits = {fields.number(name, None, 1) for name in ("max_tokens", "max_completion_tokens")} - {None}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
-    seed = fields.number("seed", None, -(2**63))
+    seed = fields.number("seed", None, -(2**63), 2**63 - 1)
     options = {
         "temperature": fields.number("temperature", 1.0, 0, 2, whole=False),
         "top_p": fields.number("top_p", 1.0, 0, 1, whole=False),

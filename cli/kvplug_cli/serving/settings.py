@@ -8,7 +8,7 @@ from kvplug.errors import KvplugError, check_number
 from kvplug.folder import read_manifest
 from kvplug.memory import physical_bytes
 from kvplug.model import BLOCK_SIZE
-from kvplug.runtime.drafts import MAX_DRAFTS
+from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Settings:
     threads: int | None = None
     cache_tokens: int | None = None
     draft: str | None = None
-    draft_tokens: int = 8
+    draft_tokens: int = DEFAULT_DRAFTS
     max_running: int = 64
     max_queued: int = 64
     queue_seconds: float = 120
@@ -57,7 +57,7 @@ class Settings:
 
     def cache_size(self, neighbours: int) -> int | None:
         """The `cache_tokens` of each of `neighbours` replicas on this machine. By default they share half of RAM."""
-        folders = [self.model] if self.draft in (None, "lookup") else [self.model, str(self.draft)]
+        folders = [self.model] if self.draft in (None, LOOKUP) else [self.model, str(self.draft)]
         manifests = [read_manifest(Path(folder)) for folder in folders]
         if self.gpus:
             return self.cache_tokens

@@ -7,6 +7,8 @@ from kvplug.model import Limits
 from kvplug.runtime.request import Request
 from kvplug.step import Segment
 
+LOOKUP = "lookup"  # the `draft` that is no model
+DEFAULT_DRAFTS = 8
 MAX_DRAFTS = 31  # with the root they fill one word of the tree mask
 
 

@@ -11,15 +11,13 @@ from kvplug.folder import TOKENIZER, is_model_folder
 from kvplug.runtime.backends import open_model
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.draft_model import DraftModel
-from kvplug.runtime.drafts import MAX_DRAFTS, Drafter
+from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS, Drafter
 from kvplug.runtime.lookup import PromptLookup
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, listed
 from kvplug.runtime.results import Chunk, Completion
 from kvplug.runtime.runner import Runner
 from kvplug.runtime.tokenizer import Tokenizer
 from kvplug.runtime.turns import Turns
-
-LOOKUP = "lookup"
 
 
 class LLM:
@@ -33,7 +31,7 @@ class LLM:
         backend: str = "cpu",
         cache_tokens: int | None = None,
         draft: str | os.PathLike[str] | None = None,
-        draft_tokens: int = 8,
+        draft_tokens: int = DEFAULT_DRAFTS,
     ) -> None:
         """
         Args:
