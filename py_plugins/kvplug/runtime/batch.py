@@ -30,7 +30,7 @@ class Batch:
 
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The request's index, which counts from 0. The options are those of `LLM.stream`."""
-        rules = self._reader.rules(**options)
+        rules = self._reader.read_options(options)
         if isinstance(prompt, str) and not prompt:  # a template or a start token would hide it
             raise KvplugError("prompt is empty.")
         return self._submit(self._encode("prompt", prompt, rules), rules)

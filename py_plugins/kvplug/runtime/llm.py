@@ -83,7 +83,7 @@ class LLM:
             chat: Whether a string is a user's message. None: if the model has a chat template.
             samples: How many answers each prompt gets.
         """
-        batch, rules = self.batch(), self._reader.rules(**options)
+        batch, rules = self.batch(), self._reader.read_options(options)
         given = [prompts] if isinstance(prompts, str) else listed("prompts", prompts)
         return batch._stream([batch._encode(f"prompt {at}", prompt, rules) for at, prompt in enumerate(given)], rules)
 

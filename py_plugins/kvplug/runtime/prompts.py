@@ -50,6 +50,11 @@ class PromptReader:
         has_tokenizer = (folder / TOKENIZER).exists()
         self.tokenizer = Tokenizer(folder, manifest.special_tokens, manifest.max_context) if has_tokenizer else None
 
+    def read_options(self, options: Options) -> Rules:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{min(unknown)} is not an option. They are: {', '.join(Options.__annotations__)}.")
+        return self.rules(**options)
+
     def rules(
         self,
         *,
@@ -62,10 +67,7 @@ class PromptReader:
         stop_tokens: Collection[int] | None = None,
         chat: bool | None = None,
         samples: int = 1,
-        **unknown: object,
     ) -> Rules:
-        if unknown:
-            raise TypeError(f"{min(unknown)} is not an option. They are: {', '.join(Options.__annotations__)}.")
         check_number("max_new_tokens", max_new_tokens, Integral, 1)
         check_number("samples", samples, Integral, 1, MAX_SAMPLES)
         sampling = Sampling(temperature, top_k, top_p, seed)
