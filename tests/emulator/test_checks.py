@@ -172,8 +172,9 @@ KERNEL kernel(int mutant, const int4* source, int* out, int steps) {
   const int t = threadIdx.x;
   const auto fetch = [&](int step) {
     const int bytes = MUTANT(1, true, step < steps) ? 16 : 0;
+    const char* from = (const char*)(source + step * 64 + t) + MUTANT(8, bytes ? 0 : 2, 0);
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"(SHARED(&stages[step % 2][t])), "l"(source + step * 64 + t), "r"(bytes) : "memory");
+                 :: "r"(SHARED(&stages[step % 2][t])), "l"(from), "r"(bytes) : "memory");
     UNLESS(2) asm volatile("cp.async.commit_group;");
   };
   int sum = 0;
@@ -205,6 +206,7 @@ KERNEL kernel(int mutant, const int4* source, int* out, int steps) {
     "shared memory race.*read after write",
     "shared memory race.*write after read",
     "uninitialised shared memory|shared memory race",
+    "MISALIGNED_ADDRESS.*the source",
 )
 def test_asynchronous_copies(mutant, fault, seed):
     source, out = integers(3 * 256), integers(64)

@@ -7,9 +7,6 @@
 // Tells the compiler that all lanes agree, so that what follows from it can stay in uniform registers.
 INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// wgmma reads through the async proxy, which sees copies and stores only after this.
-INLINE void fence_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 template <class Visit>
 INLINE void each_key_block(Visit visit) {
 #pragma unroll

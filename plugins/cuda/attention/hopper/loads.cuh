@@ -54,7 +54,7 @@ struct RowCopier {
     return shared_address(tile) + Swizzled<128>::at(warp_index() * kRun + 4 * step + lane_index() / 8, byte).offset;
   }
 
-  // A source that is ignored may be any address.
+  // A source that is ignored may lie anywhere, but must still be aligned.
   static INLINE void copy_or_zero(u32 to, u64 from, bool ignores_source) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
                  "l"(from), "r"(u32{ignores_source})

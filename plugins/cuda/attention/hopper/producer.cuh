@@ -83,10 +83,11 @@ struct Producer {
 
   INLINE void copy_queries(const Tile& tile) {
     using RotaryCopier = RowCopier<RotaryQueries, kRotarySize>;
+    constexpr i64 kNoRow = -8;  // elements, which keeps its address on 16 bytes
     const int row = QueryCopier::own_row();
     const i64 own = row < tile.rows
                         ? p.query_placement.row(p.query, tile.token(p.step, row), tile.head(p.step, row)) - p.query
-                        : -1;
+                        : kNoRow;
     stages.query_ring.await_empty(turns.queries);
     if (p.query_placement.rows_are_aligned(p.query)) {
       QueryCopier::copy(stages.queries, p.query, 2, own);
@@ -94,6 +95,8 @@ struct Producer {
     } else {
       QueryCopier::copy_by_elements(stages.queries, p.query, own);
       if (kPacked) RotaryCopier::copy_by_elements(stages.queries + Queries::kBytes, p.query + kKeySize, own);
+      // The consumers have one too, but for plain stores it is the writer's that kernels in wide use rely on.
+      fence_proxy();
     }
     Mbarrier& full = stages.query_ring.full(turns.queries++);
     full.arrive_after_copies();

@@ -4,8 +4,9 @@
 #include "attention/hopper/consumer.cuh"
 #include "attention/hopper/producer.cuh"
 
-// Of the 168 that every thread starts with.
+// Every thread starts with 168. Asking for more than the producer gives up would wait for ever.
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168);
 
 // Calls attend(consumer, turns) on both computing warpgroups, for each item that has keys.
 template <class Attend>

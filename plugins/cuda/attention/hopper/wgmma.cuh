@@ -30,6 +30,9 @@ struct Panels {
   static INLINE constexpr u32 row_block(int block) { return block * 16 * 128; }
 };
 
+// wgmma reads through the async proxy, which sees copies and stores only after this.
+INLINE void fence_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // The compiler does not know that a product outlasts its instruction. This keeps uses of its registers on their side.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -27,6 +27,11 @@ Action issue_copy(Decoder& decoder) {
       if (source_bytes.is_predicate) copied = warp.get<bool>(source_bytes, lane) ? 0 : bytes;  // "ignore the source"
       if (copied > bytes)
         throw Fault{"invalid cp.async", concat("source size ", copied, " in a copy of ", bytes), lane};
+      // PTX makes no exception for a source that is not read.
+      if (sources[lane] % bytes) {
+        throw Fault{"misaligned address", concat("the source ", hex(sources[lane]), " is not a multiple of ", bytes),
+                    lane, MISALIGNED_ADDRESS};
+      }
       uint8_t* data = touch(warp, lane, {Space::kShared, Use::kPendingCopy, bytes}, targets[lane]);
       if (copied)
         std::memcpy(data, touch(warp, lane, {Space::kGlobal, Use::kRead, copied, bytes}, sources[lane]), copied);
