@@ -1,5 +1,6 @@
 """The kernels for sm_90a: their results, what the assembler makes of them, and the switch that turns them on."""
 
+import os
 import re
 import subprocess
 from dataclasses import replace
@@ -228,6 +229,17 @@ def test_latent_decode_reads_each_row_once_in_whole_sectors(card):
     assert sum(count.bank_conflicts for count in launches[1].instructions) == 0
 
 
+def test_every_size_that_the_manual_promises_has_tiles_that_fit():
+    sizes = range(8, 257, 8)
+    variants = [replace(PREFILL, key_size=key, value_size=value) for key, value in product(sizes, sizes)]
+    variants += [replace(MLA_PREFILL, key_size=key, rotary_size=256 - key, value_size=256) for key in sizes[:-1]]
+    variants += [replace(MLA_DECODE, key_size=key, value_size=min(key, 512)) for key in range(8, 577, 8)]
+    for variant in variants:
+        tiling = choose_tiling(variant, 65, H100)
+        assert tiling.kernel.target == "sm_90a", variant
+        assert tiling.shared_bytes <= 227 * 1024, variant
+
+
 @pytest.mark.parametrize(
     "variant, rows",
     [
@@ -252,9 +264,17 @@ def test_only_sm_90_heeds_the_switch(emulated, monkeypatch, tmp_path, switch, ar
     monkeypatch.setenv(driver.HOPPER_SWITCH, switch)
     device, written = driver.device_facts(emulator.CARDS[architecture]), set()
     monkeypatch.setattr(precompile, "precompile_kernel", lambda kernel: written.add(kernel) or tmp_path)
-    run_json("precompile", "--head-size", 64, "--dtype", "float16", "--arch", architecture)
-    assert written == reachable_kernels(PREFILL, device)
-    assert any(kernel.target == "sm_90a" for kernel in written) == on
+    run_json("precompile", "--head-size", 64, "--mla", "128/64/128/512", "--dtype", "float16", "--arch", architecture)
+    variants = PREFILL, MLA_PREFILL, MLA_DECODE
+    assert written == {kernel for variant in variants for kernel in reachable_kernels(variant, device)}
+    assert {kernel for kernel in written if kernel.target == "sm_90a"} == {*map(kernel_of, variants * on)}
+
+
+@pytest.mark.parametrize("switch", ["off", "false", "true", "00"])
+def test_an_unclear_switch_is_refused(card, monkeypatch, switch):
+    monkeypatch.setenv(driver.HOPPER_SWITCH, switch)
+    with pytest.raises(KvplugError, match=f"KVPLUG_CUDA_HOPPER is '{switch}', but must be 1"):
+        attend(card, lengths=[20], counts=[20])
 
 
 @pytest.mark.parametrize("name", ON_EVERY_BACK_END)
@@ -284,14 +304,15 @@ def test_an_engine_keeps_the_switch_of_its_build(stand_in, monkeypatch, built_wi
     assert are_hoppers(launches) == built_with
 
 
-@pytest.mark.parametrize("switch", ["0", "1"])
-def test_selftest_tries_both_paths_whatever_the_switch(card, monkeypatch, switch):
-    monkeypatch.setenv(driver.HOPPER_SWITCH, switch)
+@pytest.mark.parametrize("switch, paths", [(None, 2), ("1", 2), ("0", 1)])
+def test_selftest_tries_both_paths_unless_the_switch_says_no(card, monkeypatch, switch, paths):
+    monkeypatch.setenv(driver.HOPPER_SWITCH, switch) if switch else monkeypatch.delenv(driver.HOPPER_SWITCH)
     with emulator.profile() as launches:
         report = run_json("selftest", "--only", "MLADecode: two tokens")
-    assert report["selftest"] == {"cases": 2, "passed": 2, "failures": {}}
-    assert [each.kernel for each in launches[1::3]] == ["tensor_attention", "wgmma_latent"]
-    assert driver.device_facts(0).hopper == (switch == "1")
+    assert report["selftest"] == {"cases": paths, "passed": paths, "failures": {}}
+    assert [each.kernel for each in launches[1::3]] == ["tensor_attention", "wgmma_latent"][:paths]
+    assert ("the Hopper kernels" in report["untested"]) == (paths == 1)
+    assert os.environ.get(driver.HOPPER_SWITCH) == switch
 
 
 def test_selftest_has_no_hopper_cases_for_other_cards(emulated):

@@ -57,7 +57,8 @@ def gpu_report(
     setting = _setting()
     with driver.on_device(ORDINAL):
         # Kernels that are not to be timed must not stop the timing of the others.
-        cases, untested = gpu_suite(OnGpu(ORDINAL), with_hopper=not works or driver.device_facts(ORDINAL).hopper)
+        switch = driver.hopper_switch()
+        cases, untested = gpu_suite(OnGpu(ORDINAL), with_hopper=not works if switch is None else switch)
         report = Report(setting | {"untested": untested}, run_cases(cases, progress, matching), [])
         for title, race in races(works, ORDINAL, rounds).items() if works and report.passed else ():
             progress(f"Timing {title}")

@@ -34,10 +34,12 @@ def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[Runs, dict[str, str
         except KvplugError as error:
             untested[name] = str(error)
     cases = _switched(cases, on=False)
+    if driver.device_facts(gpu.ordinal).architecture != 90:
+        return cases, untested
+    if not with_hopper:
+        return cases, untested | {"the Hopper kernels": f"{driver.HOPPER_SWITCH} is not 1"}
     # Last, since a fault on the device fails every case after it.
-    if with_hopper and driver.device_facts(gpu.ordinal).architecture == 90:
-        cases |= _switched(_hopper_cases(gpu, untested), on=True)
-    return cases, untested
+    return cases | _switched(_hopper_cases(gpu, untested), on=True), untested
 
 
 def why_no_torch() -> str | None:

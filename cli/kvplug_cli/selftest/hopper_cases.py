@@ -70,9 +70,12 @@ HOPPER_CASES: dict[str, Callable[[OnGpu], None]] = {
 @contextmanager
 def hopper_switched(on: bool) -> Iterator[None]:
     """It also serves as a decorator."""
-    before = os.environ.get(HOPPER_SWITCH, "")
+    before = os.environ.get(HOPPER_SWITCH)
     os.environ[HOPPER_SWITCH] = str(int(on))
     try:
         yield
     finally:
-        os.environ[HOPPER_SWITCH] = before
+        if before is None:
+            del os.environ[HOPPER_SWITCH]
+        else:
+            os.environ[HOPPER_SWITCH] = before

@@ -59,8 +59,15 @@ def is_switched_on(variable: str) -> bool:
 
 def as_switched(device: Device) -> Device:
     """With the Hopper kernels, if the card can run them and the environment asks for them."""
-    asked = device.architecture == 90 and is_switched_on(HOPPER_SWITCH)
-    return replace(device, hopper=True) if asked else device
+    return replace(device, hopper=True) if hopper_switch() and device.architecture == 90 else device
+
+
+def hopper_switch() -> bool | None:
+    """None if it is not set. It is strict, so that "off" cannot turn on kernels that no card has run."""
+    value = os.environ.get(HOPPER_SWITCH, "")
+    if value not in ("", "0", "1"):
+        raise KvplugError(f"{HOPPER_SWITCH} is {value!r}, but must be 1 for the Hopper kernels, or 0.")
+    return value == "1" if value else None
 
 
 @cache
