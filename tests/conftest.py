@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 # Under sanitize.py its library stands in for the installed one, and only its kernels are tested.
 if SANITIZED := os.environ.get("KVPLUG_TEST_SANITIZED"):
     kvplug.__path__.insert(0, SANITIZED)
-KERNELS = available_kernels() if SANITIZED else ["avx512", "avx2", "portable", "emulator", "gpu"]
+KERNELS = [*available_kernels(), *([] if SANITIZED else ["emulator", "gpu"])]
 LOWERED, REFERENCE = ([], []) if SANITIZED else (["lowered"], ["reference"])
 # Last, so that a real TensorRT comes first.
 sys.path.append(str(tensorrt_host.SHIM))
@@ -105,8 +105,6 @@ def _backend(request, monkeypatch):
         return lowered if name == "lowered" else reference
     if name in ("emulator", "gpu"):
         return _cuda(name, monkeypatch)
-    if name not in available_kernels():
-        pytest.skip(f"this CPU has no {name}")
     monkeypatch.setenv("KVPLUG_CPU_ISA", name)
     return OnCpu()
 

@@ -5,7 +5,7 @@
 
 namespace kvplug::cpu {
 
-// Uninitialised floats that start on a cache line. It only grows, and growing drops the contents.
+// Uninitialised floats in whole cache lines. It only grows, and growing drops the contents.
 class AlignedBuffer {
  public:
   float* reserve(int64_t floats) {

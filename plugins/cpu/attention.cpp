@@ -14,7 +14,9 @@ namespace {
 
 constexpr double kLog2E = 1.4426950408889634;
 
-int padded(int64_t size) { return int((size + kRowPadding - 1) / kRowPadding * kRowPadding); }
+// A KV head's query rows and output rows lie too far apart for the hardware to follow, so those this far ahead are
+// asked for.
+constexpr int64_t kRowsAhead = 8;
 
 // What one split of a block's keys gives, as in Pass.
 struct Partial {
@@ -36,10 +38,18 @@ void for_each_row(const Attention& attention, const RowBlock& block, Visit visit
   const int64_t group = attention.group(), first_token = attention.sequences.cu_seqlens_q[block.sequence];
   int64_t index = 0;
   for (int64_t kv_head = block.first_head; kv_head < block.first_head + block.heads; ++kv_head) {
-    for (int64_t row = block.first_row; row < block.first_row + block.rows; ++row) {
-      visit(index++, first_token + row / group, kv_head, kv_head * group + row % group);
+    int64_t token = first_token + block.first_row / group, member = block.first_row % group;
+    for (int row = 0; row < block.rows; ++row) {
+      visit(index++, token, kv_head, kv_head * group + member);
+      if (++member == group) member = 0, ++token;
     }
   }
+}
+
+int64_t tokens_ahead(const Attention& attention) { return 1 + (kRowsAhead - 1) / attention.group(); }
+
+void prefetch_row(const char* row, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
 }
 
 PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowBlock& block) {
@@ -89,12 +99,8 @@ void prepare_query(const Kernels& kernels, const Attention& attention, const cha
   for (const KeyRows* part : {&attention.keys, &attention.rotary}) {
     const int64_t size = part->size;
     if (!size) continue;
-    kernels.widen(type, stored, query, size);
-    if (!attention.paired) {
-      const float factor = float(kLog2E * attention.scale * part->scale(kv_head));
-      for (int64_t d = 0; d < size; ++d) query[d] *= factor;
-    }
-    std::fill(query + size, query + padded(size), 0.0f);
+    const float factor = attention.paired ? 1 : float(kLog2E * attention.scale * part->scale(kv_head));
+    kernels.widen(type, stored, query, size, factor);
     stored += size * element_bytes(type);
     query += padded(size);
   }
@@ -107,12 +113,10 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
   float* queries = query_buffer.reserve(block.heads * block.rows * stride);
   const int64_t bytes =
       (attention.keys.size + attention.rotary.size) * (attention.paired ? 4 : element_bytes(attention.query.type));
+  const int64_t ahead = tokens_ahead(attention);
   std::vector<RowMask> masks(block.rows);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
-    // One head's queries lie too far apart for the hardware to follow.
-    if (token + 2 < attention.tokens) {
-      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(attention.query.row(token + 2, head) + at);
-    }
+    if (token + ahead < attention.tokens) prefetch_row(attention.query.row(token + ahead, head), bytes);
     prepare_query(kernels, attention, attention.query.row(token, head), kv_head, queries + index * stride);
     if (index < block.rows) masks[index] = visibility[token];
   });
@@ -145,30 +149,32 @@ void clear_rows(const Attention& attention, int64_t first, int64_t end) {
 }
 
 void join_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
-  const int64_t size = attention.values.size, stride = padded(size);
+  const int64_t size = attention.values.size, split_floats = Partial::floats(attention, block);
+  const int64_t ahead = tokens_ahead(attention), bytes = size * element_bytes(attention.output_type);
+  const Partial first(attention, block, partials, 0);
+  std::vector<float> factors(block.splits);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
-    const auto part = [&](int64_t split) { return Partial(attention, block, partials, split); };
+    const int64_t row = token * attention.heads + head;
+    if (token + ahead < attention.tokens) prefetch_row(output_row(attention, row + ahead * attention.heads), bytes);
     // The sink joins here: inside a split it would be counted once for each split.
     const double sink = attention.sinks ? kLog2E * attention.sinks[head] : -INFINITY;
     double maximum = sink;
-    for (int64_t split = 0; split < block.splits; ++split)
-      maximum = std::max<double>(maximum, part(split).maxima[index]);
-    const auto weight = [&](int64_t split) { return std::exp2(float(part(split).maxima[index] - maximum)); };
+    for (int64_t split = 0; split < block.splits; ++split) {
+      maximum = std::max<double>(maximum, first.maxima[split * split_floats + index]);
+    }
     double sum = attention.sinks ? std::exp2(sink - maximum) : 0;
-    for (int64_t split = 0; split < block.splits; ++split) sum += weight(split) * part(split).sums[index];
+    for (int64_t split = 0; split < block.splits; ++split) {
+      const float below = float(first.maxima[split * split_floats + index] - maximum);
+      factors[split] = below == 0 ? 1 : std::exp2(below);
+      sum += factors[split] * first.sums[split * split_floats + index];
+    }
 
-    const int64_t row = token * attention.heads + head;
     if (attention.lse) attention.lse[row] = sum == 0 ? -INFINITY : float((maximum + std::log2(sum)) / kLog2E);
     if (sum == 0 || !block.splits) return clear_rows(attention, row, row + 1);
     const double scale = attention.values.scale(kv_head) / sum;
-    float* total = part(0).weighted + index * stride;
-    const float first_factor = float(weight(0) * scale);
-    for (int64_t d = 0; d < size; ++d) total[d] *= first_factor;
-    for (int64_t split = 1; split < block.splits; ++split) {
-      const float factor = float(weight(split) * scale), *weighted = part(split).weighted + index * stride;
-      for (int64_t d = 0; d < size; ++d) total[d] += factor * weighted[d];
-    }
-    kernels.narrow(attention.output_type, total, output_row(attention, row), size, 1);
+    for (float& factor : factors) factor = float(factor * scale);
+    const Mixture mixture{first.weighted + index * padded(size), factors.data(), block.splits, split_floats};
+    kernels.mix(attention.output_type, mixture, output_row(attention, row), size);
   });
 }
 
@@ -199,8 +205,8 @@ void attend(const Runner& runner, const Attention& attention) {
     thread_local AlignedBuffer own;
     const Task& task = plan.tasks[index];
     const RowBlock& block = plan.blocks[task.block];
-    if (!block.splits) return join_splits(runner.kernels, attention, block, nullptr);
     float* partials = block.splits > 1 ? shared + offsets[task.block] : own.reserve(Partial::floats(attention, block));
+    if (!block.splits) return join_splits(runner.kernels, attention, block, partials);
     run_split(runner.kernels, attention, visibility, block, task.split,
               Partial(attention, block, partials, task.split));
     if (++finished[task.block] == block.splits) join_splits(runner.kernels, attention, block, partials);

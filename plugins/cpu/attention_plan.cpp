@@ -8,13 +8,13 @@ namespace {
 // A sequence is cut into about this many tasks, if it is long enough.
 constexpr int64_t kTasksWanted = 16;
 // Up to this many rows a KV head, copying tiles out of the cache costs prefill more than its faster products save.
-constexpr int64_t kMostDecodeRows = 32;
+constexpr int64_t kMostDecodeRows = 64;
 // Decode takes KV heads together, as they are stored, until their queries and sums would crowd the L2 cache.
 constexpr int64_t kDecodeFloats = 64 * 1024;
 // Prefill copies each tile once for a block's rows, so a block is as large as the caches hold, and as leaves
 // enough blocks to share out.
 constexpr int64_t kPrefillFloats = 192 * 1024;
-constexpr int64_t kPrefillBlocksWanted = 64;
+constexpr int64_t kPrefillBlocksWanted = 32;
 constexpr int64_t kPrefillRowUnit = 48;  // whole panels on every instruction set
 constexpr int64_t kSplitUnit = 128;      // whole tiles in both kernels
 constexpr int64_t kMostDecodeSplitKeys = 2048;

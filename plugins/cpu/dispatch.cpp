@@ -22,7 +22,8 @@ std::vector<const Kernels*> detect() {
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   // Unlike cpuid, __builtin_cpu_supports also asks whether the operating system saves the registers.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
       found.push_back(&avx512_kernels);
       // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
       // Sapphire Rapids.

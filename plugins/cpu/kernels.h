@@ -55,14 +55,22 @@ struct PassKernel {
   void (*run)(const Pass&, float* scratch);
 };
 
+// The sum of some padded rows, each under a factor.
+struct Mixture {
+  const float *rows, *factors;
+  int64_t count, stride;
+};
+
 struct Kernels {
   const char* name;
-  bool takes_pairs;
+  bool takes_pairs;    // see Pass::paired
   PassKernel decode;   // few rows, any number of heads
   PassKernel prefill;  // many rows, one head
-  void (*widen)(ElementType type, const void* stored, float* values, int64_t count);
+  // Gives a padded row of stored * factor.
+  void (*widen)(ElementType type, const void* stored, float* values, int64_t count, float factor);
   // Rounds to nearest even. Quantised types store values / scale, saturated.
   void (*narrow)(ElementType type, const float* values, void* stored, int64_t count, float scale);
+  void (*mix)(ElementType type, const Mixture& mixture, void* stored, int64_t count);  // to an unquantised type
   // Does at least `flops` float32 operations at the core's peak rate, and returns their number.
   int64_t (*multiply_add)(int64_t flops);
 };

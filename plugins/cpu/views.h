@@ -5,9 +5,11 @@
 #include <span>
 #include <vector>
 
-#include "cpu/element_type.h"
+#include "cpu/kernels.h"
 
 namespace kvplug::cpu {
+
+inline int padded(int64_t size) { return int((size + kRowPadding - 1) / kRowPadding * kRowPadding); }
 
 // [tokens, heads, size], perhaps inside a larger buffer. Strides are in elements.
 struct TokenRows {

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-import tokenizers
 
 import kvplug
 from kvplug import KvplugError
@@ -20,7 +19,19 @@ from kvplug_export.probe import Probe
 from kvplug_export.rewriting import conversion, rewriter
 from kvplug_export.rewriting.original import Original
 from support.commands import run, run_json
-from support.decoders import CONTEXT, HEADS, INT32, MS, VOCAB, Decoder, save, source_logits, unchanged, windowed
+from support.decoders import (
+    CONTEXT,
+    HEADS,
+    INT32,
+    MS,
+    VOCAB,
+    Decoder,
+    save,
+    source_logits,
+    unchanged,
+    windowed,
+    write_tokenizer,
+)
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
@@ -33,12 +44,6 @@ def source(tmp_path):
 def write_json(folder, **files):
     for name, fields in files.items():
         (folder / f"{name}.json").write_text(json.dumps(fields))
-
-
-def write_tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(VOCAB)}, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def greedy(file, prompt, count):

@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 import kvplug
+from support.pages import ROOT, blocks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 SERVE = ["-m", "kvplug_cli", "serve", "--port", 0, "--name", "m", "--json"]
@@ -99,6 +100,15 @@ def test_openais_client_gets_the_runtimes_answers(idle, endless):
     texts = [answer.text for answer in llm.generate("Hello", chat=False, **options)]
     assert [choice.text for choice in idle.complete(max_tokens=8, seed=1, n=2).choices] == texts
     assert "".join(event.choices[0].text for event in idle.complete(max_tokens=8, seed=1, stream=True)) == texts[0]
+
+
+def test_the_manuals_client(idle, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (snippet,) = blocks(ROOT / "docs/serve.md", "python")
+    # This model's answers do not end by themselves.
+    exec(snippet.replace("127.0.0.1:8000", idle.address).replace('"smol"', '"m", max_tokens=8, seed=1'), {})
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    assert capsys.readouterr().out == idle.chat(question, max_tokens=8, seed=1).choices[0].message.content
 
 
 def test_bad_requests_are_refused_and_disturb_no_other(idle, endless):

@@ -5,6 +5,7 @@ from itertools import count
 
 import numpy as np
 import onnx
+import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 
 from kvplug.ort.model import OrtModel
@@ -145,6 +146,12 @@ def save(model, folder, external=False):
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights")
     return folder / "model.onnx"
+
+
+def write_tokenizer(folder):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(VOCAB)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def source_logits(file, tokens, chunk=CONTEXT):

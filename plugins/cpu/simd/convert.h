@@ -47,6 +47,28 @@ KVPLUG_INLINE TwiceShorts bytes_as_twice_shorts(const void* from) {
 #endif
 }
 
+// The low half of each lane, whose high half is 0.
+KVPLUG_INLINE Shorts low_shorts(Words x) {
+#if defined(KVPLUG_AVX512)
+  return Shorts(_mm512_cvtepi32_epi16(__m512i(x)));
+#elif defined(KVPLUG_AVX2)
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+KVPLUG_INLINE void store_low_bytes(void* to, Words x) {
+#if defined(KVPLUG_AVX512)
+  write(to, _mm512_cvtepi32_epi8(__m512i(x)));
+#elif defined(KVPLUG_AVX2)
+  const __m128i shorts = __m128i(low_shorts(x & 0xFF));
+  write(to, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+#else
+  write(to, __builtin_convertvector(low_shorts(x & 0xFF), Bytes));
+#endif
+}
+
 KVPLUG_INLINE Floats from_half(Shorts bits) {
 #if defined(KVPLUG_AVX512)
   return _mm512_cvtph_ps(__m256i(bits));
@@ -133,18 +155,18 @@ KVPLUG_INLINE void store(Half* to, Floats x) { write(to, to_half(x)); }
 KVPLUG_INLINE void store(BFloat* to, Floats x) {
   const Words bits = Words(x);
   const Words rounded = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000;
-  write(to, __builtin_convertvector(rounded >> 16, Shorts));
+  write(to, low_shorts(rounded >> 16));
 }
 
 KVPLUG_INLINE void store(int8_t* to, Floats x) {
   const Floats clamped = x == x ? smaller(larger(x, splat(-128)), splat(127)) : Floats{};
   // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-  write(to, __builtin_convertvector(Ints(clamped + 0x1.8p23f), Bytes));
+  store_low_bytes(to, Words(clamped + 0x1.8p23f));
 }
 
 KVPLUG_INLINE void store(Fp8* to, Floats x) {
   const Words magnitude = shrink<3, 7>(smaller(absolute(x), splat(448)));
-  write(to, __builtin_convertvector((x == x ? magnitude : Words{} + 0x7F) | (Words(x) >> 24 & 0x80), Bytes));
+  store_low_bytes(to, (x == x ? magnitude : Words{} + 0x7F) | (Words(x) >> 24 & 0x80));
 }
 
 // Fewer than kLanes elements; the other lanes are 0.
@@ -170,34 +192,6 @@ KVPLUG_INLINE void with_type(ElementType type, Visit&& visit) {
   if (type == ElementType::int8) return visit(int8_t{});
   if (type == ElementType::float8_e4m3fn) return visit(Fp8{});
   visit(float{});
-}
-
-// Zeros follow the values, up to `padded`.
-template <class T>
-KVPLUG_INLINE void widen_padded(const T* from, float* to, int64_t count, int64_t padded) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  for (; i < padded; i += kLanes) store(to + i, i < count ? load_first(from + i, count - i) : Floats{});
-}
-
-void widen(ElementType type, const void* stored, float* values, int64_t count) {
-  with_type(type, [&]<class T>(T) {
-    const auto* from = static_cast<const T*>(stored);
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(values + i, load(from + i));
-    if (i < count) store_first(values + i, load_first(from + i, count - i), count - i);
-  });
-}
-
-void narrow(ElementType type, const float* values, void* stored, int64_t count, float scale) {
-  with_type(type, [&]<class T>(T) {
-    auto* to = static_cast<T*>(stored);
-    // A true division: multiplying by the reciprocal rounds some values to the other side of a tie.
-    const auto scaled = [&](Floats x) { return sizeof(T) == 1 ? x / scale : x; };
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, scaled(load(values + i)));
-    if (i < count) store_first(to + i, scaled(load_first(values + i, count - i)), count - i);
-  });
 }
 
 }  // namespace

@@ -8,27 +8,32 @@ namespace kvplug::cpu {
 namespace {
 namespace decode {
 
-// A tile is read as streams through equal parts of it, which memory serves about twice as fast as one.
-constexpr int kStreams = 8;
 // A row's maximum may lag this far behind its scores, so that its sums are seldom rescaled.
 constexpr float kHeadroom = 8;
+
+// A tile is read as streams through equal parts of it, which memory serves faster than one. The hardware follows one
+// stream in a page, so short rows make fewer.
+int stream_count(const Pass& pass) { return pass.keys.row_bytes * (kTileKeys / 16) >= 4096 ? 16 : 8; }
 
 // A tile's keys in the order of reading, which is also the order of their scores.
 struct Order {
   int64_t first;
-  int keys, slots;
+  int keys, slots, streams;
 
-  Order(int64_t first, int64_t end)
-      : first(first), keys(int(smaller<int64_t>(kTileKeys, end - first))), slots(int(round_up(keys, 16))) {}
+  Order(const Pass& pass, int64_t first)
+      : first(first),
+        keys(int(smaller<int64_t>(kTileKeys, pass.end - first))),
+        slots(int(round_up(keys, 16))),
+        streams(stream_count(pass)) {}
 
-  int stream() const { return slots / kStreams; }
-  int slot(int key) const { return key % stream() * kStreams + key / stream(); }
+  int stream() const { return slots / streams; }
+  int slot(int key) const { return key % stream() * streams + key / stream(); }
 
   void locate(const PagedRows& cache, const char** to) const {
     RowTile tile;
     tile.locate(cache, first, first + keys);
     for (int row = 0, rows = stream(); row < rows; ++row) {
-      for (int i = 0; i < kStreams; ++i) *to++ = tile.rows[i * rows + row];
+      for (int i = 0; i < streams; ++i) *to++ = tile.rows[i * rows + row];
     }
   }
 };
@@ -65,12 +70,12 @@ class Decoder {
   void run() {
     // One list, so that prefetching runs on from the keys into the values, and from those into the next keys.
     const char* slots[3 * kTileKeys + kMostRun];
-    Order order(pass_.begin, pass_.end);
+    Order order(pass_, pass_.begin);
     order.locate(pass_.keys, slots);
     keys_.start(slots, order.slots);
     start();
     while (order.keys) {
-      const Order next(order.first + order.keys, pass_.end);
+      const Order next(pass_, order.first + order.keys);
       const char **values = slots + order.slots, **next_keys = values + order.slots;
       order.locate(pass_.values, values);
       next.locate(pass_.keys, next_keys);
@@ -106,14 +111,17 @@ class Decoder {
     constexpr int piece = sizeof(Piece) / sizeof(float);
     const int64_t stride = query_stride(pass_);
     const Groups groups = query_groups(pass_);
+    float* to = queries_;
     for (int head = 0; head < pass_.heads; ++head) {
-      for (int group = 0, first = 0, rows; group < groups.count; ++group, first += rows) {
-        rows = groups.size(group) * rows_together(pass_);
-        for (int r = 0; r < rows; ++r) {
-          const float* from = pass_.queries + (head * pass_.rows + smaller(first + r, pass_.rows - 1)) * stride;
-          float* to = queries_ + (head * head_rows_ + first) * stride + r * piece;
-          for (int64_t d = 0; d < stride; d += piece) write(to + d * rows, read<Piece>(from + d));
+      for (int group = 0, first = 0; group < groups.count; ++group) {
+        const int end = first + groups.size(group) * rows_together(pass_);
+        const float* from = pass_.queries + head * pass_.rows * stride;
+        const int last = pass_.rows - 1;  // which the padding repeats
+        for (int64_t d = 0; d < stride; d += piece) {
+          for (int row = first; row < end; ++row, to += piece)
+            write(to, read<Piece>(from + smaller(row, last) * stride + d));
         }
+        first = end;
       }
     }
   }

@@ -26,31 +26,49 @@ struct HeadRows {
   }
 };
 
+// Walks along the later rows, by fractions of a line. Asking for a line twice costs as much as loading it.
+struct Lookahead {
+  static constexpr int64_t kLine = 1 << 16;
+  HeadRows rows;  // at the next line
+  int64_t due;    // above 0, that line is to be asked for
+  int64_t pace;   // for each vector of the present rows
+
+  // Returns the number of lines that fall due, and passes them.
+  KVPLUG_INLINE int64_t advance(int64_t vectors) {
+    due += vectors * pace;
+    const int64_t lines = (due + kLine - 1) >> 16;
+    due -= lines * kLine, rows.offset += lines * kLineBytes;
+    return lines;
+  }
+
+  // The same for at most one line, which it asks for in each of Count rows.
+  template <int Count>
+  KVPLUG_INLINE void fetch(int64_t vectors, int64_t slot) {
+    if ((due += vectors * pace) <= 0) return;
+    KVPLUG_UNROLL for (int i = 0; i < Count; ++i) prefetch(rows.at(slot + i));
+    due -= kLine, rows.offset += kLineBytes;
+  }
+};
+
 struct Visit {
-  HeadRows now, later;
+  HeadRows now;
+  Lookahead later;
   int64_t count, size;  // of the rows; both are multiples of 16
-  int64_t pace;         // bytes of a later row to ask for with each vector of a present one
   float factor;         // of the scores
   bool adds;            // to the scores that are there
 };
 
 using Product = void (*)(const Visit& visit, const float* from, float* to);
 
-// The cache lines that this many vectors cover, if that is at least one.
-template <class T, int Vectors>
-constexpr int kLines = round_up(Vectors * kLanes * sizeof(T), kLineBytes) / kLineBytes;
-
 // The products of some queries with Width keys, yet to be summed across lanes.
 template <class T, int Rows, int Width>
 KVPLUG_INLINE void multiply_keys(Floats (&sums)[Rows][Width], const Visit& visit, int64_t slot, const float* queries) {
   const T* keys[Width];
   KVPLUG_UNROLL for (int i = 0; i < Width; ++i) keys[i] = visit.now.at<T>(slot + i);
-  const char* const* later = visit.later.slots + slot;
-  uint64_t d = 0, turn = 0, offset = visit.later.offset;
+  Lookahead later = visit.later;
+  uint64_t d = 0;
   do {
-    // Where a line outlasts a vector, the keys take turns.
-    KVPLUG_UNROLL for (int i = 0; i < kLines<T, Width>; ++i) prefetch(later[turn + i] + offset);
-    turn = (turn + kLines<T, Width>) % Width, offset += visit.pace;
+    later.fetch<Width>(1, slot);
     outer_product<T>(sums, [&](int r) { return load(queries + r * kLanes); }, [&](int i) { return load(keys[i] + d); });
     queries += Rows * kLanes;
   } while ((d += kLanes) < uint64_t(visit.size));
@@ -94,16 +112,15 @@ KVPLUG_KERNEL void score_quads(const Visit& visit, const float* queries, float* 
     Floats sums[Vectors][4] = {};
     const T* keys[4];
     KVPLUG_UNROLL for (int i = 0; i < 4; ++i) keys[i] = visit.now.at<T>(slot + i);
-    const char* const* later = visit.later.slots + slot;
+    Lookahead later = visit.later;
     const float* query = queries;
-    int64_t d = 0, offset = visit.later.offset;
+    int64_t d = 0;
     do {
-      KVPLUG_UNROLL for (int turn = 0; turn < 4; ++turn, d += 4, query += Vectors * kLanes) {
-        prefetch(later[turn] + offset);
+      later.fetch<4>(16 / kLanes, slot);
+      KVPLUG_UNROLL for (int quad = 0; quad < 4; ++quad, d += 4, query += Vectors * kLanes) {
         outer_product<T>(
             sums, [&](int v) { return load(query + v * kLanes); }, [&](int i) { return splat_quad(keys[i] + d); });
       }
-      offset += visit.pace * (16 / kLanes);
     } while (d < visit.size);
     Quad found[Vectors * kQuads];
     KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -120,17 +137,21 @@ KVPLUG_KERNEL void score_quads(const Visit& visit, const float* queries, float* 
 
 // Adds Width vectors of the values, from element d on, under each row's weights.
 template <class T, int Rows, int Width>
-KVPLUG_INLINE void weigh_strip(const Visit& visit, int64_t d, const float* weights, float* weighted) {
-  const int64_t size = visit.size, line_pace = visit.pace * Width / kLines<T, Width>;
+KVPLUG_INLINE void weigh_strip(const Visit& visit, Lookahead& ahead, int64_t d, const float* weights, float* weighted) {
+  const int64_t size = visit.size;
   const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(T))};
-  const HeadRows later{visit.later.slots, visit.later.offset + d / kLanes * visit.pace};
+  const HeadRows later = ahead.rows;
+  const int64_t lines = ahead.advance(Width);
   Floats sums[Rows][Width];
   KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
     KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + d + i * kLanes);
   }
   int64_t slot = 0;
   do {
-    KVPLUG_UNROLL for (int i = 0; i < kLines<T, Width>; ++i) prefetch(later.at(slot) + i * line_pace);
+    constexpr int most_lines = round_up(Width * kLanes * sizeof(T), kLineBytes) / kLineBytes;
+    KVPLUG_UNROLL for (int i = 0; i < most_lines; ++i) {
+      if (i < lines) prefetch(later.at(slot) + i * kLineBytes);
+    }
     const T* value = now.at<T>(slot);
     outer_product<float>(
         sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
@@ -145,13 +166,15 @@ KVPLUG_INLINE void weigh_strip(const Visit& visit, int64_t d, const float* weigh
 template <class T, int Rows>
 KVPLUG_KERNEL void weigh(const Visit& visit, const float* weights, float* weighted) {
   constexpr int kWidth = width(Rows);
+  Lookahead later = visit.later;
   int64_t d = 0;
   for (; d + kWidth * kLanes <= visit.size; d += kWidth * kLanes) {
-    weigh_strip<T, Rows, kWidth>(visit, d, weights, weighted);
+    weigh_strip<T, Rows, kWidth>(visit, later, d, weights, weighted);
   }
   // Heads are padded to kRowPadding, so narrow vectors leave nothing over.
   if constexpr (kWidth * kLanes > kRowPadding) {
-    for (; d < visit.size; d += kRowPadding) weigh_strip<T, Rows, kRowPadding / kLanes>(visit, d, weights, weighted);
+    for (; d < visit.size; d += kRowPadding)
+      weigh_strip<T, Rows, kRowPadding / kLanes>(visit, later, d, weights, weighted);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/decode_products.h"
+#include "cpu/simd/rows.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -10,7 +11,7 @@ namespace decode {
 // Enough to cover memory's latency.
 constexpr int kAheadBytes = 8192;
 constexpr int kShortRun = 16;
-constexpr int kLongRun = 32;
+constexpr int kLongRun = 64;
 constexpr int kFewRows = 8;
 constexpr int kManyGroup = 6;
 constexpr int kMostRun = 128;
@@ -77,20 +78,20 @@ class Sweep {
   // for kTileKeys + kMostRun past `count`, with the rows that will be read next.
   template <class Multiply>
   KVPLUG_INLINE void run(const char* const* slots, int count, float factor, bool adds, Multiply multiply) const {
-    const int share = bytes_ / groups_.count;
-    const int64_t pace = (kLanes * element_bytes(cache_.type) + groups_.count - 1) / groups_.count;
-    Visit visit{{staged_, 0}, {}, 0, cache_.padded_size, pace, factor, adds};
+    const int64_t vectors = cache_.padded_size / kLanes;
+    const int64_t pace = Lookahead::kLine * bytes_ / (kLineBytes * vectors * groups_.count);
+    Visit visit{{staged_, 0}, {}, 0, cache_.padded_size, factor, adds};
     int later_slot = ahead_ / pass_.heads * run_, later_head = ahead_ % pass_.heads;
     for (int slot = 0; slot < count; slot += run_) {
       visit.count = smaller(run_, count - slot);
       for (int head = 0; head < pass_.heads; ++head) {
         const HeadRows stored{slots + slot, head * cache_.head_bytes};
         is_staged() ? stage(stored, visit.count) : void(visit.now = stored);
-        visit.later = {slots + later_slot, later_head * cache_.head_bytes};
+        visit.later = {{slots + later_slot, later_head * cache_.head_bytes}, 0, pace};
         for (int group = 0, row = 0, rows; group < groups_.count; ++group, row += rows) {
           rows = groups_.size(group) * group_unit_;
           multiply(products_[group >= groups_.small_count], visit, head, row, rows, slot);
-          visit.later.offset += share;
+          visit.later.advance(vectors);
         }
         if (++later_head == pass_.heads) later_head = 0, later_slot += run_;
       }
@@ -117,7 +118,7 @@ class Sweep {
     } else {
       with_type(cache_.type, [&]<class T>(T) {
         float* to = staging_;
-        for (int slot = 0; slot < count; ++slot, to += stride) widen_padded(stored.at<T>(slot), to, size, stride);
+        for (int slot = 0; slot < count; ++slot, to += stride) widen_row(stored.at<T>(slot), to, size);
       });
     }
   }

@@ -4,6 +4,7 @@
 #include "cpu/simd/decode.h"
 #include "cpu/simd/peak.h"
 #include "cpu/simd/prefill.h"
+#include "cpu/simd/rows.h"
 
 #define KVPLUG_TABLE_OF(isa, ...) extern const Kernels isa##_kernels = table(#isa, __VA_ARGS__)
 #define KVPLUG_TABLE(isa, ...) KVPLUG_TABLE_OF(isa, __VA_ARGS__)
@@ -11,8 +12,9 @@
 namespace kvplug::cpu {
 
 static constexpr Kernels table(const char* name, bool takes_pairs) {
-  return {name,   takes_pairs, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen,
-          narrow, multiply_add};
+  return {
+      name, takes_pairs, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen, narrow,
+      mix,  multiply_add};
 }
 
 #if defined(KVPLUG_WIDE)

@@ -31,15 +31,14 @@ struct RowTile {
   }
 };
 
-// Into the L2 cache: rows a page apart would evict each other from L1 before their use.
-KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
+KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line); }
 
 KVPLUG_INLINE void prefetch_row(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(row + at);
+  for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(row + at);
 }
 
-// Walks a tile's rows a few lines at a time. The hardware cannot guess the next block, and asking for all of it at
-// once would stall the arithmetic that should hide the wait.
+// Brings a tile's rows into the L2 cache, a few lines at a time. The hardware cannot guess the next block, and asking
+// for all of it at once would stall the arithmetic that should hide the wait.
 class Prefetcher {
  public:
   Prefetcher() = default;
@@ -54,7 +53,7 @@ class Prefetcher {
   KVPLUG_INLINE void step() {
     for (int64_t left = step_bytes_; left > 0 && row_ != end_;) {
       const int64_t start = offset_, stop = smaller(row_bytes_, offset_ + left);
-      for (; offset_ < stop; offset_ += kLineBytes) prefetch(*row_ + offset_);
+      for (; offset_ < stop; offset_ += kLineBytes) __builtin_prefetch(*row_ + offset_, 0, 2);
       left -= offset_ - start;
       if (offset_ >= row_bytes_) ++row_, offset_ = 0;
     }

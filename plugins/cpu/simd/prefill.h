@@ -6,12 +6,14 @@
 
 #include "cpu/simd/pages.h"
 #include "cpu/simd/products.h"
+#include "cpu/simd/rows.h"
 #include "cpu/simd/softmax.h"
 
 namespace kvplug::cpu {
 namespace {
 namespace prefill {
 
+constexpr int kRowsAhead = 4;
 constexpr int kVectors = 3;                // of query rows in a panel
 constexpr int kPanel = kVectors * kLanes;  // rows
 // Keys, or value elements, in a register tile. A panel of fewer vectors needs a longer strip to keep the core busy.
@@ -130,14 +132,16 @@ class Loader {
       : pass_(pass), cache_(cache), tile_(tile), stride_(stride), steps_(steps) {}
 
   void load(int64_t first) {
-    constexpr int near = 4;
+    const int near = kRowsAhead;
     const int64_t bytes = cache_.size * element_bytes(cache_.type);
     if (!rows_.count) locate(first);
-    for (int k = 0; k < rows_.count; ++k) {
-      // Rows a power of two apart push each other out of the L2 cache, so they are asked for again.
-      if (k + near < rows_.count) prefetch_row(rows_.rows[k + near], bytes);
-      widen(cache_.type, rows_.rows[k], tile_ + k * stride_, cache_.size);
-    }
+    with_type(cache_.type, [&]<class T>(T) {
+      for (int k = 0; k < rows_.count; ++k) {
+        // Rows a power of two apart push each other out of the L2 cache, so they are asked for again.
+        if (k + near < rows_.count) prefetch_row(rows_.rows[k + near], bytes);
+        widen_row(reinterpret_cast<const T*>(rows_.rows[k]), tile_ + k * stride_, cache_.size);
+      }
+    });
     locate(first + rows_.count);
     ahead = Prefetcher(rows_, bytes, steps_);
   }
@@ -158,7 +162,8 @@ void start_panels(const Pass& pass, float* panels) {
   const int stride = pass.keys.padded_size + pass.rotary.padded_size;
   for (int row = 0; row < pass.rows; row += kPanel) {
     const Panel panel(pass, panels, row);
-    fill(panel.queries, Panel::floats(pass), 0);
+    float* unset = row + kPanel > pass.rows ? panel.queries : panel.weighted;
+    fill(unset, panel.sums + kPanel - unset, 0);
     fill(panel.maxima, kPanel, kNoMaximum);
     transpose(pass.queries + row * stride, stride, panel.queries, kPanel, smaller(kPanel, pass.rows - row),
               depth(pass));

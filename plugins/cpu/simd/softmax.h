@@ -13,17 +13,17 @@ constexpr float kNoMaximum = -__FLT_MAX__;
 
 // 2^x, to 2e-7, for x up to 127. Tiny results become 0, which keeps slow subnormals out of the products after it.
 KVPLUG_INLINE Floats exp2(Floats x) {
-  const auto near_zero = [](Floats f) {
-    return ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f +
-           1.0f;
-  };
 #if defined(KVPLUG_AVX512)
-  const Floats whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), near_zero(x - whole), whole);
+  const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);  // x - floor(x); scalef takes the floor itself
+  const Floats power =
+      ((((0.00186714449f * f + 0.00901699997f) * f + 0.055799935f) * f + 0.240164444f) * f + 0.693151295f) * f + 1.0f;
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), power, x);
 #else
   constexpr float rounder = 0x1.8p23f + 127;  // leaves round(x), biased like an exponent, in the low bits
-  const Floats shifted = x + rounder;
-  return Floats(~(x < -100.0f) & Ints(near_zero(x - (shifted - rounder)) * Floats(Words(shifted) << 23)));
+  const Floats shifted = x + rounder, f = x - (shifted - rounder);
+  const Floats power =
+      ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
+  return Floats(~(x < -100.0f) & Ints(power * Floats(Words(shifted) << 23)));
 #endif
 }
 

@@ -105,22 +105,26 @@ KVPLUG_INLINE float lane_max(Floats x) {
   return larger(larger(q[0], q[1]), larger(q[2], q[3]));
 }
 
+// In each 128-bit part: {a0, a2, b0, b2} if Odd is 0, and {a1, a3, b1, b3} if it is 1.
+template <int Odd>
+KVPLUG_INLINE Floats alternate(Floats a, Floats b) {
+#if defined(KVPLUG_AVX512)
+  return _mm512_shuffle_ps(a, b, Odd ? 0xDD : 0x88);
+#elif defined(KVPLUG_AVX2)
+  return _mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88);
+#else
+  Floats picked{};
+  KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) picked[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + i % 2 * 2 + Odd];
+  return picked;
+#endif
+}
+
 // In each 128-bit part: {a0 + a1, a2 + a3, b0 + b1, b2 + b3}.
 KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
-#if defined(KVPLUG_AVX512)
-  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
-#elif defined(KVPLUG_AVX2)
-  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
-#elif defined(KVPLUG_NEON)
+#if defined(KVPLUG_NEON)
   return Floats(vpaddq_f32(float32x4_t(a), float32x4_t(b)));
 #else
-  Floats even{}, odd{};
-  KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) {
-    const int pair = i / 4 * 4 + i % 2 * 2;
-    even[i] = i % 4 < 2 ? a[pair] : b[pair];
-    odd[i] = i % 4 < 2 ? a[pair + 1] : b[pair + 1];
-  }
-  return even + odd;
+  return alternate<0>(a, b) + alternate<1>(a, b);
 #endif
 }
 
@@ -140,20 +144,35 @@ KVPLUG_INLINE Floats add_quads(const Floats (&x)[kLanes / 4]) {
 #endif
 }
 
+// The i-th 128-bit part is read from `from + i * stride`.
+KVPLUG_INLINE Floats gather_quads(const float* from, int64_t stride) {
+  const auto part = [&](int i) { return read<Quad>(from + i * stride); };
+#if defined(KVPLUG_AVX512)
+  const Floats low = _mm512_insertf32x4(_mm512_castps128_ps512(part(0)), part(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(low, part(2), 2), part(3), 3);
+#elif defined(KVPLUG_AVX2)
+  return _mm256_set_m128(part(1), part(0));
+#else
+  Quad parts[kLanes / 4];
+  KVPLUG_UNROLL for (int i = 0; i < kLanes / 4; ++i) parts[i] = part(i);
+  return read<Floats>(parts);
+#endif
+}
+
 // to[column][row] = from[row][column]
 void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int rows, int columns) {
-  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
-  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
-  for (int r = 0; r < rows; r += 4) {
+  for (int r = 0; r < rows; r += kLanes) {
     int c = 0;
-    for (; r + 4 <= rows && c + 4 <= columns; c += 4) {
-      Quad x[4];
-      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) x[i] = read<Quad>(from + (r + i) * from_stride + c);
-      const Quad y[4] = {low(x[0], x[2]), low(x[1], x[3]), high(x[0], x[2]), high(x[1], x[3])};
-      const Quad z[4] = {low(y[0], y[1]), high(y[0], y[1]), low(y[2], y[3]), high(y[2], y[3])};
-      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) write(to + (c + i) * to_stride + r, z[i]);
+    for (; r + kLanes <= rows && c + 4 <= columns; c += 4) {
+      Floats x[4];
+      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) x[i] = gather_quads(from + (r + i) * from_stride + c, 4 * from_stride);
+      const Floats even[2] = {alternate<0>(x[0], x[1]), alternate<0>(x[2], x[3])};
+      const Floats odd[2] = {alternate<1>(x[0], x[1]), alternate<1>(x[2], x[3])};
+      const Floats y[4] = {alternate<0>(even[0], even[1]), alternate<0>(odd[0], odd[1]), alternate<1>(even[0], even[1]),
+                           alternate<1>(odd[0], odd[1])};
+      KVPLUG_UNROLL for (int i = 0; i < 4; ++i) write(to + (c + i) * to_stride + r, y[i]);
     }
-    for (int row = r; row < smaller(r + 4, rows); ++row) {
+    for (int row = r; row < smaller(r + kLanes, rows); ++row) {
       for (int column = c; column < columns; ++column) to[column * to_stride + row] = from[row * from_stride + column];
     }
   }

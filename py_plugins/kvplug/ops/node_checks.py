@@ -1,12 +1,14 @@
 """Faults in a model's nodes that a runtime would hide from the op.
 
 Runtimes drop an attribute that the op does not ask for, and TensorRT's parser keeps only the low 32 bits of an integer.
+Older ONNX Runtimes abort the process as they load a node that lacks an output.
 """
 
 from collections.abc import Iterable, Iterator
 
 import onnx
 
+from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.checks import check_attribute_names, check_range, naming
 from kvplug.ops.schema import Op
@@ -24,6 +26,7 @@ def check_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
             with naming(op := find_op(node.op_type)):
                 check_attribute_names(op, [attribute.name for attribute in node.attribute])
                 _check_integers(op, node)
+                _check_outputs(op, node)
 
 
 def _check_integers(op: Op, node: onnx.NodeProto) -> None:
@@ -31,6 +34,15 @@ def _check_integers(op: Op, node: onnx.NodeProto) -> None:
     for given in node.attribute:
         if given.name in declared:
             check_range(declared[given.name], [given.i] if given.HasField("i") else given.ints)
+
+
+def _check_outputs(op: Op, node: onnx.NodeProto) -> None:
+    flags = {attribute.name: attribute.default for attribute in op.attributes}
+    flags |= {given.name: given.i for given in node.attribute}  # 0 where a function's caller gives the value
+    for place, tensor in enumerate(op.outputs):
+        if tensor.is_present(flags) and not any(node.output[place : place + 1]):
+            reason = f", but {tensor.present_if} is 1" if tensor.present_if else ""
+            raise KvplugError(f"output {tensor.name} is missing{reason}.")
 
 
 def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
