@@ -11,7 +11,7 @@ from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, DType, can_cache
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_TYPES, MODEL, MODEL_TYPES, onnx_file, read_manifest
+from kvplug.folder import CACHE_CHOICES, CACHE_TYPES, MODEL, MODEL_TYPES, onnx_file, read_manifest
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.onnx_schema import tensor_spec
@@ -67,7 +67,7 @@ def _types(dtypes: list[str], known: dict[str, DType], caches: list[str] | None)
     pairs = set()
     for name in dtypes:
         activation = _named("--dtype", name, known)
-        for cache in (_named("--kv-cache", cache, CACHE_TYPES | {"fp8": FLOAT8}) for cache in caches or [name]):
+        for cache in (_named("--kv-cache", cache, CACHE_CHOICES) for cache in caches or [name]):
             if not can_cache(activation, cache):
                 raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")
             pairs.add((activation, cache))

@@ -28,6 +28,7 @@ LOWERED_KEY = "kvplug.lowered"
 EXPERTS_KEY, FIRST_PRODUCT, PICK = "kvplug.experts", "first_product", "pick"
 
 CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
+CACHE_CHOICES = CACHE_TYPES | {"fp8": CACHE_TYPES["float8_e4m3fn"]}  # what a user may type
 MODEL_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
 
 

@@ -230,6 +230,12 @@ def test_generating_on_the_cpu_and_from_the_lowered_model(made, tmp_path):
     assert run_json("generate", model.folder, "Why?", "--max-new-tokens", 2)
 
 
+def test_samples_read_the_latents_that_another_writes_in_the_same_step(made):
+    first, second = kvplug.LLM(made("v3").folder).generate(PROMPTS[:1], samples=2, **FREE)
+    assert (first.stats.cached_tokens, second.stats.cached_tokens) == (0, 16)
+    assert first.tokens == second.tokens
+
+
 def test_generating_on_the_cuda_provider(made, cuda, monkeypatch):
     model = made("v3")
     with cuda_provider(monkeypatch):

@@ -58,8 +58,10 @@ def assert_verifies_a_tree_and_generates(model, folder, backend):
     tree = Segment(DRAFTS, len(PROMPT), [5, 0, 7], len(DRAFTS), PARENTS)
     found = pool.run(pack_step([tree, Segment(OTHER, 0, [1, 2, 3, 4, 6])], 16))
     np.testing.assert_allclose(found, model.logits, rtol=0, atol=1e-4)
-    answers = kvplug.LLM(folder, backend=backend).generate([PROMPT, [7]], max_new_tokens=3, stop_tokens=[])
-    assert [answer.tokens for answer in answers] == [tokens[:3] for tokens in model.answers]
+    llm = kvplug.LLM(folder, backend=backend, draft=folder)
+    answers = llm.generate([PROMPT, [7]], max_new_tokens=4, stop_tokens=[])
+    assert [answer.tokens for answer in answers] == [tokens[:4] for tokens in model.answers]
+    assert all(answer.stats.accepted for answer in answers)
     # The accepted rows move across the end of a block, and the last steps read them.
     whole = PROMPT + model.answers[0]
     oracle = Oracle(lambda tokens, count: whole[len(tokens) :][:count])

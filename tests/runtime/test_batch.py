@@ -4,6 +4,7 @@ import gc
 import pickle
 import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import kvplug
 from kvplug import KvplugError, RequestError
 from kvplug.ort.model import OrtPool
+from kvplug.runtime.answer import Answer
 from kvplug.runtime.lookup import PromptLookup
 
 PROMPT, OTHER = list(range(10, 50)), list(range(100, 107))
@@ -79,6 +81,18 @@ def test_a_request_that_fails_raises_once_and_the_others_go_on(llm, monkeypatch)
         batch.step()
     assert caught.value.index == pickle.loads(pickle.dumps(caught.value)).index == 1
     assert drained(batch) == {(0, 0): alone(llm, PROMPT)[1:], (2, 0): alone(llm, OTHER)}
+
+
+def test_ctrl_c_in_the_middle_of_a_last_token_leaves_no_request_open_for_ever(llm, monkeypatch):
+    batch = llm.batch()
+    batch.add(PROMPT, max_new_tokens=1)
+    batch.add(OTHER, **FREE)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Answer, "_stats", Mock(side_effect=KeyboardInterrupt))
+        batch.step()
+    with pytest.raises(RequestError, match="interrupted"):
+        batch.step()
+    assert drained(batch) == {(1, 0): alone(llm, OTHER)}
 
 
 @pytest.mark.parametrize("kind", ["stream", "batch"])

@@ -184,13 +184,33 @@ def test_a_crowded_step_has_no_drafts():
     assert counts(model)[1] == [1] * 33
 
 
-def test_a_draft_model_that_equals_the_model_is_never_wrong():
+@pytest.mark.parametrize("step_tokens", [9, 2])
+def test_a_draft_model_that_equals_the_model_is_never_wrong(step_tokens):
     """So its own cache is right, through chunks, hits, pre-emption and accepted drafts."""
-    model, small = ToyModel(trees=False, max_tokens=9), ToyModel()
+    model, small = ToyModel(trees=False, max_tokens=9), ToyModel(max_tokens=step_tokens)
     runner = Runner(model, 60, DraftModel(small, VOCAB_SIZE), draft_tokens=3)
     requests = run_to_the_end(runner, *(Greedy(prompt, 30) for prompt in (TEXT[:11], TEXT[:14], OTHER[:5], THIRD[:1])))
     assert all(request.accepted == request.drafted > 12 for request in requests)
     assert_right(model, *requests)
+
+
+def test_a_draft_model_may_take_shorter_steps_than_long_rope_needs():
+    model, small = ToyModel(long_rope_after=20, max_tokens=30), ToyModel(max_tokens=8)
+    runner = Runner(model, drafter=DraftModel(small, VOCAB_SIZE), draft_tokens=3)
+    (request,) = run_to_the_end(runner, Greedy(TEXT[:25], 12))
+    assert request.drafted
+    assert_right(model, request)
+
+
+def test_a_step_after_an_arrival_does_not_go_through_the_backlog():
+    runner = Runner(ToyModel(max_batch=2))
+    for _ in range(5):
+        runner.add(last := Greedy(TEXT[:5], 9))
+    runner.step()
+    del last.finished, last.max_cached  # so that looking at it fails the step
+    runner.add(Greedy(TEXT[:5], 9))
+    runner.step()
+    assert [len(request.answer) for request in runner.scheduler.running] == [2, 2]
 
 
 def test_a_draft_model_with_other_blocks_is_refused():

@@ -8,7 +8,7 @@ from pathlib import Path
 from kvplug import Stats
 from kvplug.errors import KvplugError
 from kvplug.folder import read_manifest
-from kvplug.runtime.llm import LOOKUP
+from kvplug.runtime.drafts import LOOKUP
 from kvplug_cli.model_bench.engines import PEER, Engine, Ours, Peer
 from kvplug_cli.model_bench.race import Lap, Row, race, timed
 from kvplug_cli.model_bench.workloads import Request, Sizes, Workloads, static_batches

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from kvplug.dtypes import Array
-from kvplug.errors import RequestError
+from kvplug.errors import KvplugError, RequestError
 from kvplug.runtime.prompts import Rules
 from kvplug.runtime.request import Request
 from kvplug.runtime.results import Chunk, FinishReason, Stats
@@ -32,20 +32,28 @@ class Answer(Request):
 
     def take(self, logits: Array) -> None:
         token = self._rules.sampling.pick(logits, self._generator)
+        try:
+            self._append(token)
+        except KeyboardInterrupt:
+            # Its tokens, its text and what was sent may no longer agree.
+            self.fail(KvplugError("It was interrupted in the middle of a token."))
+            raise
+
+    def fail(self, error: Exception) -> None:
+        if not self.finished:
+            self.finished = True
+            self._send(RequestError(self._index, error))
+
+    def _append(self, token: int) -> None:
         is_stop, is_full = token in self._rules.stop_tokens, len(self.tokens) == self.max_cached
         text = self._text.push([] if is_stop else [token], last=is_stop or is_full)
         reason: FinishReason | None = "stop" if is_stop or self._text.stopped else "length" if is_full else None
         if len(self.tokens) == self._prompt_tokens:
             self._first_token_seconds = perf_counter() - self._added_at
         self.tokens.append(token)
+        self._send(Chunk(self._index, token, text, reason, self._sample, self._stats() if reason else None))
         if reason:
             self.finished = True
-        self._send(Chunk(self._index, token, text, reason, self._sample, self._stats() if reason else None))
-
-    def fail(self, error: Exception) -> None:
-        if not self.finished:
-            self.finished = True
-            self._send(RequestError(self._index, error))
 
     def _stats(self) -> Stats:
         new_tokens, seconds = len(self.tokens) - self._prompt_tokens, perf_counter() - self._added_at

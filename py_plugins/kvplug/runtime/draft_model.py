@@ -1,6 +1,6 @@
 """Drafts by a smaller model with the same tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,16 +50,10 @@ class DraftModel(Drafter):
                 f"The draft model has blocks of {own.block_size} tokens, but the model of {limits.block_size}. "
                 "Build both with the same --block-size."
             )
-        if own.max_tokens <= limits.long_rope_after < limits.max_context:
-            raise KvplugError(
-                f"The draft model takes {own.max_tokens} tokens a step, but with LongRoPE the model needs more than "
-                f"{limits.long_rope_after}. Build the draft model with a larger --max-tokens, or draft by lookup."
-            )
         return limits._replace(
             max_blocks=min(limits.max_blocks, own.max_blocks),
             usual_blocks=min(limits.usual_blocks, own.usual_blocks),
             max_batch=min(limits.max_batch, own.max_batch),
-            max_tokens=min(limits.max_tokens, own.max_tokens),
         )
 
     def resize(self, num_blocks: int) -> None:
@@ -96,7 +90,24 @@ class DraftModel(Drafter):
             for request, (tokens, start, blocks, *_) in step.items()
             if start < context
         }
-        if not segments or self._pool is None:
+        if self._pool is None:
             return {}
-        rows = self._pool.run(pack_step(list(segments.values()), self._pool.block_size))
-        return dict(zip(segments, rows[:, : self._vocab_size], strict=True))
+        logits: dict[Request, Array] = {}
+        for piece in _pieces(segments, self._limits.max_tokens):
+            rows = self._pool.run(pack_step(list(piece.values()), self._pool.block_size))
+            logits.update(zip(piece, rows[:, : self._vocab_size], strict=True))
+        return logits
+
+
+def _pieces(step: Mapping[Request, Segment], most_tokens: int) -> Iterator[dict[Request, Segment]]:
+    """They keep the step's order, in which a shared block is written before it is read."""
+    piece, room = {}, most_tokens
+    for request, (tokens, start, blocks, *_) in step.items():
+        while taken := min(room, len(tokens)):
+            piece[request] = Segment(tokens[:taken], start, blocks)
+            tokens, start, room = tokens[taken:], start + taken, room - taken
+            if not room:
+                yield piece
+                piece, room = {}, most_tokens
+    if piece:
+        yield piece

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from kvplug.cuda.memory import DeviceView
-from kvplug.dtypes import FLOAT8, Array, DType
+from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import CACHE_TYPES, MODEL_TYPES
+from kvplug.folder import CACHE_CHOICES, MODEL_TYPES
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ops.xqa_attention import XQA_ATTENTION
@@ -50,7 +50,7 @@ class PackedQKVAttention:
             raise KvplugError("threads applies only to the CPU.")
         heads, kv_heads, head_size = int(heads), int(kv_heads), int(head_size)
         activation = _named_type("dtype", dtype, MODEL_TYPES)
-        stored = activation if kv_cache is None else _named_type("kv_cache", kv_cache, CACHE_TYPES | {"fp8": FLOAT8})
+        stored = activation if kv_cache is None else _named_type("kv_cache", kv_cache, CACHE_CHOICES)
 
         strides = ((heads + 2 * kv_heads) * head_size, head_size, 1)
         scales = {"k_scales": np.atleast_1d(k_scales), "v_scales": np.atleast_1d(v_scales)}

@@ -36,6 +36,7 @@ class Runner:
         self._pool: Pool | None = None
         self._is_spoilt = False  # by a step that did not end: blocks that count as cached were not written
         self._arrivals: deque[Request] = deque()
+        self._longest: list[int] = []  # a batch of the largest `max_cached`, of which some may have finished
 
     def check_fits(self, name: str, max_cached: int) -> None:
         if max_cached > (most := self.limits.max_blocks * self.limits.block_size):
@@ -71,10 +72,13 @@ class Runner:
             return self._pool
         while self._arrivals:
             self.scheduler.waiting.append(self._arrivals[0])
-            self._arrivals.popleft()
+            self._longest = heapq.nlargest(self.limits.max_batch, [*self._longest, self._arrivals.popleft().max_cached])
+        if self._pool and not self._is_spoilt and self._wanted_blocks() <= self._pool.num_blocks:
+            return self._pool
         requests = dict.fromkeys([*self.scheduler.running, *self.scheduler.waiting])
         unfinished = [request for request in requests if not request.finished]
-        blocks = self._blocks_for(unfinished)
+        self._longest = heapq.nlargest(self.limits.max_batch, (request.max_cached for request in unfinished))
+        blocks = self._wanted_blocks()
         if self._pool and self._pool.num_blocks < blocks:
             self._pool = None  # so that there are never two
         if self._is_spoilt or not self._pool:
@@ -86,10 +90,10 @@ class Runner:
             self._pool = self._model.pool(blocks)
         return self._pool
 
-    def _blocks_for(self, requests: list[Request]) -> int:
+    def _wanted_blocks(self) -> int:
         """Enough for the longest at once. It doubles, since what a smaller pool held is computed again."""
         limits = self.limits
-        needs = heapq.nlargest(limits.max_batch, (limits.blocks_for(request.max_cached) for request in requests)) or [1]
+        needs = [*map(limits.blocks_for, self._longest)] or [1]
         blocks = max(self._least_blocks, 1)
         while blocks < sum(needs):
             blocks *= 2

@@ -1,26 +1,28 @@
 """Sharing one runner among threads, with no thread of its own."""
 
+from collections import deque
 from collections.abc import Callable
 from threading import Condition
 
 
 class Turns:
-    """Unlike with a lock, a thread stops waiting as soon as another's turn has done its work for it."""
+    """First come, first served. Unlike with a lock, a thread stops waiting once another's turn has done its work."""
 
     def __init__(self) -> None:
-        self._changed, self._taken = Condition(), False
+        self._changed, self._queue = Condition(), deque[object]()
 
     def take(self, work: Callable[[], object], unless: Callable[[], object] = lambda: False) -> None:
-        is_ours = False
+        ticket = object()
         try:
             with self._changed:
-                self._changed.wait_for(lambda: unless() or not self._taken)
+                self._queue.append(ticket)
+                self._changed.wait_for(lambda: unless() or self._queue[0] is ticket)
                 if unless():
                     return
-                self._taken = is_ours = True
             work()
         finally:
-            if is_ours:
-                with self._changed:
-                    self._taken = False
-                    self._changed.notify_all()
+            with self._changed:
+                if ticket in self._queue:  # Ctrl-C may have come first
+                    if self._queue[0] is ticket:
+                        self._changed.notify_all()
+                    self._queue.remove(ticket)
