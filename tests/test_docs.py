@@ -52,7 +52,7 @@ def workplace(llama, tmp_path, monkeypatch):
     for name in ("llama", "genai-smol"):
         Path(name).mkdir()
     for name in ("letters.txt", "typical.txt"):
-        Path(name).write_text("Dear reader, the sky is blue, and the sky is wide.\n" * 3)
+        Path(name).write_text("Dear reader, the sky is blue, and the sky is wide.\n" * 12)
     (prompts,) = blocks(ROOT / "docs/generate.md", "json")
     Path("prompts.jsonl").write_text(re.sub(r"\d{3,}", "7", prompts))
 

@@ -68,7 +68,7 @@ PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowB
           padded(rows.size)};
 }
 
-// Products of bfloat16 values are exact in float32, so a CPU that forms them two at a time loses nothing.
+// Products of bfloat16 values are exact in float32, so a CPU that forms them two at a time loses only subnormals.
 bool can_pair(const Kernels& kernels, const Attention& attention) {
   const auto fits = [](const KeyRows& part) {
     return !part.size || (part.type == ElementType::bfloat16 && part.size % 2 == 0);

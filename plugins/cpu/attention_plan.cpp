@@ -36,11 +36,13 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
                    std::vector<RowBlock>& blocks) {
   const int64_t group = attention.group(), kv_heads = attention.kv_heads;
   const int64_t rows = attention.sequences.queries(sequence) * group;
-  const int64_t row_floats = attention.keys.size + attention.rotary.size + attention.values.size;
+  const int64_t key_floats = attention.keys.size + attention.rotary.size;
+  const int64_t row_floats = key_floats + attention.values.size;
+  const int64_t row_products = row_floats + (attention.paired ? key_floats : 0);
   const bool decode = rows <= kMostDecodeRows;
   // Each split pays for a set of partial results, which for prefill's many rows needs more keys to be worth it. Over
   // latents, that many would leave one token's heads to a single thread.
-  const int64_t least_split_keys = kSplitUnit * (decode ? 1 : row_floats > 1024 ? 4 : 8);
+  const int64_t least_split_keys = kSplitUnit * (decode ? 1 : row_products > 1024 ? 4 : 8);
 
   int64_t block_heads = 1, block_rows = rows;
   if (decode) {
@@ -61,7 +63,7 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
       end = std::max(end, visibility[first_token + i].end);
     }
     const int64_t tasks =
-        decode ? decode_tasks((end - begin) * kv_heads * row_floats * std::max<int64_t>(rows, 4)) : kTasksWanted;
+        decode ? decode_tasks((end - begin) * kv_heads * row_products * std::max<int64_t>(rows, 4)) : kTasksWanted;
     int64_t split_keys = std::max(divide_up(end - begin, divide_up(tasks, parts)), least_split_keys);
     if (decode) split_keys = std::min(split_keys, kMostDecodeSplitKeys);
     split_keys = divide_up(split_keys, kSplitUnit) * kSplitUnit;

@@ -1,6 +1,7 @@
 """What `create_session` fuses on the CPU. Each model family is checked where it is exported, in tests/export."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,16 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from kvplug import KvplugError
-from kvplug.folder import MODEL
+from kvplug.folder import MODEL, read_manifest
 from kvplug.ort import create_session
 from kvplug.ort.rewriting import for_cpu
 from kvplug.ort.session import quiet_options
-from support.fusion import assert_fusing_changes_nothing, fusions
+from kvplug.ort.weight_files import WEIGHTS_FOLDER
+from kvplug.step import pack_step
+from support.fusion import STEPS, assert_fusing_changes_nothing, fusions
 
 LLAMA, DEEPSEEK = (Path(__file__).parent.parent / "stored" / name for name in ("format1", "format2"))
+CACHES = read_manifest(LLAMA).caches
 ALL = {"norms": 5, "rotations": 2, "packed": 2, "picks": 2}
 NO_QUERY_ROTATION = {"packed": 1}  # the first layer's keys still have one
 
@@ -158,3 +162,33 @@ def test_a_node_without_its_inputs_is_refused_in_words(tmp_path, node):
 def test_a_model_that_holds_its_weights_is_not_fused():
     """A session keeps the bytes that it was made from."""
     assert for_cpu(onnx.load(LLAMA / MODEL).SerializeToString(), fused=True) is None
+
+
+def logits_of(session):
+    caches = {cache.name: np.zeros((3, 16, cache.kv_heads, cache.head_size), np.float32) for cache in CACHES}
+    return session.run(["logits"], pack_step(STEPS[0], 16).inputs() | caches)[0]
+
+
+def test_an_initializer_that_an_input_can_override_is_no_constant(tmp_path):
+    edited = Edited(tmp_path)
+    edited.graph.input.extend(
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in edited.graph.initializer
+    )
+    assert fusions(edited.save()) | {"picks": 0} == dict.fromkeys(ALL, 0)
+
+
+@pytest.mark.parametrize("make_options", [quiet_options, lambda: None])
+def test_a_fused_session_can_set_its_providers(make_options):
+    expected = logits_of(session := create_session(LLAMA / MODEL, make_options()))
+    session.set_providers(["CPUExecutionProvider"])
+    np.testing.assert_allclose(logits_of(session), expected, atol=1e-5)
+
+
+def test_options_never_lend_a_model_the_weights_of_another(tmp_path):
+    other = shutil.copytree(LLAMA, tmp_path / "other")
+    (weights := other / "model.onnx.data").write_bytes(bytes(weights.stat().st_size))
+    (options := quiet_options(1)).add_session_config_entry(WEIGHTS_FOLDER, str(other))
+    with ThreadPoolExecutor(2) as pool:
+        sessions = list(pool.map(lambda folder: create_session(folder / MODEL, options), [LLAMA, other] * 3))
+    assert [logits_of(session).any() for session in sessions] == [True, False] * 3
+    assert options.get_session_config_entry(WEIGHTS_FOLDER) == str(other)

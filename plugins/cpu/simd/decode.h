@@ -52,7 +52,7 @@ struct Scratch {
         sums(scores + rows * kTileKeys),
         queries(sums + rows * kRowPadding),
         staging(queries + rows * query_stride(pass)),
-        end(staging + kMostRun * larger<int64_t>(query_stride(pass), pass.values.padded_size)) {}
+        end(staging + kLongRun * larger<int64_t>(query_stride(pass), pass.values.padded_size)) {}
 };
 
 class Decoder {
@@ -69,7 +69,7 @@ class Decoder {
 
   void run() {
     // One list, so that prefetching runs on from the keys into the values, and from those into the next keys.
-    const char* slots[3 * kTileKeys + kMostRun];
+    const char* slots[3 * kTileKeys + kLongRun];
     Order order(pass_, pass_.begin);
     order.locate(pass_.keys, slots);
     keys_.start(slots, order.slots);
@@ -79,7 +79,7 @@ class Decoder {
       const char **values = slots + order.slots, **next_keys = values + order.slots;
       order.locate(pass_.values, values);
       next.locate(pass_.keys, next_keys);
-      for (int slot = next.slots; slot < kTileKeys + kMostRun; ++slot) next_keys[slot] = values[0];
+      for (int slot = next.slots; slot < kTileKeys + kLongRun; ++slot) next_keys[slot] = values[0];
 
       score_tile(keys_, slots, order.slots, 0);
       if (pass_.rotary.size) {

@@ -14,7 +14,6 @@ constexpr int kShortRun = 16;
 constexpr int kLongRun = 64;
 constexpr int kFewRows = 8;
 constexpr int kManyGroup = 6;
-constexpr int kMostRun = 128;
 
 // With many query rows a KV head, arithmetic costs more than reading does.
 bool has_many_rows(const Pass& pass) { return pass.rows > kFewRows; }
@@ -41,7 +40,7 @@ Groups query_groups(const Pass& pass) {
 // last head the next run.
 class Sweep {
  public:
-  // `staging` has room for kMostRun padded heads.
+  // `staging` has room for kLongRun padded heads.
   Sweep(const Pass& pass, const PagedRows& cache, bool scores, float* staging)
       : pass_(pass),
         cache_(cache),
@@ -75,7 +74,7 @@ class Sweep {
   }
 
   // Calls multiply(product, visit, KV head, first row, rows, first slot) for each visit and group. The slots must go on
-  // for kTileKeys + kMostRun past `count`, with the rows that will be read next.
+  // for kTileKeys + kLongRun past `count`, with the rows that will be read next.
   template <class Multiply>
   KVPLUG_INLINE void run(const char* const* slots, int count, float factor, bool adds, Multiply multiply) const {
     const int64_t vectors = cache_.padded_size / kLanes;
@@ -155,7 +154,7 @@ class Sweep {
   const int run_, bytes_;
   const int ahead_;  // visits from the one in use to the one being fetched
   float* const staging_;
-  const char* staged_[kMostRun];
+  const char* staged_[kLongRun];
   Product products_[2];  // for the small groups, and the large
 };
 

@@ -132,13 +132,12 @@ class Loader {
       : pass_(pass), cache_(cache), tile_(tile), stride_(stride), steps_(steps) {}
 
   void load(int64_t first) {
-    const int near = kRowsAhead;
     const int64_t bytes = cache_.size * element_bytes(cache_.type);
     if (!rows_.count) locate(first);
     with_type(cache_.type, [&]<class T>(T) {
       for (int k = 0; k < rows_.count; ++k) {
         // Rows a power of two apart push each other out of the L2 cache, so they are asked for again.
-        if (k + near < rows_.count) prefetch_row(rows_.rows[k + near], bytes);
+        if (k + kRowsAhead < rows_.count) prefetch_row(rows_.rows[k + kRowsAhead], bytes);
         widen_row(reinterpret_cast<const T*>(rows_.rows[k]), tile_ + k * stride_, cache_.size);
       }
     });

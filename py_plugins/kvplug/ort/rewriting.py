@@ -91,8 +91,8 @@ def _upcast_if(model: ir.Model, dtype: DType) -> bool:
 def _serialised(model: ir.Model, fused: bool = False) -> bytes:
     import onnx_ir as ir
 
-    from kvplug.ort.fusion import fuse
-
     if fused:
+        from kvplug.ort.fusion import fuse
+
         fuse(model)
     return bytes(ir.to_proto(model).SerializeToString())

@@ -17,7 +17,7 @@ from kvplug.folder import onnx_file
 from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
 from kvplug.ort.rewriting import for_cpu, upcast_bfloat16
-from kvplug.ort.weight_files import in_place_of
+from kvplug.ort.weight_files import in_place_of, reloading
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -50,7 +50,7 @@ def create_cpu_session(
     # At a lower level the user has asked for standard ops, and joined weights might be joined again on every run.
     fused = int(options.graph_optimization_level) >= int(runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
     try:
-        return open_session(source, options, CPU_PROVIDER, for_cpu(source, fused))
+        return reloading(source, open_session(source, options, CPU_PROVIDER, for_cpu(source, fused)))
     except KvplugError as error:
         if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source, fused)) is None:
             raise

@@ -6,16 +6,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import RLock
 from typing import TYPE_CHECKING
 
 import onnx
 
 if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
+    from onnxruntime import InferenceSession, SessionOptions
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
+
+_borrowing = RLock()
 
 
 @contextmanager
@@ -39,7 +42,7 @@ def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionO
             yield Path(folder, source.name)
     else:
         weights_folder, rewritten = _past_links(source, rewritten)
-        _set_default(options, WEIGHTS_FOLDER, str(weights_folder))
+        _set(options, WEIGHTS_FOLDER, str(weights_folder))
         yield rewritten
 
 
@@ -63,12 +66,27 @@ def _past_links(source: Path, rewritten: bytes) -> tuple[Path, bytes]:
 @contextmanager
 def reusable(options: SessionOptions | None) -> Iterator[None]:
     """A folder left in the caller's options would give their next model this one's weights, without a word."""
-    was_unset = options is not None and not _entry(options, WEIGHTS_FOLDER)
-    try:
+    if options is None:
         yield
-    finally:
-        if was_unset and options is not None and _entry(options, WEIGHTS_FOLDER):
-            options.add_session_config_entry(WEIGHTS_FOLDER, "")
+        return
+    with _borrowing:  # threads may share them too
+        before = _entry(options, WEIGHTS_FOLDER)
+        try:
+            yield
+        finally:
+            _set(options, WEIGHTS_FOLDER, before)
+
+
+def reloading(source: Path | bytes, session: InferenceSession) -> InferenceSession:
+    """`set_providers` loads a session's model again, when a rewritten one may no longer find its weights."""
+    if isinstance(source, Path):
+        session._model_path, session._model_bytes = str(source), None
+    return session
+
+
+def _set(options: SessionOptions, key: str, value: str) -> None:
+    if _entry(options, key) != value:  # ONNX Runtime warns of each change
+        options.add_session_config_entry(key, value)
 
 
 def _set_default(options: SessionOptions, key: str, value: str) -> None:

@@ -31,15 +31,17 @@ class Op:
 
     @property
     def is_constant(self) -> bool:
-        """An upcast weight is too: the session folds its Cast."""
-        return self.value.is_initializer() or (self.kind == "Cast" and self.inputs[0].is_constant)
+        """An upcast weight is too: the session folds its Cast. An input's initializer is only its default."""
+        if self.kind == "Cast":
+            return self.inputs[0].is_constant
+        return self.value.is_initializer() and not self.value.is_graph_input()
 
     @property
     def content(self) -> Any:
         """Of a small constant, as a number or a list."""
         if self.kind == "Cast" and self.is_float:
             return self.inputs[0].content
-        tensor = constant_of(self.value)
+        tensor = None if self.value.is_graph_input() else constant_of(self.value)
         is_small = tensor is not None and tensor.size <= 8 and not isinstance(tensor, ir.ExternalTensor)
         return tensor.numpy().tolist() if tensor is not None and is_small else None
 
