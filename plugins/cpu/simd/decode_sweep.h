@@ -9,7 +9,7 @@ namespace {
 namespace decode {
 
 // Enough to cover memory's latency.
-constexpr int kAheadBytes = 8192;
+constexpr int kAheadBytes = 16384;
 constexpr int kShortRun = 16;
 constexpr int kLongRun = 64;
 constexpr int kFewRows = 8;
