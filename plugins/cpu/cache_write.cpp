@@ -7,33 +7,18 @@
 namespace kvplug::cpu {
 namespace {
 
-void convert_token(const Kernels& kernels, const TokenRows& source, const Cache& cache, int64_t token, int64_t slot,
-                   float* widened) {
-  for (int64_t head = 0; head < cache.kv_heads; ++head) {
-    const float* values = reinterpret_cast<const float*>(source.row(token, head));
-    if (source.type != ElementType::float32) {
-      kernels.widen(source.type, values, widened, cache.size, 1);
-      values = widened;
-    }
-    kernels.narrow(cache.type, values, cache.row(slot, head), cache.size, cache.scale(head));
-  }
-}
+// A store waits for the line that it changes, and the hardware cannot guess the next block.
+constexpr int64_t kAheadBytes = 8192;
 
-// Copies as many tokens as lie in one piece on both sides, and returns their number. A long copy is the faster kind,
-// since it need not read the lines that it replaces.
-int64_t copy_tokens(const TokenRows& source, const Cache& cache, const int32_t* slots, int64_t first, int64_t end) {
-  if (source.head_stride != cache.size) {
-    for (int64_t head = 0; head < cache.kv_heads; ++head) {
-      std::memcpy(cache.row(slots[first], head), source.row(first, head), cache.head_bytes());
-    }
-    return 1;
+void write_head(const Kernels& kernels, const TokenRows& source, const Cache& cache, int64_t token, int64_t slot,
+                int64_t head, float* widened) {
+  const float* values = reinterpret_cast<const float*>(source.row(token, head));
+  if (source.type == cache.type) return void(std::memcpy(cache.row(slot, head), values, cache.head_bytes()));
+  if (source.type != ElementType::float32) {
+    kernels.widen(source.type, values, widened, cache.size, 1);
+    values = widened;
   }
-  int64_t count = 1;
-  if (source.token_stride == cache.kv_heads * cache.size) {
-    while (first + count < end && slots[first + count] == slots[first] + count) ++count;
-  }
-  std::memcpy(cache.row(slots[first], 0), source.row(first, 0), count * cache.kv_heads * cache.head_bytes());
-  return count;
+  kernels.narrow(cache.type, values, cache.row(slot, head), cache.size, cache.scale(head));
 }
 
 }  // namespace
@@ -41,15 +26,15 @@ int64_t copy_tokens(const TokenRows& source, const Cache& cache, const int32_t* 
 void write_cache(const Runner& runner, const TokenRows& source, const Cache& cache, const int32_t* slots,
                  int64_t tokens) {
   runner.for_rows(tokens, cache.kv_heads * cache.size, [&](int64_t token, int64_t end) {
-    thread_local AlignedBuffer widened;
-    while (token < end) {
-      if (slots[token] < 0) {
-        ++token;
-      } else if (source.type == cache.type) {
-        token += copy_tokens(source, cache, slots, token, end);
-      } else {
-        convert_token(runner.kernels, source, cache, token, slots[token], widened.reserve(cache.size));
-        ++token;
+    thread_local AlignedBuffer buffer;
+    float* widened = buffer.reserve(cache.size);
+    const int64_t bytes = cache.head_bytes(), ahead = 1 + kAheadBytes / (cache.kv_heads * bytes);
+    for (; token < end; ++token) {
+      if (slots[token] < 0) continue;
+      const int32_t later = token + ahead < tokens ? slots[token + ahead] : -1;
+      for (int64_t head = 0; head < cache.kv_heads; ++head) {
+        for (int64_t at = 0; later >= 0 && at < bytes; at += 64) __builtin_prefetch(cache.row(later, head) + at, 0, 2);
+        write_head(runner.kernels, source, cache, token, slots[token], head, widened);
       }
     }
   });
