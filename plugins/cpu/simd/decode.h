@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/decode_sweep.h"
+#include "cpu/simd/decode_ungrouped.h"
 #include "cpu/simd/softmax.h"
 
 namespace kvplug::cpu {
@@ -13,7 +14,10 @@ constexpr float kHeadroom = 8;
 
 // A tile is read as streams through equal parts of it, which memory serves faster than one. The hardware follows one
 // stream in a page, so short rows make fewer.
-int stream_count(const Pass& pass) { return pass.keys.row_bytes * (kTileKeys / 16) >= 4096 ? 16 : 8; }
+int stream_count(const Pass& pass) {
+  if (ungrouped::takes(pass)) return ungrouped::kStreams;
+  return smaller(run_length(pass), pass.keys.row_bytes * (kTileKeys / 16) >= 4096 ? 16 : 8);
+}
 
 // A tile's keys in the order of reading, which is also the order of their scores.
 struct Order {
@@ -59,6 +63,7 @@ class Decoder {
  public:
   Decoder(const Pass& pass, float* scratch, const Scratch& at)
       : pass_(pass),
+        is_ungrouped_(ungrouped::takes(pass)),
         head_rows_(padded_rows(pass)),
         scores_(scratch + at.scores),
         sums_(scratch + at.sums),
@@ -128,6 +133,7 @@ class Decoder {
 
   // Of the part of the keys that starts at element `skipped`.
   void score_tile(const Sweep& sweep, const char* const* slots, int count, int skipped) {
+    if (is_ungrouped_) return ungrouped::score_tile(pass_, slots, count, scores_);
     const int64_t stride = query_stride(pass_);
     sweep.run(slots, count, pass_.score_scale * sweep.scale(), skipped,
               [&](Product score, const Visit& visit, int64_t head, int row, int rows, int slot) {
@@ -165,6 +171,7 @@ class Decoder {
   }
 
   void weigh_tile(const char* const* slots, int count) {
+    if (is_ungrouped_) return ungrouped::weigh_tile(pass_, slots, count, scores_);
     values_.run(slots, count, 1, false, [&](Product weigh, const Visit& visit, int64_t head, int row, int, int slot) {
       weigh(visit, scores_ + (head * head_rows_ + row) * kTileKeys + slot,
             pass_.weighted + (head * pass_.rows + row) * visit.size);
@@ -180,6 +187,7 @@ class Decoder {
   }
 
   const Pass& pass_;
+  const bool is_ungrouped_;
   const int head_rows_;  // of the scores and the queries
   float *const scores_, *const sums_, *const queries_;
   const Sweep keys_, rotary_, values_;

@@ -53,7 +53,7 @@ struct Lookahead {
 struct Visit {
   HeadRows now;
   Lookahead later;
-  int64_t count, size;  // of the rows; both are multiples of 16
+  int64_t count, size;  // of the rows; multiples of 8 and of 16
   float factor;         // of the scores
   bool adds;            // to the scores that are there
 };
@@ -78,25 +78,19 @@ KVPLUG_INLINE void multiply_keys(Floats (&sums)[Rows][Width], const Visit& visit
 template <class T, int Rows>
 KVPLUG_KERNEL void score(const Visit& visit, const float* queries, float* scores) {
   constexpr int kWidth = width(Rows);
-  for (int64_t slot = 0; slot < visit.count; slot += kLanes) {
-    Floats pairs[Rows][kLanes / 2];
-    KVPLUG_ROLLED for (int k = 0; k < kLanes; k += kWidth) {
+  for (int64_t slot = 0; slot < visit.count; slot += 4) {
+    Floats pairs[Rows][2];
+    KVPLUG_UNROLL for (int k = 0; k < 4; k += kWidth) {
       Floats sums[Rows][kWidth] = {};
       multiply_keys<T>(sums, visit, slot + k, queries);
       KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-        Floats sum = add_pairs(sums[r][0], sums[r][1]);
-        if constexpr (kWidth == 4) sum = add_pairs(sum, add_pairs(sums[r][2], sums[r][3]));
-        pairs[r][k / kWidth] = sum;
+        KVPLUG_UNROLL for (int i = 0; i < kWidth; i += 2) pairs[r][(k + i) / 2] = add_pairs(sums[r][i], sums[r][i + 1]);
       }
     }
-    KVPLUG_ROLLED for (int r = 0; r < Rows; ++r) {
-      Floats quads[kLanes / 4];
-      KVPLUG_UNROLL for (int i = 0; i < kLanes / 4; ++i) {
-        quads[i] = kWidth == 2 ? add_pairs(pairs[r][2 * i], pairs[r][2 * i + 1]) : pairs[r][i];
-      }
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
       float* to = scores + r * kTileKeys + slot;
-      const Floats found = add_quads(quads) * visit.factor;
-      store(to, visit.adds ? found + load(to) : found);
+      const Quad found = fold_sum(add_pairs(pairs[r][0], pairs[r][1])) * visit.factor;
+      write(to, visit.adds ? found + read<Quad>(to) : found);
     }
   }
 }

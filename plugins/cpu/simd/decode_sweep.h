@@ -10,13 +10,17 @@ namespace decode {
 
 // Enough to cover memory's latency.
 constexpr int kAheadBytes = 16384;
-constexpr int kShortRun = 16;
 constexpr int kLongRun = 64;
 constexpr int kFewRows = 8;
 constexpr int kManyGroup = 6;
 
 // With many query rows a KV head, arithmetic costs more than reading does.
 bool has_many_rows(const Pass& pass) { return pass.rows > kFewRows; }
+
+// The slots of a visit. More of them spread its fixed costs, and fewer are read faster.
+int run_length(const Pass& pass) {
+  return has_many_rows(pass) ? kLongRun : pass.values.type == ElementType::float32 ? 8 : 16;
+}
 
 // Query rows that share a vector, and the rows of a KV head with those that fill its last vector.
 int rows_together(const Pass& pass) { return has_many_rows(pass) ? kQuads : 1; }
@@ -47,7 +51,7 @@ class Sweep {
         groups_(scores ? query_groups(pass) : Groups(pass.rows, has_many_rows(pass) ? kManyGroup : kMostRows)),
         group_unit_(scores ? rows_together(pass) : 1),
         type_(working_type()),
-        run_(has_many_rows(pass) ? kLongRun : kShortRun),
+        run_(run_length(pass)),
         bytes_(cache.size * int(element_bytes(cache.type))),
         ahead_(smaller((kAheadBytes - 1) / (run_ * larger(bytes_, 1)) + 1, kTileKeys / run_ * pass.heads)),
         staging_(staging) {

@@ -92,7 +92,12 @@ KVPLUG_INLINE Quad fold(Floats x, Combine combine) {
 }
 
 KVPLUG_INLINE Quad fold_sum(Floats x) {
+#if defined(KVPLUG_AVX512)
+  const __m256 half = _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+#else
   return fold(x, [](Quad a, Quad b) { return a + b; });
+#endif
 }
 
 KVPLUG_INLINE float lane_sum(Floats x) {
@@ -125,22 +130,6 @@ KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
   return Floats(vpaddq_f32(float32x4_t(a), float32x4_t(b)));
 #else
   return alternate<0>(a, b) + alternate<1>(a, b);
-#endif
-}
-
-// The i-th 128-bit part of the result is the sum of the parts of x[i].
-KVPLUG_INLINE Floats add_quads(const Floats (&x)[kLanes / 4]) {
-#if defined(KVPLUG_AVX512)
-  const auto add = [](Floats a, Floats b) -> Floats {
-    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
-  };
-  return add(add(x[0], x[1]), add(x[2], x[3]));
-#elif defined(KVPLUG_AVX2)
-  return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
-#else
-  Quad sums[kLanes / 4];
-  KVPLUG_UNROLL for (int i = 0; i < kLanes / 4; ++i) sums[i] = fold_sum(x[i]);
-  return read<Floats>(sums);
 #endif
 }
 
