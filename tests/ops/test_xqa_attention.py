@@ -4,6 +4,7 @@ import pytest
 import kvplug.cuda
 from kvplug.cuda.graphs import Graph
 from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug.ort.library import available_kernels
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import TYPE_PAIRS
 from kvplug_cli.selftest.inputs import attention_inputs, ints
@@ -111,6 +112,16 @@ def test_types(backend, dtype, cache):
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 6, 7, 13, 24, 32, 33])
 def test_group_sizes(backend, group):
     check(backend, attention_inputs([131, 20], [1, 3], heads=(2 * group, 2)))
+
+
+@pytest.mark.parametrize("kernels", available_kernels(), indirect=True)
+@pytest.mark.parametrize("dtype, cache", TYPE_PAIRS, ids=str)
+def test_long_rows_of_ungrouped_heads(kernels, dtype, cache):
+    """The CPU streams through these, with a kernel of their own."""
+    options = {"heads": (17, 17), "sizes": (64, 128), "block_size": 5, "window": 290}
+    inputs = attention_inputs([300, 1, 9, 129], dtype=dtype, cache=cache, **options)
+    scales = {"k_scales": [0.03], "v_scales": np.linspace(0.01, 0.05, 17).tolist()} if cache in (INT8, FLOAT8) else {}
+    check(kernels, inputs, window=290, **scales)
 
 
 @both_cuda_kernels

@@ -29,6 +29,7 @@ def options(kernel: Kernel) -> list[str]:
     # Line information costs no speed, and lets profilers and sanitizers name the source.
     common = ["--std=c++20", "--generate-line-info", "--ptxas-options=--verbose"]
     common.append("--no-cache")  # we have our own, and a hit in NVRTC's would leave the log empty
+    common.append("--device-as-default-execution-space")  # NVRTC 13.0 takes some lambdas for the host's
     return [f"--gpu-architecture={kernel.target}", *common, *(f"-D{n}={v}" for n, v in kernel.macros)]
 
 

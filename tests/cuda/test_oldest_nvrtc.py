@@ -1,0 +1,33 @@
+"""The oldest NVRTC that the package allows."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kvplug.cuda.compiler import sources
+
+COMPILE_FOR_HOPPER = """
+import ctypes, pathlib, sys
+for name in ("libnvrtc-builtins.so.13.0", "libnvrtc.so.13"):
+    ctypes.CDLL(next(pathlib.Path(sys.argv[1]).rglob(name)), ctypes.RTLD_GLOBAL)
+from kvplug.cuda.compiler import compile_kernel, compiler_version
+from kvplug.cuda.device import Device
+from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans.variant import Variant
+from kvplug.dtypes import FLOAT16, FLOAT32
+variants = [Variant("MLADecode", dtype, dtype, 64, 32) for dtype in (FLOAT16, FLOAT32)]
+variants.append(Variant("XQAAttention", FLOAT16, FLOAT16, 64, 64))
+kernels = {k.source: k for variant in variants for k in reachable_kernels(variant, Device(90, hopper=True))}
+print(compiler_version(), *(source for source, kernel in kernels.items() if compile_kernel(kernel).cubin))
+"""
+
+
+@pytest.mark.slow
+def test_the_oldest_nvrtc_compiles_every_source(tmp_path):
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "nvidia-cuda-nvrtc==13.0.*"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    version, *compiled = subprocess.check_output(
+        [sys.executable, "-c", COMPILE_FOR_HOPPER, tmp_path], text=True
+    ).split()
+    assert (version, set(compiled)) == ("13.0", {name for name in sources() if name.endswith(".cu")})
