@@ -40,7 +40,7 @@ bool exists(const KernelInfo* info, const char* name) {
 
 Attributes::Attributes(const OpSchema& schema, const KernelInfo* info) {
   for (const AttributeSchema& attribute : schema.attributes) {
-    Values& values = values_[attribute.name];
+    Values& values = values_.emplace_back(Values{attribute.name, {}, {}});
     if (attribute.is_float) {
       values.floats = read<float>(info, attribute, KernelInfoGetAttribute_float, KernelInfoGetAttributeArray_float);
     } else {

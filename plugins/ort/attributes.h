@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <string_view>
 
 #include "ort/abi.h"
@@ -13,18 +12,27 @@ class Attributes {
  public:
   Attributes(const OpSchema& schema, const KernelInfo* info);
 
-  bool declares(std::string_view name) const { return values_.count(name); }
-  const std::vector<int64_t>& ints(std::string_view name) const { return values_.at(name).ints; }
-  const std::vector<float>& floats(std::string_view name) const { return values_.at(name).floats; }
+  bool declares(std::string_view name) const { return place(name) < values_.size(); }
+  const std::vector<int64_t>& ints(std::string_view name) const { return values_.at(place(name)).ints; }
+  const std::vector<float>& floats(std::string_view name) const { return values_.at(place(name)).floats; }
   size_t length(std::string_view name) const { return ints(name).size() + floats(name).size(); }
   int64_t integer(std::string_view name) const { return ints(name).at(0); }
 
  private:
   struct Values {
+    std::string_view name;
     std::vector<int64_t> ints;
     std::vector<float> floats;
   };
-  std::map<std::string_view, Values> values_;
+
+  // Faster than a map, since most names differ in length. Every run asks many times.
+  size_t place(std::string_view name) const {
+    size_t i = 0;
+    while (i < values_.size() && values_[i].name != name) ++i;
+    return i;
+  }
+
+  std::vector<Values> values_;
 };
 
 }  // namespace kvplug::ort
