@@ -1,7 +1,7 @@
 // Turns a step's lengths, which the host never sees, into work items that end together. A block fills one queue.
 //
 // Costs are in key tiles, and a share is the step's cost over the items that fill the card once. The first wave takes
-// items of up to a share, the long sequences first. Later items shrink with the work that is left behind them.
+// items of up to a share, those of sequences over two shares first. Later items shrink with the work left behind them.
 #include "attention/tile.cuh"
 
 constexpr int kThreads = 256, kMostSplits = 32767;
@@ -212,7 +212,7 @@ struct Dealer {
         if (is_one_wave) {
           own.item.splits = own.splits_of_at_least(share);
         } else {
-          if ((own.key_tiles > first_size) != takes_long) own = {};
+          if ((own.key_tiles > 2 * first_size) != takes_long) own = {};
           if (!__syncthreads_or(own.row_tiles)) continue;
           own.item.splits = tapered_splits(own, cost_left, first_items);
         }
