@@ -175,9 +175,10 @@ def test_a_bare_host_runs_them_from_the_source_tree(cuda, tmp_path):
 
 
 def test_generate_and_compare_on_the_cuda_provider(llama, monkeypatch):
-    expected = commands.run_json("generate", llama, "Hi", "-n", 5)
+    (expected,) = commands.run_json("generate", llama, "Hi", "-n", 5)
     with cuda_provider(monkeypatch):
-        assert commands.run_json("generate", llama, "Hi", "-n", 5, "--backend", "cuda") == expected
+        (answer,) = commands.run_json("generate", llama, "Hi", "-n", 5, "--backend", "cuda")
+        assert answer | {"stats": "times"} == expected | {"stats": "times"}
         report = commands.run_json("compare", llama, "--backend", "cuda")
     assert (list(report["backends"]), len(report["checks"])) == (["cuda"], 5)
 

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -79,7 +80,7 @@ def serving(connect):
         try:
             yield served
         finally:
-            served.server.should_exit = True
+            served.server.handle_exit(signal.SIGINT, None)
             thread.join(served.client.timeout)
 
     return serving
@@ -334,7 +335,18 @@ def test_a_request_that_fails_while_running_ends_alone(unending, monkeypatch):
 def test_shutting_down_ends_streams_with_an_error(serving, endless):
     with serving(endless) as served, pytest.raises(openai.APIError, match="shutting down"):
         for _ in served.chat(stream=True):
-            served.server.should_exit = True
+            served.server.handle_exit(signal.SIGINT, None)
+
+
+def test_a_replica_that_the_same_signal_stopped_is_reported_as_the_shutdown(serving):
+    async def answer(job):
+        yield []
+        served.server.handle_exit(signal.SIGINT, None)
+        raise ApiError(503, "The replica stopped.", code="replica_lost")
+
+    with serving(MODEL) as served, pytest.raises(openai.APIError, match="shutting down"):
+        served.engine.answer = answer
+        served.chat()
 
 
 @pytest.mark.parametrize("leaves", [False, True])

@@ -51,10 +51,11 @@ class Api:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+        # The signal that stops the server may have reached its replicas first.
+        if self._closed.is_set() and (work.cancelled() or work.exception()):
+            raise ApiError(503, "The server is shutting down.", code="shutting_down")
         if not work.cancelled():
             work.result()
-        elif self._closed.is_set():
-            raise ApiError(503, "The server is shutting down.", code="shutting_down")
 
     async def _route(self, exchange: Exchange, path: str) -> None:
         match exchange.request.method, path:

@@ -4,6 +4,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import NoReturn
 
 import psutil
@@ -24,9 +25,9 @@ class Server(uvicorn.Server):
         super().__init__(uvicorn.Config(api, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))
         self._api = api
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._api.close()
-        await super().shutdown(sockets)
+        super().handle_exit(sig, frame)
 
 
 def shared_cores(replicas: int) -> int:

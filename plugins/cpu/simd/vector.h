@@ -119,7 +119,10 @@ KVPLUG_INLINE Floats alternate(Floats a, Floats b) {
   return _mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88);
 #else
   Floats picked{};
-  KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) picked[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + i % 2 * 2 + Odd];
+  KVPLUG_UNROLL for (int i = 0; i < kLanes; ++i) {
+    const int from = i / 4 * 4 + i % 2 * 2 + Odd;
+    picked[i] = i % 4 < 2 ? a[from] : b[from];  // under UBSan, GCC 12 miscompiles a subscript of `? :`
+  }
   return picked;
 #endif
 }
