@@ -36,17 +36,7 @@ def local_ray(settings: Settings) -> Iterator[None]:
         import ray
 
         try:
-            ray.init(
-                address="local",
-                num_cpus=settings.replicas * settings.cpus,
-                num_gpus=None if settings.gpus else 0,
-                resources=dict(confinement.RESOURCES),
-                object_store_memory=OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _system_config=dict(SYSTEM_CONFIG),
-            )
+            _start(settings)
             if (gpus := int(ray.cluster_resources().get("GPU", 0))) < settings.replicas * settings.gpus:
                 raise KvplugError(f"Each replica takes a GPU: {settings.replicas} are needed, but Ray finds {gpus}.")
             yield
@@ -59,6 +49,25 @@ def local_ray(settings: Settings) -> Iterator[None]:
                 for process in processes:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
+
+
+def _start(settings: Settings) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            num_cpus=settings.replicas * settings.cpus,
+            num_gpus=None if settings.gpus else 0,
+            resources=dict(confinement.RESOURCES),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _system_config=dict(SYSTEM_CONFIG),
+        )
+    except SystemExit:  # from the handlers that Ray has for SIGTERM meanwhile
+        raise KeyboardInterrupt from None
 
 
 def deploy(settings: Settings) -> Backend:
