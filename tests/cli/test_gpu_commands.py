@@ -178,7 +178,9 @@ def test_generate_and_compare_on_the_cuda_provider(llama, monkeypatch):
     (expected,) = commands.run_json("generate", llama, "Hi", "-n", 5)
     with cuda_provider(monkeypatch):
         (answer,) = commands.run_json("generate", llama, "Hi", "-n", 5, "--backend", "cuda")
-        assert answer | {"stats": "times"} == expected | {"stats": "times"}
+        for result in (answer, expected):
+            result["stats"] = {name: value for name, value in result["stats"].items() if "second" not in name}
+        assert answer == expected
         report = commands.run_json("compare", llama, "--backend", "cuda")
     assert (list(report["backends"]), len(report["checks"])) == (["cuda"], 5)
 

@@ -1,11 +1,10 @@
 """The oldest NVRTC that the package allows."""
 
-import subprocess
-import sys
-
 import pytest
 
 from kvplug.cuda.compiler import sources
+from support.device import finished, python
+from support.packages import install_aside
 
 COMPILE_FOR_HOPPER = """
 import ctypes, pathlib, sys
@@ -25,9 +24,7 @@ print(compiler_version(), *(source for source, kernel in kernels.items() if comp
 
 @pytest.mark.slow
 def test_the_oldest_nvrtc_compiles_every_source(tmp_path):
-    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "nvidia-cuda-nvrtc==13.0.*"]
-    subprocess.run([sys.executable, "-m", *install], check=True)
-    version, *compiled = subprocess.check_output(
-        [sys.executable, "-c", COMPILE_FOR_HOPPER, tmp_path], text=True
-    ).split()
+    install_aside("nvidia-cuda-nvrtc==13.0.*", tmp_path)
+    printed, _ = finished(python(COMPILE_FOR_HOPPER, tmp_path, driver=False))
+    version, *compiled = printed.split()
     assert (version, set(compiled)) == ("13.0", {name for name in sources() if name.endswith(".cu")})

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.packages import install_aside
+
 ROOT = Path(__file__).parents[2]
 pytestmark = [
     pytest.mark.slow,
@@ -29,7 +31,7 @@ def python_with_the_oldest(tmp_path_factory):
         assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
         return done.stdout.strip()
 
-    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", folder, f"onnxruntime=={version}")
+    install_aside(f"onnxruntime=={version}", folder)
     assert python("-c", "import onnxruntime; print(onnxruntime.__version__)") == version
     return python
 

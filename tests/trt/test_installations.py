@@ -1,12 +1,11 @@
 """What happens with no GPU, no TensorRT, an old one, or TensorRT-RTX alone. Each needs a process of its own."""
 
 import platform
-import subprocess
-import sys
 
 import pytest
 
 from support.device import ROOT, finished, python
+from support.packages import install_aside
 from support.rtx import check_rtx_build
 
 MAIN = "from kvplug_cli.main import main; main()"
@@ -54,8 +53,7 @@ def test_the_real_parser_takes_an_output_that_was_marked_without_a_type():
 @pytest.mark.slow
 def test_the_oldest_tensorrt(stand_in, tmp_path):
     """Its bindings have other signatures, and misread every list of numbers."""
-    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "tensorrt-cu12-bindings==10.8.0.43"]
-    subprocess.run([sys.executable, "-m", *install], check=True)
+    install_aside("tensorrt-cu12-bindings==10.8.0.43", tmp_path)
     code = "import pytest, tensorrt; assert tensorrt.__version__ < '10.9'; sys.exit(pytest.main(sys.argv[1:]))"
     chosen = "own_attributes or own_shapes or aliases or (test_case and packed and int8)"
     process = python(code, ROOT / "tests/trt/test_plugins.py", "-k", chosen, KVPLUG_TEST_BINDINGS=str(tmp_path))
