@@ -89,9 +89,10 @@ def test_decode_drafts_and_prefill(quick, dtype, cache):
     check(quick, "XQAAttention", inputs, scale=0.01, return_lse=1)
 
 
-@pytest.mark.parametrize("cache", [None, FLOAT16, BFLOAT16, INT8], ids=str)
-def test_long_rows_of_ungrouped_heads(quick, cache):
-    check(quick, "XQAAttention", attention_inputs([20], heads=(16, 16), sizes=(64, 64), cache=cache), scale=0.01)
+@pytest.mark.parametrize("cache", [None, FLOAT16, BFLOAT16, INT8, FLOAT8], ids=str)
+def test_each_small_count_of_rows(quick, cache):
+    inputs = attention_inputs([20] * 8, range(1, 9), heads=(2, 2), sizes=(48, 32), cache=cache)
+    check(quick, "XQAAttention", inputs, scale=0.01)
 
 
 @pytest.mark.parametrize("cache", [FLOAT16, BFLOAT16, FLOAT8, INT8], ids=str)

@@ -3,7 +3,7 @@ import pytest
 
 import kvplug.cuda
 from kvplug.cuda.graphs import Graph
-from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug.ort.library import available_kernels
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import TYPE_PAIRS
@@ -14,6 +14,7 @@ from support.backends import bits
 from support.device import attend, foreign, with_outputs
 
 OP = "XQAAttention"
+CACHES = (FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8)
 check, seen = checker(OP), viewer(OP)
 
 
@@ -115,9 +116,21 @@ def test_group_sizes(backend, group):
 
 
 @pytest.mark.parametrize("kernels", available_kernels(), indirect=True)
+@pytest.mark.parametrize("dtype, cache", [(FLOAT32, cache) for cache in CACHES] + [(BFLOAT16, BFLOAT16)], ids=str)
+@pytest.mark.parametrize("sizes", [(96, 80), (48, 16), (16, 37)], ids=str)
+def test_each_small_count_of_rows(kernels, dtype, cache, sizes):
+    """The CPU has a kernel for each count and type. These sizes leave its unrolled loops something over."""
+    lengths = [131, 9, 17, 33, 8, 20, 16, 40, 12]
+    check(
+        kernels,
+        attention_inputs(lengths, range(1, 10), heads=(2, 2), sizes=sizes, dtype=dtype, cache=cache),
+        scale=0.01,
+    )
+
+
+@pytest.mark.parametrize("kernels", available_kernels(), indirect=True)
 @pytest.mark.parametrize("dtype, cache", TYPE_PAIRS, ids=str)
 def test_long_rows_of_ungrouped_heads(kernels, dtype, cache):
-    """The CPU streams through these, with a kernel of their own."""
     options = {"heads": (17, 17), "sizes": (64, 128), "block_size": 5, "window": 290}
     inputs = attention_inputs([300, 1, 9, 129], dtype=dtype, cache=cache, **options)
     scales = {"k_scales": [0.03], "v_scales": np.linspace(0.01, 0.05, 17).tolist()} if cache in (INT8, FLOAT8) else {}

@@ -144,9 +144,13 @@ KVPLUG_INLINE Vector small_halves(Vector sign_extended) {
 
 KVPLUG_INLINE Floats load(const Fp8* from) { return from_half(small_halves(bytes_as_shorts(from))) * kFp8OverHalf; }
 
-// `count` is a multiple of 2 * kLanes.
+// `count` is a multiple of 16.
 KVPLUG_INLINE void to_small_halves(const Fp8* from, Half* to, int64_t count) {
-  for (int64_t i = 0; i < count; i += 2 * kLanes) write(to + i, small_halves(bytes_as_twice_shorts(from + i)));
+  int64_t i = 0;
+  const auto convert = [&] { write(to + i, small_halves(bytes_as_twice_shorts(from + i))), i += 2 * kLanes; };
+  while (i + 8 * kLanes <= count) convert(), convert(), convert(), convert();
+  KVPLUG_ROLLED while (i + 2 * kLanes <= count) convert();
+  if (kLanes == 16 && i < count) write(to + i, small_halves(bytes_as_shorts(from + i)));
 }
 
 KVPLUG_INLINE void store(float* to, Floats x) { write(to, x); }

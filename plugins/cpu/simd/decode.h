@@ -1,8 +1,8 @@
 // Attention for a few query rows. Each cache row comes from memory once for its whole head group.
 #pragma once
 
-#include "cpu/simd/decode_sweep.h"
-#include "cpu/simd/decode_ungrouped.h"
+#include "cpu/simd/decode_few.h"
+#include "cpu/simd/decode_many.h"
 #include "cpu/simd/softmax.h"
 
 namespace kvplug::cpu {
@@ -12,23 +12,17 @@ namespace decode {
 // A row's maximum may lag this far behind its scores, so that its sums are seldom rescaled.
 constexpr float kHeadroom = 8;
 
-// A tile is read as streams through equal parts of it, which memory serves faster than one. The hardware follows one
-// stream in a page, so short rows make fewer.
-int stream_count(const Pass& pass) {
-  if (ungrouped::takes(pass)) return ungrouped::kStreams;
-  return smaller(run_length(pass), pass.keys.row_bytes * (kTileKeys / 16) >= 4096 ? 16 : 8);
-}
-
-// A tile's keys in the order of reading, which is also the order of their scores.
+// A tile's keys in the order of reading, which is also the order of their scores. It is read as streams through equal
+// parts of it, which memory serves faster than one.
 struct Order {
   int64_t first;
   int keys, slots, streams;
 
-  Order(const Pass& pass, int64_t first)
+  Order(const Pass& pass, int64_t first, int streams)
       : first(first),
         keys(int(smaller<int64_t>(kTileKeys, pass.end - first))),
         slots(int(round_up(keys, 16))),
-        streams(stream_count(pass)) {}
+        streams(streams) {}
 
   int stream() const { return slots / streams; }
   int slot(int key) const { return key % stream() * streams + key / stream(); }
@@ -42,59 +36,65 @@ struct Order {
   }
 };
 
-int64_t query_stride(const Pass& pass) { return pass.keys.padded_size + pass.rotary.padded_size; }
+bool has_few_rows(const Pass& pass) { return pass.rows <= few::kMostRows; }
 
 // Floats from the start of the scratch memory.
 struct Scratch {
   int64_t rows;
-  int64_t scores = 0;  // [rows][kTileKeys], and then the weights
-  int64_t sums;        // [rows][kLanes]
-  int64_t queries, staging, end;
+  int64_t scores = 0;     // [rows][kTileKeys], and then the weights
+  int64_t rotary_scores;  // the same, if there is such a part
+  int64_t sums;           // [rows][kLanes]
+  int64_t queries, rotary_queries, staging, end;
 
   explicit Scratch(const Pass& pass)
-      : rows(int64_t(pass.heads) * padded_rows(pass)),
-        sums(scores + rows * kTileKeys),
+      : rows(pass.heads * round_up(pass.rows, has_few_rows(pass) ? 1 : many::kQuads)),
+        rotary_scores(scores + rows * kTileKeys),
+        sums(rotary_scores + (pass.rotary.size ? rows * kTileKeys : 0)),
         queries(sums + rows * kRowPadding),
-        staging(queries + rows * query_stride(pass)),
-        end(staging + kLongRun * larger<int64_t>(query_stride(pass), pass.values.padded_size)) {}
+        rotary_queries(queries + rows * pass.keys.padded_size),
+        staging(rotary_queries + rows * pass.rotary.padded_size),
+        end(staging + kLongRun * larger(pass.keys.padded_size + pass.rotary.padded_size, pass.values.padded_size)) {}
 };
 
+template <class Sweep>
 class Decoder {
  public:
   Decoder(const Pass& pass, float* scratch, const Scratch& at)
       : pass_(pass),
-        is_ungrouped_(ungrouped::takes(pass)),
-        head_rows_(padded_rows(pass)),
+        head_rows_(int(round_up(pass.rows, Sweep::kRowsTogether))),
         scores_(scratch + at.scores),
+        rotary_scores_(scratch + at.rotary_scores),
         sums_(scratch + at.sums),
         queries_(scratch + at.queries),
-        keys_(pass, pass.keys, true, scratch + at.staging),
-        rotary_(pass, pass.rotary, true, scratch + at.staging),
-        values_(pass, pass.values, false, scratch + at.staging) {}
+        rotary_queries_(scratch + at.rotary_queries),
+        keys_(pass, pass.keys, scratch + at.staging),
+        rotary_(pass, pass.rotary, scratch + at.staging),
+        values_(pass, pass.values, scratch + at.staging) {}
 
   void run() {
     // One list, so that prefetching runs on from the keys into the values, and from those into the next keys.
     const char* slots[3 * kTileKeys + kLongRun];
-    Order order(pass_, pass_.begin);
+    Order order(pass_, pass_.begin, Sweep::streams(pass_));
     order.locate(pass_.keys, slots);
     keys_.start(slots, order.slots);
     start();
     while (order.keys) {
-      const Order next(pass_, order.first + order.keys);
+      const Order next(pass_, order.first + order.keys, order.streams);
       const char **values = slots + order.slots, **next_keys = values + order.slots;
       order.locate(pass_.values, values);
       next.locate(pass_.keys, next_keys);
       for (int slot = next.slots; slot < kTileKeys + kLongRun; ++slot) next_keys[slot] = values[0];
 
-      score_tile(keys_, slots, order.slots, 0);
+      keys_.score(slots, order.slots, queries_, scores_);
       if (pass_.rotary.size) {
         order.locate(pass_.rotary, slots);
-        score_tile(rotary_, slots, order.slots, pass_.keys.padded_size);
+        rotary_.score(slots, order.slots, rotary_queries_, rotary_scores_);
       }
+      scale_scores(order.slots);
       for (int head = 0; head < pass_.heads; ++head) {
         for (int row = 0; row < pass_.rows; ++row) softmax(head, row, order);
       }
-      weigh_tile(values, order.slots);
+      values_.weigh(values, order.slots, scores_, pass_.weighted);
       std::memmove(slots, next_keys, next.slots * sizeof *slots);
       order = next;
     }
@@ -104,42 +104,45 @@ class Decoder {
  private:
   void start() {
     const int64_t rows = int64_t(pass_.heads) * pass_.rows;
-    has_many_rows(pass_) ? interleave_queries<Quad>() : interleave_queries<Floats>();
+    interleave_queries(0, pass_.keys.padded_size, queries_);
+    interleave_queries(pass_.keys.padded_size, pass_.rotary.padded_size, rotary_queries_);
     fill(sums_, rows * kLanes, 0);
     fill(pass_.maxima, rows, kNoMaximum);
     fill(pass_.weighted, rows * pass_.values.padded_size, 0);
   }
 
-  // A group's queries alternate by pieces, so that one pointer walks them all.
-  template <class Piece>
-  void interleave_queries() {
+  // Of the part that starts at element `skipped`. A group's queries alternate by pieces, so that one pointer walks
+  // them.
+  void interleave_queries(int skipped, int size, float* to) {
+    using Piece = typename Sweep::Piece;
     constexpr int piece = sizeof(Piece) / sizeof(float);
-    const int64_t stride = query_stride(pass_);
-    const Groups groups = query_groups(pass_);
-    float* to = queries_;
-    for (int head = 0; head < pass_.heads; ++head) {
-      for (int group = 0, first = 0; group < groups.count; ++group) {
-        const int end = first + groups.size(group) * rows_together(pass_);
-        const float* from = pass_.queries + head * pass_.rows * stride;
-        const int last = pass_.rows - 1;  // which the padding repeats
-        for (int64_t d = 0; d < stride; d += piece) {
-          for (int row = first; row < end; ++row, to += piece)
+    const int64_t stride = pass_.keys.padded_size + pass_.rotary.padded_size;
+    const Groups groups = Sweep::query_groups(pass_.rows);
+    const int last = pass_.rows - 1;  // which the padding repeats
+    for (int64_t head = 0; head < pass_.heads; ++head) {
+      const float* from = pass_.queries + head * pass_.rows * stride + skipped;
+      for (int group = 0, first = 0, end; group < groups.count; ++group, first = end) {
+        end = first + groups.size(group) * Sweep::kRowsTogether;
+        for (int d = 0; d < size; d += piece) {
+          for (int row = first; row < end; ++row, to += piece) {
             write(to, read<Piece>(from + smaller(row, last) * stride + d));
+          }
         }
-        first = end;
       }
     }
   }
 
-  // Of the part of the keys that starts at element `skipped`.
-  void score_tile(const Sweep& sweep, const char* const* slots, int count, int skipped) {
-    if (is_ungrouped_) return ungrouped::score_tile(pass_, slots, count, scores_);
-    const int64_t stride = query_stride(pass_);
-    sweep.run(slots, count, pass_.score_scale * sweep.scale(), skipped,
-              [&](Product score, const Visit& visit, int64_t head, int row, int rows, int slot) {
-                const int64_t at = head * head_rows_ + row;
-                score(visit, queries_ + at * stride + skipped * rows, scores_ + at * kTileKeys + slot);
-              });
+  // And adds the rotary part's.
+  void scale_scores(int count) {
+    const float factor = pass_.score_scale * keys_.scale(), rotary_factor = pass_.score_scale * rotary_.scale();
+    const bool has_rotary = pass_.rotary.size;
+    if (factor == 1 && !has_rotary) return;
+    for (int64_t row = 0; row < int64_t(pass_.heads) * head_rows_; ++row) {
+      for (int64_t i = row * kTileKeys, end = i + count; i < end; i += kLanes) {
+        const Floats score = load(scores_ + i) * factor;
+        store(scores_ + i, has_rotary ? score + load(rotary_scores_ + i) * rotary_factor : score);
+      }
+    }
   }
 
   // Turns a row's scores into weights.
@@ -170,14 +173,6 @@ class Decoder {
     store(sums_ + row * kLanes, sum);
   }
 
-  void weigh_tile(const char* const* slots, int count) {
-    if (is_ungrouped_) return ungrouped::weigh_tile(pass_, slots, count, scores_);
-    values_.run(slots, count, 1, false, [&](Product weigh, const Visit& visit, int64_t head, int row, int, int slot) {
-      weigh(visit, scores_ + (head * head_rows_ + row) * kTileKeys + slot,
-            pass_.weighted + (head * pass_.rows + row) * visit.size);
-    });
-  }
-
   void finish() {
     const int64_t rows = int64_t(pass_.heads) * pass_.rows;
     for (int64_t row = 0; row < rows; ++row) pass_.sums[row] = lane_sum(load(sums_ + row * kLanes));
@@ -187,15 +182,17 @@ class Decoder {
   }
 
   const Pass& pass_;
-  const bool is_ungrouped_;
   const int head_rows_;  // of the scores and the queries
-  float *const scores_, *const sums_, *const queries_;
+  float *const scores_, *const rotary_scores_, *const sums_, *const queries_, *const rotary_queries_;
   const Sweep keys_, rotary_, values_;
 };
 
 int64_t scratch_floats(const Pass& pass) { return Scratch(pass).end; }
 
-void run(const Pass& pass, float* scratch) { Decoder(pass, scratch, Scratch(pass)).run(); }
+void run(const Pass& pass, float* scratch) {
+  const Scratch at(pass);
+  has_few_rows(pass) ? Decoder<few::Sweep>(pass, scratch, at).run() : Decoder<many::Sweep>(pass, scratch, at).run();
+}
 
 }  // namespace decode
 }  // namespace

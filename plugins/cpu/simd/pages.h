@@ -34,6 +34,13 @@ struct RowTile {
 // Into the L2 cache, which can wait for more lines at once than L1: on Zen 4 decode is a quarter faster for it.
 KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
 
+// Zen 3, on which the AVX2 kernels are tuned, brings the line into L1 all the same. Asked for early, it is gone again.
+#if defined(KVPLUG_AVX2)
+constexpr bool kPrefetchesToL1 = true;
+#else
+constexpr bool kPrefetchesToL1 = false;
+#endif
+
 KVPLUG_INLINE void prefetch_row(const char* row, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(row + at);
 }

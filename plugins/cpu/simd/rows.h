@@ -11,7 +11,10 @@ namespace {
 template <class T, class Change>
 KVPLUG_INLINE void widen_row(const T* from, float* to, int64_t count, Change change) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, change(load(from + i)));
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    KVPLUG_UNROLL for (int j = 0; j < 4 * kLanes; j += kLanes) store(to + i + j, change(load(from + i + j)));
+  }
+  KVPLUG_ROLLED for (; i + kLanes <= count; i += kLanes) store(to + i, change(load(from + i)));
   for (; i % kRowPadding || i < count; i += kLanes) {
     store(to + i, i < count ? change(load_first(from + i, count - i)) : Floats{});
   }

@@ -70,12 +70,12 @@ KVPLUG_INLINE Floats splat_quad(const void* from) {
 }
 
 template <class T>
-KVPLUG_INLINE T larger(T a, T b) {
+KVPLUG_INLINE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 
 template <class T>
-KVPLUG_INLINE T smaller(T a, T b) {
+KVPLUG_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 

@@ -1,0 +1,118 @@
+// One visit's two products, for a group of a few query rows. Their loops are short, so they are unrolled, and the
+// number of lines that each turn asks for is a constant.
+#pragma once
+
+#include "cpu/simd/decode_tile.h"
+#include "cpu/simd/products.h"
+
+namespace kvplug::cpu {
+namespace {
+namespace decode::few {
+
+constexpr int kRun = 8;
+constexpr int kStep = smaller(32, 4 * kLanes);  // elements of a key in a turn
+
+// Asks for a line from each of the later rows in turn, so that all their streams move together.
+template <class Stored, int GroupCount>
+struct Lookahead {
+  HeadRows rows;
+  uint64_t lines = 0;
+
+  // A group's share, for reading so many elements.
+  template <int Elements>
+  KVPLUG_INLINE void fetch() {
+    ask<larger<int>(Elements * sizeof(Stored) / (GroupCount * kLineBytes), 1)>();
+  }
+
+  // The rest, if a head is no whole number of turns.
+  KVPLUG_INLINE void finish(uint64_t bytes) { KVPLUG_ROLLED while (lines / kRun * kLineBytes < bytes) ask<1>(); }
+
+  template <int Count>
+  KVPLUG_INLINE void ask() {
+    const HeadRows next{rows.slots + lines % kRun, rows.offset + int64_t(lines / kRun * kLineBytes)};
+    KVPLUG_UNROLL for (int i = 0; i < Count; ++i) prefetch(next.at(i % kRun) + i / kRun * kLineBytes);
+    lines += Count;
+  }
+};
+
+// A register tile is a group of query rows by so many keys, or by as many vectors of a value.
+constexpr int width(int rows) { return 4 * rows <= kAccumulators ? 4 : 2; }
+
+// The products of some queries with Width keys, yet to be summed across lanes. The queries alternate by vectors.
+template <class T, int Rows, int Width, class Later>
+KVPLUG_INLINE void multiply_keys(Floats (&sums)[Rows][Width], HeadRows rows, int64_t size, const float* queries,
+                                 Later& later) {
+  const T* keys[Width];
+  KVPLUG_UNROLL for (int i = 0; i < Width; ++i) keys[i] = rows.at<T>(i);
+  int64_t d = 0;
+  const auto add_vector = [&] {
+    outer_product<T>(sums, [&](int r) { return load(queries + r * kLanes); }, [&](int i) { return load(keys[i] + d); });
+    d += kLanes, queries += Rows * kLanes;
+  };
+  KVPLUG_ROLLED for (uint64_t turns = uint64_t(size) / kStep; turns; --turns) {
+    later.template fetch<Width * kStep>();
+    KVPLUG_UNROLL for (int i = 0; i < kStep / kLanes; ++i) add_vector();
+  }
+  KVPLUG_ROLLED while (__builtin_expect(d < size, 0)) add_vector();
+}
+
+// scores[row][slot] = query . key
+template <class T, int Rows, class Later>
+KVPLUG_INLINE void score(HeadRows rows, int64_t size, const float* queries, float* scores, Later& later) {
+  constexpr int kWidth = Rows == 1 ? kRun : width(Rows), kKeys = larger(kWidth, 4);
+  KVPLUG_ROLLED for (int slot = 0; slot < kRun; slot += kKeys) {
+    Floats pairs[Rows][kKeys / 2];
+    KVPLUG_UNROLL for (int k = 0; k < kKeys; k += kWidth) {
+      Floats sums[Rows][kWidth] = {};
+      multiply_keys<T>(sums, {rows.slots + slot + k, rows.offset}, size, queries, later);
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+        KVPLUG_UNROLL for (int i = 0; i < kWidth; i += 2) pairs[r][(k + i) / 2] = add_pairs(sums[r][i], sums[r][i + 1]);
+      }
+    }
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+      KVPLUG_UNROLL for (int k = 0; k < kKeys; k += 4) {
+        write(scores + r * kTileKeys + slot + k, fold_sum(add_pairs(pairs[r][k / 2], pairs[r][k / 2 + 1])));
+      }
+    }
+  }
+}
+
+// Adds Width vectors of the values under each row's weights, Slots of them in a turn.
+template <class T, int Rows, int Width, int Slots, class Later>
+KVPLUG_INLINE void weigh_strip(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
+  Floats sums[Rows][Width];
+  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + i * kLanes);
+  }
+  KVPLUG_ROLLED for (int64_t slot = 0; slot < kRun;) {
+    if constexpr (Slots > 1) later.template fetch<Slots * Width * kLanes>();
+    KVPLUG_UNROLL for (int left = Slots; left; --left, ++slot) {
+      const T* value = rows.at<T>(slot);
+      outer_product<float>(
+          sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
+          [&](int i) { return load(value + i * kLanes); });
+    }
+  }
+  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) store(weighted + r * size + i * kLanes, sums[r][i]);
+  }
+}
+
+// weighted[row] += the sum of weights[row][slot] * value
+template <class T, int Rows, class Later>
+KVPLUG_INLINE void weigh(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
+  constexpr int kStrip = width(Rows) * kLanes;
+  const float* end = weighted + size;
+  KVPLUG_ROLLED for (; weighted + kStrip <= end; weighted += kStrip, rows.offset += kStrip * sizeof(T)) {
+    weigh_strip<T, Rows, kStrip / kLanes, 4>(rows, size, weights, weighted, later);
+  }
+  if constexpr (kStrip > kRowPadding) {
+    KVPLUG_ROLLED for (; weighted < end; weighted += kRowPadding, rows.offset += kRowPadding * sizeof(T)) {
+      weigh_strip<T, Rows, kRowPadding / kLanes, 1>(rows, size, weights, weighted, later);
+    }
+  }
+}
+
+}  // namespace decode::few
+}  // namespace
+}  // namespace kvplug::cpu

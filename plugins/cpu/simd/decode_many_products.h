@@ -1,0 +1,121 @@
+// One visit's two products, for a group of many query rows. The cache rows are floats already.
+#pragma once
+
+#include "cpu/simd/decode_tile.h"
+#include "cpu/simd/products.h"
+
+namespace kvplug::cpu {
+namespace {
+namespace decode::many {
+
+// Walks along the later rows, by fractions of a line. Asking for a line twice costs as much as loading it.
+struct Lookahead {
+  static constexpr int64_t kLine = 1 << 16;
+  HeadRows rows;  // at the next line
+  int64_t due;    // above 0, that line is to be asked for
+  int64_t pace;   // for each vector of the present rows
+
+  // Returns the number of lines that fall due, and passes them.
+  KVPLUG_INLINE int64_t advance(int64_t vectors) {
+    due += vectors * pace;
+    const int64_t lines = (due + kLine - 1) >> 16;
+    due -= lines * kLine, rows.offset += lines * kLineBytes;
+    return lines;
+  }
+
+  // The same for at most one line, which it asks for in each of Count rows.
+  template <int Count>
+  KVPLUG_INLINE void fetch(int64_t vectors, int64_t slot) {
+    if ((due += vectors * pace) <= 0) return;
+    KVPLUG_UNROLL for (int i = 0; i < Count; ++i) prefetch(rows.at(slot + i));
+    due -= kLine, rows.offset += kLineBytes;
+  }
+};
+
+struct Visit {
+  HeadRows now;
+  Lookahead later;
+  int64_t count, size;  // of the rows; multiples of 16
+};
+
+using Product = void (*)(const Visit& visit, const float* from, float* to);
+
+constexpr int kQuads = kLanes / 4;
+constexpr int kMostScoreVectors = kAccumulators / 4;
+
+// scores[row][slot] = query . key, where a vector is four elements of each of kQuads queries. That leaves little to
+// sum across lanes.
+template <class T, int Vectors>
+KVPLUG_KERNEL void score(const Visit& visit, const float* queries, float* scores) {
+  for (int64_t slot = 0; slot < visit.count; slot += 4) {
+    Floats sums[Vectors][4] = {};
+    const T* keys[4];
+    KVPLUG_UNROLL for (int i = 0; i < 4; ++i) keys[i] = visit.now.at<T>(slot + i);
+    Lookahead later = visit.later;
+    const float* query = queries;
+    int64_t d = 0;
+    do {
+      later.fetch<4>(16 / kLanes, slot);
+      KVPLUG_UNROLL for (int quad = 0; quad < 4; ++quad, d += 4, query += Vectors * kLanes) {
+        outer_product<T>(
+            sums, [&](int v) { return load(query + v * kLanes); }, [&](int i) { return splat_quad(keys[i] + d); });
+      }
+    } while (d < visit.size);
+    Quad found[Vectors * kQuads];
+    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
+      write(found + v * kQuads, add_pairs(add_pairs(sums[v][0], sums[v][1]), add_pairs(sums[v][2], sums[v][3])));
+    }
+    KVPLUG_UNROLL for (int r = 0; r < Vectors * kQuads; ++r) write(scores + r * kTileKeys + slot, found[r]);
+  }
+}
+
+constexpr int kMostWeighRows = 6;
+
+// Adds Width vectors of the values, from element d on, under each row's weights.
+template <int Rows, int Width>
+KVPLUG_INLINE void weigh_strip(const Visit& visit, Lookahead& ahead, int64_t d, const float* weights, float* weighted) {
+  constexpr int kSlots = 2;  // in a turn
+  const int64_t size = visit.size;
+  const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))};
+  const HeadRows later = ahead.rows;
+  const int64_t lines = ahead.advance(Width);
+  Floats sums[Rows][Width];
+  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + d + i * kLanes);
+  }
+  int64_t slot = 0;
+  do {
+    KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) {
+      KVPLUG_UNROLL for (int i = 0; i < kSlots; ++i) prefetch(later.at(slot + i) + line * kLineBytes);
+    }
+    KVPLUG_UNROLL for (int left = kSlots; left; --left, ++slot) {
+      const float* value = now.at<float>(slot);
+      outer_product<float>(
+          sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
+          [&](int i) { return load(value + i * kLanes); });
+    }
+  } while (slot < visit.count);
+  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) store(weighted + r * size + d + i * kLanes, sums[r][i]);
+  }
+}
+
+// weighted[row] += the sum of weights[row][slot] * value
+template <int Rows>
+KVPLUG_KERNEL void weigh(const Visit& visit, const float* weights, float* weighted) {
+  constexpr int kWidth = 4 * Rows <= kAccumulators ? 4 : 2;
+  Lookahead later = visit.later;
+  int64_t d = 0;
+  for (; d + kWidth * kLanes <= visit.size; d += kWidth * kLanes) {
+    weigh_strip<Rows, kWidth>(visit, later, d, weights, weighted);
+  }
+  // Heads are padded to kRowPadding, so narrow vectors leave nothing over.
+  if constexpr (kWidth * kLanes > kRowPadding) {
+    for (; d < visit.size; d += kRowPadding)
+      weigh_strip<Rows, kRowPadding / kLanes>(visit, later, d, weights, weighted);
+  }
+}
+
+}  // namespace decode::many
+}  // namespace
+}  // namespace kvplug::cpu

@@ -1,0 +1,123 @@
+// What decode's two kinds of sweep share.
+//
+// A sweep takes one product through a tile of cache rows. It is made of visits: one KV head of a run of slots, then the
+// next head, as they are stored, and after the last head the next run. As it goes it asks for a later visit's rows, at
+// the pace at which it uses its own: requests in bursts stall the loads behind them, and memory idles in the gaps.
+#pragma once
+
+#include "cpu/simd/pages.h"
+#include "cpu/simd/rows.h"
+
+namespace kvplug::cpu {
+namespace {
+namespace decode {
+
+// A sweep's slots go on for kTileKeys + kLongRun past its own, with the rows that will be read next.
+constexpr int kLongRun = kPrefetchesToL1 ? 16 : 64;
+
+// One KV head of some cache rows.
+struct HeadRows {
+  const char* const* slots;
+  int64_t offset;
+
+  template <class T = char>
+  KVPLUG_INLINE const T* at(int64_t slot) const {
+    return reinterpret_cast<const T*>(slots[slot] + offset);
+  }
+};
+
+// Cuts a count into the fewest groups of at most `most`, as evenly as it can. The small ones come first.
+struct Groups {
+  int count, small, small_count;
+
+  constexpr Groups(int total, int most)
+      : count((total + most - 1) / most), small(total / count), small_count(count - total % count) {}
+
+  constexpr int size(int group) const { return small + (group >= small_count); }
+};
+
+// The order of a sweep's visits.
+struct Route {
+  int run, heads;
+  int64_t head_bytes, bytes;  // to the next head, and of one
+  int ahead;                  // visits from the one in use to the one being fetched
+
+  Route(const Pass& pass, const PagedRows& cache, int run, int ahead_bytes)
+      : run(run),
+        heads(pass.heads),
+        head_bytes(cache.head_bytes),
+        bytes(cache.size * element_bytes(cache.type)),
+        ahead(
+            int(smaller<int64_t>((ahead_bytes - 1) / (run * larger<int64_t>(bytes, 1)) + 1, kTileKeys / run * heads))) {
+  }
+
+  // Asks for the first visits, which no earlier one does.
+  void start(const char* const* slots, int count) const {
+    for (int visit = 0; visit < ahead; ++visit) {
+      const int first = visit / heads * run;
+      const HeadRows rows{slots, visit % heads * head_bytes};
+      for (int at = 0; at < bytes; at += kLineBytes) {
+        for (int slot = first; slot < smaller(count, first + run); ++slot) prefetch(rows.at(slot) + at);
+      }
+    }
+  }
+
+  // Calls visit(its rows, the later rows, KV head, first slot).
+  template <class Visit>
+  KVPLUG_INLINE void follow(const char* const* slots, int count, Visit visit) const {
+    const char* const* later_slots = slots + ahead / heads * run;
+    int64_t later_head = ahead % heads;
+    for (int64_t slot = 0; slot < count; slot += run) {
+      for (int64_t head = 0; head < heads; ++head) {
+        visit(HeadRows{slots + slot, head * head_bytes}, HeadRows{later_slots, later_head * head_bytes}, head, slot);
+        if (++later_head == heads) later_head = 0, later_slots += run;
+      }
+    }
+  }
+};
+
+// Gives a visit's rows as `type`: where they are, or converted. A head that ends inside a vector is padded, since what
+// follows it could be NaN, or not be memory.
+class Stage {
+ public:
+  // `room` holds kLongRun padded heads. Only fp8 becomes float16, and all else float32.
+  Stage(const PagedRows& cache, ElementType type, float* room)
+      : cache_(cache), type_(type), converts_(type != cache.type || cache.size != cache.padded_size), room_(room) {
+    for (int slot = 0; converts_ && slot < kLongRun; ++slot) {
+      slots_[slot] = reinterpret_cast<const char*>(room) + slot * cache.padded_size * element_bytes(type);
+    }
+  }
+
+  // What the products must be multiplied by.
+  float scale() const { return converts_ && type_ == ElementType::float16 ? kFp8OverHalf : 1; }
+
+  KVPLUG_INLINE HeadRows operator()(HeadRows stored, int64_t count) const {
+    if (!converts_) return stored;
+    convert(stored, count);
+    return {slots_, 0};
+  }
+
+ private:
+  KVPLUG_KERNEL void convert(HeadRows stored, int64_t count) const {
+    const int64_t size = cache_.size, stride = cache_.padded_size;
+    if (type_ == ElementType::float16) {
+      Half* to = reinterpret_cast<Half*>(room_);
+      for (int slot = 0; slot < count; ++slot, to += stride) to_small_halves(stored.at<Fp8>(slot), to, size);
+    } else {
+      with_type(cache_.type, [&]<class T>(T) {
+        float* to = room_;
+        for (int slot = 0; slot < count; ++slot, to += stride) widen_row(stored.at<T>(slot), to, size);
+      });
+    }
+  }
+
+  const PagedRows& cache_;
+  const ElementType type_;
+  const bool converts_;
+  float* const room_;
+  const char* slots_[kLongRun];
+};
+
+}  // namespace decode
+}  // namespace
+}  // namespace kvplug::cpu
