@@ -85,17 +85,15 @@ KVPLUG_INLINE Floats from_half(Shorts bits) {
 #endif
 }
 
-// The bits of a magnitude in a smaller float format, rounded to nearest even, without regard to overflow.
+// A magnitude in a smaller float format, rounded to nearest even, without regard to overflow. Only the low 16 bits
+// count.
 template <int Mantissa, int Bias>
 KVPLUG_INLINE Words shrink(Floats magnitude) {
-  constexpr int dropped = 23 - Mantissa;
-  constexpr uint32_t rebias = uint32_t(127 - Bias) << 23;
-  const Words bits = Words(magnitude);
-  const Words normal = (bits - rebias + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
-  // The last bit of this float is worth the smallest subnormal, so the addition does the rounding.
-  const Words aligner = Words{} + (rebias + (uint32_t(dropped + 1) << 23));
-  const Words subnormal = Words(magnitude + Floats(aligner)) - aligner;
-  return bits < rebias + (1u << 23) ? subnormal : normal;
+  constexpr uint32_t dropped = 23 - Mantissa, least_exponent = 128 - Bias;
+  const Words exponent = Words(larger(magnitude, Floats(Words{} + (least_exponent << 23)))) & 0x7F800000;
+  // The last bit of this float is worth the result's, so the addition does the rounding. Its low bits change the bias.
+  const Words aligner = exponent + ((dropped << 23) + uint16_t(-(least_exponent << Mantissa)));
+  return Words(magnitude + Floats(aligner)) + (exponent >> dropped);
 }
 
 KVPLUG_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
@@ -170,7 +168,8 @@ KVPLUG_INLINE void store(int8_t* to, Floats x) {
 
 KVPLUG_INLINE void store(Fp8* to, Floats x) {
   const Words magnitude = shrink<3, 7>(smaller(absolute(x), splat(448)));
-  store_low_bytes(to, (x == x ? magnitude : Words{} + 0x7F) | (Words(x) >> 24 & 0x80));
+  // NaN has become 448, whose code is one less than its own.
+  store_low_bytes(to, (magnitude - Words(x != x)) | (Words(x) >> 24 & 0x80));
 }
 
 // Fewer than kLanes elements; the other lanes are 0.

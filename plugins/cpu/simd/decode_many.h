@@ -8,7 +8,7 @@ namespace kvplug::cpu {
 namespace {
 namespace decode::many {
 
-constexpr int kAheadBytes = 16384;
+constexpr int kAheadBytes = kPrefetchesToL1 ? 4096 : 16384;
 
 class Sweep {
  public:

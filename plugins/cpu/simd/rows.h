@@ -43,10 +43,10 @@ void widen(ElementType type, const void* stored, float* values, int64_t count, f
 
 void narrow(ElementType type, const float* values, void* stored, int64_t count, float scale) {
   with_type(type, [&]<class T>(T) {
-    narrow_row(static_cast<T*>(stored), count, [&](int64_t i) {
+    narrow_row(static_cast<T*>(stored), count, [=](int64_t i) {
       const Floats x = i + kLanes <= count ? load(values + i) : load_first(values + i, count - i);
-      // A true division: multiplying by the reciprocal rounds some values to the other side of a tie.
-      return sizeof(T) == 1 ? x / scale : x;
+      // A true division, if any: multiplying by the reciprocal rounds some values to the other side of a tie.
+      return sizeof(T) == 1 && scale != 1 ? x / scale : x;
     });
   });
 }

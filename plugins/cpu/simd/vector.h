@@ -79,6 +79,15 @@ KVPLUG_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// Beside a constant, GCC would compare and blend.
+#if defined(KVPLUG_AVX512)
+KVPLUG_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+KVPLUG_INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+#elif defined(KVPLUG_AVX2)
+KVPLUG_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+KVPLUG_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#endif
+
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
 
 // Combines the vector's 128-bit parts.
