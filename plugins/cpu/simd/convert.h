@@ -121,8 +121,8 @@ KVPLUG_INLINE Floats load(const BFloat* from) {
   return Floats(
       _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(order), _mm512_castsi256_si512(read<__m256i>(from))));
 #elif defined(KVPLUG_AVX2)
-  constexpr Words order = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
-  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), __m256i(order)));
+  // One shuffle would do, but a register tile leaves no register for its pattern.
+  return Floats(Words(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
 #elif defined(KVPLUG_NEON)
   return Floats(vshll_n_u16(read<uint16x4_t>(from), 16));
 #else

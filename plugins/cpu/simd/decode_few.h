@@ -56,7 +56,7 @@ class Sweep {
   // group.
   template <class T, int Rows, class Multiply>
   KVPLUG_INLINE void run(const char* const* slots, int count, Multiply multiply) const {
-    constexpr Groups groups = query_groups(Rows);
+    static constexpr Groups groups = query_groups(Rows);
     static_assert(groups.count <= 2);
     const Route route = route_;
     route.follow(slots, count, [&](HeadRows stored, HeadRows later_rows, int64_t head, int64_t slot) {

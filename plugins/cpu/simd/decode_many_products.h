@@ -74,7 +74,6 @@ constexpr int kMostWeighRows = 6;
 // Adds Width vectors of the values, from element d on, under each row's weights.
 template <int Rows, int Width>
 KVPLUG_INLINE void weigh_strip(const Visit& visit, Lookahead& ahead, int64_t d, const float* weights, float* weighted) {
-  constexpr int kSlots = 2;  // in a turn
   const int64_t size = visit.size;
   const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))};
   const HeadRows later = ahead.rows;
@@ -85,16 +84,12 @@ KVPLUG_INLINE void weigh_strip(const Visit& visit, Lookahead& ahead, int64_t d, 
   }
   int64_t slot = 0;
   do {
-    KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) {
-      KVPLUG_UNROLL for (int i = 0; i < kSlots; ++i) prefetch(later.at(slot + i) + line * kLineBytes);
-    }
-    KVPLUG_UNROLL for (int left = kSlots; left; --left, ++slot) {
-      const float* value = now.at<float>(slot);
-      outer_product<float>(
-          sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
-          [&](int i) { return load(value + i * kLanes); });
-    }
-  } while (slot < visit.count);
+    KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) prefetch(later.at(slot) + line * kLineBytes);
+    const float* value = now.at<float>(slot);
+    outer_product<float>(
+        sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
+        [&](int i) { return load(value + i * kLanes); });
+  } while (++slot < visit.count);
   KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
     KVPLUG_UNROLL for (int i = 0; i < Width; ++i) store(weighted + r * size + d + i * kLanes, sums[r][i]);
   }
