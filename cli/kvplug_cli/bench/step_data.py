@@ -1,17 +1,19 @@
 """A step's data, in the layouts that the contestants need."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from kvplug.dtypes import FLOAT8, INT8, Array, DType
-from kvplug.memory import aligned_zeros
+from kvplug.memory import PAGE_BYTES, aligned_zeros
 from kvplug_cli.bench.workload import BLOCK_SIZE, CACHE_TYPES, CpuWorkload
 
 INT8_SCALE = 1 / 32
 # A sequence's rows repeat after this many blocks, since drawing gigabytes would take longer than timing them.
 PERIOD = 61
+HUGE_PAGE_BYTES = 2 << 20
 
 
 @lru_cache(maxsize=4)
@@ -32,6 +34,14 @@ def repeated(array: Array, *counts: int) -> Array:
     copies = aligned_zeros((*counts, *array.shape), array.dtype)
     copies.view(np.uint8)[...] = np.ascontiguousarray(array).view(np.uint8)
     return copies
+
+
+def claim_in_turns(arrays: Sequence[Array]) -> None:
+    """Gives untouched zeros their memory. Some stretches of it are a tenth slower than others, so all get a mix."""
+    flat = [array.reshape(-1).view(np.uint8) for array in arrays]
+    for start in range(0, max(map(len, flat)), HUGE_PAGE_BYTES):
+        for each in flat:
+            each[start : start + HUGE_PAGE_BYTES : PAGE_BYTES] = 0
 
 
 def shuffled_blocks(context: int, batch: int = 1, spare_blocks: int = 0) -> tuple[Array, Array]:
@@ -67,6 +77,7 @@ class StepData:
     work: CpuWorkload
     copies: int = 1
     spare_blocks: int = 0
+    has_peers: bool = False
 
     @cached_property
     def query(self) -> Array:
@@ -91,24 +102,34 @@ class StepData:
         table, slots = self.blocks
         pages = np.zeros(table.size + self.spare_blocks, np.intp)
         pages[table] = np.arange(table.shape[1]) % PERIOD
-        caches = []
-        for rows in self._stored_periods:
-            cache = aligned_zeros((self.copies, len(pages), BLOCK_SIZE, *rows.shape[1:]), rows.dtype)
+        caches, _ = self._room
+        for rows, cache in zip(self._stored_periods, caches, strict=True):
             rows.reshape(-1, *cache.shape[2:]).take(pages, axis=0, out=cache[0], mode="clip")
             cache[0].reshape(-1, *rows.shape[1:])[slots] = 0
             cache[1:].view(np.uint8)[...] = cache[0].view(np.uint8)
-            caches.append(cache)
         return caches
 
     @cached_property
     def dense(self) -> Dense:
         work, caches = self.work, []
-        for rows in self._stored_periods:
-            cache = aligned_zeros((self.copies * work.batch, work.kv_heads, work.context, work.size), rows.dtype)
+        for rows, cache in zip(self._stored_periods, self._room[1], strict=True):
             rows.swapaxes(0, 1).take(np.arange(work.context) % len(rows), axis=1, out=cache[0], mode="clip")
             cache[1:].view(np.uint8)[...] = cache[0].view(np.uint8)
             caches.append(cache.reshape(self.copies, work.batch, *cache.shape[1:]))
         return Dense(self.query, *caches)
+
+    @cached_property
+    def _room(self) -> tuple[list[Array], list[Array]]:
+        """For the paged caches, and for the dense ones, which take no memory unless they are used."""
+        work, blocks = self.work, self.blocks[0].size + self.spare_blocks
+        shapes = (
+            (self.copies, blocks, BLOCK_SIZE, work.kv_heads),
+            (self.copies * work.batch, work.kv_heads, work.context),
+        )
+        paged, dense = ([aligned_zeros((*shape, work.size), CACHE_TYPES[work.cache]) for _ in "kv"] for shape in shapes)
+        if self.has_peers:
+            claim_in_turns(paged + dense)
+        return paged, dense
 
     @property
     def _periods(self) -> list[Array]:

@@ -44,12 +44,12 @@ class Suite:
         return self._write(work) if work.kind == "write" else self._attention(work)
 
     def _attention(self, work: CpuWorkload) -> Iterator[Race]:
-        data, baseline = _data(work), _baseline_of(work)
+        data = replace(_data(work), has_peers=work.kind != "drafts" and work.cache != "fp8")
+        baseline = _baseline_of(work)
         if not (self._baseline and self._baseline.work == baseline):
             self._baseline = _data(baseline) if baseline else None
         for effort in self.efforts:
-            has_peers = work.kind != "drafts" and work.cache != "fp8"
-            field = peers(data.dense, effort.threads, self.ggml) if has_peers else {}
+            field = peers(data.dense, effort.threads, self.ggml) if data.has_peers else {}
             before = kvplug_ops(self._baseline, effort.threads) if self._baseline else None
             yield self._race(work, kvplug_ops(data, effort.threads), field, effort, before)
 
