@@ -12,6 +12,7 @@ sys.path[:0] = [str(ROOT / "py_plugins"), str(ROOT / "cli")]
 
 from kvplug.errors import KvplugError  # noqa: E402
 from kvplug.files import check_writable  # noqa: E402
+from kvplug_cli.gpu_bench.mla_workload import mla_workloads  # noqa: E402
 from kvplug_cli.gpu_bench.report import gpu_report  # noqa: E402
 from kvplug_cli.gpu_bench.workload import workloads  # noqa: E402
 from kvplug_cli.text import write_json  # noqa: E402
@@ -23,7 +24,7 @@ def main() -> int | str:
     parser.add_argument("--only", default="", help="run only the cases with this in their name")
     parser.add_argument("--output", "-o", type=Path, help="also write the report here, as JSON")
     options = parser.parse_args()
-    works = list(workloads()) if options.command == "bench" else []
+    works = [*workloads(), *mla_workloads()] if options.command == "bench" else []
     try:
         check_writable(options.output)
         report = gpu_report(lambda stage: print(stage, file=sys.stderr), options.only, works)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, Array
+from kvplug_cli.bench.workload import CONTEXT, PREFILL
 from kvplug_cli.gpu_bench.workload import BATCHES, BatchWorkload
 
 NOPE, ROTARY, VALUE, LATENT = 128, 64, 128, 512
@@ -79,7 +80,9 @@ class MLAPrefillWorkload(BatchWorkload):
         return [self.paged(np.pad(self.keys[:, :1, NOPE:], [(0, 0), (0, 0), (LATENT, 0)]))]
 
 
-def mla_workloads(context: int, prefill: int, batches: Sequence[int] = ()) -> Iterator[BatchWorkload]:
+def mla_workloads(
+    context: int = CONTEXT, prefill: int = PREFILL, batches: Sequence[int] = ()
+) -> Iterator[BatchWorkload]:
     batches = batches or BATCHES
     for heads in HEADS:
         decode = MLADecodeWorkload(heads, 1, LATENT + ROTARY, context, 1)
