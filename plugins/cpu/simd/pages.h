@@ -34,7 +34,7 @@ struct RowTile {
 // Into the L2 cache, which can wait for more lines at once than L1: on Zen 4 decode is a quarter faster for it.
 KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
 
-// Zen 3, on which the AVX2 kernels are tuned, brings the line into L1 all the same. Asked for early, it is gone again.
+// On Zen 3, where the AVX2 kernels are tuned, that acts like a request into L1: a line asked for early is gone again.
 #if defined(KVPLUG_AVX2)
 constexpr bool kPrefetchesToL1 = true;
 #else
