@@ -60,3 +60,15 @@ def test_the_summary_names_the_worst_row():
     rows = [made_up("drafts", baseline=1 / cost, threads=threads) for threads, cost in enumerate((1.0, 1.5, 1.3), 1)]
     worst = "1.50x against 1.20x: drafts 32/8/128, 1 x 32768, float32, 2 threads"
     assert v.summary(v.judge(rows, LAST_LEVEL_CACHE)) == [[v.DRAFTS, "missed", "1 of 3", worst]]
+
+
+@pytest.mark.parametrize(
+    "target, found, needed, figures",
+    [
+        (v.TWICE, 1.638, 1.642, "1.638x against 1.642x"),
+        (v.TWICE, 1.642, 1.638, "1.64x against 1.64x"),
+        (v.PREFILL_PEAK, 0.698, 0.7, "69.8% against 70.0%"),
+    ],
+)
+def test_a_narrow_miss_does_not_read_as_a_tie(target, found, needed, figures):
+    assert v.Verdict(target, "a row", found, needed).figures == figures

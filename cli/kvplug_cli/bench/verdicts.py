@@ -41,7 +41,12 @@ class Verdict:
 
     @property
     def figures(self) -> str:
-        found, needed = (f"{x:.0%}" if self.target in SHARES else f"{x:.2f}x" for x in (self.found, self.needed))
+        """With more digits if a miss would read as a tie."""
+        for more in range(4):
+            form = f"{{:.{more}%}}" if self.target in SHARES else f"{{:.{2 + more}f}}x"
+            found, needed = form.format(self.found), form.format(self.needed)
+            if self.met or found != needed:
+                break
         return f"{found} against {needed}"
 
 
