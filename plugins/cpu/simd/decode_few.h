@@ -63,8 +63,9 @@ class Sweep {
       const HeadRows rows = stage_(stored, kRun);
       Lookahead<T, groups.count> later{later_rows};
       multiply(Constant<groups.small>{}, head * Rows, rows, slot, later);
-      if constexpr (groups.count > 1)
+      if constexpr (groups.count > 1) {
         multiply(Constant<groups.size(1)>{}, head * Rows + groups.small, rows, slot, later);
+      }
       later.finish(route.bytes);
     });
   }
