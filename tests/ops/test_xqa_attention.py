@@ -3,7 +3,7 @@ import pytest
 
 import kvplug.cuda
 from kvplug.cuda.graphs import Graph
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug.ort.library import available_kernels
 from kvplug_cli.selftest.backends import reference
 from kvplug_cli.selftest.cases import TYPE_PAIRS
@@ -14,7 +14,6 @@ from support.backends import bits
 from support.device import attend, foreign, with_outputs
 
 OP = "XQAAttention"
-CACHES = (FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8)
 check, seen = checker(OP), viewer(OP)
 
 
@@ -116,7 +115,7 @@ def test_group_sizes(backend, group):
 
 
 @pytest.mark.parametrize("kernels", available_kernels(), indirect=True)
-@pytest.mark.parametrize("dtype, cache", [(FLOAT32, cache) for cache in CACHES] + [(BFLOAT16, BFLOAT16)], ids=str)
+@pytest.mark.parametrize("dtype, cache", TYPE_PAIRS, ids=str)
 @pytest.mark.parametrize("sizes", [(96, 80), (48, 16), (16, 37)], ids=str)
 def test_each_small_count_of_rows(kernels, dtype, cache, sizes):
     """The CPU has a kernel for each count and type. These sizes leave its unrolled loops something over."""

@@ -2,8 +2,7 @@
 // number of lines that each turn asks for is a constant.
 #pragma once
 
-#include "cpu/simd/decode_tile.h"
-#include "cpu/simd/products.h"
+#include "cpu/simd/decode_strip.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -34,9 +33,6 @@ struct Lookahead {
     lines += Count;
   }
 };
-
-// A register tile is a group of query rows by so many keys, or by as many vectors of a value.
-constexpr int width(int rows) { return 4 * rows <= kAccumulators ? 4 : 2; }
 
 // The products of some queries with Width keys, yet to be summed across lanes. The queries alternate by vectors.
 template <class T, int Rows, int Width, class Later>
@@ -77,38 +73,18 @@ KVPLUG_INLINE void score(HeadRows rows, int64_t size, const float* queries, floa
   }
 }
 
-// Adds Width vectors of the values under each row's weights, Slots of them in a turn.
-template <class T, int Rows, int Width, int Slots, class Later>
-KVPLUG_INLINE void weigh_strip(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
-  Floats sums[Rows][Width];
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + i * kLanes);
-  }
-  KVPLUG_ROLLED for (int64_t slot = 0; slot < kRun;) {
-    if constexpr (Slots > 1) later.template fetch<Slots * Width * kLanes>();
-    KVPLUG_UNROLL for (int left = Slots; left; --left, ++slot) {
-      const T* value = rows.at<T>(slot);
-      outer_product<float>(
-          sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
-          [&](int i) { return load(value + i * kLanes); });
-    }
-  }
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) store(weighted + r * size + i * kLanes, sums[r][i]);
-  }
-}
-
 // weighted[row] += the sum of weights[row][slot] * value
 template <class T, int Rows, class Later>
 KVPLUG_INLINE void weigh(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
-  constexpr int kStrip = width(Rows) * kLanes;
+  constexpr int kStrip = width(Rows) * kLanes, kSlots = 4;
+  const auto fetch = [&](int64_t) { later.template fetch<kSlots * kStrip>(); };
   const float* end = weighted + size;
   KVPLUG_ROLLED for (; weighted + kStrip <= end; weighted += kStrip, rows.offset += kStrip * sizeof(T)) {
-    weigh_strip<T, Rows, kStrip / kLanes, 4>(rows, size, weights, weighted, later);
+    weigh_strip<T, Rows, kStrip / kLanes, kSlots>(rows, kRun, size, weights, weighted, fetch);
   }
   if constexpr (kStrip > kRowPadding) {
     KVPLUG_ROLLED for (; weighted < end; weighted += kRowPadding, rows.offset += kRowPadding * sizeof(T)) {
-      weigh_strip<T, Rows, kRowPadding / kLanes, 1>(rows, size, weights, weighted, later);
+      weigh_strip<T, Rows, kRowPadding / kLanes, 1>(rows, kRun, size, weights, weighted, [](int64_t) {});
     }
   }
 }

@@ -1,8 +1,7 @@
 // One visit's two products, for a group of many query rows. The cache rows are floats already.
 #pragma once
 
-#include "cpu/simd/decode_tile.h"
-#include "cpu/simd/products.h"
+#include "cpu/simd/decode_strip.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -71,43 +70,26 @@ KVPLUG_KERNEL void score(const Visit& visit, const float* queries, float* scores
 
 constexpr int kMostWeighRows = 6;
 
-// Adds Width vectors of the values, from element d on, under each row's weights.
-template <int Rows, int Width>
-KVPLUG_INLINE void weigh_strip(const Visit& visit, Lookahead& ahead, int64_t d, const float* weights, float* weighted) {
-  const int64_t size = visit.size;
-  const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))};
-  const HeadRows later = ahead.rows;
-  const int64_t lines = ahead.advance(Width);
-  Floats sums[Rows][Width];
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + d + i * kLanes);
-  }
-  int64_t slot = 0;
-  do {
-    KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) prefetch(later.at(slot) + line * kLineBytes);
-    const float* value = now.at<float>(slot);
-    outer_product<float>(
-        sums, [&](int r) { return splat(weights[r * kTileKeys + slot]); },
-        [&](int i) { return load(value + i * kLanes); });
-  } while (++slot < visit.count);
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (int i = 0; i < Width; ++i) store(weighted + r * size + d + i * kLanes, sums[r][i]);
-  }
-}
-
 // weighted[row] += the sum of weights[row][slot] * value
 template <int Rows>
 KVPLUG_KERNEL void weigh(const Visit& visit, const float* weights, float* weighted) {
-  constexpr int kWidth = 4 * Rows <= kAccumulators ? 4 : 2;
-  Lookahead later = visit.later;
+  constexpr int kWidth = width(Rows);
+  Lookahead ahead = visit.later;
   int64_t d = 0;
-  for (; d + kWidth * kLanes <= visit.size; d += kWidth * kLanes) {
-    weigh_strip<Rows, kWidth>(visit, later, d, weights, weighted);
-  }
+  const auto add_strip = [&]<int Width>(Constant<Width>) {
+    const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))}, later = ahead.rows;
+    const int64_t lines = ahead.advance(Width);
+    // Unless it is inlined first, GCC drops a function that only prefetches.
+    const auto fetch = [&](int64_t slot) __attribute__((always_inline)) {
+      KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) prefetch(later.at(slot) + line * kLineBytes);
+    };
+    weigh_strip<float, Rows, Width, 1>(now, visit.count, visit.size, weights, weighted + d, fetch);
+    d += Width * kLanes;
+  };
+  while (d + kWidth * kLanes <= visit.size) add_strip(Constant<kWidth>{});
   // Heads are padded to kRowPadding, so narrow vectors leave nothing over.
   if constexpr (kWidth * kLanes > kRowPadding) {
-    for (; d < visit.size; d += kRowPadding)
-      weigh_strip<Rows, kRowPadding / kLanes>(visit, later, d, weights, weighted);
+    while (d < visit.size) add_strip(Constant<kRowPadding / kLanes>{});
   }
 }
 
