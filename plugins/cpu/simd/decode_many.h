@@ -28,7 +28,7 @@ class Sweep {
 
   float scale() const { return stage_.scale(); }
 
-  void start(const char* const* slots, int count) const { route_.start(slots, count); }
+  KVPLUG_INLINE void start(const char* const* slots, int count) const { route_.start(slots, count); }
 
   void score(const char* const* slots, int count, const float* queries, float* scores) const {
     const auto pick = [&]<int N>(Constant<N>) {

@@ -79,7 +79,6 @@ KVPLUG_KERNEL void weigh(const Visit& visit, const float* weights, float* weight
   const auto add_strip = [&]<int Width>(Constant<Width>) {
     const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))}, later = ahead.rows;
     const int64_t lines = ahead.advance(Width);
-    // Unless it is inlined first, GCC drops a function that only prefetches.
     const auto fetch = [&](int64_t slot) __attribute__((always_inline)) {
       KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) prefetch(later.at(slot) + line * kLineBytes);
     };

@@ -52,7 +52,7 @@ struct Route {
   }
 
   // Asks for the first visits, which no earlier one does.
-  void start(const char* const* slots, int count) const {
+  KVPLUG_INLINE void start(const char* const* slots, int count) const {
     for (int visit = 0; visit < ahead; ++visit) {
       const int first = visit / heads * run;
       const HeadRows rows{slots, visit % heads * head_bytes};

@@ -32,6 +32,7 @@ struct RowTile {
 };
 
 // Into the L2 cache, which can wait for more lines at once than L1: on Zen 4 decode is a quarter faster for it.
+// GCC drops a call that does nothing but prefetch, so such functions and lambdas must always be inlined.
 KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
 
 // On Zen 3, where the AVX2 kernels are tuned, that acts like a request into L1: a line asked for early is gone again.
