@@ -66,7 +66,7 @@ def export(
         from kvplug_export.source import Source
 
         source = Source(model, tokenizer, trusted=trust_remote_code is True)
-        source.write_tokenizer(folder)
+        source.text.write(folder)
         quantisation.check_text(folder)
         source.load_weights()
         name, probe = source.name, _write_model(source, folder, dtype, bool(speculative), progress)
@@ -92,17 +92,18 @@ def _write_model(
 ) -> Probe:
     from kvplug_export import tracing
     from kvplug_export.rope import long_rope_after
+    from kvplug_export.source_runs import sample_texts, source_probe
 
     try:
         with quiet():
             survey = tracing.survey_model(source.model)
-            probe = source.probe(dtype, has_experts=len(survey.experts) > 0)
+            probe = source_probe(source, dtype, has_experts=len(survey.experts) > 0)
             progress("Tracing it to ONNX")
             traced = tracing.trace(source.model, survey, speculative)
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                caches, samples = tracing.cache_infos(survey), [*probe.sequences, *source.sample_texts]
+                caches, samples = tracing.cache_infos(survey), [*probe.sequences, *sample_texts(source)]
                 peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
@@ -116,9 +117,9 @@ def _write_model(
         vocab_size=len(probe.columns),
         max_context=source.max_context,
         caches=tracing.cache_infos(survey, dtype),
-        stop_tokens=source.stop_tokens,
+        stop_tokens=source.text.stop_tokens,
         node_attributes=node_attributes(traced),
-        special_tokens=source.special_tokens,
+        special_tokens=source.text.special_tokens,
         dtype=dtype,
         speculative=speculative,
         long_rope_after=long_rope_after(source.config),

@@ -6,15 +6,13 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.folder import TOKENIZER, is_model_folder
+from kvplug.folder import is_model_folder
 
-TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "tokenizer.model", "vocab.json")
 NEEDS_TRUST = (
     "comes with Python code of its own, which is not run unless you ask. "
     "If you trust it, export it with --trust-remote-code (trust_remote_code=True)."
@@ -31,7 +29,7 @@ def load_config(name: str, trusted: bool) -> Any:
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trusted)
     except Exception as error:
-        if _wants_trust(error):
+        if wants_trust(error):
             raise KvplugError(f"{name} {NEEDS_TRUST}") from error
         found = Path(name).is_dir() or not isinstance(error, OSError)
         what = "cannot be loaded" if found else "is not a folder, and cannot be had from the Hugging Face hub"
@@ -53,29 +51,8 @@ def load_architecture(name: str, config: Any, trusted: bool) -> Any:
     return None
 
 
-def load_tokenizer(name: str, trusted: bool) -> Any:
-    if Path(name).is_dir() and not any(Path(name, file).exists() for file in TOKENIZER_FILES):
-        return None
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
-    except Exception as error:
-        what = NEEDS_TRUST if _wants_trust(error) else f"cannot be loaded: {first_line(error)}"
-        raise KvplugError(f"The tokenizer of {name} {what}") from error
-
-
-def _wants_trust(error: Exception) -> bool:
+def wants_trust(error: Exception) -> bool:
     return "trust_remote_code=True" in str(error)
-
-
-def has_a_source(model: Any) -> bool:
-    """Whether it came from a folder that is still there, or from the hub."""
-    name = model.name_or_path
-    if not name or Path(name).is_dir():
-        return bool(name)
-    try:
-        return isinstance(try_to_load_from_cache(name, "config.json"), str)
-    except ValueError:  # neither a folder nor an id
-        return False
 
 
 def copy_model(loaded: Any, dtype: str) -> Any:

@@ -1,26 +1,14 @@
 """The transformers model that is being exported."""
 
 import os
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 
-from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
-from kvplug_export.loading import copy_model, has_a_source, load_architecture, load_config, load_tokenizer, read_model
-from kvplug_export.probe import Probe, probe_sequences
-from kvplug_export.rope import long_rope_after
+from kvplug_export.hf.tokenizer import read_text_files
+from kvplug_export.loading import copy_model, load_architecture, load_config, read_model
 from kvplug_export.sizes import oversized_heads, oversized_weights
-from kvplug_export.source_runs import allowing_for_16_bits, allowing_for_ties, exact_probe
-
-SAMPLE_TEXT = (
-    "The tide turned at 6:45, and the boats came in.\n\nWhy is the sky blue? Air scatters short waves most.\n"
-    "def mean(values):\n    return sum(values) / len(values)  # 1, 2, 3 -> 2.0\n"
-)
 
 
 class Source:
@@ -42,18 +30,12 @@ class Source:
         self.config, self._is_mxfp4 = whole.get_text_config(), _quantised_as(whole) == "mxfp4"
         if reason := _obstacle(whole, architecture, is_loaded=self._loaded is not None):
             raise self.refusal(reason)
-        if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
-            raise KvplugError(f"tokenizer is a {type(tokenizer).__name__}, but must be a tokenizer of transformers.")
-        if tokenizer is None and (self._loaded is None or has_a_source(self._loaded)):
-            tokenizer = load_tokenizer(self.name, trusted)
-        if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
-            raise KvplugError(f"The tokenizer of {self.name} has no {TOKENIZER} form.")
-        self.tokenizer = tokenizer
+        self.text = read_text_files(self.name, self._loaded, tokenizer, trusted)
 
     def load_weights(self) -> None:
-        self.model = self._in_type("float32")
+        self.model = self.in_type("float32")
 
-    def _in_type(self, dtype: str) -> Any:
+    def in_type(self, dtype: str) -> Any:
         if self._loaded is not None:
             return copy_model(self._loaded, dtype)
         return read_model(self.name, dtype, self._is_mxfp4, self._trusted)
@@ -70,42 +52,6 @@ class Source:
         """The longest reach of any local attention that takes effect within the context."""
         reaches = [getattr(self.config, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
         return max((reach for reach in reaches if reach < self.max_context), default=0)
-
-    @property
-    def stop_tokens(self) -> list[int]:
-        tokens = self.model.generation_config.eos_token_id
-        if tokens is None and self.tokenizer is not None:
-            tokens = self.tokenizer.eos_token_id
-        return [] if tokens is None else np.atleast_1d(tokens).tolist()
-
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        tokens = {} if self.tokenizer is None else self.tokenizer.special_tokens_map
-        return {name: token for name, token in tokens.items() if isinstance(token, str)}
-
-    @property
-    def sample_texts(self) -> list[Array]:
-        """Models keep their largest activations for special tokens and delimiters, which random tokens seldom hit."""
-        if self.tokenizer is None:
-            return []
-        tokens = self.tokenizer.encode(SAMPLE_TEXT)
-        texts = (np.array(text, np.int64) for text in (tokens, self.tokenizer.all_special_ids + tokens))
-        return [text[text < self.config.vocab_size][: self.max_context] for text in texts]
-
-    def probe(self, dtype: str, has_experts: bool) -> Probe:
-        """What an export in `dtype` is checked against."""
-        reach = max(self.window, long_rope_after(self.config))
-        probe = exact_probe(self.model, probe_sequences(self.config.vocab_size, self.max_context, reach))
-        if dtype != "float32":
-            return replace(allowing_for_16_bits(probe, self._in_type, dtype), may_reroute=has_experts)
-        return allowing_for_ties(probe, self.model) if has_experts else probe
-
-    def write_tokenizer(self, folder: Path) -> None:
-        if self.tokenizer is None:
-            return
-        (folder / TOKENIZER).write_text(self.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
-        if self.tokenizer.chat_template:
-            (folder / CHAT_TEMPLATE).write_text(self.tokenizer.get_chat_template(), encoding="utf-8")
 
 
 def _obstacle(config: Any, architecture: Any, is_loaded: bool) -> str | None:

@@ -5,17 +5,43 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvplug.dtypes import Array
-from kvplug_export.probe import TAIL, Probe, rerouted, unstable_among
+from kvplug.folder import TOKENIZER
+from kvplug_export.probe import TAIL, Probe, probe_sequences, rerouted, unstable_among
 from kvplug_export.replay import CHUNK
 from kvplug_export.rope import long_rope_after
+from kvplug_export.source import Source
 
 PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
 NEAR_TIE = 2e-5  # of a token's best score: some ten times what float32's rounding does to a deep model's
+SAMPLE_TEXT = (
+    "The tide turned at 6:45, and the boats came in.\n\nWhy is the sky blue? Air scatters short waves most.\n"
+    "def mean(values):\n    return sum(values) / len(values)  # 1, 2, 3 -> 2.0\n"
+)
+
+
+def sample_texts(source: Source) -> list[Array]:
+    """Models keep their largest activations for special tokens and delimiters, which random tokens seldom hit."""
+    if TOKENIZER not in source.text.files:
+        return []
+    tokenizer = tokenizers.Tokenizer.from_str(source.text.files[TOKENIZER])
+    special = "".join(source.text.special_tokens.values())
+    texts = (np.array(tokenizer.encode(text).ids, np.int64) for text in (SAMPLE_TEXT, special + SAMPLE_TEXT))
+    return [text[text < source.config.vocab_size][: source.max_context] for text in texts]
+
+
+def source_probe(source: Source, dtype: str, has_experts: bool) -> Probe:
+    """What an export in `dtype` is checked against."""
+    reach = max(source.window, long_rope_after(source.config))
+    probe = exact_probe(source.model, probe_sequences(source.config.vocab_size, source.max_context, reach))
+    if dtype != "float32":
+        return replace(allowing_for_16_bits(probe, source.in_type, dtype), may_reroute=has_experts)
+    return allowing_for_ties(probe, source.model) if has_experts else probe
 
 
 def exact_probe(model: Any, sequences: Sequence[Array]) -> Probe:

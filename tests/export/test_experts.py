@@ -25,6 +25,7 @@ from kvplug_export.experts import AllExperts
 from kvplug_export.onnx_files import load_model, save_in_folder, save_single_file
 from kvplug_export.probe import Probe, probe_sequences
 from kvplug_export.source import Source
+from kvplug_export.source_runs import source_probe
 from support.models import GROUPED, VOCAB_SIZE, all_logits, load_source, save_model, set_attribute
 from support.work import work_of
 
@@ -100,7 +101,7 @@ def test_options_can_be_used_again_for_a_model_with_other_weights(layer, tmp_pat
 def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, monkeypatch):
     model = load_source(save_model(tmp_path / "source", "mixtral", **GROUPED, num_hidden_layers=1))
     (source := Source(model)).load_weights()
-    assert not source.probe("float32", has_experts=True).may_reroute
+    assert not source_probe(source, "float32", has_experts=True).may_reroute
 
     router, inputs = model.model.layers[0].mlp.gate.requires_grad_(False), []
     with router.register_forward_pre_hook(lambda module, given: inputs.append(given[0][-1])):

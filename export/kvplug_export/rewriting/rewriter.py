@@ -12,10 +12,10 @@ from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
 from kvplug_export.finishing import write_folder
+from kvplug_export.io.sidecars import Sidecars
 from kvplug_export.onnx_files import model_file, node_attributes
 from kvplug_export.probe import probe_sequences
 from kvplug_export.quantisation.stages import Quantisation
-from kvplug_export.rewriting.companions import Companions
 from kvplug_export.rewriting.conversion import convert
 from kvplug_export.rewriting.layer import LayerReport
 from kvplug_export.rewriting.self_check import SelfCheck
@@ -88,11 +88,10 @@ def _write_model(
     progress: Callable[[str], object],
 ) -> tuple[Report, SelfCheck | None]:
     progress("Reading the model")
-    model, companions = load_source(file), Companions(file.parent)
-    for name, text in companions.files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    model, sidecars = load_source(file), Sidecars(file.parent)
+    sidecars.text.write(folder)
     quantisation.check_text(folder)
-    stated = max_context or companions.max_context
+    stated = max_context or sidecars.max_context
     progress("Rewriting its attention")
     try:
         found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), speculative)
@@ -113,15 +112,15 @@ def _write_model(
 
     progress("Writing the model")
     manifest = Manifest(
-        model_type=companions.model_type,
+        model_type=sidecars.model_type,
         layers=len(found.layers),
         heads=found.layers[0].heads,
         vocab_size=found.vocab_size,
         max_context=found.max_context,
         caches=found.caches,
-        stop_tokens=companions.stop_tokens,
+        stop_tokens=sidecars.text.stop_tokens,
         node_attributes=node_attributes(model),
-        special_tokens=companions.special_tokens,
+        special_tokens=sidecars.text.special_tokens,
         dtype=found.caches[0].dtype,
         speculative=speculative,
         checked=bool(check),

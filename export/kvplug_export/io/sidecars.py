@@ -1,6 +1,8 @@
 """What the files beside an ONNX model say: its tokenizer, chat template, stop tokens and context length."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,20 @@ from kvplug_export.external_data import check_not_pointer
 CONTEXT_FIELDS = ("context_length", "max_position_embeddings", "n_positions")
 
 
-class Companions:
+@dataclass(frozen=True)
+class TextFiles:
+    """What a model folder needs in order to read prompts and end answers."""
+
+    files: Mapping[str, str]  # the tokenizer and the chat template, by their names in a model folder
+    stop_tokens: list[int]
+    special_tokens: Mapping[str, str]
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+class Sidecars:
     def __init__(self, folder: Path) -> None:
         # On the hub, the graphs are in `onnx/` and the rest is above it.
         folder = folder.resolve()
@@ -22,16 +37,17 @@ class Companions:
 
         self.model_type = str(config.get("model_type") or genai.get("type") or "unknown")
         self.max_context: int | None = next(iter(_numbers(configs, CONTEXT_FIELDS, least=1)), None)
-        self.stop_tokens = _numbers(configs, ("eos_token_id",), least=0)
+        stop_tokens = _numbers(configs, ("eos_token_id",), least=0)
         tokens = {name: _section(tokenizer, name).get("content", token) for name, token in tokenizer.items()}
-        self.special_tokens = {
+        special_tokens = {
             name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
         }
-        self.files: dict[str, str] = {}
+        files: dict[str, str] = {}
         if self._json(TOKENIZER):
-            self.files[TOKENIZER] = self._text(TOKENIZER)
+            files[TOKENIZER] = self._text(TOKENIZER)
             if template := self._text(CHAT_TEMPLATE) or _default_template(tokenizer.get("chat_template")):
-                self.files[CHAT_TEMPLATE] = template
+                files[CHAT_TEMPLATE] = template
+        self.text = TextFiles(files, stop_tokens, special_tokens)
 
     def _find(self, name: str) -> Path | None:
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)

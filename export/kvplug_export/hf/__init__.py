@@ -1,0 +1,1 @@
+"""The transformers front end."""
