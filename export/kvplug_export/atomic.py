@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from kvplug.errors import KvplugError
 from kvplug.files import flush, staging
 from kvplug.folder import is_model_folder, written_files
+from kvplug_export.user_edits import keep_edits
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
@@ -33,12 +35,13 @@ def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
     with staging(target) as staged:
         staged.mkdir()
         yield staged
+        _check_replaceable(target, kind)
+        notices = keep_edits(target, staged)
         for path in staged.iterdir():
             flush(path)
         if not target.exists():
             staged.rename(target)
             return
-        _check_replaceable(target, kind)
         replaced = written_files(target) | {path.name for path in staged.iterdir()}
         shutil.copytree(
             target,
@@ -49,6 +52,8 @@ def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
             dirs_exist_ok=True,
         )
         _exchange(staged, target)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=1)
 
 
 def _check_replaceable(target: Path, kind: FolderKind) -> None:

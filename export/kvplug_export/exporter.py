@@ -11,13 +11,14 @@ from kvplug.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
-from kvplug_export.finishing import largest_error, write_folder
+from kvplug_export.finishing import CheckFailed, finish, write_folder
 from kvplug_export.narrowing import narrow
 from kvplug_export.onnx_files import node_attributes
-from kvplug_export.peaks import measure_peaks
-from kvplug_export.probe import Probe
+from kvplug_export.peaks import measure_peaks, peak_sequences
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.quiet import quiet
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.sequences import check_passages, sample_corpus
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -47,9 +48,9 @@ def export(
     Python code that comes with the model is run only with `trust_remote_code=True`.
 
     `kv_cache` (float16, bfloat16, int8, fp8) and `weights` (int8, int4) quantise the model once it has been checked.
-    They are calibrated and judged on the file `text`, and the perplexities go in the folder's kvplug.json.
+    They are calibrated and judged on the file `text`, and the loss goes in the folder's kvplug.json.
 
-    Returns the largest difference between the two models' logits. If that is too large, or anything else fails,
+    Returns the largest difference between the two models' logits. If the check fails, or anything else fails,
     `output` stays as it was. `progress` is called with the name of each stage.
     """
     if dtype not in MODEL_TYPES:
@@ -69,41 +70,47 @@ def export(
         source.text.write(folder)
         quantisation.check_text(folder)
         source.load_weights()
-        name, probe = source.name, _write_model(source, folder, dtype, bool(speculative), progress)
+        name, reference = source.name, _write_model(source, folder, dtype, bool(speculative), progress)
         is_large = source.model.num_parameters() > LARGE
         del source  # before the export is loaded
         if is_large:
             gc.collect()
 
-        progress("Checking the export against its source")
-        error = largest_error(probe, folder)
-        if not error <= probe.tolerance:
-            raise KvplugError(
-                f"{name} cannot be exported: the export's logits differ from the model's own by {error:.3g}, and "
-                f"at most {probe.tolerance:.3g} is allowed. It does something that kvplug does not reproduce"
-                + {"float32": ".", "float16": " in float16. Try bfloat16."}.get(dtype, f" in {dtype}. Try float32.")
-            )
-        quantisation.apply(folder, progress)
-    return error
+        try:
+            verdict = finish(folder, reference, quantisation, progress)
+        except CheckFailed as error:
+            raise KvplugError(f"{name} cannot be exported: {error} {_remedy(error, dtype)}".rstrip()) from None
+    assert verdict is not None
+    return verdict.largest_error.value
+
+
+def _remedy(error: CheckFailed, dtype: str) -> str:
+    wider = {"float16": "Try bfloat16.", "bfloat16": "Try float32."}.get(dtype, "")
+    if not error.verdict.failed:
+        return wider
+    return f"It does something that kvplug does not reproduce in {dtype}. {wider}"
 
 
 def _write_model(
     source: "Source", folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]
-) -> Probe:
+) -> Reference:
     from kvplug_export import tracing
+    from kvplug_export.hf.reference import source_reference
     from kvplug_export.rope import long_rope_after
-    from kvplug_export.source_runs import sample_texts, source_probe
 
+    vocab_size, switch = source.config.vocab_size, long_rope_after(source.config)
+    passages = check_passages(sample_corpus(folder, vocab_size), source.max_context, source.window, switch)
     try:
         with quiet():
             survey = tracing.survey_model(source.model)
-            probe = source_probe(source, dtype, has_experts=len(survey.experts) > 0)
+            progress("Running the source model")
+            reference = source_reference(source, passages, dtype)
             progress("Tracing it to ONNX")
             traced = tracing.trace(source.model, survey, speculative)
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                caches, samples = tracing.cache_infos(survey), [*probe.sequences, *sample_texts(source)]
+                caches, samples = tracing.cache_infos(survey), peak_sequences(folder, vocab_size, source.max_context)
                 peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
@@ -114,7 +121,7 @@ def _write_model(
         model_type=source.config.model_type,
         layers=len(survey.layers),
         heads=survey.layers[0].heads,
-        vocab_size=len(probe.columns),
+        vocab_size=reference.vocab_size,
         max_context=source.max_context,
         caches=tracing.cache_infos(survey, dtype),
         stop_tokens=source.text.stop_tokens,
@@ -122,7 +129,7 @@ def _write_model(
         special_tokens=source.text.special_tokens,
         dtype=dtype,
         speculative=speculative,
-        long_rope_after=long_rope_after(source.config),
+        long_rope_after=switch,
     )
-    write_folder(folder, traced, manifest, probe)
-    return probe
+    write_folder(folder, traced, manifest)
+    return reference

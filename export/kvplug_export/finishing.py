@@ -1,33 +1,52 @@
-"""The last steps of an export and of a rewrite: writing the model folder, and running it."""
+"""The last steps of an export and of a rewrite: writing the model folder, quantising it, and recording it."""
 
-import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 import kvplug
-from kvplug.folder import MAX_CONTEXT_KEY, SOURCE_LOGITS, Manifest
-from kvplug.ort.model import OrtModel
-from kvplug.ort.session import UpcastWarning
+from kvplug.errors import KvplugError
+from kvplug.folder import MAX_CONTEXT_KEY, Manifest, read_manifest
 from kvplug_export.onnx_files import save_in_folder
-from kvplug_export.probe import Probe
+from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.verify.policy import Verdict
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.self_check import self_check, store_reference
 
 
-def write_folder(folder: Path, model: ir.Model, manifest: Manifest, probe: Probe | None) -> None:
-    """The tokenizer's files must be there already."""
+class CheckFailed(KvplugError):
+    """The new model differs from its source, or the check cannot tell."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        if verdict.failed:
+            super().__init__(f"its logits differ from the source's: {', '.join(map(str, verdict.failed))}.")
+        else:
+            super().__init__(f"its logits cannot be checked. {verdict.doubt}")
+
+
+def write_folder(folder: Path, model: ir.Model, manifest: Manifest) -> None:
+    """Write the model and its manifest. The tokenizer's files must be there already."""
     model.producer_name, model.producer_version = "kvplug", kvplug.__version__
     model.metadata_props[MAX_CONTEXT_KEY] = str(manifest.max_context)
     save_in_folder(model, folder)
-    if probe is not None:
-        probe.write(folder / SOURCE_LOGITS)
     manifest.write(folder)
 
 
-def open_folder(folder: Path) -> OrtModel:
-    """Without the warning of an upcast, which is for those who go on to use the model."""
-    with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-        return OrtModel(folder)
-
-
-def largest_error(probe: Probe, folder: Path) -> float:
-    return probe.largest_error(open_folder(folder))
+def finish(
+    folder: Path, source: Reference | None, quantisation: Quantisation, progress: Callable[[str], object]
+) -> Verdict | None:
+    """Check the folder against its source's logits if there are any, quantise it, and record it for `compare`."""
+    verdict = None
+    if source is not None:
+        progress("Checking the result against its source")
+        verdict, source = self_check(folder, source)
+        if verdict.failed or verdict.doubt:
+            raise CheckFailed(verdict)
+        replace(read_manifest(folder), self_check=[asdict(measure) for measure in verdict.measures]).write(folder)
+    quantisation.apply(folder, progress)
+    progress("Recording its logits and checksums")
+    store_reference(folder, source)
+    return verdict

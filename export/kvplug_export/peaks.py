@@ -6,18 +6,33 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import tokenizers
 
 from kvplug.dtypes import Array
-from kvplug.folder import MODEL, CacheInfo
+from kvplug.folder import MODEL, TOKENIZER, CacheInfo
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug.ort.upcast import FLOAT, append, values
 from kvplug.step import Segment, Step, pack_step
 from kvplug_export.onnx_files import save_in_folder
+from kvplug_export.verify.sequences import random_corpus, sample_corpus
 
 # Short steps, because the session may hold every tensor of a step until it has taken their peaks.
 CHUNK = 32
 LONGEST = 512
+CONTROLS = 128  # some tokenizers reserve thousands
+
+
+def peak_sequences(folder: Path, vocab_size: int, max_context: int) -> list[Array]:
+    """Return text, random tokens, and text after the control tokens, for which models keep their largest values."""
+    length = min(LONGEST, max_context)
+    corpus = sample_corpus(folder, vocab_size)
+    sequences = [corpus.cut(0, length), random_corpus(vocab_size).cut(0, length)]
+    if (folder / TOKENIZER).exists():
+        added = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER)).get_added_tokens_decoder()
+        controls = sorted(token for token, entry in added.items() if entry.special and token < vocab_size)
+        sequences.append(np.concatenate([np.array(controls[:CONTROLS], np.int64), corpus.cut(0, CHUNK)])[:length])
+    return sequences
 
 
 def measure_peaks(

@@ -1,5 +1,7 @@
 """What a 16-bit model is judged by: its float32 upcast, and a plain run at its own precision."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT32, DType
@@ -30,7 +32,12 @@ def to_plain_run(model: ir.Model) -> None:
     lower_model(model)
     infer_types(model)
     marked = {value: value.metadata_props.get(PLAIN_TYPE_KEY) for value in values(model)}
-    for value, dtype in (upcast(model) | {value: ir.DataType[name] for value, name in marked.items() if name}).items():
+    round_results(upcast(model) | {value: ir.DataType[name] for value, name in marked.items() if name})
+
+
+def round_results(types: Mapping[ir.Value, ir.DataType]) -> None:
+    """Round each of these float32 tensors to its 16-bit type, wherever it is computed and not only moved."""
+    for value, dtype in types.items():
         producer = value.producer()
         if isinstance(value.type, ir.TensorType) and (producer is None or producer.op_type not in MOVES):
             _round(value, dtype)

@@ -1,16 +1,18 @@
 """A model folder: the files in it, and its manifest."""
 
+import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import ACTIVATION, CACHE
 
-# Format 2 adds latent caches, the tree mask and LongRoPE. A folder with none of them is written in format 1.
-FORMAT_VERSION = 2
+# Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
+# SOURCE_LOGITS.
+FORMAT_VERSION = 3
 
 MANIFEST = "kvplug.json"
 MODEL = "model.onnx"
@@ -18,7 +20,9 @@ WEIGHTS = "model.onnx.data"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 SOURCE_LOGITS = "source_logits.npz"
-COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS)
+REFERENCE_LOGITS = "reference_logits.npz"
+COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS, REFERENCE_LOGITS)
+EDITABLE = (CHAT_TEMPLATE,)  # a change to these is the user's choice, and no damage
 
 # Also in the ONNX file's metadata, for tools that are given that file alone.
 MAX_CONTEXT_KEY = "kvplug.max_context"
@@ -70,25 +74,39 @@ class Manifest:
     # What --weights made of them, and the perplexity before it and --kv-cache, and after each.
     weights: str | None = None
     perplexity: Mapping[str, float] = field(default_factory=dict)
+    # The KL divergence and top-1 agreement with the unquantised model, after each of the two.
+    quantisation_loss: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # The measures by which it passed the check against its source, each with its limit.
+    self_check: Sequence[Mapping[str, Any]] = ()
+    # Whose logits REFERENCE_LOGITS holds: "source" or "own". None if the folder does not have that file.
+    reference: str | None = None
+    # The SHA-256 of each other file that kvplug wrote.
+    checksums: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_latent(self) -> bool:
         return any(cache.name.startswith("latent_cache.") for cache in self.caches)
 
     @property
-    def format_version(self) -> int:
-        """The oldest that holds it, so that every release that can run the model opens it, and no other."""
-        return 2 if self.is_latent or self.speculative or self.long_rope_after else 1
-
-    @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.kv_heads * cache.head_size * CACHE_TYPES[cache.dtype].itemsize for cache in self.caches)
 
+    def with_checksums(self, folder: Path) -> "Manifest":
+        return replace(self, checksums={name: checksum(folder / name) for name in _other_files(folder)})
+
     def write(self, folder: Path) -> None:
-        """Call it last: it notes the files beside it, which tells them from those that the user adds."""
-        files = sorted(path.name for path in folder.iterdir())
-        fields = {"format_version": self.format_version, "files": files, **asdict(self)}
+        """Write it last: it notes the files beside it, which tells them from those that the user adds."""
+        fields = {"format_version": FORMAT_VERSION, "files": _other_files(folder), **asdict(self)}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def _other_files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.name != MANIFEST)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def onnx_file(path: Path) -> Path:
@@ -132,7 +150,11 @@ def read_manifest(folder: Path) -> Manifest:
             checked=_flag(fields, "checked", default=True),
             long_rope_after=_count(fields, "long_rope_after") if fields.get("long_rope_after") else 0,
             weights=fields.get("weights"),
-            perplexity=dict(fields.get("perplexity", {})),
+            perplexity={stage: float(value) for stage, value in dict(fields.get("perplexity", {})).items()},
+            quantisation_loss=dict(fields.get("quantisation_loss", {})),
+            self_check=[dict(measure) for measure in fields.get("self_check", ())],
+            reference=fields.get("reference"),
+            checksums={_file_name(name): str(value) for name, value in dict(fields.get("checksums", {})).items()},
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
@@ -150,6 +172,12 @@ def _flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     if type(value := fields.get(name, default)) is not bool:
         raise ValueError(f"{name} is {value!r}, but must be true or false.")
     return value
+
+
+def _file_name(name: str) -> str:
+    if Path(name).name != name:
+        raise ValueError(f"it has a checksum for {name!r}, which is not in the folder.")
+    return name
 
 
 def _type_name(what: str, name: str, known: Mapping[str, object]) -> str:

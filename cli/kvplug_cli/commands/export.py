@@ -4,9 +4,9 @@ from typing import Annotated
 import typer
 
 from kvplug.folder import MODEL_TYPES
+from kvplug_cli.export_report import print_report, report_fields
 from kvplug_cli.models import export_quietly
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
-from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, printable
 
 
@@ -31,7 +31,7 @@ def export(
         model, output, dtype=dtype, speculative=speculative, trust_remote_code=trust_remote_code, **quantisation
     )
     if as_json:
-        print_json({"output": str(output), "largest_logit_error": error, **perplexity_fields(output)})
+        print_json({"output": str(output), "largest_logit_error": error, **report_fields(output)})
     else:
-        print(printable(f"Exported {model} to {output}. Its logits are within {error:.1e} of the source's."))
-        print_perplexities(output)
+        print(printable(f"Exported {model} to {output}."))
+        print_report(output)

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from kvplug.folder import TOKENIZER
+from kvplug_cli.export_report import print_report, report_fields
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.output import showing_progress
-from kvplug_cli.quantised import perplexity_fields, print_perplexities
 from kvplug_cli.text import print_json, print_table, printable
 
 
@@ -42,7 +42,7 @@ def rewrite(
             progress=progress,
         )
     if as_json:
-        print_json({"output": str(output), "checked": not no_check, **asdict(report), **perplexity_fields(output)})
+        print_json({"output": str(output), "checked": not no_check, **asdict(report), **report_fields(output)})
         return
 
     rows = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
@@ -55,11 +55,5 @@ def rewrite(
     print(f"The context is {report.max_context} tokens{note}.")
     if not (output / TOKENIZER).exists():
         print(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
-    verdict = "It was not checked against the source."
-    if report.largest_logit_error is not None:
-        allowed = f"{report.tolerance:.1e} allowed"
-        if report.unstable_positions:
-            allowed += f", but for the positions where the source itself is unstable: {report.unstable_positions}"
-        verdict = f"Its logits are within {report.largest_logit_error:.1e} of the source's ({allowed})."
-    print(printable(f"Rewrote {model} to {output}. {verdict}"))
-    print_perplexities(output)
+    print(printable(f"Rewrote {model} to {output}."))
+    print_report(output)

@@ -8,7 +8,8 @@ import numpy as np
 
 from kvplug.folder import read_manifest
 from kvplug.runtime.tokenizer import Tokenizer
-from kvplug_export.quantisation.text import SAMPLE, read_text
+from kvplug_export.verify.perplexity import read_text
+from kvplug_export.verify.sequences import SAMPLE
 
 COPY = "Repeat this text exactly, word for word.\n\n{}"
 

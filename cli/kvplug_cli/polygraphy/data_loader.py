@@ -19,6 +19,7 @@ from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_cli.polygraphy.steps import KINDS, RandomStep
 from kvplug_export.onnx_files import load_model, model_file
+from kvplug_export.verify.sequences import sample_corpus
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -30,7 +31,8 @@ FALLBACK_SIZES = {"num_heads": 4, "kv_heads": 2, "key_size": 16, "value_size": 1
 class StepLoader:
     """A prefill, a decode and a mixed step in turn, in shuffled blocks.
 
-    A language model's caches hold what it wrote for the sequences' earlier tokens. Every other value is random.
+    A language model reads pieces of a sample text, if its tokenizer is beside it, and its caches hold what it wrote for
+    the sequences' earlier tokens. Every other value is random.
     """
 
     @reported
@@ -54,6 +56,7 @@ class StepLoader:
             if output.name == "logits" and output.shape and isinstance(output.shape[-1], int):
                 self._fixed["vocab_size"] = output.shape[-1]
         self._fixed |= {dim.name: size - dim.plus for dim, size in self._inputs.named_sizes() if isinstance(size, int)}
+        self._corpus = sample_corpus(self._path.parent, self._fixed.get("vocab_size", 2))
 
     def within(self, limits: Limits | None) -> Self:
         """Keep the steps to what an engine takes."""
@@ -73,7 +76,7 @@ class StepLoader:
     @reported
     def _feed(self, index: int, session: InferenceSession | None) -> dict[str, Array]:
         generator = np.random.default_rng([self.seed, index])
-        step = RandomStep(list(KINDS)[index % len(KINDS)], self._fixed, generator)
+        step = RandomStep(list(KINDS)[index % len(KINDS)], self._fixed, self._corpus, generator)
         indices, sizes = self._by_name(step.inputs()), FALLBACK_SIZES | step.sizes
         symbols = {size: sizes.get(dim.name, 1) + dim.plus for dim, size in self._inputs.named_sizes()}
         others = {

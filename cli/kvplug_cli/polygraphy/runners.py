@@ -26,7 +26,7 @@ from kvplug_export.external_data import locate_weights
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.onnx_files import load_model, model_file, save_in_folder
 from kvplug_export.precision import precision_of, to_float32, to_plain_run
-from kvplug_export.quantisation.noise import nudge_writes
+from kvplug_export.verify.perturbations import perturb, reroute
 
 ModelSource = str | os.PathLike[str] | bytes | Callable[[], Any]
 Arrays = dict[str, Array]
@@ -132,13 +132,27 @@ class PlainRunner(KvplugLoweredRunner):
         to_plain_run(model)
 
 
-class NudgedRunner(KvplugLoweredRunner):
+class PerturbedRunner(KvplugLoweredRunner):
     """What a quantised model gives if many of its roundings go the other way."""
 
     def _lower(self, model: ir.Model) -> None:
         if precision_of(model) != FLOAT32:
             to_float32(model)
-        nudge_writes(model)
+        perturb(model)
+        lower_model(model)
+
+
+class ReroutedRunner(KvplugLoweredRunner):
+    """What a model gives if each token loses its last choice of expert to a runner-up that is within `lead` of it."""
+
+    def __init__(self, model: ModelSource, name: str, lead: float) -> None:
+        super().__init__(model, name)
+        self._lead = lead
+
+    def _lower(self, model: ir.Model) -> None:
+        if precision_of(model) != FLOAT32:
+            to_float32(model)
+        reroute(model, self._lead)
         lower_model(model)
 
 

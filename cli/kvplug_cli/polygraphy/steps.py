@@ -8,6 +8,7 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.ops.schema import INT32_MAX
 from kvplug.step import Segment, pack_step, padded
+from kvplug_export.verify.sequences import Corpus
 
 # (tokens in the cache, tokens in the step) for each sequence.
 KINDS = {
@@ -20,7 +21,7 @@ KINDS = {
 class RandomStep:
     """Cut or padded to fit the sizes in `fixed`, which are named as in the ops' schemas or as in Limits."""
 
-    def __init__(self, kind: str, fixed: Mapping[str, int], generator: np.random.Generator) -> None:
+    def __init__(self, kind: str, fixed: Mapping[str, int], corpus: Corpus, generator: np.random.Generator) -> None:
         def size(name: str, wanted: int, limit: str) -> int:
             return fixed.get(name, max(1, min(int(wanted), fixed.get(limit, INT32_MAX))))
 
@@ -55,7 +56,7 @@ class RandomStep:
         tables = np.split(generator.permutation(self.sizes["num_blocks"]), np.cumsum(needs))
         self._history, self._segments = [], []
         for past, count, table in zip(pasts, counts, tables, strict=False):
-            ids = generator.integers(fixed.get("vocab_size", 2), size=past + count).tolist()
+            ids = corpus.cut(int(generator.integers(len(corpus.body))), past + count).tolist()
             self._history.append(Segment(ids[:past], 0, table.tolist(), 0))
             self._segments.append(Segment(ids[past:], past, table.tolist(), min(count, 3)))
         # With bit 0 set, every token sees a key.

@@ -49,4 +49,4 @@ def _copy_companions(source: Path, target: Path) -> None:
     for name in COMPANIONS:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
-    read_manifest(source).write(target)
+    read_manifest(source).with_checksums(target).write(target)

@@ -10,7 +10,7 @@ from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
 from kvplug.ort.model import OrtModel
 from kvplug_export.narrowing import check_cache_range
-from kvplug_export.quantisation.text import passage_pool, run_passage
+from kvplug_export.verify.perplexity import PASSAGE, run_passage
 
 # For values larger than the text's. A float loses nothing by more; an integer pays for it in steps.
 HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
@@ -18,7 +18,7 @@ HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
 
 def measure_caches(model: OrtModel, passages: list[list[int]]) -> dict[str, Array]:
     """The largest magnitude in each head of each cache."""
-    pool = passage_pool(model)
+    pool = model.pool(model.limits.blocks_for(PASSAGE))
     peaks = {name: np.zeros(cache.shape[2]) for name, cache in pool.caches.items()}
     # Rotary keys turn with their position, so the passages are spread over the whole context.
     last_start = model.manifest.max_context - max(map(len, passages))

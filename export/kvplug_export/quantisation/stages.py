@@ -1,6 +1,5 @@
-"""What `--weights` and `--kv-cache` do to a folder, with the perplexity after each."""
+"""What `--weights` and `--kv-cache` do to a folder, with the loss after each."""
 
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,16 +10,15 @@ import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT8, can_cache
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, SOURCE_LOGITS, TOKENIZER, read_manifest
-from kvplug.ort.model import OrtModel
+from kvplug.folder import CACHE_TYPES, MODEL, TOKENIZER, read_manifest
 from kvplug.runtime.tokenizer import Tokenizer
-from kvplug_export.finishing import open_folder
-from kvplug_export.narrowing import routers
 from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
-from kvplug_export.probe import Probe
 from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
-from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, enough_tokens, perplexity, read_text
+from kvplug_export.quantisation.loss import LossMeter
 from kvplug_export.quantisation.weights import quantise_weights, quantiser
+from kvplug_export.verify.noise import open_folder
+from kvplug_export.verify.perplexity import cut_into_passages, enough_tokens, read_text
+from kvplug_export.verify.sequences import SAMPLE
 
 KV_CACHE_TYPES = {**{name: CACHE_TYPES[name] for name in ("float16", "bfloat16", "int8")}, "fp8": FLOAT8}
 WEIGHT_BITS = {"int8": 8, "int4": 4}
@@ -63,23 +61,17 @@ class Quantisation:
             return
         manifest, graph = read_manifest(folder), load_model(folder / MODEL)
         passages = cut_into_passages(self._text, folder, manifest)
-        figures: dict[str, float] = {}
-
-        def judged(stage: str) -> OrtModel:
-            progress("Measuring its perplexity")
-            model = open_folder(folder)
-            figures[stage] = perplexity(model, passages.held_out)
-            if not math.isfinite(figures[stage]):
-                raise KvplugError(f"The model's perplexity is {figures[stage]} at the stage '{stage}'.")
-            return model
-
-        model = judged("unquantised")
+        progress("Measuring its perplexity")
+        model = open_folder(folder)
+        meter = LossMeter(model, passages)
         if self._weights:
             progress(f"Quantising its weights to {self._weights}")
             del model
             quantise_weights(graph, folder, WEIGHT_BITS[self._weights])
             _save_over(graph, folder)
-            graph, model = load_model(folder / MODEL), judged("weights")
+            graph, model = load_model(folder / MODEL), open_folder(folder)
+            progress("Measuring the loss from its weights")
+            meter.measure("weights", model)
         if self._cache is not None:
             progress(f"Calibrating its {self._cache} cache")
             retype_caches(graph, self._cache, measure_caches(model, passages.calibration))
@@ -87,14 +79,15 @@ class Quantisation:
             ir.save(graph, folder / MODEL)
             manifest = replace(manifest, caches=[replace(cache, dtype=self._cache.name) for cache in manifest.caches])
             manifest.write(folder)
-            model = judged("kv_cache")
-        if (kept := folder / SOURCE_LOGITS).exists():
-            probe = Probe.read(kept)
-            probe = replace(probe, may_reroute=probe.may_reroute or bool(routers(graph.graph)))
-            replace(probe, plain_error=max(probe.plain_error, probe.largest_error(model))).write(kept)
-        (folder / MANIFEST).unlink()
-        manifest = replace(manifest, node_attributes=node_attributes(graph), weights=self._weights, perplexity=figures)
-        manifest.write(folder)
+            progress("Measuring the loss from its cache")
+            meter.measure("kv_cache", open_folder(folder))
+        replace(
+            manifest,
+            node_attributes=node_attributes(graph),
+            weights=self._weights,
+            perplexity=meter.perplexity,
+            quantisation_loss=meter.loss,
+        ).write(folder)
 
 
 def _save_over(model: ir.Model, folder: Path) -> None:

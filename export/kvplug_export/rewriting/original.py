@@ -1,7 +1,8 @@
 """Running the source file as its users do, on stock ONNX Runtime and its own cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +14,20 @@ from kvplug.errors import KvplugError
 from kvplug.ort.nodes import MICROSOFT, kind
 from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
 from kvplug.ort.upcast import NARROW, infer_types, upcast
-from kvplug_export.probe import TAIL
-from kvplug_export.replay import CHUNK
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.source_file import load_source
 from kvplug_export.rewriting.steps import Steps
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.replay import Row
+from kvplug_export.verify.sequences import CHUNK, Passage
 
 QUANTISED = {"DequantizeLinear", "MatMulInteger", MICROSOFT + "MatMulNBits", MICROSOFT + "QMoE"}
-OTHER_CHUNK = 100
+DECODED = 24  # the last tokens of a passage have a step each
+# Other steps alone may flip no rounding at all, where another order of sums would. So to measure a graph's noise, its
+# cache also gets an error of a few roundings of float16, after each of many short steps.
+DISTURBANCE = 2**-10
+SHORT_STEP = 8
 
 
 class Rounding(NamedTuple):
@@ -64,8 +70,18 @@ class Original:
         inputs = Interface(copy(interface.ids), masks, positions, {}, ir.Value(), switch)
         return Original(inputs, pasts, str(interface.logits.name), steps.chunked, _rounding(nodes, steps))
 
-    def tail_logits(self, file: Path, sequences: Sequence[Array], disturbance: float = 0) -> Array:
-        """`disturbance` is the share by which its cache is made wrong.
+    def reference(self, file: Path, passages: Sequence[Passage], dtype: str) -> Reference:
+        """Run the source. If it rounds, a disturbed run gives the noise, which is filed under `dtype`."""
+        reference = Reference.of(passages, self.rows(file, passages))
+        if not self.rounding.any:
+            return reference
+        noise = reference.distances(self.rows(file, passages, DISTURBANCE))
+        if not np.isfinite(noise.error).all():
+            raise KvplugError(f"{file} gives logits that are not finite.")
+        return replace(reference, noise={dtype: noise})
+
+    def rows(self, file: Path, passages: Sequence[Passage], disturbance: float = 0) -> Iterator[Row]:
+        """Yield the source's logits. `disturbance` is the share by which its cache is made wrong.
 
         A disturbed run also takes other steps, and is in float32 if the graph's rotary angles are not.
         """
@@ -74,32 +90,47 @@ class Original:
         # Some builders declare wrong shapes, by which a session would reuse buffers.
         options.enable_mem_reuse = False
         session = open_session(file, options, CPU_PROVIDER, changed)
-        logits = np.concatenate([self._tail(session, tokens, disturbance) for tokens in sequences])
-        if not np.isfinite(logits).all():
-            raise KvplugError(f"{file} gives logits that are not finite.")
-        return logits
+        step = SHORT_STEP if disturbance else CHUNK
+        if not self._gives_every_row(session):
+            step = 1
+        for index, (tokens, first) in enumerate(passages):
+            ends = self._step_ends(first, len(tokens), step)
+            for end, logits in zip(ends, self._run(session, tokens, ends, disturbance), strict=True):
+                for position in range(max(first, end - len(logits)), end):
+                    yield Row(index, position, logits[position - end])
 
-    def _tail(self, session: Any, tokens: Array, disturbance: float) -> Array:
-        """The logits of the last positions. Only each step's last row is read, for some graphs give no other."""
-        chunk, decoded = (OTHER_CHUNK, 2 * TAIL) if disturbance else (CHUNK, TAIL - 1)
-        first = max(len(tokens) - decoded, 1)
-        if self.inputs.takes_one_token and not self.inputs.switch:
-            chunk = 1
-        elif self.inputs.switch or not self.chunked:
-            chunk = first
-        ends = [*range(chunk, first, chunk), *range(first, len(tokens) + 1)]
+    @property
+    def _takes_a_prompt(self) -> bool:
+        return bool(self.inputs.switch) or not self.inputs.takes_one_token
+
+    def _gives_every_row(self, session: Any) -> bool:
+        """Whether a step has logits for all of its tokens, and not only for the last."""
+        return self._takes_a_prompt and len(next(self._run(session, np.zeros(2, np.int64), [2]))) == 2
+
+    def _step_ends(self, first: int, length: int, step: int) -> list[int]:
+        """Return where each step ends. Those that give the rows from `first` on have up to `step` tokens."""
+        if not self._takes_a_prompt:
+            return list(range(1, length + 1))
+        decode = max(length - DECODED, 1)
+        prompt = min(first + step, decode)
+        if self.inputs.switch or not self.chunked:
+            return list(range(prompt, length + 1))
+        return [*range(CHUNK, prompt, CHUNK), *range(prompt, decode, step), *range(decode, length + 1)]
+
+    def _run(self, session: Any, tokens: Array, ends: Sequence[int], disturbance: float = 0) -> Iterator[Array]:
+        """Yield each step's logits."""
         caches = [_start(past, len(tokens)) for past in self.pasts]
-        outputs, generator, rows = [self.logits, *(past.present for past in self.pasts)], np.random.default_rng(0), []
-        for start, end in zip([0, *ends], ends, strict=False):
+        outputs = [self.logits, *(past.present for past in self.pasts)]
+        generator = np.random.default_rng(0)
+        for start, end in pairwise([0, *ends]):
             feed = {value.name: array for value, array in self.inputs.feed(tokens[start:end], start).items()}
             feed |= {past.name: cache for past, cache in zip(self.pasts, caches, strict=True)}
             with plain_errors(f"The source model fails on {end - start} tokens after {start} others"):
                 logits, *caches = session.run(outputs, feed)
-            rows.append(logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32))
+            yield logits.reshape(-1, logits.shape[-1]).astype(np.float32, copy=False)
             for past, cache in zip(self.pasts, caches, strict=True) if disturbance else ():
                 new = np.moveaxis(cache, past.axis, 0)[: end if past.buffer else None][start - end :]
                 new[...] = new * (1 + disturbance * generator.standard_normal(new.shape))
-        return np.stack(rows[-TAIL:])
 
 
 def _rounding(nodes: Sequence[ir.Node], steps: Steps) -> Rounding:

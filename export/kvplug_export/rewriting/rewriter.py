@@ -11,16 +11,17 @@ from kvplug.folder import Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder
-from kvplug_export.finishing import write_folder
+from kvplug_export.finishing import CheckFailed, finish, write_folder
 from kvplug_export.io.sidecars import Sidecars
 from kvplug_export.onnx_files import model_file, node_attributes
-from kvplug_export.probe import probe_sequences
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.rewriting.conversion import convert
 from kvplug_export.rewriting.layer import LayerReport
-from kvplug_export.rewriting.self_check import SelfCheck
 from kvplug_export.rewriting.source_file import check_output, load_source
 from kvplug_export.rewriting.steps import SHORTEST_CONTEXT
+from kvplug_export.verify.policy import unstable_rows
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.sequences import check_passages, sample_corpus
 
 ASSUMED_CONTEXT = 32768
 LONGEST_CONTEXT = 2**24  # past this, float32 cannot tell positions apart
@@ -34,7 +35,7 @@ class Report:
     # These are None without the check.
     largest_logit_error: float | None = None
     tolerance: float | None = None
-    unstable_positions: int | None = None  # the source's, if any had to be let off the tolerance
+    unstable_positions: int | None = None  # where rounding moves the source's own logits far more than usual
 
 
 def rewrite(
@@ -64,18 +65,15 @@ def rewrite(
     file, target = model_file(Path(model)), Path(output)
     check_output(file, target)
     with staged_folder(target) as folder:
-        report, self_check = _write_model(file, folder, max_context, check, bool(speculative), quantisation, progress)
-        if self_check is not None:
-            progress("Checking the result against its source")
-            passed, error, tolerance, unstable = self_check.judge(folder)
-            if not passed:
-                raise KvplugError(
-                    f"{file} cannot be rewritten: the result's logits differ from its own by {error:.3g}, and at most "
-                    f"{tolerance:.3g} is allowed. {_likely_cause(report)}"
-                )
-            report = replace(report, largest_logit_error=error, tolerance=tolerance, unstable_positions=unstable)
-        quantisation.apply(folder, progress)
-    return report
+        report, reference = _write_model(file, folder, max_context, check, bool(speculative), quantisation, progress)
+        try:
+            verdict = finish(folder, reference, quantisation, progress)
+        except CheckFailed as error:
+            remedy = _likely_cause(report) if error.verdict.failed else "--no-check skips the check."
+            raise KvplugError(f"{file} cannot be rewritten: {error} {remedy}") from None
+    if verdict is None:
+        return report
+    return replace(report, largest_logit_error=verdict.largest_error.value, tolerance=verdict.largest_error.limit)
 
 
 def _write_model(
@@ -86,7 +84,7 @@ def _write_model(
     speculative: bool,
     quantisation: Quantisation,
     progress: Callable[[str], object],
-) -> tuple[Report, SelfCheck | None]:
+) -> tuple[Report, Reference | None]:
     progress("Reading the model")
     model, sidecars = load_source(file), Sidecars(file.parent)
     sidecars.text.write(folder)
@@ -101,12 +99,13 @@ def _write_model(
         raise KvplugError(f"{file} is damaged, or has a form that kvplug cannot read: {error!r}") from error
     quantisation.check_type(found.caches[0].dtype)
 
-    self_check = None
+    reference = None
     if check:
         progress("Running the source model")
-        sequences = probe_sequences(found.vocab_size, found.max_context, max(layer.window for layer in found.layers))
+        window = max(layer.window for layer in found.layers)
+        passages = check_passages(sample_corpus(folder, found.vocab_size), found.max_context, window)
         try:
-            self_check = SelfCheck(found.original, file, sequences)
+            reference = found.original.reference(file, passages, found.caches[0].dtype)
         except KvplugError as error:
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error
 
@@ -125,8 +124,10 @@ def _write_model(
         speculative=speculative,
         checked=bool(check),
     )
-    write_folder(folder, model, manifest, self_check.probe if self_check else None)
-    return Report(found.layers, found.max_context, not stated and found.max_context == ASSUMED_CONTEXT), self_check
+    write_folder(folder, model, manifest)
+    is_assumed = not stated and found.max_context == ASSUMED_CONTEXT
+    unstable = None if reference is None else unstable_rows(reference)
+    return Report(found.layers, found.max_context, is_assumed, unstable_positions=unstable), reference
 
 
 def _likely_cause(report: Report) -> str:

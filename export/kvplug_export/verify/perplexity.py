@@ -1,6 +1,7 @@
-"""The text that a quantised model is calibrated on and judged by."""
+"""The text that a quantised model is calibrated on and judged by, and its perplexity on it."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import Manifest
-from kvplug.ort.model import OrtModel, OrtPool
+from kvplug.model import Model, Pool
 from kvplug.runtime.tokenizer import Tokenizer
 from kvplug.step import Segment, pack_step
+from kvplug_export.verify.reference import log_sum_exp
+from kvplug_export.verify.replay import Row
+from kvplug_export.verify.sequences import Passage, tokenize
 
-SAMPLE = Path(__file__).with_name("sample.txt")
 MOST_CHARACTERS = 2**16
 FEWEST_TOKENS = 128
 PASSAGE, CHUNK = 512, 128
@@ -43,41 +46,39 @@ def enough_tokens(tokens: list[int]) -> list[int]:
 
 
 def cut_into_passages(text: str, folder: Path, manifest: Manifest) -> Passages:
-    tokenizer = Tokenizer(folder, manifest.special_tokens)
-
-    def encoded(text: str) -> list[int]:
-        return [token for token in tokenizer.encode(text) if token < manifest.vocab_size]
-
-    tokens = enough_tokens(encoded(text))
-    # A model that was trained with a token at the start of every text needs it in every passage.
-    start = tokens[:1] if tokens[:1] == encoded("")[:1] else []
-    body = tokens[len(start) :]
+    start, body = (part.tolist() for part in tokenize(text, folder, manifest.vocab_size))
+    enough_tokens(start + body)
     size = min(min(PASSAGE, manifest.max_context) - len(start), len(body) // 2)
     passages = [start + body[at : at + size] for at in range(0, len(body), size)]
     # Models keep some of their largest values for control tokens, which plain text lacks.
-    controls = encoded(" ".join(manifest.special_tokens.values()) + "\n") + manifest.stop_tokens
+    controls = Tokenizer(folder, {}).encode(" ".join(manifest.special_tokens.values()) + "\n") + manifest.stop_tokens
     extra = [token for token in controls if 0 <= token < manifest.vocab_size] + body[:16]
     return Passages([*passages[::2], extra[:size]], passages[1::2])
 
 
-def perplexity(model: OrtModel, passages: list[list[int]]) -> float:
-    pool, losses = passage_pool(model), []
-    for passage in passages:
-        targets = iter(passage[1:])
-        for logits in run_passage(pool, passage[:-1], all_logits=True):
-            shifted = logits - logits.max(axis=1, keepdims=True)
-            totals = np.log(np.exp(shifted).sum(axis=1))
-            losses += [total - row[next(targets)] for row, total in zip(shifted, totals, strict=True)]
-    with np.errstate(over="ignore"):
-        return float(np.exp(np.mean(losses, dtype=np.float64)))
+class HeldOutRun:
+    """Iterate over it for a model's logits on the held-out passages. After that it has their perplexity."""
+
+    def __init__(self, model: Model, passages: Passages) -> None:
+        self._model, self._held_out = model, passages.held_out
+        self._losses: list[float] = []
+        self.passages = [Passage(np.array(tokens[:-1]), 0) for tokens in self._held_out]
+
+    def __iter__(self) -> Iterator[Row]:
+        pool = self._model.pool(self._model.limits.blocks_for(PASSAGE))
+        for index, tokens in enumerate(self._held_out):
+            for position, logits in enumerate(chain.from_iterable(run_passage(pool, tokens[:-1], all_logits=True))):
+                self._losses.append(log_sum_exp(logits) - logits[tokens[position + 1]])
+                yield Row(index, position, logits)
+
+    @property
+    def perplexity(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(np.mean(self._losses, dtype=np.float64)))
 
 
-def passage_pool(model: OrtModel) -> OrtPool:
-    return model.pool(model.limits.blocks_for(PASSAGE))
-
-
-def run_passage(pool: OrtPool, tokens: list[int], first_position: int = 0, all_logits: bool = False) -> Iterator[Array]:
-    """The logits of each chunk."""
+def run_passage(pool: Pool, tokens: list[int], first_position: int = 0, all_logits: bool = False) -> Iterator[Array]:
+    """Yield the logits of each chunk."""
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
         segment = Segment(chunk, start, range(pool.num_blocks), len(chunk) if all_logits else 1)

@@ -1,0 +1,31 @@
+"""What quantisation costs a model, on text that it was not calibrated on."""
+
+import math
+
+from kvplug.errors import KvplugError
+from kvplug.model import Model
+from kvplug_export.verify.perplexity import HeldOutRun, Passages
+from kvplug_export.verify.policy import top_1_agreement
+from kvplug_export.verify.reference import Reference
+
+
+class LossMeter:
+    """Compares each stage of quantisation with the unquantised model. The figures are by stage, for the manifest."""
+
+    def __init__(self, unquantised: Model, passages: Passages) -> None:
+        self._passages = passages
+        run = HeldOutRun(unquantised, passages)
+        self._reference = Reference.of(run.passages, run)
+        self.perplexity = {"unquantised": run.perplexity}
+        self.loss: dict[str, dict[str, float]] = {}
+
+    def measure(self, stage: str, model: Model) -> None:
+        run = HeldOutRun(model, self._passages)
+        distances = self._reference.distances(run)
+        if not math.isfinite(run.perplexity):
+            raise KvplugError(f"The model's perplexity is {run.perplexity} at the stage '{stage}'.")
+        self.perplexity[stage] = run.perplexity
+        self.loss[stage] = {
+            "kl_divergence": float(distances.kl.mean()),
+            "top_1_agreement": top_1_agreement(distances, self._reference),
+        }

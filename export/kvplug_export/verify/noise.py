@@ -1,0 +1,74 @@
+"""Measuring how far rounding alone moves the logits of a model folder that is being made."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from kvplug.dtypes import FLOAT32
+from kvplug.errors import KvplugError
+from kvplug.folder import MODEL, read_manifest
+from kvplug.ort.experts import route_experts
+from kvplug.ort.model import OrtModel
+from kvplug.ort.session import UpcastWarning
+from kvplug.ort.upcast import caches, infer_types, upcast
+from kvplug_export.onnx_files import load_model
+from kvplug_export.precision import precision_of, round_results
+from kvplug_export.verify import perturbations
+from kvplug_export.verify.reference import Distances, Reference
+from kvplug_export.verify.replay import replay
+from kvplug_export.verify.sequences import Passage
+
+VARIANT = "variant.onnx"
+# A pass over a model that was upcast. It also gets the type that each tensor had.
+Change = Callable[[ir.Model, dict[ir.Value, ir.DataType]], None]
+
+
+def open_folder(folder: Path, file: str = MODEL) -> OrtModel:
+    """Open it without the warning of an upcast, which is for those who go on to use the model."""
+    with warnings.catch_warnings(action="ignore", category=UpcastWarning):
+        return OrtModel(folder, file=file)
+
+
+def rounds(model: ir.Model) -> bool:
+    """Whether it rounds to less than float32 as it runs, so that two correct runs differ."""
+    return precision_of(model) != FLOAT32 or perturbations.rounds_coarsely(model)
+
+
+def own_reference(folder: Path, passages: Sequence[Passage]) -> Reference:
+    """Record the model's own logits, with their noise in each type that a back end may compute it in."""
+    reference = Reference.of(passages, replay(open_folder(folder), passages))
+    dtype = read_manifest(folder).dtype
+    noise = {dtype: _run_changed(folder, reference, _perturb_and_round)}
+    if not np.isfinite(noise[dtype].error).all():
+        raise KvplugError(f"The model overflows when it computes in {dtype}, as on a GPU. Use a wider type.")
+    if dtype == "bfloat16":  # which the CPU provider computes in float32
+        noise["float32"] = _run_changed(folder, reference, lambda model, _: perturbations.perturb(model))
+    if perturbations.has_experts(load_model(folder / MODEL)):
+        reference = replace(reference, rerouted=run_rerouted(folder, reference, perturbations.ANY_LEAD))
+    return replace(reference, noise=noise)
+
+
+def run_rerouted(folder: Path, reference: Reference, lead: float) -> Distances:
+    return _run_changed(folder, reference, lambda model, _: perturbations.reroute(model, lead))
+
+
+def _perturb_and_round(model: ir.Model, types: dict[ir.Value, ir.DataType]) -> None:
+    perturbations.perturb(model)
+    round_results(types)
+
+
+def _run_changed(folder: Path, reference: Reference, change: Change) -> Distances:
+    """Run the model upcast to float32 and changed, over the same weight file and caches of the same type."""
+    model = load_model(folder / MODEL)
+    route_experts(model)
+    infer_types(model)
+    change(model, upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)}))
+    ir.save(model, folder / VARIANT)
+    try:
+        return reference.distances(replay(open_folder(folder, VARIANT), reference.passages))
+    finally:
+        (folder / VARIANT).unlink()

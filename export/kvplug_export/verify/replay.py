@@ -1,0 +1,110 @@
+"""Running known passages through every kind of step, within a model's limits."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvplug.dtypes import Array
+from kvplug.errors import KvplugError
+from kvplug.model import Limits, Model, Pool
+from kvplug.step import Segment, pack_step
+from kvplug_export.verify.sequences import CHUNK, Passage
+
+TREE = 8  # tokens in a tree of drafts
+MAX_ROWS = 256  # of logits in one step: each can take a megabyte
+# How many tokens of each sequence are still to come after each step: prefill, decode, a mixed step, two decodes.
+REMAINING = ((12, 4, None), (11, 3, None), (2, 2, 2), (1, 1, 1), (0, 0, 0))
+
+
+class Row(NamedTuple):
+    """The logits at one position."""
+
+    passage: int
+    position: int
+    logits: Array
+
+
+def replay(model: Model, passages: Sequence[Passage]) -> Iterator[Row]:
+    """Yield the rows of up to three passages. A speculative model gives some of them again, from a tree of drafts.
+
+    A passage is cut to what the model can hold. It is left out if no row is left, or if the cut would give it other
+    rotary factors.
+    """
+    limits = model.limits._replace(max_rows=min(model.limits.max_rows, MAX_ROWS))
+    room = min(limits.max_context, limits.max_blocks * limits.block_size)
+    kept = {
+        index: Passage(tokens[:room], first)
+        for index, (tokens, first) in enumerate(passages)
+        if first < room and not limits.hides_length(room, len(tokens))
+    }
+    if not kept:
+        raise KvplugError(f"The model holds {room} tokens of a sequence, too few to check its logits.")
+    fit_together = sum(limits.blocks_for(len(passage.tokens)) for passage in kept.values()) <= limits.max_blocks
+    for indexes in [list(kept)] if fit_together else [[index] for index in kept]:
+        for row in _replay_batch(model, [kept[index] for index in indexes], limits):
+            yield row._replace(passage=indexes[row.passage])
+
+
+def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> Iterator[Row]:
+    lengths = [len(passage.tokens) for passage in passages]
+    firsts = [passage.first for passage in passages]
+    counts = [limits.blocks_for(length) for length in lengths]
+    tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
+    pool = model.pool(sum(counts))
+    starts = [0] * len(passages)
+    for planned in _schedule(lengths):
+        ends = [0 if limits.hides_length(end, length) else end for end, length in zip(planned, lengths, strict=True)]
+        while shares := _next_step(starts, ends, firsts, limits):
+            segments = [
+                Segment(passages[at].tokens[starts[at] : end].tolist(), starts[at], tables[at].tolist(), rows)
+                for at, (end, rows) in shares.items()
+            ]
+            places = [(at, position) for at, (end, rows) in shares.items() for position in range(end - rows, end)]
+            for (at, position), logits in zip(places, pool.run(pack_step(segments, pool.block_size)), strict=True):
+                if position >= firsts[at]:
+                    yield Row(at, position, logits)
+            for at, (end, _) in shares.items():
+                starts[at] = end
+    if model.manifest.speculative:
+        for at, passage in enumerate(passages):
+            for position, logits in _as_drafts(model, pool, passage, tables[at]):
+                yield Row(at, position, logits)
+
+
+def _schedule(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Yield how far each sequence has come after each step."""
+    for remaining in REMAINING:
+        ends = [0 if left is None else max(0, length - left) for length, left in zip(lengths, remaining, strict=False)]
+        if remaining is REMAINING[0]:
+            yield from ([end] + [0] * (len(ends) - 1) for end in range(CHUNK, ends[0], CHUNK))
+        yield ends
+
+
+def _as_drafts(model: Model, pool: Pool, passage: Passage, table: Array) -> Iterator[tuple[int, Array]]:
+    """Compute late rows again as a branch of a tree, in which each token comes after a wrong sibling."""
+    size = min(TREE, passage.rows, model.limits.max_tokens, model.limits.max_rows) // 2 * 2
+    if not size:
+        return
+    start = len(passage.tokens) - size
+    tokens = passage.tokens[start : start + size // 2].repeat(2)
+    tokens[::2] = (tokens[::2] + 1) % model.manifest.vocab_size
+    parents = [index // 2 * 2 - 1 for index in range(size)]
+    step = pack_step([Segment(tokens.tolist(), start, table.tolist(), size, parents)], pool.block_size)
+    yield from enumerate(pool.run(step)[1::2], start)
+
+
+def _next_step(
+    starts: Sequence[int], ends: Sequence[int], firsts: Sequence[int], limits: Limits
+) -> dict[int, tuple[int, int]]:
+    """As much of the way to `ends` as one step can take: for each sequence in it, its end and its rows of logits."""
+    shares: dict[int, tuple[int, int]] = {}
+    tokens, rows = limits.max_tokens, limits.max_rows
+    for index, (start, end, first) in enumerate(zip(starts, ends, firsts, strict=True)):
+        first = max(first, start)
+        end, goal = min(end, start + tokens, first + rows), end
+        if start < end and rows and len(shares) < limits.max_batch and not limits.hides_length(end, goal):
+            wanted = max(1, end - first)
+            shares[index] = end, wanted
+            tokens, rows = tokens - (end - start), rows - wanted
+    return shares

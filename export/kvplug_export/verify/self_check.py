@@ -1,0 +1,51 @@
+"""The check of a new model folder against its source, which `export` and `rewrite` share."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
+from kvplug_export.onnx_files import load_model
+from kvplug_export.verify import perturbations
+from kvplug_export.verify.noise import open_folder, own_reference, rounds, run_rerouted
+from kvplug_export.verify.policy import MARGIN, Verdict, float32_bound, judge_logits
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.replay import replay
+
+
+def self_check(folder: Path, source: Reference) -> tuple[Verdict, Reference]:
+    """Judge the folder's model by its source's logits. Also return those, with the noise that experts add."""
+    model = open_folder(folder)
+    dtype = model.manifest.dtype
+    found = source.distances(replay(model, source.passages))
+    del model  # one model at a time
+    if perturbations.has_experts(load_model(folder / MODEL)):
+        source = _allowing_for_experts(folder, source, dtype)
+    return judge_logits(found, source, dtype), source
+
+
+def _allowing_for_experts(folder: Path, source: Reference, dtype: str) -> Reference:
+    """Measure what another choice of expert does, as the distance between two runs of the new model.
+
+    A fault in that model is in both runs, so it does not widen its own limits.
+    """
+    own = Reference.of(source.passages, replay(open_folder(folder), source.passages))
+    if source.noise:
+        return replace(source, rerouted=run_rerouted(folder, own, perturbations.ANY_LEAD))
+    # In float32 too, rounding decides between experts that nearly tie, and a large model has a few in any text.
+    tipped = run_rerouted(folder, own, perturbations.NEAR_TIE)
+    return replace(source, noise={dtype: tipped}) if MARGIN * tipped.error.max() > float32_bound(source) else source
+
+
+def store_reference(folder: Path, source: Reference | None) -> None:
+    """Write the logits by which `compare` will find damage, and the manifest with every file's checksum.
+
+    They are the source's for an exact model. One that rounds is much closer to its own, so those show smaller faults.
+    `source` is None for a model that was not checked.
+    """
+    manifest = read_manifest(folder)
+    if source is not None:
+        is_own = bool(manifest.perplexity) or rounds(load_model(folder / MODEL))
+        reference = own_reference(folder, source.passages) if is_own else source
+        reference.write(folder / REFERENCE_LOGITS)
+        manifest = replace(manifest, reference="own" if is_own else "source")
+    manifest.with_checksums(folder).write(folder)
