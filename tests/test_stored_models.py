@@ -1,26 +1,82 @@
 """What users stored opens in every later release. Never export the folders in stored/ again."""
 
+import shutil
 from pathlib import Path
 
-import kvplug
-from kvplug_cli.compared import open_backends
-from kvplug_cli.comparison import compare_with_source
+import numpy as np
+import pytest
 
-FORMAT_1 = Path(__file__).parent / "stored/format1"  # a small random Llama
-FORMAT_2 = FORMAT_1.with_name("format2")  # a small random DeepSeek-V3, with experts
+import kvplug
+from kvplug.folder import SOURCE_LOGITS, WEIGHTS
+from support.commands import run, run_json
+
+STORED = Path(__file__).parent / "stored"
+FORMAT_1 = STORED / "format1"  # a small random Llama
+QUANTISED_1 = STORED / "format1-int8"  # one with int8 weights and an int8 cache, and no logits of its own
+FORMAT_2 = STORED / "format2"  # a small random DeepSeek-V3, with experts
+
+
+def checks_of(folder, *options, status=0):
+    report = run_json("compare", folder, "--backend", "cpu", *options, status=status)
+    return {check["name"]: check for check in report["checks"]}
+
+
+def tokens_of(folder):
+    return kvplug.LLM(folder).generate([[5, 6, 7]], max_new_tokens=4, stop_tokens=[])[0].tokens
+
+
+def with_zero_weights(folder, copy):
+    weights = shutil.copytree(folder, copy) / WEIGHTS
+    weights.write_bytes(bytes(weights.stat().st_size))
+    return copy
 
 
 def test_format_1_gives_its_sources_logits_and_tokens():
-    logits, attributes = compare_with_source(file := FORMAT_1 / "model.onnx", open_backends(file, ["cpu"])[0])
-    assert logits.largest_error < 1e-5
-    assert not attributes.different
+    assert checks_of(FORMAT_1)["sequences"]["largest_error"] < 1e-5
     (answer,) = kvplug.LLM(FORMAT_1).generate("Hello", max_new_tokens=8)
     assert answer.tokens == [38, 170, 63, 38, 27, 38, 206, 27]
 
 
 def test_format_2_gives_its_sources_logits_and_tokens():
-    logits, attributes = compare_with_source(file := FORMAT_2 / "model.onnx", open_backends(file, ["cpu"])[0])
-    assert logits.largest_error < 1e-5
-    assert not attributes.different
-    (answer,) = kvplug.LLM(FORMAT_2).generate([[5, 6, 7]], max_new_tokens=4, stop_tokens=[])
-    assert answer.tokens == [34, 34, 217, 217]
+    assert checks_of(FORMAT_2)["sequences"]["largest_error"] < 1e-5
+    assert tokens_of(FORMAT_2) == [34, 34, 217, 217]
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def test_damage_fails_without_checksums(folder, tmp_path):
+    assert checks_of(with_zero_weights(folder, tmp_path / "copy"), status=1)["sequences"]["result"] == "failed"
+
+
+def test_a_quantised_folder_in_format_1_runs_is_not_checked_and_has_its_perplexity_measured_again():
+    assert tokens_of(QUANTISED_1) == [241, 231, 247, 90]
+    checks = checks_of(QUANTISED_1, status=1)
+    assert (checks["sequences"]["result"], checks["perplexity"]["result"]) == ("not checked", "passed")
+    result = run("compare", QUANTISED_1, "--backend", "cpu")
+    assert "NOT CHECKED on cpu" in result.stdout
+    assert "Export or rewrite the model again" in result.stderr
+
+
+def test_its_perplexity_fails_with_zero_weights_or_another_text(tmp_path):
+    assert checks_of(with_zero_weights(QUANTISED_1, tmp_path / "copy"), status=1)["perplexity"]["result"] == "failed"
+    (text := tmp_path / "text").write_text("ab" * 200)
+    assert checks_of(QUANTISED_1, "--text", text, status=1)["perplexity"]["result"] == "failed"
+    assert "--text applies only" in run_json("compare", FORMAT_1, "--text", text, status=1)["error"]
+
+
+@pytest.mark.parametrize(
+    "stored, result",
+    [
+        ({}, "failed"),
+        ({"unstable_rows": [30]}, "passed"),
+        ({"unstable_rows": [31]}, "failed"),
+        ({"may_reroute": True}, "not checked"),
+        ({"plain_error": 20.0}, "not checked"),
+    ],
+    ids=str,
+)
+def test_what_format_1_stored_of_its_noise_is_read(tmp_path, stored, result):
+    path = shutil.copytree(FORMAT_1, tmp_path / "copy") / SOURCE_LOGITS
+    arrays = dict(np.load(path))
+    arrays["logits"][30] += 9
+    np.savez(path, **arrays | stored)
+    assert checks_of(path.parent, status=int(result != "passed"))["sequences"]["result"] == result

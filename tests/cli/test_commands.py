@@ -13,6 +13,7 @@ from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.text import printable
 from support.commands import run, run_json
+from support.faults import reseal
 from support.models import set_attribute
 
 
@@ -25,28 +26,34 @@ def test_export_lower_and_compare(llama_source, tmp_path):
         ("prefill", "lowered", 5),
         ("decode", "lowered", 5),
         ("mixed", "lowered", 5),
-        ("sequences", "source", 1),
+        ("sequences", "source", 380),
         ("attributes", "source", 4),
+        ("files", "checksums", 5),
     ]
 
 
 @pytest.mark.parametrize("name, value", [("scale", 0.35), ("window", 50), ("softcap", 30.0), ("causal", 0)])
 def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
     set_attribute(llama_copy, name, value)
-    result = run("compare", llama_copy)
+    result = run("compare", reseal(llama_copy))
     assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs on cpu from the source model's.\n")
     assert "FAILED" in result.stdout
 
     (llama_copy / "kvplug.json").unlink()
     llama_copy /= "model.onnx"
-    assert "attributes and weights were not checked" in run("compare", llama_copy).stdout
+    result = run("compare", llama_copy)
+    assert (result.exit_code, "NOT CHECKED on cpu" in result.stdout) == (1, True)
+    assert "attributes and weights were not checked" in result.stderr
     report = run_json("compare", llama_copy, "--reference", llama, status=1)
     assert report["checks"][0]["different"] == ["logits"]
 
 
 def test_a_window_too_long_to_show_in_the_logits_fails_under_any_file_name(llama_copy):
+    whole = (llama_copy / "model.onnx").read_bytes()
     set_attribute(llama_copy, "window", 4096)
-    result = run("compare", (llama_copy / "model.onnx").rename(llama_copy / "edited.onnx"))
+    edited = (llama_copy / "model.onnx").rename(llama_copy / "edited.onnx")
+    (llama_copy / "model.onnx").write_bytes(whole)
+    result = run("compare", edited)
     assert result.exit_code == 1
     assert "attribute window of kvplug node 3 differs" in result.stderr
 

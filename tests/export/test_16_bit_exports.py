@@ -10,15 +10,25 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MODEL, MODEL_TYPES, SOURCE_LOGITS, WEIGHTS, read_manifest
+from kvplug.folder import MODEL, MODEL_TYPES, WEIGHTS, read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
 from kvplug.step import Segment, pack_step
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model
 from kvplug_export.precision import precision_of
-from kvplug_export.probe import Probe
-from support.models import GROUPED, byte_tokenizer, contents, load_source, plain_run, save_model, scale_weights
+from kvplug_export.verify.checks import check_logits
+from kvplug_export.verify.policy import usual_limit
+from support.models import (
+    GROUPED,
+    assert_passes_as_on_a_gpu,
+    byte_tokenizer,
+    contents,
+    load_source,
+    plain_run,
+    save_model,
+    scale_weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvplug.ort.session.UpcastWarning")
 
@@ -59,8 +69,8 @@ def test_the_graph_is_valid_and_has_the_type(folder):
 
 
 def test_a_run_that_rounds_every_tensor_is_within_the_stored_bound(folder, tmp_path):
-    probe = Probe.read(folder / SOURCE_LOGITS)
-    assert probe.largest_error(plain_run(folder, tmp_path / "plain")) <= probe.tolerance < probe.logits.std() / 2
+    stored = assert_passes_as_on_a_gpu(folder.with_name(f"{folder.name} source"), folder, tmp_path / "plain")
+    assert usual_limit(stored.noise[folder.name].error, 1e-3) < stored.logits.std() / 2
 
 
 def test_the_overflowing_model_does_overflow_in_transformers(exports):
@@ -115,8 +125,7 @@ def test_the_optimised_graph_casts_no_cache(folder, tmp_path):
 def test_a_lowered_export_runs_on_the_cpu(folder, tmp_path):
     lower(folder, tmp_path / "lowered")
     onnx.checker.check_model(tmp_path / "lowered" / MODEL, full_check=True)
-    probe = Probe.read(folder / SOURCE_LOGITS)
-    assert probe.largest_error(OrtModel(tmp_path / "lowered")) <= probe.tolerance
+    assert check_logits(folder, "lowered", OrtModel(tmp_path / "lowered")).result == "passed"
 
 
 def test_tensorrt_parses_a_lowered_export(folder, tmp_path):
@@ -138,8 +147,7 @@ def test_a_head_that_is_a_fifth_too_large_is_outside_the_bound(folder, tmp_path)
     with (copy / WEIGHTS).open("r+b") as file:
         file.seek(head.offset)
         file.write(damaged)
-    probe = Probe.read(copy / SOURCE_LOGITS)
-    assert probe.largest_error(OrtModel(copy)) > probe.tolerance
+    assert check_logits(copy, "trt", OrtModel(copy)).result == "failed"  # with a GPU's wider limits
 
 
 def test_a_manifest_without_a_type_means_float32(llama_copy):

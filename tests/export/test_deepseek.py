@@ -1,6 +1,5 @@
 """Latent attention, from transformers to every back end."""
 
-import json
 import runpy
 import shutil
 from collections import Counter
@@ -17,7 +16,7 @@ import torch
 import kvplug
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16
-from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS, read_manifest
+from kvplug.folder import MODEL, read_manifest
 from kvplug.ops import DOMAIN
 from kvplug.ort.model import OrtModel
 from kvplug.ort.session import quiet_options
@@ -27,7 +26,7 @@ from kvplug_export import export, lower
 from kvplug_export.attention import LatentAttention
 from kvplug_export.narrowing import narrow
 from kvplug_export.onnx_files import load_model, save_in_folder
-from kvplug_export.probe import Probe
+from kvplug_export.verify.policy import usual_limit
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
 from support.models import (
@@ -36,10 +35,11 @@ from support.models import (
     LATENT,
     YARN,
     all_logits,
+    assert_passes_as_on_a_gpu,
     byte_tokenizer,
     greedy,
     load_source,
-    plain_run,
+    logit_error,
     save_model,
     set_attribute,
 )
@@ -166,8 +166,8 @@ def test_a_prompt_runs_through_mla_prefill_and_only_a_context_through_mla_decode
     set_attribute(copy := shutil.copytree(folder, tmp_path / "copy"), "scale", 0.1, op)
     before, after = logits_of(folder), logits_of(copy)
     assert [kind for kind in STEPS if not np.array_equal(before[kind], after[kind])] == changed
-    probe = Probe.read(folder / SOURCE_LOGITS)
-    assert probe.largest_error(OrtModel(copy, threads=1)) > 100 * probe.tolerance
+    error = logit_error(folder, OrtModel(copy, threads=1))
+    assert error.value > 100 * error.limit
 
 
 def test_the_graph_has_fixed_shapes_and_does_its_index_arithmetic_once(made):
@@ -218,11 +218,6 @@ def test_padding_changes_no_logit(made):
         np.testing.assert_allclose(grown[kind][: len(logits)], logits, rtol=0, atol=2e-5, equal_nan=False)
 
 
-def test_a_release_without_latent_caches_is_told_to_upgrade(made, llama):
-    versions = [json.loads((folder / MANIFEST).read_text())["format_version"] for folder in (made("v2").folder, llama)]
-    assert versions == [2, 1]
-
-
 def test_generating_on_the_cpu_and_from_the_lowered_model(made, tmp_path):
     assert_generates(model := made("v3"), "cpu")
     assert lower(model.folder, tmp_path / "plain") == 8
@@ -260,9 +255,8 @@ NARROW = [
 @pytest.mark.parametrize("name, dtype", NARROW)
 def test_a_16_bit_export_passes_rounded_as_on_a_gpu_and_routes_in_float32(made, tmp_path, name, dtype):
     folder = made(name, dtype).folder
-    probe = Probe.read(folder / SOURCE_LOGITS)
-    assert probe.largest_error(plain_run(folder, tmp_path / "plain")) <= probe.tolerance
-    assert probe.tolerance < 0.2 * np.abs(probe.logits).max()
+    stored = assert_passes_as_on_a_gpu(made(name, dtype).source.name_or_path, folder, tmp_path / "plain")
+    assert usual_limit(stored.noise[dtype].error, 1e-3) < 0.2 * stored.largest_logit
     assert run_json("compare", folder, "--backend", "cpu")["passed"]
     graph = load_model(folder / MODEL).graph
     assert {node.inputs[0].dtype.name for node in graph if node.op_type in ("TopK", "Gemm")} == {"FLOAT"}

@@ -1,7 +1,6 @@
 """A layer's experts: the stored form, and what a session makes of it."""
 
 import shutil
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -16,17 +15,16 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from kvplug import KvplugError
-from kvplug.folder import EXPERTS_KEY, MODEL, SOURCE_LOGITS, WEIGHTS
+from kvplug.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
 from kvplug.ort.model import OrtModel
 from kvplug.ort.rewriting import routed
 from kvplug_export import export, tracing
 from kvplug_export.experts import AllExperts
 from kvplug_export.onnx_files import load_model, save_in_folder, save_single_file
-from kvplug_export.probe import Probe, probe_sequences
-from kvplug_export.source import Source
-from kvplug_export.source_runs import source_probe
-from support.models import GROUPED, VOCAB_SIZE, all_logits, load_source, save_model, set_attribute
+from kvplug_export.verify.checks import check_logits
+from kvplug_export.verify.reference import Reference
+from support.models import GROUPED, all_logits, load_source, save_model, set_attribute
 from support.work import work_of
 
 EXPERTS, OWN, HIDDEN, INNER = 16, 2, 24, 40
@@ -100,12 +98,13 @@ def test_options_can_be_used_again_for_a_model_with_other_weights(layer, tmp_pat
 
 def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, monkeypatch):
     model = load_source(save_model(tmp_path / "source", "mixtral", **GROUPED, num_hidden_layers=1))
-    (source := Source(model)).load_weights()
-    assert not source_probe(source, "float32", has_experts=True).may_reroute
+    export(model, folder := tmp_path / "out")
+    untied = Reference.read(folder / REFERENCE_LOGITS)
+    assert not untied.noise
 
     router, inputs = model.model.layers[0].mlp.gate.requires_grad_(False), []
     with router.register_forward_pre_hook(lambda module, given: inputs.append(given[0][-1])):
-        all_logits(model, probe_sequences(VOCAB_SIZE, 200, 0)[1].tolist())
+        all_logits(model, untied.passages[1].tokens.tolist())
     scores, experts = (router.weight @ inputs[0]).topk(3)
     raise_by_one, trace = inputs[0] / inputs[0].square().sum(), tracing.trace
     router.weight[experts[2]] += (scores[1] - scores[2] - 5e-6) * raise_by_one
@@ -115,11 +114,11 @@ def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, m
         return trace(copy, *others)
 
     monkeypatch.setattr(tracing, "trace", tipped)
-    export(model, folder := tmp_path / "out")
-    probe = Probe.read(folder / SOURCE_LOGITS)
-    assert replace(probe, may_reroute=False).largest_error(OrtModel(folder)) > 0.1
+    export(model, folder)
+    check = check_logits(folder, "cpu", OrtModel(folder))
+    assert (check.result, check.largest_error > 0.1) == ("passed", True)
     set_attribute(folder, "scale", 8**-0.5 * 1.01)
-    assert probe.largest_error(OrtModel(folder)) > probe.tolerance == 1e-3
+    assert check_logits(folder, "cpu", OrtModel(folder)).result == "failed"
 
 
 def test_experts_that_were_edited_are_refused(layer, tmp_path):

@@ -57,7 +57,7 @@ def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_pat
 
     monkeypatch.setattr(tracing, "survey_model", without_window)
     before = contents(tmp_path)
-    with pytest.raises(KvplugError, match="logits differ from the model's own"):
+    with pytest.raises(KvplugError, match="logits differ from the source's: largest error"):
         export(source, llama_copy)
     assert contents(tmp_path) == before
 
@@ -96,7 +96,7 @@ def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tm
     export(model, tmp_path / "out", progress=lambda stage: copied and freed.update({stage: copied[0]() is None}))
     torch.set_default_dtype(torch.float32)
 
-    assert (freed["Writing the model"], freed["Checking the export against its source"]) == (False, True)
+    assert (freed["Writing the model"], freed["Checking the result against its source"]) == (False, True)
     assert (model.training, model.dtype, model.config._attn_implementation) == (True, torch.bfloat16, "sdpa")
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     (answer,) = kvplug.LLM(tmp_path / "out").generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])

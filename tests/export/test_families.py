@@ -16,13 +16,12 @@ from safetensors.torch import load_file, save_file
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import SOURCE_LOGITS, read_manifest
+from kvplug.folder import read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
-from kvplug_export.probe import Probe
-from support.models import GROUPED, SMALL, all_logits, greedy, load_source, save_model
+from support.models import GROUPED, SMALL, all_logits, greedy, load_source, logit_error, save_model
 
 
 class Family(NamedTuple):
@@ -165,12 +164,11 @@ def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypa
 def test_a_long_sequence_is_not_compared_with_a_model_that_stops_before_the_switch(exported, monkeypatch):
     folder = exported("Phi-3")[1]
     monkeypatch.setattr(OrtModel, "limits", OrtModel(folder).limits._replace(max_context=SWITCH))
-    assert Probe.read(folder / SOURCE_LOGITS).largest_error(OrtModel(folder)) <= 1e-4
+    assert logit_error(folder, OrtModel(folder)).value <= 1e-4
 
 
 def test_an_engine_must_have_room_for_the_first_step_of_a_long_sequence(exported):
     manifest = replace(read_manifest(exported("Phi-3")[1]), long_rope_after=4096, max_context=2**17)
-    assert manifest.format_version == 2
     assert choose_sizes(manifest, True).max_tokens > 4096
     assert choose_sizes(manifest, True, max_context=4096).max_tokens < 4096
     with pytest.raises(KvplugError, match="--max-tokens is 4096, but with LongRoPE"):

@@ -12,20 +12,20 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MODEL, SOURCE_LOGITS, read_manifest
+from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.backends import open_model
 from kvplug.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
-from kvplug_cli.polygraphy.runners import NudgedRunner
+from kvplug_cli.polygraphy.runners import PerturbedRunner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
-from kvplug_export.probe import Probe
-from kvplug_export.quantisation.stages import Quantisation
-from kvplug_export.quantisation.text import SAMPLE, cut_into_passages, read_text
+from kvplug_export.verify.perplexity import cut_into_passages, read_text
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.sequences import SAMPLE
 from support.commands import run, run_json
 from support.cuda_provider import cuda_provider
-from support.models import DEEPSEEK, GROUPED, byte_tokenizer, contents, load_source, save_model, set_attribute
+from support.models import DEEPSEEK, GROUPED, byte_tokenizer, contents, load_source, quantise, save_model, set_attribute
 
 TOKENS = list(range(3, 43))
 
@@ -35,11 +35,6 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text(read_text(SAMPLE)[:700], encoding="utf-8")
     return path
-
-
-def quantise(folder, text, kv_cache=None, weights=None):
-    Quantisation(kv_cache, weights, text).apply(folder, lambda stage: None)
-    return folder
 
 
 def logits(model):
@@ -94,6 +89,21 @@ def test_perplexity_is_that_of_transformers_on_text_that_was_not_calibrated_on(l
     assert manifest.perplexity["unquantised"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_reported_loss_is_the_kl_divergence_and_agreement_on_held_out_text(llama, llama_copy, text):
+    manifest = read_manifest(quantise(llama_copy, text, weights="int4"))
+    rows = []
+    for folder in (llama, llama_copy):
+        pool = OrtModel(folder).pool(13)
+        held_out = cut_into_passages(read_text(text), folder, manifest).held_out
+        steps = [pack_step([Segment(tokens[:-1], 0, range(13), len(tokens) - 1)], 16) for tokens in held_out]
+        rows.append(torch.from_numpy(np.concatenate([*map(pool.run, steps)])).log_softmax(1))
+    exact, quantised = rows
+    assert manifest.quantisation_loss["weights"] == {
+        "kl_divergence": pytest.approx(float((exact.exp() * (exact - quantised)).sum(1).mean()), rel=0.01),
+        "top_1_agreement": pytest.approx(float((exact.argmax(1) == quantised.argmax(1)).double().mean()), abs=0.01),
+    }
+
+
 def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
     model = load_source(llama_source)
     model.model.layers[0].self_attn.v_proj.weight.data[:8] *= 100
@@ -122,17 +132,17 @@ def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, 
     assert run_json("compare", folder, "--backend", "cpu")["passed"]
     assert len(kvplug.LLM(folder).generate([TOKENS], max_new_tokens=3, stop_tokens=[])[0].tokens) == 3
 
-    # Only experts excuse a row that is far off, and it does not widen the bound on the others.
+    # Only experts allow for a rerouted row, and such a row in the noise does not widen the bound on the others.
     has_experts = model_type != "gpt2"
-    assert Probe.read(folder / SOURCE_LOGITS).may_reroute == has_experts
+    assert bool(len(Reference.read(folder / REFERENCE_LOGITS).rerouted.error)) == has_experts
     if has_experts:
-        infer = NudgedRunner.infer_impl
+        infer = PerturbedRunner.infer_impl
 
         def with_a_rerouted_token(runner, feed):
             (outputs := infer(runner, feed))["logits"][0] += 100
             return outputs
 
-        monkeypatch.setattr(NudgedRunner, "infer_impl", with_a_rerouted_token)
+        monkeypatch.setattr(PerturbedRunner, "infer_impl", with_a_rerouted_token)
         set_attribute(wrong := shutil.copytree(folder, tmp_path / "wrong"), "scale", 0.5, "MLADecode")
         checks = run_json("compare", wrong / MODEL, "--reference", folder, "--backend", "cpu", status=1)["checks"]
         assert checks[1]["different"] == ["logits"]
@@ -144,6 +154,8 @@ def test_the_command_reports_each_change_in_a_float16_model(llama_source, text, 
     first, second, third = read_manifest(tmp_path / "out").perplexity.values()
     assert f"int8 weights change its perplexity from {first:.2f} to {second:.2f}" in printed
     assert f"The float8_e4m3fn cache changes its perplexity from {second:.2f} to {third:.2f}" in printed
+    loss = read_manifest(tmp_path / "out").quantisation_loss["kv_cache"]
+    assert f"KL divergence {loss['kl_divergence']:.3g} nats, top-1 agreement {loss['top_1_agreement']:.1%}" in printed
     assert run_json("compare", tmp_path / "out", "--backend", "cpu")["passed"]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,11 +15,10 @@ from kvplug.ort.model import OrtModel
 from kvplug.runtime.runner import Runner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
-from kvplug_export.probe import Probe
-from kvplug_export.quantisation.stages import Quantisation
+from support import faults
 from support.commands import run_json
 from support.figures import publish
-from support.models import greedy, load_source, plain_run
+from support.models import assert_passes_as_on_a_gpu, greedy, load_source, quantise
 from support.rtx import check_rtx_build
 from support.toy_model import Greedy, run_to_the_end
 
@@ -104,10 +104,8 @@ def test_logits_agree_within_a_thousandth_after_each_prompt_and_at_the_median_st
     assert np.median(logit_errors, axis=1).max() < 1e-3
 
 
-def test_logits_agree_within_a_thousandth_at_every_step(name, expected, logit_errors):
-    if logit_errors.max() >= 1e-3 and (noise := rounding_noise(name, expected)) >= 1e-3:
-        pytest.xfail(f"off by {logit_errors.max():.1e}, where transformers is {noise:.1e} from its own float64")
-    assert logit_errors.max() < 1e-3
+def test_logits_agree_at_every_step_within_a_thousandth_or_twice_transformers_own_noise(name, expected, logit_errors):
+    assert logit_errors.max() < 1e-3 or logit_errors.max() < 2 * rounding_noise(name, expected)
 
 
 @torch.no_grad()
@@ -128,8 +126,7 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
     normed = [node.inputs[0].producer().op_type for node in graph if node.op_type == "Pow"]
     # The stream starts in float16, and needs a Cast for each norm, until a layer's output grows too large.
     assert (normed[0], normed[-1]) == ("Cast", "Add")
-    probe = Probe.read(tmp_path / "source_logits.npz")
-    assert probe.largest_error(plain_run(tmp_path, tmp_path / "plain")) <= probe.tolerance
+    assert_passes_as_on_a_gpu(name, tmp_path, tmp_path / "plain")
     prompt = AutoTokenizer.from_pretrained(name).encode(PROMPTS[0])
     (answer,) = kvplug.LLM(tmp_path).generate([prompt], max_new_tokens=16, stop_tokens=[])
     assert answer.tokens == greedy(load_source(name), prompt, 16)[0]
@@ -139,7 +136,7 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
 @pytest.mark.parametrize("name", [SMOL], indirect=True)
 @pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
 def test_an_8_bit_cache_raises_perplexity_by_under_two_percent(folder, tmp_path, kv_cache):
-    Quantisation(kv_cache, None, None).apply(shutil.copytree(folder, tmp_path / "copy"), lambda stage: None)
+    quantise(shutil.copytree(folder, tmp_path / "copy"), kv_cache=kv_cache)
     figures = read_manifest(tmp_path / "copy").perplexity
     assert figures["kv_cache"] < 1.02 * figures["unquantised"]
 
@@ -147,7 +144,24 @@ def test_an_8_bit_cache_raises_perplexity_by_under_two_percent(folder, tmp_path,
 @pytest.mark.exhaustive
 def test_the_comparison_passes(folder):
     report = run_json("compare", folder, "--backend", "cpu", "--rtol", 0)
-    assert [check["different"] for check in report["checks"]] == [[]] * 5
+    assert [check["different"] for check in report["checks"]] == [[]] * 6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [SMOL], indirect=True)
+@pytest.mark.parametrize("options", [{"weights": "int4"}, {"kv_cache": "int8"}], ids=str)
+def test_a_quantised_model_passes_whole_and_fails_each_fault_by_its_logits(folder, tmp_path, options):
+    whole = quantise(shutil.copytree(folder, tmp_path / "whole"), **options)
+    assert run_json("compare", whole, "--backend", "cpu")["passed"]
+    for fault in (
+        faults.zeroed_weights,
+        partial(faults.zeroed_layer, layer=15),
+        partial(faults.wrong_rope_theta, theta=1e5),
+        partial(faults.added_window, size=128),
+        faults.swapped_weight_scales if "weights" in options else partial(faults.swapped_cache_scales, layer=15),
+    ):
+        report = run_json("compare", faults.planted(fault, whole, tmp_path / "wrong"), "--backend", "cpu", status=1)
+        assert [check["name"] for check in report["checks"][3:] if check["result"] == "failed"] == ["sequences"], fault
 
 
 @pytest.mark.exhaustive

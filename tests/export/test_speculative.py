@@ -9,17 +9,16 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS
+from kvplug.folder import MANIFEST, MODEL
 from kvplug.ort.model import OrtModel
 from kvplug.runtime.backends import open_model
 from kvplug.runtime.runner import Runner
 from kvplug.step import Segment, pack_step, padded
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model, our_nodes, save_in_folder
-from kvplug_export.probe import Probe
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
-from support.models import DEEPSEEK, GROUPED, YARN, all_logits, greedy, load_source, save_model
+from support.models import DEEPSEEK, GROUPED, YARN, all_logits, greedy, load_source, logit_error, save_model
 from support.toy_model import Greedy, Oracle, run_to_the_end
 
 MODELS = {
@@ -75,7 +74,7 @@ def test_one_op_attends_and_it_takes_the_mask(model):
     mask = attention.inputs[-1]
     assert (mask.name, mask.dtype.name, [*map(str, mask.shape)]) == ("tree_mask", "INT32", ["tokens", "words"])
     assert (
-        json.loads((model.folder / MANIFEST).read_text()).items() >= {"format_version": 2, "speculative": True}.items()
+        json.loads((model.folder / MANIFEST).read_text()).items() >= {"format_version": 3, "speculative": True}.items()
     )
 
 
@@ -106,8 +105,8 @@ def test_the_self_check_fails_a_model_that_ignores_the_mask(model, tmp_path):
     attention.resize_inputs(len(attention.inputs) - 1)
     save_in_folder(loaded, tmp_path)
     shutil.copy(model.folder / MANIFEST, tmp_path)
-    probe = Probe.read(model.folder / SOURCE_LOGITS)
-    assert probe.largest_error(OrtModel(tmp_path)) > 100 * probe.tolerance
+    error = logit_error(model.folder, OrtModel(tmp_path))
+    assert error.value > 100 * error.limit
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,10 @@ def test_pickled_weights_may_hold_only_tensors(llama_source, tmp_path, mark):
 
 
 def test_the_stored_logits_are_never_unpickled(llama_copy, mark):
-    np.savez(llama_copy / "source_logits.npz", tokens=np.array([Touches(mark)]))
-    assert "source_logits.npz cannot be read" in run_json("compare", llama_copy, "--backend", "cpu", status=1)["error"]
+    np.savez(llama_copy / "reference_logits.npz", tokens=np.array([Touches(mark)]))
+    assert (
+        "reference_logits.npz cannot be read" in run_json("compare", llama_copy, "--backend", "cpu", status=1)["error"]
+    )
     assert not mark.exists()
 
 

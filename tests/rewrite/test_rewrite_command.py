@@ -15,9 +15,9 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.folder import read_manifest
 from kvplug_export import rewrite
-from kvplug_export.probe import Probe
 from kvplug_export.rewriting import conversion, rewriter
 from kvplug_export.rewriting.original import Original
+from kvplug_export.verify.reference import Reference
 from support.commands import run, run_json
 from support.decoders import (
     CONTEXT,
@@ -97,8 +97,9 @@ def test_a_context_that_nothing_gives_is_said_to_be_assumed(tmp_path):
 def test_compare_and_lower_take_the_folder_and_no_check_is_recorded(checked, source, tmp_path):
     run_json("rewrite", source, "-o", tmp_path / "out", *([] if checked else ["--no-check"]))
     assert json.loads((tmp_path / "out/kvplug.json").read_text())["checked"] is checked
-    result = run_json("compare", tmp_path / "out", "--backend", "cpu")
-    assert (result["passed"], result["source_checked"]) == (True, checked)
+    result = run_json("compare", tmp_path / "out", "--backend", "cpu", status=0 if checked else 1)
+    assert (result["result"], result["source_checked"]) == ("passed" if checked else "not checked", checked)
+    assert run_json("compare", tmp_path / "out", "--backend", "cpu", "--reference", tmp_path / "out")["passed"]
     assert run_json("lower", tmp_path / "out", "-o", tmp_path / "plain")["nodes_lowered"] == 4
     for folder in ("out", "plain"):
         with pytest.raises(KvplugError, match="already a kvplug model"):
@@ -142,7 +143,7 @@ def misread(monkeypatch, op, **changes):
 def test_the_check_passes_a_long_window_and_a_failed_one_leaves_the_output_alone(tmp_path, monkeypatch):
     file = save(Decoder(embed=unchanged, visible=windowed(4096), layers=1).model(), tmp_path)
     assert rewrite(file, tmp_path / "out").layers[0].window == 4096
-    assert len(Probe.read(tmp_path / "out/source_logits.npz").sequences[0]) > 4096
+    assert len(Reference.read(tmp_path / "out/reference_logits.npz").passages[0].tokens) > 4096
     before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     misread(monkeypatch, "MatMul", window=4090)
     with pytest.raises(KvplugError, match="logits differ"):
@@ -164,19 +165,23 @@ def test_the_noise_of_a_float16_graph_excuses_no_fault_at_a_few_positions(tmp_pa
         rewrite(file, tmp_path / "out")
 
 
-@pytest.mark.parametrize("least", [2**-10, 2**-6])
-def test_a_position_where_the_source_is_unstable_is_excused_and_reported(least, tmp_path, monkeypatch):
-    logits = Original.tail_logits
+@pytest.mark.parametrize("moved, passes", [(5, True), (1, False), (0, False)])
+def test_an_unstable_position_may_be_off_by_twice_its_own_noise_and_no_more(moved, passes, tmp_path, monkeypatch):
+    rows = Original.rows
 
-    def tipping(self, file, sequences, disturbance=0):
-        found = logits(self, file, sequences, disturbance)
-        found[30] += 5 * (abs(disturbance) < least)
-        return found
+    def tipping(self, file, passages, disturbance=0):
+        for row in rows(self, file, passages, disturbance):
+            if row[:2] == (0, 30):
+                row.logits[row.logits.argmin()] -= 5 - (moved if disturbance else 0)
+            yield row
 
-    monkeypatch.setattr(Original, "tail_logits", tipping)
+    monkeypatch.setattr(Original, "rows", tipping)
     file = save(Decoder(dtype=np.float16, layers=1).model(), tmp_path)
-    verdict = run("rewrite", file, "-o", tmp_path / "out").stdout.splitlines()[-1]
-    assert re.search(r"within 5.0e\+00 .*e-0[23] allowed, .* unstable: 1\)", verdict)
+    report = run_json("rewrite", file, "-o", tmp_path / "out", status=0 if passes else 1)
+    if passes:
+        assert (report["unstable_positions"], round(report["largest_logit_error"])) == (1, 5)
+    else:
+        assert re.search(r"differ from the source's: largest error [45]", report["error"])
 
 
 def test_a_failed_check_names_the_wider_window_of_an_old_runtime(tmp_path, monkeypatch):

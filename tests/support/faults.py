@@ -87,6 +87,11 @@ def window_off_by_one(graph):
     node.attributes.add(ir.AttrInt64("window", node.attributes["window"].value + 1))
 
 
+def added_window(graph, size):
+    for node in attentions(graph):
+        node.attributes.add(ir.AttrInt64("window", size))
+
+
 def swapped_cache_scales(graph, layer=-1, name="v_scales"):
     """Those of two heads, where attention reads the cache."""
     node = attentions(graph)[layer]

@@ -9,10 +9,18 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvplug.folder import MODEL, read_manifest
+from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug.ort.model import OrtModel
+from kvplug_export.hf.reference import source_reference
 from kvplug_export.onnx_files import load_model, save_in_folder
 from kvplug_export.precision import to_plain_run
+from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.source import Source
+from kvplug_export.verify.checks import check_logits
+from kvplug_export.verify.policy import judge_logits
+from kvplug_export.verify.reference import Reference
+from kvplug_export.verify.replay import replay
+from kvplug_export.verify.self_check import store_reference
 
 CONTROL = ["<|end|>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -126,6 +134,29 @@ def plain_run(folder, output):
     save_in_folder(model, output)
     replace(manifest, caches=[replace(cache, dtype="float32") for cache in manifest.caches]).write(output)
     return OrtModel(output)
+
+
+def quantise(folder, text=None, kv_cache=None, weights=None):
+    """In place, as an export would have."""
+    Quantisation(kv_cache, weights, text).apply(folder, lambda stage: None)
+    store_reference(folder, Reference.read(folder / REFERENCE_LOGITS))
+    return folder
+
+
+def logit_error(folder, model):
+    """The largest error against the folder's reference, with its limit."""
+    return check_logits(folder, "cpu", model).measures[0]
+
+
+def assert_passes_as_on_a_gpu(source, folder, scratch):
+    """With every tensor rounded: against the folder's own logits, and against transformers' with its noise."""
+    model, stored = plain_run(folder, scratch), Reference.read(folder / REFERENCE_LOGITS)
+    assert check_logits(folder, "trt", model).result == "passed"
+    (loaded := Source(source)).load_weights()
+    reference = replace(source_reference(loaded, stored.passages, model.manifest.dtype), rerouted=stored.rerouted)
+    verdict = judge_logits(reference.distances(replay(model, stored.passages)), reference, model.manifest.dtype)
+    assert verdict.result == "passed", verdict
+    return stored
 
 
 def set_attribute(folder, name, value, op="XQAAttention"):
