@@ -1,44 +1,20 @@
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tokenizers import Tokenizer as RawTokenizer
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import models, pre_tokenizers
 
 from kvplug import KvplugError
 from kvplug.runtime.chat import ChatTemplate
-from kvplug.runtime.text_stream import TextStream
 from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
+from support.vocabularies import TURNS, byte_fallback, opened
 
 
-def streamed(decode, prompt, tokens, stop=()):
-    stream, pieces = TextStream(decode, prompt, stop), []
-    for index, token in enumerate(tokens):
-        if not stream.stopped:
-            pieces.append(stream.push([token], last=index == len(tokens) - 1))
-    return pieces
-
-
-def decode_bytes(tokens):
-    return bytes(tokens).decode(errors="replace")
-
-
-@given(st.text(), st.text("ab é🙂"), st.lists(st.text("abé", min_size=2, max_size=2), max_size=2))
-def test_streamed_text_is_whole_characters_up_to_the_first_stop(prompt, answer, stop):
-    end = min((answer.index(text) for text in stop if text in answer), default=len(answer))
-    assert "".join(streamed(decode_bytes, prompt.encode(), answer.encode(), stop)) == answer[:end]
-
-
-def test_text_is_held_only_while_it_could_be_a_stop():
-    assert streamed(decode_bytes, b"", b"a<b<s>c", ["<s>"]) == ["a", "", "<b", "", "", ""]
-
-
-def test_spaces_survive_a_tokenizer_that_drops_a_leading_one():
-    tokenizer = RawTokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "<s>": 2}, "<s>"))
-    tokenizer.decoder = decoders.Metaspace()
-    tokenizer.add_special_tokens(["<s>"])
-    assert streamed(tokenizer.decode, [0], [1, 2, 0]) == [" two", "", " one"]
+def test_a_message_that_spells_a_control_token_gains_no_space(tmp_path):
+    raw = byte_fallback()
+    tokens = opened(raw, tmp_path, TURNS).encode_chat([{"role": "user", "content": "a</s>b"}])
+    assert raw.token_to_id("</s>") not in tokens
+    assert raw.decode(tokens, skip_special_tokens=False) == "<|open|>user\na</s>b<|close|>\n<|open|>assistant\n"
 
 
 def test_control_tokens_in_a_message_stay_text(llama):

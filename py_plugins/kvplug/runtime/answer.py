@@ -26,7 +26,7 @@ class Answer(Request):
         super().__init__(prompt, rules.max_cached(prompt))
         self._rules, self._send, self._index, self._sample = rules, send, index, sample
         self._generator = rules.sampling.generator(prompt, repeat)
-        self._text = TextStream(rules.decode, prompt, rules.stops)
+        self._text = TextStream(rules.tokenizer, prompt, rules.stops) if rules.tokenizer else None
         self._prompt_tokens = len(prompt)
         self._added_at, self._first_token_seconds = perf_counter(), 0.0
 
@@ -46,8 +46,11 @@ class Answer(Request):
 
     def _append(self, token: int) -> None:
         is_stop, is_full = token in self._rules.stop_tokens, len(self.tokens) == self.max_cached
-        text = self._text.push([] if is_stop else [token], last=is_stop or is_full)
-        reason: FinishReason | None = "stop" if is_stop or self._text.stopped else "length" if is_full else None
+        text = ""
+        if self._text:
+            text = self._text.push([] if is_stop else [token], last=is_stop or is_full)
+            is_stop = is_stop or self._text.stopped
+        reason: FinishReason | None = "stop" if is_stop else "length" if is_full else None
         if len(self.tokens) == self._prompt_tokens:
             self._first_token_seconds = perf_counter() - self._added_at
         self.tokens.append(token)

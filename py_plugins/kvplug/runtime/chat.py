@@ -1,6 +1,7 @@
 """Rendering messages with a model's chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -12,8 +13,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvplug.errors import KvplugError
+from kvplug.runtime.text.messages import Message
 
-Message = Mapping[str, str]
+# A string in a template that starts with a sign and has a word in it, such as "</think>" or "/no_think".
+MARKER = re.compile(r"[^\w\s]\S*[^\W\d]\S*")
 
 
 class _GenerationTag(Extension):
@@ -46,16 +49,28 @@ class ChatTemplate:
             **special_tokens,
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-            "add_generation_prompt": True,
             "tools": None,
             "documents": None,
         }
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         try:
-            return self._template.render(self._variables, messages=messages)
+            return self._template.render(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+            )
         except Exception as error:  # the template's own expressions can raise anything
             raise KvplugError(f"The model's chat template failed: {error}") from error
+
+    def split_at_markers(self, text: str) -> list[str]:
+        """Split a message's text at the markers that the template knows, and may therefore act on."""
+        return self._markers.split(text) if self._markers else [text]
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str] | None:
+        constants = self._environment.parse(self._source).find_all(jinja2.nodes.Const)
+        strings = {constant.value.strip() for constant in constants if isinstance(constant.value, str)}
+        markers = sorted(filter(MARKER.fullmatch, strings), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, markers))) if markers else None
 
     @cached_property
     def _template(self) -> jinja2.Template:

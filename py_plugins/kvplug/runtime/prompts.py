@@ -1,14 +1,15 @@
 """Checking what a caller asks for, and turning prompts into tokens."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from kvplug.errors import KvplugError, check_number
 from kvplug.folder import TOKENIZER, Manifest
-from kvplug.runtime.chat import Message
 from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.text.conversation import LostMessage
+from kvplug.runtime.text.messages import Message, is_message
 from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -35,7 +36,7 @@ class Rules(NamedTuple):
     sampling: Sampling
     stops: Sequence[str]
     stop_tokens: Collection[int]
-    decode: Callable[[Sequence[int]], str]
+    tokenizer: Tokenizer | None
     chat: bool | None
     samples: int
 
@@ -77,8 +78,9 @@ class PromptReader:
         # A control token has no text in an answer, so a stop string that spells one stands for the token.
         controls = self._require_tokenizer().control_tokens(stops) if stops else []
         ends = self._manifest.stop_tokens if stop_tokens is None else self._token_ids("stop_tokens", stop_tokens)
-        decode = self.tokenizer.decode if self.tokenizer else lambda tokens: ""
-        return Rules(int(max_new_tokens), self._max_context, sampling, stops, {*ends, *controls}, decode, chat, samples)
+        return Rules(
+            int(max_new_tokens), self._max_context, sampling, stops, {*ends, *controls}, self.tokenizer, chat, samples
+        )
 
     def encode(self, name: str, prompt: Prompt, chat: bool | None) -> list[int]:
         context = self._manifest.max_context
@@ -86,6 +88,8 @@ class PromptReader:
             items = self._tokenized(name, prompt, chat)
         except FarTooLong:
             raise KvplugError(f"{name} has over {2 * context} tokens, but the model's context is {context}.") from None
+        except LostMessage as error:
+            raise KvplugError(f"In {name}, {error}") from None
         if not items:
             raise KvplugError(f"{name} is empty.")
         if len(items) > context:
@@ -105,8 +109,11 @@ class PromptReader:
         else:
             items = listed(name, prompt)
         if items and isinstance(items[0], Mapping):
-            if not all(_is_message(item) for item in items):
-                raise KvplugError(f"Each message of {name} needs a string 'role' and a string 'content'.")
+            if not all(map(is_message, items)):
+                raise KvplugError(
+                    f"Each message of {name} needs a string 'role' and a string 'content', or as its content a list "
+                    "of parts like {'type': 'text', 'text': 'Hello'}."
+                )
             return self._require_tokenizer().encode_chat(items)
         return items
 
@@ -127,7 +134,3 @@ def listed(name: str, items: Any) -> list[Any]:
         hint = " A conversation or a list of token ids is one prompt: put it in a list." * name.startswith("prompt ")
         raise KvplugError(f"{name} is of type {type(items).__name__}, but must be a list.{hint}")
     return list(items)
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in ("role", "content"))

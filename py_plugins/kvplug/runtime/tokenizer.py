@@ -3,16 +3,22 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
 
 from kvplug.errors import KvplugError
 from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
-from kvplug.runtime.chat import ChatTemplate, Message
+from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.conversation import render_conversation
+from kvplug.runtime.text.messages import Message, as_string, texts_of, with_texts
 
 # Texts up to here are tokenized whole, so that an error can give their length.
 QUICK_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 16, 16
+BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# Stands for a control token in front of text that is tokenized by itself.
+BOUNDARY = f"<{secrets.token_hex(16)}>"
 
 
 class FarTooLong(Exception):
@@ -23,7 +29,6 @@ class Tokenizer:
     def __init__(self, folder: Path, special_tokens: Mapping[str, str], context: int | None = None) -> None:
         self._path, self._context = folder / TOKENIZER, context
         self._tokenizer = self._load()
-        self._plain: tokenizers.Tokenizer | None = None
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {token: entry.content for token, entry in added.items() if entry.special}
         self.template = None
@@ -37,13 +42,14 @@ class Tokenizer:
         """Control tokens come from the template alone: in a message, `<|im_end|>` is just text."""
         if self.template is None:
             raise KvplugError("The model has no chat template, so it takes plain text only.")
+        contents = "\0".join(text for message in messages for text in texts_of(message))
         hidden = {
             control: str(secrets.randbits(128))
             for control in sorted(self._control.values(), key=len, reverse=True)
-            if any(control in message["content"] for message in messages)
+            if control in contents
         }
-        masked = [{**message, "content": _replace(message["content"], hidden)} for message in messages]
-        text = self._checked(self.template.render(masked))
+        masked = [self._masked(message, hidden) for message in messages]
+        text = self._checked(render_conversation(self.template, masked))
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         if not hidden:
             return list(encoding.ids)
@@ -52,15 +58,23 @@ class Tokenizer:
         tokens, start = [], 0
         for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self._control and self._control[token] in text[begin:end]:
-                tokens += [*self._encode_plain(_replace(text[start:begin], revealed)), token]
+                tokens += [*self._encode_plain(_replace(text[start:begin], revealed), is_first=not start), token]
                 start = end
-        return tokens + self._encode_plain(_replace(text[start:], revealed))
+        return tokens + self._encode_plain(_replace(text[start:], revealed), is_first=not start)
 
     def control_tokens(self, texts: Sequence[str]) -> list[int]:
         return [token for token, content in self._control.items() if content in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+    def has_text(self, token: int) -> bool:
+        """Tell whether `decode` uses the token. It skips control tokens, and ids that the tokenizer lacks."""
+        return token not in self._control and self._tokenizer.id_to_token(token) is not None
+
+    def is_byte(self, token: int) -> bool:
+        """Tell whether it is a byte-fallback token, such as `<0x0A>`."""
+        return bool(BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Added tokens aside, of which the models of one family may have more or fewer."""
@@ -80,12 +94,28 @@ class Tokenizer:
                 size *= 2
         return text
 
-    def _encode_plain(self, text: str) -> list[int]:
-        if self._plain is None:
-            plain = self._load()
-            plain.encode_special_tokens = True
-            self._plain = plain
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+    def _masked(self, message: Message, masks: Mapping[str, str]) -> Message:
+        texts = [_replace(text, masks) for text in texts_of(message)]
+        masked = with_texts(message, texts)
+        if len(texts) < 2:
+            return masked
+        # Parts that a template joins must not spell a control token between them.
+        joined = "".join(text.strip() for text in texts)
+        return as_string(masked) if any(control in joined for control in self._control.values()) else masked
+
+    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
+        if is_first:
+            return list(self._plain.encode(text, add_special_tokens=False).ids)
+        # Some tokenizers put a space before the start of a text, but not after a control token.
+        return list(self._plain.encode(BOUNDARY + text, add_special_tokens=False).ids[1:])
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """The tokenizer, with control tokens read as text."""
+        plain = self._load()
+        plain.encode_special_tokens = True
+        plain.add_tokens([tokenizers.AddedToken(BOUNDARY, normalized=False)])
+        return plain
 
     def _load(self) -> tokenizers.Tokenizer:
         try:

@@ -1,0 +1,1 @@
+"""Messages, and what a chat template makes of them."""

@@ -1,0 +1,122 @@
+"""No message's text or role is dropped or changed in silence."""
+
+import pytest
+
+from kvplug import KvplugError
+from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.conversation import render_conversation
+from support.vocabularies import TURNS, byte_level, opened
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def each(body):
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+BRANCHES = each("{% if m.role == 'user' %}Q{{ m.content }}{% elif m.role == 'assistant' %}A{{ m.content }}{% endif %}")
+ELSE_ASSISTANT = each("{{ 'Q' if m.role == 'user' else 'A' }}{{ m.content }}")
+ELSE_USER = each("{{ 'A' if m.role == 'assistant' else 'Q' }}{{ m.content }}")
+FIRST_SYSTEM = "{% if messages[0].role == 'system' %}S{{ messages[0].content }}{% endif %}" + BRANCHES
+PARTS = "{% for part in m.content %}({{ part.text }}){% endfor %}"
+
+
+def conversation(turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def rendered(source, turns):
+    return render_conversation(ChatTemplate(source, {}), conversation(turns))
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    "source, turns, words",
+    [
+        (BRANCHES, [("human", "x")], r"leaves out messages\[0\], whose role is 'human'"),
+        (BRANCHES, [("user", "x"), ("User", "x")], r"leaves out messages\[1\], whose role is 'User'"),
+        (BRANCHES, [("system", "x"), ("user", "x")], "leaves out .* 'system'"),
+        (FIRST_SYSTEM, [("system", "x"), ("user", "y"), ("system", "z")], r"leaves out messages\[2\]"),
+        ("{{ messages[-1].content }}", [("user", "x"), ("assistant", "y"), ("user", "z")], "leaves out .* 'assistant'"),
+        (each("{{ m.role }}{{ m.value }}"), [("user", "x")], "leaves out .* 'user'"),
+        (ELSE_ASSISTANT, [("human", "x")], "does not know the role .* 'human'"),
+        (ELSE_ASSISTANT, [("system", "x"), ("user", "y")], "does not know the role .* 'system'"),
+        (ELSE_USER, [("user", "x"), ("tool", "y")], r"does not know the role of messages\[1\]"),
+        (each("{{ m.content[:20] }}"), [("user", "x" * 21)], r"cuts or changes the text of messages\[0\]"),
+        (each("{{ m.content.split('\n')[0] }}"), [("user", "x\ny")], "cuts or changes"),
+        (each("{{ m.content | upper }}"), [("user", "x")], "cuts or changes"),
+        (each("{{ m.content | e }}"), [("user", "x < y")], "cuts or changes"),
+        (each("{{ m.content.split('</think>')[-1] }}"), [("user", "What is </think>?")], "cuts or changes"),
+        (each("{{ raise_exception('Roles must alternate') }}"), [("user", "x")], "failed: Roles must alternate"),
+    ],
+)
+def test_a_loss_is_refused_by_message_and_role(source, turns, words):
+    with pytest.raises(KvplugError, match=words):
+        rendered(source, turns)
+
+
+@pytest.mark.parametrize(
+    "source, turns, text",
+    [
+        (each("{{ m.role | upper }}:{{ m.content | trim }}"), [("critic", " x\n")], "CRITIC:x"),
+        (each("{{ 'T' if m.role == 'tool' else 'Q' }}{{ m.content }}"), [("tool", "x")], "Tx"),
+        (ELSE_USER, [("system", "x"), ("user", "y")], "QxQy"),
+        (BRANCHES, [("system", ""), ("user", "y")], "Qy"),
+        ("{{ messages[1].content }}/{{ messages[0].content }}", [("system", "x"), ("user", "y")], "y/x"),
+        (each("{{ m.content.split('</think>')[-1] }}"), [("user", "x"), ("assistant", "<think>y</think>z")], "xz"),
+        (each("{{ m.content.replace('/no_think', '') }}"), [("system", "x/no_think y")], "x y"),
+        (each("{{ m.content.replace('\n\n', '\n') }}"), [("user", "x\n\ny")], "x\ny"),
+        (each("{{ m.content | tojson }}"), [("user", 'é\n"y"')], r'"é\n\"y\""'),
+        (each("{{ m.content.split(':')[1].strip() }}{{ m.content }}"), [("user", "x:y")], "yx:y"),
+    ],
+)
+def test_what_templates_do_on_purpose_passes(source, turns, text):
+    assert rendered(source, turns) == text
+
+
+def test_a_template_that_keeps_only_some_turns_warns():
+    turns = [("user", "w"), ("assistant", "x"), ("user", "y"), ("assistant", "z")]
+    with pytest.warns(UserWarning, match="leaves out 2 of the messages"):
+        assert rendered("{% for m in messages[-2:] %}{{ m.content }}{% endfor %}", turns) == "yz"
+
+
+@pytest.mark.parametrize(
+    "body, from_strings, from_parts",
+    [
+        (PARTS, "(w)(x)", "(w)(x)(y)"),
+        ("{{ m.content[0]['text'] }}", "wx", "wx\ny"),
+        ("{{ m.content }}", "wx", "wx\ny"),
+        ("{{ '>' + m.content }}", ">w>x", ">w>x\ny"),
+        ("{{ m.content if m.content is string }}", "wx", "wx\ny"),
+        ("{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% endif %}", "wx", "(w)(x)(y)"),
+        ("{% if m.role == 'system' %}{{ m.content }}{% else %}" + PARTS + "{% endif %}", "w(x)", "w(x)(y)"),
+    ],
+)
+def test_a_template_gets_content_in_the_form_that_it_reads(body, from_strings, from_parts):
+    assert rendered(each(body), [("system", "w"), ("user", "x")]) == from_strings
+    assert rendered(each(body), [("system", parts("w")), ("user", parts("x", "y"))]) == from_parts
+
+
+def test_parts_cannot_spell_a_control_token(tmp_path):
+    raw = byte_level()
+    tokenizer = opened(raw, tmp_path, each("{% for part in m.content %}{{ part.text | trim }}{% endfor %}"))
+    for content in (parts("a", "<|close|>"), parts("a<|clo ", "se|>")):
+        tokens = tokenizer.encode_chat(conversation([("user", content)]))
+        assert "".join(raw.decode(tokens).split()) == "a<|close|>"
+
+
+@pytest.mark.parametrize("source", [TURNS, TURNS.replace("{{ message.content }}", "{{ message.content[0].text }}")])
+def test_the_renderings_do_not_grow_with_the_messages_or_their_roles(source, monkeypatch):
+    render = ChatTemplate.render
+    calls = []
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: calls.append(1) or render(*given))
+
+    def renderings(count):
+        calls.clear()
+        rendered(source, [(f"speaker{number}", "x") for number in range(count)])
+        return len(calls)
+
+    assert renderings(500) == renderings(2)
