@@ -1,4 +1,4 @@
-"""Prompts from a file, one a line: as text, or as JSON Lines."""
+"""Prompts from a file: lines of text, JSON Lines, or a JSON array."""
 
 import json
 import re
@@ -12,10 +12,11 @@ from kvplug.errors import KvplugError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KEYS = {"prompt", "messages"}
+FORMS = "Write one prompt a line, or one array of prompts in a .json file."
 
 
-def read_prompts(path: Path) -> dict[int, Any]:
-    """By line number. `-` is standard input."""
+def read_prompts(path: Path) -> dict[str, Any]:
+    """Read the prompts, by their places in the file, such as "line 3" or "item 2". `-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -24,15 +25,22 @@ def read_prompts(path: Path) -> dict[int, Any]:
     except UnicodeDecodeError:
         raise KvplugError(f"{path} is not in UTF-8. Save it as that.") from None
     # Not splitlines(), which also cuts at characters that a prompt may hold.
-    lines = {number: line for number, line in enumerate(map(trimmed, re.split(r"\r\n?|\n", text)), 1) if line}
+    rows = [trimmed(row) for row in re.split(r"\r\n?|\n", text)]
+    lines = {number: row for number, row in enumerate(rows, 1) if row}
     if not lines:
         raise KvplugError(f"{path} holds no prompt.")
-    if path.suffix.lower() not in JSON_SUFFIXES and not _is_record(next(iter(lines.values()))):
-        return lines
-    values = {number: _parsed(f"Line {number} of {path}", line) for number, line in lines.items()}
-    if unused := {key for value in values.values() for key in value} - KEYS:
+    if _is_one_document(path, list(lines.values())):
+        document = _parsed(path, "\n".join(rows), first_line=1)
+        items = document if _is_array_of_prompts(document) else [document]
+        values = {f"item {number}": item for number, item in enumerate(items, 1)}
+    elif path.suffix.lower() in JSON_SUFFIXES or _is_record(_json_or_none(next(iter(lines.values())))):
+        values = {f"line {number}": _parsed(path, line, first_line=number) for number, line in lines.items()}
+    else:
+        return {f"line {number}": line for number, line in lines.items()}
+    records = {place: _record(f"{place.capitalize()} of {path}", value) for place, value in values.items()}
+    if unused := {key for record in records.values() for key in record} - KEYS:
         warnings.warn(f"These fields of {path} are not used: {', '.join(sorted(unused))}.", stacklevel=1)
-    return {number: value.get("prompt", value.get("messages")) for number, value in values.items()}
+    return {place: record.get("prompt", record.get("messages")) for place, record in records.items()}
 
 
 def trimmed(line: str) -> str:
@@ -40,19 +48,62 @@ def trimmed(line: str) -> str:
     return line.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
-def _is_record(line: str) -> bool:
-    """A pipe has no suffix to go by."""
-    try:
-        return line.startswith("{") and bool(KEYS & json.loads(line).keys())
-    except (ValueError, RecursionError):
+def _is_one_document(path: Path, lines: list[str]) -> bool:
+    """Tell whether the lines together are meant as one JSON value. A pipe has no suffix to go by."""
+    suffix = path.suffix.lower()
+    whole = _json_or_none("\n".join(lines))
+    if len(lines) > 1:
+        if isinstance(whole, list) or _is_record(whole):
+            return True
+        # A damaged array is refused, and not run line by line.
+        if suffix == ".json":
+            return _json_or_none(lines[0]) is None
+        return lines[0] in ("[", "[{")
+    if suffix == ".json":
+        return _is_array_of_prompts(whole)
+    if suffix or not isinstance(whole, list):
         return False
+    # In a pipe, a line such as [1, 2, 3] or [[1], [2]] is text to continue.
+    return any(isinstance(item, str) or _has_messages_or_prompt(item) for item in whole)
 
 
-def _parsed(where: str, line: str) -> dict[str, Any]:
+def _has_messages_or_prompt(item: object) -> bool:
+    return bool(item) and (_is_record(item) or _is_conversation(item) or _is_conversation([item]))
+
+
+def _is_array_of_prompts(value: object) -> bool:
+    """A list of token ids or of messages is a single prompt."""
+    return isinstance(value, list) and not _is_tokens(value) and not _is_conversation(value)
+
+
+def _is_tokens(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, dict) and bool(KEYS & value.keys())
+
+
+def _json_or_none(text: str) -> Any:
     try:
-        value = json.loads(line)
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _parsed(path: Path, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise KvplugError(f"{where} is not JSON: {getattr(error, 'msg', error)}. Write one prompt a line.") from None
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise KvplugError(f"Line {line} of {path} is not JSON: {getattr(error, 'msg', error)}. {FORMS}") from None
+
+
+def _record(where: str, value: object) -> dict[str, Any]:
     record = value if isinstance(value, dict) else {"prompt": value}
     if len(keys := KEYS & record.keys()) != 1:
         raise KvplugError(f'{where} must have either "prompt" or "messages".')
@@ -60,16 +111,16 @@ def _parsed(where: str, line: str) -> dict[str, Any]:
     return record
 
 
-def _check_prompt(where: str, prompt: object) -> None:
+def _check_prompt(where: str, prompt: Any) -> None:
     if prompt in ("", []):
         raise KvplugError(f"{where} has an empty prompt.")
-    if isinstance(prompt, list) and all(isinstance(item, dict) and "role" in item for item in prompt):
+    if _is_conversation(prompt):
         for role in (message["role"] for message in prompt):
             # Many templates leave out, without a word, a message whose role they do not know.
             if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
                 raise KvplugError(f"{where} has the role {role!r}, but roles are spelled like 'user' and 'assistant'.")
-    elif not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(item) is int for item in prompt))):
+    elif not (isinstance(prompt, str) or _is_tokens(prompt)):
         raise KvplugError(
             f"{where} holds {reprlib.repr(prompt)}, but a prompt is a string, a list of messages or a list of token "
-            "ids. Write one prompt a line."
+            f"ids. {FORMS}"
         )

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,11 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Text from a model or a file must not drive the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def print_answer(text: str) -> None:
+    """Print a piece of an answer at once. A file or a pipe gets the text itself."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(result: Any) -> None:

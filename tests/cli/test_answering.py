@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -61,7 +62,94 @@ def test_a_bad_file_is_refused_by_its_line(tmp_path, data, words):
 @pytest.mark.filterwarnings("ignore:These fields")
 def test_json_lines_are_known_without_a_suffix(tmp_path, line, prompt):
     (tmp_path / "stdin").write_text(line)
-    assert read_prompts(tmp_path / "stdin") == {1: prompt}
+    assert read_prompts(tmp_path / "stdin") == {"line 1": prompt}
+
+
+CONVERSATION = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize("name", ["prompts.json", "stdin"])
+@pytest.mark.parametrize("indent", [None, 0, 2])
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    "document, prompts",
+    [
+        (PROMPTS, PROMPTS),
+        (["one"], ["one"]),
+        (
+            [{"prompt": "a"}, {"messages": CONVERSATION}, CONVERSATION, [5, 6]],
+            ["a", CONVERSATION, CONVERSATION, [5, 6]],
+        ),
+        (CONVERSATION, [CONVERSATION]),
+        ({"messages": CONVERSATION}, [CONVERSATION]),
+    ],
+    ids=["strings", "one", "mixed", "conversation", "record"],
+)
+def test_a_json_document_gives_its_prompts(tmp_path, name, indent, encoding, newline, document, prompts):
+    (tmp_path / name).write_text(json.dumps(document, indent=indent, ensure_ascii=False), encoding, newline=newline)
+    assert list(read_prompts(tmp_path / name).values()) == prompts
+
+
+@pytest.mark.parametrize(
+    "name, text, prompts",
+    [
+        ("p.json", "[5, 6]", [[5, 6]]),
+        ("p.json", "[\n 5,\n 6\n]", [[5, 6]]),
+        ("p.json", "[5, 6]\n[7]", [[5, 6], [7]]),
+        ("p.json", "[[5, 6], [7]]", [[5, 6], [7]]),
+        ("p.json", '"a"\n{"prompt": "b"}', ["a", "b"]),
+        ("p.txt", '["a", "b"]', ['["a", "b"]']),
+        ("stdin", "[5, 6]", ["[5, 6]"]),
+        ("stdin", '["b", "a"] sorted is\n[INST] Hi', ['["b", "a"] sorted is', "[INST] Hi"]),
+    ],
+)
+def test_what_only_looks_like_an_array_of_prompts_is_not_split(tmp_path, name, text, prompts):
+    (tmp_path / name).write_text(text)
+    assert list(read_prompts(tmp_path / name).values()) == prompts
+
+
+@pytest.mark.parametrize("name", ["prompts.json", "stdin"])
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ('[\n\n "a"\n "b"\n]', "Line 4 of .* is not JSON"),
+        ('[\n "a",\n "b"', "Line 3 of .* is not JSON"),
+        ('["a", ""]', "Item 2 of .* has an empty prompt"),
+        ('[\n "a",\n 7\n]', "Item 2 of .* holds 7"),
+    ],
+)
+def test_a_bad_array_is_refused_by_its_place(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(KvplugError, match=words):
+        read_prompts(tmp_path / name)
+
+
+def test_an_array_on_standard_input_is_answered_and_named_by_item(llama):
+    result = run("generate", llama, "-f", "-", "-n", 1, "--json", typed='[\n  "a",\n  "b"\n]\n')
+    assert [answer["prompt"] for answer in json.loads(result.stdout)] == ["a", "b"]
+    assert "item 2 of - is 999" in run("generate", llama, "-f", "-", typed='["a", [999]]').stderr
+
+
+def test_a_message_that_the_template_drops_is_refused_by_generate_and_chat(llama_copy):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    (llama_copy / "chat_template.jinja").write_text(template)
+    typed = json.dumps(["Hi", [{"role": "human", "content": "Hi"}]])
+    result = run("generate", llama_copy, "-f", "-", typed=typed)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "In item 2 of -, the model's chat template leaves out messages[0], whose role is 'human'" in result.stderr
+    result = run("chat", llama_copy, "--system", "Be brief.", typed="")
+    assert (result.exit_code, "whose role is 'system'" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]], ids=lambda command: command[0])
+@pytest.mark.parametrize("is_terminal, shown", [(False, b"a\r\n\x1b[2J\n"), (True, b"a\\x0d\n\\x1b[2J\n")])
+def test_an_answer_is_escaped_for_a_terminal_alone(llama, monkeypatch, command, is_terminal, shown):
+    def says_controls(*fields):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+        return replace(kvplug.Chunk(*fields), text="a\r\n\x1b[2J")
+
+    monkeypatch.setattr("kvplug.runtime.answer.Chunk", says_controls)
+    assert run(command[0], llama, *command[1:], "-n", 1, typed="Hi\n").stdout_bytes == shown
 
 
 def test_json_lines_hold_any_kind_of_prompt(llama, tmp_path):

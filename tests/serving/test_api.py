@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,22 @@ def test_chat_is_the_runtimes_whole_and_streamed(served):
     assert [event.usage and event.usage.total_tokens for event in events[-2:]] == [None, whole.usage.total_tokens]
     for result in (whole, *events[-1:], served.complete()):
         type(result).model_validate(result.to_dict())
+
+
+def test_a_template_gets_the_parts_that_it_reads_and_cannot_drop_a_message(serving, tmp_path):
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role == 'user' %}{% for p in m.content %}({{ p.text }}){% endfor %}{% endfor %}"
+    )
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    with serving(folder) as served:
+        for content, prompt in (("a", "(a)"), (parts, "(a)(b)")):
+            chat = served.chat([{"role": "user", "content": content}], max_tokens=8, temperature=0)
+            plain = served.complete(prompt, max_tokens=8, temperature=0)
+            assert chat.usage.prompt_tokens == plain.usage.prompt_tokens
+            assert chat.choices[0].message.content == plain.choices[0].text
+        with pytest.raises(openai.BadRequestError, match=r"leaves out messages\[0\], whose role is 'system'"):
+            served.chat([{"role": "system", "content": "Be brief."}, *HELLO])
 
 
 def test_a_stream_is_server_sent_events_that_end_in_done(served):

@@ -17,7 +17,7 @@ from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens
 from kvplug_cli.prompt_files import trimmed
-from kvplug_cli.text import printable
+from kvplug_cli.text import print_answer, printable
 
 if TYPE_CHECKING:
     from kvplug.runtime.prompts import Options
@@ -51,8 +51,12 @@ def chat(
         "seed": seed,
         "stop": stop or (),
     }
-    llm.stream([], **options)  # bad options are refused before anyone types
+    # Bad options, and a system message that the template has no place for, are refused before anyone types.
+    llm.stream([], **options)
     opening = [] if system is None else [{"role": "system", "content": system}]
+    if opening:
+        batch = llm.batch()
+        batch.cancel(batch.add([*opening, {"role": "user", "content": "Hi"}], max_new_tokens=1))
     history = opening
     for line in _lines():
         if line == "/reset":
@@ -91,7 +95,7 @@ def _answer(llm: "kvplug.LLM", messages: list[dict[str, str]], options: "Options
             for chunk in batch.step():
                 chunks.append(chunk)
                 if not as_json:
-                    print(printable(chunk.text), end="", flush=True)
+                    print_answer(chunk.text)
     batch.cancel(index)
     text, tokens = "".join(chunk.text for chunk in chunks), [chunk.token for chunk in chunks]
     reason, stats = (chunks[-1].finish_reason, chunks[-1].stats) if chunks else (None, None)

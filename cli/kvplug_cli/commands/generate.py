@@ -14,7 +14,7 @@ from kvplug.runtime.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens, JsonFlag
 from kvplug_cli.prompt_files import read_prompts
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_answer, print_json
 
 if TYPE_CHECKING:
     from kvplug.runtime.prompts import Options
@@ -24,7 +24,8 @@ def generate(
     model: answering.Model,
     prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, which run as a batch.")] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", "-f", help="Prompts, one a line: text or JSON Lines. - is stdin.")
+        Path | None,
+        typer.Option("--file", "-f", help="Prompts: lines of text, JSON Lines or a JSON array. - is stdin."),
     ] = None,
     max_new_tokens: answering.MaxNewTokens = 256,
     temperature: answering.Temperature = 0.0,
@@ -49,8 +50,8 @@ def generate(
     """Answer prompts."""
     if bool(prompts) == bool(file):
         raise typer.BadParameter("Give either prompts or --file.")
-    lines = read_prompts(file) if file else {}
-    asked: list[Any] = prompts or list(lines.values())
+    by_place = read_prompts(file) if file else {}
+    asked: list[Any] = prompts or list(by_place.values())
     options: Options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -63,7 +64,7 @@ def generate(
         "samples": samples,
     }
     llm = answering.open_llm(model, backend, threads, cache_tokens, draft, draft_tokens)
-    with _naming_lines(file, list(lines)):
+    with _naming_places(file, list(by_place)):
         if as_json:
             answers = enumerate(llm.generate(asked, **options))
             print_json([{"prompt": asked[at // samples], **asdict(answer)} for at, answer in answers])
@@ -72,13 +73,13 @@ def generate(
 
 
 @contextmanager
-def _naming_lines(file: Path | None, numbers: Sequence[int]) -> Iterator[None]:
+def _naming_places(file: Path | None, places: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except KvplugError as error:
         if not file:
             raise
-        message = re.sub(r"\bprompt (\d+)", lambda at: f"line {numbers[int(at[1])]} of {file}", str(error), count=1)
+        message = re.sub(r"\bprompt (\d+)", lambda at: f"{places[int(at[1])]} of {file}", str(error), count=1)
         raise KvplugError(message) from error
 
 
@@ -96,7 +97,7 @@ def _print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvpl
             unprinted[at] += "\n"
             finished[at] = chunk.stats
         while turn < count:
-            print(printable(unprinted[turn]), end="", flush=True)
+            print_answer(unprinted[turn])
             unprinted[turn] = ""
             if turn not in finished:
                 break

@@ -151,30 +151,31 @@ def _is_tokens(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def _messages(value: object) -> list[dict[str, str]]:
+def _messages(value: object) -> list[dict[str, Any]]:
     if not (isinstance(value, list) and value):
         raise _wrong("messages", value, "a list of at least one message")
     return [_message(f"messages[{index}]", item) for index, item in enumerate(value)]
 
 
-def _message(name: str, value: object) -> dict[str, str]:
+def _message(name: str, value: object) -> dict[str, Any]:
     fields = _Fields(name, value)
     role, content = fields.take("role"), fields.take("content")
     if not (isinstance(role, str) and role in ROLES):
         raise _wrong(f"{name}.role", role, f"one of {', '.join(ROLES)}")
     fields.refuse_the_rest(NEUTRAL_IN_MESSAGE)
     if isinstance(content, list):
-        content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+        parts = [_part(f"{name}.content[{index}]", part) for index, part in enumerate(content)]
+        return {"role": ROLES[role], "content": parts}
     return {"role": ROLES[role], "content": _text(f"{name}.content", content)}
 
 
-def _part(name: str, value: object) -> str:
+def _part(name: str, value: object) -> dict[str, str]:
     fields = _Fields(name, value)
     if (kind := fields.take("type")) != "text":
         raise _wrong(f"{name}.type", kind, "'text'")
     text = _text(f"{name}.text", fields.take("text"))
     fields.refuse_the_rest({})
-    return text
+    return {"type": "text", "text": text}
 
 
 def _text(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 from typing import Generic, TypeVar
 
 from kvplug.model import BLOCK_SIZE
+from kvplug.runtime.text.messages import as_string
 from kvplug_cli.serving.jobs import Prompt
 
 Replica = TypeVar("Replica", bound=Hashable)
@@ -32,7 +33,7 @@ def _blocks(prompt: Prompt) -> Iterator[Hashable]:
         # A message ends a block, so that even a short first turn leads back to the replica that has its answer.
         for message in prompt:
             assert isinstance(message, dict)
-            yield from _blocks(f"{message['role']}:{message['content']}")
+            yield from _blocks(f"{message['role']}:{as_string(message)['content']}")
 
 
 class PrefixTable(Generic[Replica]):
