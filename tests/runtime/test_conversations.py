@@ -100,6 +100,16 @@ def test_a_template_gets_content_in_the_form_that_it_reads(body, from_strings, f
     assert rendered(each(body), [("system", parts("w")), ("user", parts("x", "y"))]) == from_parts
 
 
+def test_an_empty_list_of_parts_is_an_empty_text():
+    assert rendered(each("({{ m.content }})"), [("user", [])]) == "()"
+
+
+def test_a_role_cannot_spell_a_control_token(tmp_path):
+    raw = byte_level()
+    tokens = opened(raw, tmp_path, TURNS).encode_chat(conversation([("a</s>", "b")]))
+    assert raw.decode(tokens) == "a</s>\nb\nassistant\n"
+
+
 def test_parts_cannot_spell_a_control_token(tmp_path):
     raw = byte_level()
     tokenizer = opened(raw, tmp_path, each("{% for part in m.content %}{{ part.text | trim }}{% endfor %}"))

@@ -57,6 +57,9 @@ def read_tokenizer(files: CheckpointFiles, converted: TokenizerSpec | None = Non
 def parse_tokenizer(text: str, owner: str) -> Tokenizer:
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode("")  # a damaged post-processor shows only now
     except BaseException as error:
         # tokenizers raises the bare Exception, or on a panic a class that cannot be imported.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
@@ -64,8 +67,6 @@ def parse_tokenizer(text: str, owner: str) -> Tokenizer:
         raise KvplugError(f"{owner} cannot be read: {error}") from None
     if tokenizer.get_vocab_size() <= sum(token.special for token in tokenizer.get_added_tokens_decoder().values()):
         raise KvplugError(f"{owner} has no vocabulary beyond its special tokens, so it cannot read any text.")
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
     return tokenizer
 
 

@@ -42,7 +42,7 @@ class Tokenizer:
         """Control tokens come from the template alone: in a message, `<|im_end|>` is just text."""
         if self.template is None:
             raise KvplugError("The model has no chat template, so it takes plain text only.")
-        contents = "\0".join(text for message in messages for text in texts_of(message))
+        contents = "\0".join(text for message in messages for text in (message["role"], *texts_of(message)))
         hidden = {
             control: str(secrets.randbits(128))
             for control in sorted(self._control.values(), key=len, reverse=True)
@@ -96,7 +96,7 @@ class Tokenizer:
 
     def _masked(self, message: Message, masks: Mapping[str, str]) -> Message:
         texts = [_replace(text, masks) for text in texts_of(message)]
-        masked = with_texts(message, texts)
+        masked = {**with_texts(message, texts), "role": _replace(message["role"], masks)}
         if len(texts) < 2:
             return masked
         # Parts that a template joins must not spell a control token between them.
