@@ -79,8 +79,8 @@ def test_generate_prints_the_answers_in_order(llama):
     first, second = kvplug.LLM(llama).generate(prompts, max_new_tokens=9, temperature=1.0, seed=5)
     options = ["-n", 9, "--temperature", 1, "--seed", 5]
     expected = f"> {prompts[0]}\n{first.text}\n\n> two\n{second.text}\n"
-    assert run("generate", llama, *prompts, *options).stdout == printable(expected)
-    assert run("generate", llama / "model.onnx", "two", *options).stdout == printable(second.text) + "\n"
+    assert run("generate", llama, *prompts, *options).stdout == expected
+    assert run("generate", llama / "model.onnx", "two", *options).stdout == second.text + "\n"
     assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **vars(second), "stats": ANY}]
 
 

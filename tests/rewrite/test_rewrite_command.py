@@ -74,7 +74,7 @@ def test_the_files_beside_it_give_text_stop_tokens_and_context(source, tmp_path)
     )
     rewrite(source, tmp_path / "out")
     manifest = read_manifest(tmp_path / "out")
-    assert (manifest.model_type, manifest.max_context, manifest.stop_tokens) == ("own", 48, [48, 49])
+    assert (manifest.model_type, manifest.max_context, manifest.stop_tokens) == ("own", 48, [48, 49, 1])
     (answer,) = kvplug.LLM(tmp_path / "out").generate("w3 w4", max_new_tokens=10, stop_tokens=[])
     assert answer.tokens == greedy(source, [7, 3, 4], 10)
     assert run("generate", tmp_path / "out", "w3 w4", "--max-new-tokens", 1).stdout.strip() == f"w{answer.tokens[0]}"

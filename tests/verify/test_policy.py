@@ -52,7 +52,7 @@ def test_an_exact_model_is_held_to_a_thousandth_or_less(scale, bound):
 def test_other_runs_with_the_same_noise_pass_and_three_times_as_much_fails():
     reference = reference_of(noise=NOISE)
     assert {judged(reference, noisy(NOISE, seed)).result for seed in range(3, 23)} == {"passed"}
-    assert failing(reference, noisy(3 * NOISE, 3)) == ["mean", "rows"]
+    assert failing(reference, noisy(3 * NOISE, 3)) == ["rows", "mean"]
 
 
 def test_a_small_fault_in_a_twentieth_of_the_rows_fails():
@@ -67,6 +67,17 @@ def test_a_rerouted_row_is_bounded_by_what_another_expert_can_do(error, expected
     logits[5, 0] += error
     assert failing(reference_of(noise=NOISE, rerouted=0.3), logits) == expected
     assert "largest" in failing(reference_of(noise=NOISE), logits)
+
+
+def test_with_experts_the_small_errors_after_a_rerouted_token_pass_unless_they_are_in_most_rows():
+    reference, logits = reference_of(noise=NOISE, rerouted=0.3), noisy(NOISE, 3)
+    logits[:100, 0] += 12 * NOISE
+    assert failing(reference, logits) == []
+    logits[100:300, 0] += 12 * NOISE
+    assert failing(reference, logits) == ["median"]
+    logits = noisy(NOISE, 3)
+    logits[::20, 0] += 0.5
+    assert failing(reference, logits) == ["rows"]
 
 
 def test_other_likeliest_tokens_fail_top_1_agreement():
@@ -89,8 +100,9 @@ def test_limits_that_would_pass_a_broken_model_pass_nothing():
     "expected, found, result",
     [
         ([0, 1, -np.inf], [0, 1.0009, -np.inf], "passed"),
-        ([0, 1], [0, 1.002], "failed"),
-        ([0, 1000], [0, 1000.005], "passed"),  # by rtol
+        ([0, 1], [0, 1.0012], "failed"),
+        ([0, 1000, 1000], [0, 1000.005, 999.995], "passed"),  # by rtol
+        ([-100, -90], [-100.005, -90.005], "passed"),  # a shift of the whole row
         ([0, 1, -np.inf], [0, 1, -5], "failed"),
         ([0, 1], [0, np.nan], "failed"),
         ([0, 1], [0, 1, 1], "failed"),

@@ -15,7 +15,7 @@ from kvplug.trt.shapes import Profile, ShapeRange
 from kvplug_cli.polygraphy.runners import Arrays, InPlaceRunner, ModelSource, Run
 
 # Room for the default steps, so that they share one engine.
-USUAL_SIZES = {"tokens": 256, "batch": 8, "table_width": 32, "num_blocks": 64, "rows": 32, "keys": 256}
+USUAL_SIZES = {"tokens": 256, "batch": 8, "table_width": 32, "num_blocks": 64, "rows": 256, "keys": 256}
 
 
 class KvplugTrtRunner(InPlaceRunner):

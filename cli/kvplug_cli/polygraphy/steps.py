@@ -47,7 +47,7 @@ class RandomStep:
             "block_size": block_size,
             "num_blocks": min(int(needs.sum()) + 1, blocks),
             "table_width": max(1, int(needs.max())),
-            "rows": size("rows", np.minimum(counts, 3).sum(), "max_rows"),
+            "rows": size("rows", counts.sum(), "max_rows"),
             "words": 1,
             "keys": max(1, int((pasts + counts).sum())),
             **fixed,
@@ -58,7 +58,7 @@ class RandomStep:
         for past, count, table in zip(pasts, counts, tables, strict=False):
             ids = corpus.cut(int(generator.integers(len(corpus.body))), past + count).tolist()
             self._history.append(Segment(ids[:past], 0, table.tolist(), 0))
-            self._segments.append(Segment(ids[past:], past, table.tolist(), min(count, 3)))
+            self._segments.append(Segment(ids[past:], past, table.tolist(), count))
         # With bit 0 set, every token sees a key.
         self._tree_mask = generator.integers(-(2**31), 2**31, (tokens, self.sizes["words"])) | 1
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug_export.verify.policy import Verdict, doubt_about, judge_output, usual_limit, value_range
+from kvplug_export.verify.policy import Verdict, doubt_about, judge_errors, usual_limit, value_range
+from kvplug_export.verify.reference import largest_magnitude, logit_errors
 
 Run = Sequence[Array]  # one output, in each step
 
@@ -33,7 +34,10 @@ class ExpectedOutput:
         if found.shape != expected.shape:
             return np.array([np.inf])
         with np.errstate(invalid="ignore"):
-            errors = np.where(found == expected, 0, np.abs(found - expected))
+            if self.name == "logits":
+                errors = logit_errors(found, expected, largest_magnitude(expected))
+            else:
+                errors = np.where(found == expected, 0, np.abs(found - expected))
             is_close = np.isfinite(expected) & (errors <= rtol * np.abs(expected))
         errors = np.where(is_close & (errors > self.atol), 0, errors)
         # A row is `[heads, size]` of a cache, or `[vocabulary]` of the logits. A step writes few of a cache's rows.
@@ -49,7 +53,7 @@ def judge_step(expected: Sequence[ExpectedOutput], step: int, found: Mapping[str
     measures = []
     for output in expected:
         errors = output.row_errors(step, found[output.name], output.rtol)
-        measures += judge_output(output.name, errors, output.noise, output.rerouted, output.atol)
+        measures += judge_errors(output.name, errors, output.noise, output.rerouted, output.atol)
     # A language model's caches start out random, so only its logits can show that it computes anything.
     telling = [output for output in expected if output.name == "logits"] or expected
     doubts = [_doubt(output, step) for output in telling]

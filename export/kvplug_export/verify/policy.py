@@ -20,6 +20,7 @@ USUAL_QUANTILE = 0.9
 # Even on text, rounding moves a trained model's logits several times as far as usual at a rare position.
 # One run of the noise may have none of those.
 TAIL_FACTOR = 5
+REROUTED_SHARE = 1 / 4  # of what another expert usually does to its own token
 # A check is conclusive if it would catch errors of this share of the range of the expected values.
 WIDEST_SHARE = 1 / 4
 PERPLEXITY_CHANGE = 0.02
@@ -85,43 +86,49 @@ def float32_bound(reference: Reference) -> float:
 def judge_logits(found: Distances, reference: Reference, arithmetic: str) -> Verdict:
     """Judge a run that computed in the type `arithmetic`."""
     bound = float32_bound(reference)
-    noise = reference.noise.get(arithmetic)
-    is_exact = noise is None
-    noise = noise or Distances(*np.zeros((3, 1)))
-    largest = max(noise.error.max(), TAIL_FACTOR * _usual(noise.error), reference.rerouted.error.max(initial=0))
+    noise = reference.noise.get(arithmetic, joined([]))
+    measures = judge_errors("logits", found.error, noise.error, reference.rerouted.error, bound)
+
     chance = _chance_share(len(found.error))
-    # Errors within the float32 bound give a divergence of at most half its square, which grows with the square.
-    kl = bound**2 / 2 + MARGIN**2 * noise.kl.mean() + chance * _mean(reference.rerouted.kl)
-    disagreement = MARGIN * (1 - top_1_agreement(noise, reference)) + chance
-    measures = [
-        Measure("largest error", float(found.error.max()), float(bound + MARGIN * largest), "logits"),
-        Measure("mean KL divergence", float(found.kl.mean()), float(kl), "nats"),
-        Measure("top-1 agreement", top_1_agreement(found, reference), 1 - disagreement, "share", is_minimum=True),
-    ]
-    threshold = usual_limit(noise.error, bound)
-    if not is_exact:
-        measures.append(_outliers(found.error, noise.error, threshold, "logits"))
-    return Verdict(measures, doubt_about(threshold, typical_range(reference)))
+    # The divergence grows with the square of the errors. Within the float32 bound it is at most half of that.
+    kl = bound**2 / 2 + MARGIN**2 * _mean(noise.kl) + chance * _mean(reference.rerouted.kl)
+    measures.append(Measure("mean KL divergence", _mean(found.kl), kl, "nats"))
+    agreement = 1 - MARGIN * (1 - top_1_agreement(noise, reference)) - chance
+    measures.append(Measure("top-1 agreement", top_1_agreement(found, reference), agreement, "share", is_minimum=True))
+    return Verdict(measures, doubt_about(usual_limit(noise.error, bound), typical_range(reference)))
+
+
+def judge_errors(output: str, errors: Array, noise: Array, rerouted: Array, bound: float) -> list[Measure]:
+    """Judge one output by the largest error in each token's row.
+
+    `noise` has those of other correct runs, and `rerouted` those of a run with other experts. Either may be empty.
+    """
+    unit = "logits" if output == "logits" else ""  # any other error is in its output's own terms
+    largest = max(noise.max(initial=0), TAIL_FACTOR * _usual(noise), rerouted.max(initial=0))
+    limit = bound + MARGIN * float(largest)
+    measures = [Measure("largest error", float(errors.max(initial=0)), limit, unit, output)]
+    if not len(noise):
+        return measures
+
+    threshold = usual_limit(noise, bound)
+    if len(rerouted):
+        measures.append(Measure("median error", float(np.median(errors)), threshold, unit, output))
+        # One token's other expert also moves the many later tokens that attend to it. They move less, and do not count.
+        threshold = max(threshold, REROUTED_SHARE * float(np.median(rerouted)))
+    share = _mean(~(errors <= threshold))  # NaN is off too
+    limit = MARGIN * _mean(noise > threshold) + _chance_share(len(errors))
+    return [*measures, Measure(f"rows off by over {threshold:.3g}", share, limit, "share", output)]
 
 
 def top_1_agreement(distances: Distances, reference: Reference) -> float:
     """Return the share of rows with the reference's likeliest token. Two within float32's rounding are a tie."""
-    return float(np.mean(distances.shortfall <= 2 * float32_bound(reference)))
+    return 1 - _mean(~(distances.shortfall <= 2 * float32_bound(reference)))
 
 
 def unstable_rows(reference: Reference) -> int:
     """Count the rows whose own noise, and not the usual noise, sets the limit on the largest error."""
     errors = joined(reference.noise.values()).error
     return int(np.sum(errors > TAIL_FACTOR * _usual(errors)))
-
-
-def judge_output(name: str, errors: Array, noise: Array, rerouted: Array, atol: float) -> list[Measure]:
-    """Judge one output of a step. Each array has the largest error in each token's row; `noise` may be empty."""
-    limit = atol + MARGIN * max(noise.max(initial=0), rerouted.max(initial=0))
-    measures = [Measure("largest error", float(errors.max(initial=0)), float(limit), _unit(name), name)]
-    if len(rerouted) and len(noise):
-        measures.append(_outliers(errors, noise, usual_limit(noise, atol), name))
-    return measures
 
 
 def usual_limit(noise: Array, bound: float) -> float:
@@ -153,21 +160,9 @@ def value_range(values: Array, axis: int | None = None) -> Array:
     return np.asarray(values.max(axis, where=real, initial=-MASKED) - values.min(axis, where=real, initial=MASKED))
 
 
-def _unit(output: str) -> str:
-    """Errors of other outputs are in those outputs' own terms."""
-    return "logits" if output == "logits" else ""
-
-
-def _outliers(errors: Array, noise: Array, threshold: float, output: str) -> Measure:
-    """Measure the share of rows that are further off than rounding usually takes them."""
-    limit = MARGIN * np.mean(noise > threshold) + _chance_share(len(errors))
-    share = np.mean(~(errors <= threshold))  # NaN is off too
-    return Measure(f"rows off by over {threshold:.3g}", float(share), float(limit), "share", output)
-
-
 def _chance_share(rows: int) -> float:
     """Return the share of rows by which a count of rare events may exceed what the noise showed."""
-    return math.ceil(math.sqrt(rows) / 2) / rows
+    return math.ceil(math.sqrt(rows) / 2) / max(rows, 1)
 
 
 def _usual(errors: Array) -> float:

@@ -72,8 +72,7 @@ class Reference:
 
     @cached_property
     def largest_logit(self) -> float:
-        """The largest magnitude, leaving out the logits of tokens that the model masks."""
-        return float(np.abs(self.logits).max(where=np.abs(self.logits) < MASKED, initial=0))
+        return largest_magnitude(self.logits)
 
     def distances(self, rows: Iterable[Row]) -> Distances:
         """Compare a run, which may give any of the rows."""
@@ -84,12 +83,9 @@ class Reference:
     def _distance(self, index: int, logits: Array) -> tuple[float, float, float]:
         columns, expected = self.columns[index], self.logits[index]
         found = logits[columns]
-        difference = np.where(found == expected, 0, found - expected)
-        most = COMMON_SHIFT * self.largest_logit
-        shift = np.clip((difference.max() + difference.min()) / 2, -most, most)
         # The maximum is NaN if any logit is, even one that is not kept.
         highest = logits.max()
-        error = np.abs(difference - shift).max() if np.isfinite(highest) else np.nan
+        error = logit_errors(found, expected, self.largest_logit).max() if np.isfinite(highest) else np.nan
         kl = _kl_divergence(np.append(expected, self.others[index]), np.append(found, _others(logits, columns)))
         return error, kl, highest - found[expected.argmax()]
 
@@ -117,6 +113,19 @@ class Reference:
             }
             rerouted = Distances(*arrays["rerouted"])
             return Reference(passages, arrays["columns"], arrays["logits"], arrays["others"], noise, rerouted)
+
+
+def largest_magnitude(logits: Array) -> float:
+    """Return it, leaving out the tokens that the model masks."""
+    return float(np.abs(logits).max(where=np.abs(logits) < MASKED, initial=0))
+
+
+def logit_errors(found: Array, expected: Array, largest_logit: float) -> Array:
+    """Return the size of each difference, less a small shift that its whole row shares."""
+    difference = np.where(found == expected, 0, found - expected)
+    middle = (difference.max(axis=-1, keepdims=True) + difference.min(axis=-1, keepdims=True)) / 2
+    most = COMMON_SHIFT * largest_logit
+    return np.asarray(np.abs(difference - np.clip(middle, -most, most)))
 
 
 @contextmanager
