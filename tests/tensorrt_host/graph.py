@@ -4,8 +4,11 @@ import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from kvplug.ops import DOMAIN
 from tensorrt_host.life_cycle import blank
+
+MATMULS = ("MatMul", "Gemm")
 
 
 class Graph:
@@ -22,12 +25,26 @@ class Graph:
         self.plugin_nodes = [index for index, node in enumerate(self.nodes) if node.domain == DOMAIN]
         opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._evaluators = [node.domain == DOMAIN or ReferenceEvaluator(node, opsets=opsets) for node in self.nodes]
+        self._float32_weights = {}
 
     def compute(self, index, values):
         node = self.nodes[index]
+        inputs = {name: values[name] for name in node.input if name}
         with np.errstate(all="ignore"):
-            results = self._evaluators[index].run(None, {name: values[name] for name in node.input if name})
+            if node.op_type in MATMULS and (dtype := inputs[node.input[0]].dtype) in (FLOAT16, BFLOAT16):
+                # A GPU sums in float32 and rounds once. NumPy also has no BLAS for 16-bit types.
+                widened = {name: self._as_float32(name, array) for name, array in inputs.items()}
+                results = [result.astype(dtype) for result in self._evaluators[index].run(None, widened)]
+            else:
+                results = self._evaluators[index].run(None, inputs)
         values.update(zip(node.output, results, strict=False))
+
+    def _as_float32(self, name, array):
+        if name not in self.weights:
+            return array.astype(FLOAT32)
+        if name not in self._float32_weights:
+            self._float32_weights[name] = array.astype(FLOAT32)
+        return self._float32_weights[name]
 
     def dry_run(self, shapes, plugin_outputs):
         """Every tensor, for inputs of zeros. `plugin_outputs(index, inputs)` stands for one of our nodes."""

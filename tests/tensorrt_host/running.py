@@ -19,7 +19,7 @@ from tensorrt_host import life_cycle
 from tensorrt_host.bindings import real
 from tensorrt_host.contract import like
 from tensorrt_host.graph import Graph
-from tensorrt_host.life_cycle import DATA_TYPES, RUNTIME, Refused, ask, descriptor
+from tensorrt_host.life_cycle import DATA_TYPES, RUNTIME, Refused, ask, blank, descriptor
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -89,6 +89,7 @@ class Context:
         self._shapes = {name: shape for name, shape in self._graph.shapes.items() if -1 not in shape}
         weakref.finalize(self, life_cycle.destroy, [*self._plugins.values()]).atexit = False
         self._addresses, self._memory, self._program, self._captured = {}, None, None, False
+        self._tensors = None  # of a dry run at the current shapes
 
     def set_optimization_profile_async(self, profile, stream):
         self._change()
@@ -107,6 +108,7 @@ class Context:
             return self._fail(f"Set dimension {shape} for tensor {name} does not satisfy any optimization profiles")
         self._change()
         self._shapes[name] = shape
+        self._tensors = None
         return True
 
     def set_tensor_address(self, name, address):
@@ -145,9 +147,11 @@ class Context:
         return False
 
     def _dry_run(self):
-        return self._graph.dry_run(
-            self._shapes, lambda index, inputs: self._engine._layers[index].blank_outputs(inputs)
-        )
+        if self._tensors is None:
+            layers = self._engine._layers
+            values = self._graph.dry_run(self._shapes, lambda index, inputs: layers[index].blank_outputs(inputs))
+            self._tensors = {name: blank(array.shape, array.dtype) for name, array in values.items()}
+        return self._tensors
 
     def _prepare(self):
         """Plugins get the caller's own addresses where they touch an input or an output, and otherwise a mirror's."""
