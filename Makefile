@@ -7,13 +7,19 @@ INSTALLED := .venv/installed
 # pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all sanitize sanitize-all lint format generate bench install clean
+.PHONY: demo demo-trt test test-all sanitize sanitize-all lint format generate bench install clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvplug doctor
 	$(BIN)/kvplug export $(MODEL) -o models/demo
 	$(BIN)/kvplug compare models/demo
 	$(BIN)/kvplug generate models/demo "Why is the sky blue?" --max-new-tokens 64
+
+HAS_GPU := PYTHONPATH=tests $(BIN)/python -c 'import emulator, sys; sys.exit(not emulator.real_gpu())'
+
+demo-trt: $(INSTALLED)
+	@if $(HAS_GPU); then $(MAKE) .venv/tensorrt; fi
+	$(BIN)/python tools/demo_trt.py $(MODEL) models/demo-trt
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -60,4 +66,8 @@ clean:
 
 $(INSTALLED): .venv/requirements pyproject.toml CMakeLists.txt $(NATIVE)
 	$(BIN)/pip install --quiet --no-compile --editable '.[cpu,cuda,export,serve]'
+	touch $@
+
+.venv/tensorrt: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-compile --editable '.[tensorrt]'
 	touch $@
