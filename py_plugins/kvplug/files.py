@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and the folder where kvplug keeps its own."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -7,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvplug.errors import KvplugError
+from kvplug.scratch import remove_abandoned, scratch_folder
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def cache_folder() -> Path:
@@ -34,18 +38,34 @@ def check_writable(target: Path | None) -> None:
 
 @contextmanager
 def staging(target: Path) -> Iterator[Path]:
-    """Beside the target, since only a rename within one file system is atomic."""
-    try:
+    """Yield a scratch path beside the target, since only a rename within one file system is atomic."""
+    with _naming_write_errors(str(target), "write somewhere else"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kvplug-", dir=target.parent, ignore_cleanup_errors=True) as folder:
-            yield Path(folder, target.name)
-    except OSError as error:
-        raise KvplugError(f"Cannot write {target}: {error.strerror or error}") from error
+        remove_abandoned(target)  # a killed build leaves its own inside the model folder
+        with scratch_folder(target.parent) as folder:
+            yield folder / target.name
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Yield a scratch folder in the system's temporary folder."""
+    parent = Path(tempfile.gettempdir())
+    with _naming_write_errors(f"in {parent}", "set TMPDIR to another folder"), scratch_folder(parent) as folder:
+        yield folder
 
 
 def flush(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+@contextmanager
+def _naming_write_errors(place: str, alternative: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = f". Free some space on that disk, or {alternative}." if error.errno in DISK_FULL else ""
+        raise KvplugError(f"Cannot write {place}: {error.strerror or error}{remedy}") from error
 
 
 def _file_target(target: Path) -> Path:

@@ -1,4 +1,3 @@
-import tempfile
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -8,7 +7,7 @@ import typer
 
 from kvplug.cuda import driver
 from kvplug.errors import KvplugError
-from kvplug.files import check_writable, staged_file
+from kvplug.files import check_writable, staged_file, temporary_folder
 from kvplug.folder import MODEL, read_manifest
 from kvplug.trt import register
 from kvplug.trt.builder import build_engine
@@ -68,7 +67,7 @@ def build(
     with showing_progress() as progress, ExitStack() as stack:
         if not plugins:
             progress("Lowering")
-            lowered = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvplug-")), "lowered")
+            lowered = stack.enter_context(temporary_folder()) / "lowered"
             kvplug_export.lower(source, lowered)
             source = lowered / MODEL
         name = str(Stamp(sizes, plugins, digests(folder)))

@@ -1,18 +1,17 @@
 """Following a build, and stopping it."""
 
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
+from kvplug.signals import deferring_signals
 from kvplug.trt.library import tensorrt
 
 
 @contextmanager
 def monitor(progress: Callable[[str], object]) -> Iterator[Any]:
-    """It also stops the build on Ctrl-C, which TensorRT would swallow if it were raised inside a callback."""
-    interrupted, steps = threading.Event(), {}
+    """Yield a progress monitor for TensorRT, which also stops the build on Ctrl-C, SIGTERM or SIGHUP."""
+    steps = {}
 
     class Monitor(tensorrt().IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
@@ -21,16 +20,11 @@ def monitor(progress: Callable[[str], object]) -> Iterator[Any]:
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             progress(f"{phase_name}: {step + 1} of {steps.get(phase_name, step + 1)}")
-            return not interrupted.is_set()
+            return not signals
 
         def phase_finish(self, phase_name: str) -> None:
             steps.pop(phase_name, None)
 
-    with ExitStack() as stack:
-        usual = signal.default_int_handler
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual:
-            signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-            stack.callback(signal.signal, signal.SIGINT, usual)
+    # TensorRT would swallow an exception that a signal raised inside a callback.
+    with deferring_signals() as signals:
         yield Monitor()
-    if interrupted.is_set():
-        raise KeyboardInterrupt
