@@ -37,7 +37,7 @@ def open_llm(
     draft_tokens: int,
 ) -> "kvplug.LLM":
     folder, draft = model_folder(model), draft_source(draft)
-    with showing_progress() as progress:
+    with showing_progress(logged=False) as progress:
         progress("Loading the model")
         return kvplug.LLM(
             folder,

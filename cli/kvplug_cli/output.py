@@ -1,8 +1,9 @@
 """Results go to standard output; progress and errors go to standard error."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
@@ -13,9 +14,11 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from kvplug.errors import KvplugError
+from kvplug.signals import unwinding_on_signals
 from kvplug_cli.text import print_json, printable
 
 Progress = Callable[[str], object]
+COUNT = re.compile(r"[: ]*\d+ of \d+")
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,8 +39,30 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def showing_progress(animated: bool = True) -> Iterator[Progress]:
-    """On a terminal only. An animation has a thread of its own, which would disturb a benchmark."""
+def showing_progress(animated: bool = True, logged: bool = True) -> Iterator[Progress]:
+    """Show the current stage on a terminal. In a pipe or a file, print a line for each stage if `logged`.
+
+    An animation has a thread of its own, which would disturb a benchmark.
+    """
     console = Console(file=sys.stderr)
-    with Live(console=console, transient=True, auto_refresh=animated, redirect_stdout=False) as live:
-        yield lambda stage: live.update(Spinner("dots", Text(stage)) if animated else Text(stage), refresh=True)
+    # Outermost, so that the terminal has its cursor back before a signal ends the process.
+    with unwinding_on_signals():
+        if not console.is_interactive:
+            yield _stage_logger() if logged else lambda stage: None
+            return
+        with Live(console=console, transient=True, auto_refresh=animated, redirect_stdout=False) as live:
+            yield lambda stage: live.update(Spinner("dots", Text(stage)) if animated else Text(stage), refresh=True)
+
+
+def _stage_logger() -> Progress:
+    """Return a function that prints each stage once, however often it comes again with another "3 of 40"."""
+    printed: set[str] = set()
+
+    def log(stage: str) -> None:
+        name = COUNT.sub("", stage)
+        if name not in printed:
+            printed.add(name)
+            with suppress(OSError):  # the work goes on without a reader
+                print(printable(stage), file=sys.stderr, flush=True)
+
+    return log

@@ -15,10 +15,12 @@ def lower(
 ) -> None:
     """Write a model again in standard ONNX ops, which stock ONNX Runtime runs."""
     import kvplug_export
+    from kvplug_export.onnx_files import model_file
 
+    source = model_file(model)
     with showing_progress() as progress:
         progress("Lowering")
-        replaced = kvplug_export.lower(model, output)
+        replaced = kvplug_export.lower(source, output)
     if as_json:
         print_json({"output": str(output), "nodes_lowered": replaced})
     else:
