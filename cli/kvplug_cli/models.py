@@ -1,6 +1,5 @@
 """Exporting for the commands, and finding the model folder that a command's argument stands for."""
 
-import hashlib
 import os
 import re
 import sys
@@ -8,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.files import cache_folder
 from kvplug.folder import MODEL, is_model_folder
+from kvplug_cli import export_cache
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import printable
 
@@ -35,25 +34,18 @@ def model_folder(model: str) -> Path:
     if path.name == MODEL and is_model_folder(path.parent):
         return path.parent
     if (path / "config.json").is_file():
-        name = _fingerprint(path)
-    elif path.exists():
+        folder = _exported(model, export_cache.local_export(path))
+        export_cache.supersede_older(folder)
+        return folder
+    if path.exists():
         raise KvplugError(f"{model} is not a model folder: it has no kvplug.json, and no transformers config.json.")
-    elif HUB_ID.fullmatch(model) and not model.endswith(".onnx"):
-        name = model.replace("/", "--")
-    else:
-        raise KvplugError(f"{model} does not exist.")
-    folder = cache_folder() / "models" / name
-    if not is_model_folder(folder):
+    if HUB_ID.fullmatch(model) and not model.endswith(".onnx"):
+        return _exported(model, export_cache.hub_export(model))
+    raise KvplugError(f"{model} does not exist.")
+
+
+def _exported(model: str, folder: Path) -> Path:
+    if not export_cache.is_usable(folder):
         export_quietly(model, folder)
         print(printable(f"Exported {model} to {folder}"), file=sys.stderr)
     return folder
-
-
-def _fingerprint(folder: Path) -> str:
-    """It changes with the folder's files, so that a model that was trained further is exported again."""
-    files = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files(folder.resolve()))
-    return "local-" + hashlib.sha256(ascii(files).encode()).hexdigest()[:16]
-
-
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.is_file()]

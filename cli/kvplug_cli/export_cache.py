@@ -1,0 +1,65 @@
+"""The exports that the commands make on first use, under `$KVPLUG_CACHE/models`."""
+
+import fcntl
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from kvplug.errors import KvplugError
+from kvplug.files import cache_folder, staging
+from kvplug.folder import MANIFEST, is_model_folder
+
+# The files of a transformers folder that an export depends on. A training run's logs and state are not among them.
+MODEL_FILES = (
+    *("*.safetensors", "*.index.json", "*model*.bin"),
+    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json", "*quant*.json"),
+    *("*tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+
+# For each model, the manifest of the export that this process uses, with a shared lock on it.
+_in_use: dict[str, IO[bytes]] = {}
+
+
+def hub_export(hub_id: str) -> Path:
+    """Return the place for the export of a hub model."""
+    return cache_folder() / "models" / hub_id.replace("/", "--")
+
+
+def local_export(source: Path) -> Path:
+    """Return the place for the export of a transformers folder: `local-<its path>-<the state of its files>`."""
+    source = source.resolve()
+    files = sorted({path for pattern in MODEL_FILES for path in source.glob(pattern) if path.is_file()})
+    state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return cache_folder() / "models" / f"local-{_digest(str(source))}-{_digest(state)}"
+
+
+def is_usable(export: Path) -> bool:
+    """Whether a cached export can be used as it is."""
+    return is_model_folder(export)
+
+
+def supersede_older(export: Path) -> None:
+    """Mark a local export as in use by this process, and remove the model's other exports that no process uses."""
+    model = export.name.rpartition("-")[0]
+    manifest = (export / MANIFEST).open("rb")
+    with suppress(OSError):  # on a file system without locks, no other run can lock and remove it either
+        fcntl.flock(manifest, fcntl.LOCK_SH)
+    if model in _in_use:
+        _in_use[model].close()
+    _in_use[model] = manifest
+    for older in set(export.parent.glob(f"{model}-*")) - {export}:
+        _remove_unless_in_use(older)
+
+
+def _remove_unless_in_use(export: Path) -> None:
+    with suppress(OSError, KvplugError), (export / MANIFEST).open("r+b") as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # In one step, so that a kill cannot leave half of it.
+        with staging(export) as discarded:
+            export.rename(discarded)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
