@@ -1,7 +1,6 @@
 """The `kvplug` command."""
 
 import io
-import os
 import sys
 import warnings
 from functools import cache
@@ -49,7 +48,6 @@ def _warn_once(message: str) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not cost the rest of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")

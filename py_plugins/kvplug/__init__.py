@@ -1,5 +1,6 @@
 """Serving-grade attention for ONNX models."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from kvplug.runtime.llm import LLM
     from kvplug.runtime.packed_qkv import PackedQKVAttention
     from kvplug.runtime.results import Chunk, Completion, Stats
+
+# ONNX Runtime reads it as it starts, and kvplug also starts it by way of other libraries.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -90,3 +92,21 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
 def test_importing_kvplug_loads_nothing_heavy():
     script = "import sys, kvplug; print(*{'onnxruntime', 'torch', 'tokenizers', 'jinja2'} & set(sys.modules), end='')"
     assert subprocess.check_output([sys.executable, "-c", script]) == b""
+
+
+@pytest.mark.parametrize("given, expected", [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_before_onnx_runtime_is_imported_unless_the_user_chose(given, expected, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    # It stops at the import, so that ONNX Runtime never starts with its telemetry on.
+    script = (
+        "import os, sys\n"
+        "def stop(event, arguments):\n"
+        "    if event == 'import' and arguments[0].startswith('onnxruntime'):\n"
+        "        print(os.environ.get('ORT_DISABLE_TELEMETRY'), end='', flush=True)\n"
+        "        os._exit(0)\n"
+        "sys.addaudithook(stop)\n"
+        "import kvplug\n"
+        "kvplug.LLM(sys.argv[1])\n"
+    )
+    command = [sys.executable, "-c", script, Path(__file__).parent.parent / "stored/format1"]
+    assert subprocess.check_output(command, env=os.environ | given, text=True) == expected
