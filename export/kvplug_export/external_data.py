@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, incomplete_weights
 from kvplug_export.onnx_files import all_nodes
 
 LFS_HEADER = b"version https://git-lfs."
@@ -46,13 +46,13 @@ def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.TensorProtocol:
             "Put that file beside the model."
         )
     if not file.is_file():
-        raise KvplugError(f"{folder / location}, which holds the model's weights, is missing.")
+        raise incomplete_weights(folder / location)
     check_not_pointer(file)
     status = file.stat()
     if tensor.length not in (None, tensor.nbytes) or (tensor.offset or 0) < 0:
         raise KvplugError(f"The model is damaged: the place of '{tensor.name}' in {location} does not fit its shape.")
     if status.st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise KvplugError(f"{folder / location}, which holds the model's weights, is cut short.")
+        raise incomplete_weights(folder / location)
     if status.st_nlink > 1:
         raise KvplugError(f"{folder / location} is a hard link, which ONNX does not read weights from. Copy it.")
     place = file.relative_to(home), tensor.offset, tensor.length

@@ -1,14 +1,14 @@
 """Reading and writing ONNX files."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, incomplete_weights
 from kvplug.folder import EXPERTS_KEY, MODEL, WEIGHTS, onnx_file
 from kvplug.ops import DOMAIN
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES
@@ -51,7 +51,7 @@ def weight_files(model: ir.Model) -> set[Path]:
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
             file = Path(tensor.path)
             if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-                raise KvplugError(f"{file}, which holds the model's weights, is missing or cut short.")
+                raise incomplete_weights(file)
             files.add(file.resolve())
     return files
 
@@ -87,8 +87,31 @@ def clear_metadata(model: ir.Model) -> None:
         node.metadata_props[EXPERTS_KEY] = mark
 
 
+class _CheckedTensor(ir.LazyTensor):
+    """A tensor that is written by Python's `write`. NumPy's `tofile` loses the cause of a failure, or the failure."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        super().__init__(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+
+    def tofile(self, file: BinaryIO) -> None:
+        file.write(self.tobytes())
+
+
 def save_in_folder(model: ir.Model, folder: Path) -> None:
-    ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=1024)
+    """Write the model and its weight file. A write that fails raises the system's own OSError."""
+    in_memory = {
+        value: value.const_value
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if isinstance(value.const_value, ir.Tensor | ir.PackedTensor | ir.LazyTensor)
+    }
+    try:
+        for value, tensor in in_memory.items():
+            value.const_value = _CheckedTensor(tensor)
+        ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=1024)
+    finally:
+        for value, tensor in in_memory.items():
+            value.const_value = tensor
 
 
 def save_single_file(model: ir.Model, path: Path) -> None:

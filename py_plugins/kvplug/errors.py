@@ -4,12 +4,21 @@ import importlib
 import math
 import sys
 from numbers import Integral
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 
 class KvplugError(Exception):
     """Bad input, or something that cannot run here. The message names the cause."""
+
+
+class OutOfDeviceMemoryError(KvplugError):
+    """The CUDA driver could not allocate."""
+
+
+class NonFiniteLogitsError(KvplugError):
+    """No token can be sampled, since a logit is NaN or the largest is infinite."""
 
 
 class RequestError(KvplugError):
@@ -22,6 +31,14 @@ class RequestError(KvplugError):
     def __str__(self) -> str:
         cause = self.args[1]
         return str(cause) if isinstance(cause, KvplugError) else f"{type(cause).__name__}: {cause}"
+
+
+def incomplete_weights(file: Path) -> KvplugError:
+    """Return the error for a weight file that is missing or too short."""
+    fault = f"is cut short, at {file.stat().st_size:,} bytes" if file.is_file() else "is missing"
+    return KvplugError(
+        f"{file}, which holds the model's weights, {fault}. Copy or download it again, or export the model again."
+    )
 
 
 def first_line(error: BaseException) -> str:

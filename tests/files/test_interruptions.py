@@ -1,5 +1,6 @@
-"""Ctrl-C, a kill or a full disk leaves the earlier output whole."""
+"""A signal, a kill or a full disk leaves the earlier output whole."""
 
+import os
 import resource
 import shutil
 import signal
@@ -37,6 +38,8 @@ for last in itertools.count():
         os._exit(0)
     status = os.wait()[1]
     print(*((folder / name).read_text() for name in ("model.onnx", "kvplug.json", "model.engine")))
+    write(folder, "later")
+    assert not list(folder.parent.rglob(".kvplug-*"))
     if not os.WIFSIGNALED(status):
         break
 """
@@ -47,6 +50,32 @@ import kvplug_export
 stop = lambda stage: stage.startswith("Checking") and os.kill(os.getpid(), int(sys.argv[3]))
 kvplug_export.rewrite(sys.argv[1], sys.argv[2], progress=stop)
 """
+# Runs the command in argv[3:], and sends itself the signal argv[1] as it opens a file whose name ends in argv[2].
+STOPPED_COMMAND = """
+import signal, sys
+from kvplug_cli.main import main
+
+number, name = int(sys.argv.pop(1)), sys.argv.pop(1)
+
+def stop(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(name) and "w" in str(arguments[1]):
+        signal.raise_signal(number)
+
+sys.addaudithook(stop)
+main()
+"""
+# Runs a command with a file system of 64 KiB on the folder $0, and lists what is left there.
+ON_A_SMALL_DISK = 'mount -t tmpfs -o size=64k none "$0" && "$@"; ls -A "$0"'
+
+
+@pytest.fixture(autouse=True)
+def usual_signals():
+    """A background job ignores SIGINT, and one under nohup SIGHUP. Child processes would inherit that."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @contextmanager
@@ -77,14 +106,33 @@ def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new(tmp_path):
     assert list(dict.fromkeys(states)) == ["old old old", "new new old", "new new new"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_stops_a_rewrite_and_the_next_one_works(number, graph, earlier):
     before = contents(earlier)
     assert subprocess.run([sys.executable, "-c", STOPPED, graph, earlier, str(number)]).returncode == -number
     assert contents(earlier) == before
-    assert number == signal.SIGKILL or list(earlier.parent.iterdir()) == [earlier]
+    assert len(list(earlier.parent.iterdir())) == (2 if number == signal.SIGKILL else 1)
     rewrite(graph, earlier)
     assert contents(earlier) != before
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+def assert_sigterm_leaves_nothing(arguments, file, outputs):
+    (temporary := outputs / "tmp").mkdir(exist_ok=True)
+    before = contents(outputs)
+    command = [sys.executable, "-c", STOPPED_COMMAND, f"{signal.SIGTERM:d}", file, *arguments]
+    assert subprocess.run(command, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -signal.SIGTERM
+    assert contents(outputs) == before
+
+
+def test_sigterm_stops_a_lowering(earlier):
+    assert_sigterm_leaves_nothing(["lower", earlier, "-o", earlier.with_name("plain")], "model.onnx", earlier.parent)
+
+
+@pytest.mark.parametrize("file", ["model.onnx", "model.engine"])
+def test_sigterm_stops_a_build_and_its_temporary_folder_goes(file, with_tensorrt, earlier):
+    arguments = ["build", earlier, "--no-plugins", "--max-tokens", "8"]
+    assert_sigterm_leaves_nothing(arguments, file, earlier.parent)
 
 
 def test_ctrl_c_stops_an_export(llama_source, earlier):
@@ -106,6 +154,23 @@ def test_a_full_disk_stops_an_export_a_rewrite_and_a_lowering(llama_source, grap
     assert_a_full_disk_is_named("export", llama_source, earlier, earlier.parent)
     assert_a_full_disk_is_named("rewrite", graph, earlier, earlier.parent)
     assert_a_full_disk_is_named("lower", earlier, earlier / "plain.onnx", earlier.parent)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_real_full_disk_gives_the_cause_and_the_remedy(in_memory, llama_source, llama, tmp_path):
+    """NumPy writes weights that are in memory, and words a real ENOSPC in its own way."""
+    (disk := tmp_path / "disk").mkdir()
+    on_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", ON_A_SMALL_DISK, disk]
+    if subprocess.run([*on_disk, "echo"], capture_output=True).stdout != b"\n":
+        pytest.skip("a tmpfs cannot be mounted here")
+    arguments = ["export", llama_source] if in_memory else ["lower", llama]
+    command = [*on_disk, sys.executable, "-m", "kvplug_cli", *arguments, "-o", disk / "model"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stderr.splitlines()[-1] == (
+        f"kvplug: Cannot write {disk / 'model'}: No space left on device. "
+        "Free some space on that disk, or write somewhere else."
+    )
+    assert result.stdout == ""
 
 
 def test_a_full_disk_stops_a_build(tensorrt, earlier):

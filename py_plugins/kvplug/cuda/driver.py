@@ -9,7 +9,7 @@ from typing import Any
 
 from kvplug.cuda import tuning
 from kvplug.cuda.device import Device
-from kvplug.errors import KvplugError, require
+from kvplug.errors import KvplugError, OutOfDeviceMemoryError, require
 
 HOPPER_SWITCH = "KVPLUG_CUDA_HOPPER"
 NO_GPU = "This needs an NVIDIA GPU and its driver; on the CPU, use the cpu back end."
@@ -37,7 +37,8 @@ def call(function: str, *arguments: Any) -> Any:
 
 def check(function: str, status: Any) -> None:
     if status:
-        raise KvplugError(_failure(bindings(), function, status))
+        kind = OutOfDeviceMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else KvplugError
+        raise kind(_failure(bindings(), function, status))
 
 
 def device_attribute(ordinal: int, name: str) -> int:

@@ -9,6 +9,7 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.dtypes import FLOAT32, INT8
 from kvplug.folder import CACHE_TYPES, Manifest
+from kvplug.memory import allocating_cache
 from kvplug.step import Step
 
 ALIGNMENT = 256  # TensorRT asks this of every address
@@ -20,10 +21,11 @@ def free_bytes() -> int:
 
 def device_caches(manifest: Manifest, num_blocks: int, block_size: int) -> dict[str, DeviceView]:
     """Not cleared: what lies past a sequence's length is never used."""
-    return {
-        cache.name: empty((num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
-        for cache in manifest.caches
-    }
+    with allocating_cache(num_blocks * block_size, manifest.cache_bytes_per_token):
+        return {
+            cache.name: empty((num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
+            for cache in manifest.caches
+        }
 
 
 def move_rows(caches: Mapping[str, DeviceView], moves: Sequence[tuple[int, int]], stream: int) -> None:

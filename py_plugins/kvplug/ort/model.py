@@ -9,7 +9,7 @@ import numpy as np
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, read_manifest
-from kvplug.memory import aligned_zeros, physical_bytes
+from kvplug.memory import aligned_zeros, allocating_cache, physical_bytes
 from kvplug.model import BLOCK_SIZE, Limits, memory_limits
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.huge_pages import on_huge_pages
@@ -39,12 +39,13 @@ class OrtPool:
 
     def __init__(self, model: OrtModel, num_blocks: int, block_size: int) -> None:
         self.model, self.num_blocks, self.block_size = model, num_blocks, block_size
-        self.caches = {
-            cache.name: aligned_zeros(
-                (num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype]
-            )
-            for cache in model.manifest.caches
-        }
+        with allocating_cache(num_blocks * block_size, model.manifest.cache_bytes_per_token):
+            self.caches = {
+                cache.name: aligned_zeros(
+                    (num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype]
+                )
+                for cache in model.manifest.caches
+            }
         self._binding = model.session.io_binding()
         bind(self._binding, self.caches, {cache_output(name): cache for name, cache in self.caches.items()})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -42,3 +43,7 @@ def one_op_session(
     # Between two calls, that framework's own threads need the cores.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return create_cpu_session(one_op_model(OPS[op], dict(inputs), dict(attributes)).SerializeToString(), options)
+
+
+# A session's threads do not survive a fork.
+os.register_at_fork(after_in_child=one_op_session.cache_clear)

@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING
 
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
+from kvplug.ort.forking import keep_after_fork
 from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
 from kvplug.ort.rewriting import for_cpu, upcast_bfloat16
-from kvplug.ort.weight_files import in_place_of, reloading
+from kvplug.ort.weight_files import check_complete, in_place_of, reloading
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
+OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 
 
 class UpcastWarning(RuntimeWarning):
@@ -68,11 +70,17 @@ def open_session(
     source: Path | bytes, options: SessionOptions, providers: Sequence[object], rewritten: bytes | None = None
 ) -> InferenceSession:
     """`rewritten` is loaded in place of `source`, over the same weight files."""
-    with (
-        plain_errors("ONNX Runtime cannot load " + ("the model" if isinstance(source, bytes) else str(source))),
-        in_place_of(source, rewritten, options) as model,
-    ):
-        return runtime().InferenceSession(model, options, providers, enable_fallback=False)
+    name = "the model" if isinstance(source, bytes) else source
+    try:
+        with plain_errors(f"ONNX Runtime cannot load {name}"), in_place_of(source, rewritten, options) as model:
+            session = runtime().InferenceSession(model, options, providers, enable_fallback=False)
+    except KvplugError:
+        # Only now, since the caller's options may hold the weights, or name another folder for them.
+        if isinstance(source, Path) and source.suffix != ".ort":
+            check_complete(source)
+        raise
+    keep_after_fork(session)
+    return session
 
 
 def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
@@ -99,4 +107,6 @@ def plain_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = re.split(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ", str(error))[-1]
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
+            cause = f"out of memory ({cause.strip()}). Free some, or use a smaller cache or a quantised model."
         raise KvplugError(f"{what}: {cause.strip()}") from error

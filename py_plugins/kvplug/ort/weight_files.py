@@ -1,8 +1,8 @@
-"""Loading the weights of a model that was rewritten in memory, from the files of its source."""
+"""A model's weight files: checking them, and loading them for a model that was rewritten in memory."""
 
 from __future__ import annotations
 
-import tempfile
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +10,10 @@ from threading import RLock
 from typing import TYPE_CHECKING
 
 import onnx
+from google.protobuf.message import DecodeError
+
+from kvplug.errors import KvplugError, incomplete_weights
+from kvplug.files import temporary_folder
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -19,6 +23,35 @@ LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
 
 _borrowing = RLock()
+
+
+def _renew_lock() -> None:
+    """Replace the lock in a forked child, where the thread that held it does not exist."""
+    global _borrowing
+    _borrowing = RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def check_complete(source: Path) -> None:
+    """Raise if an ONNX file is damaged, or a file of its weights is missing or too short."""
+    try:
+        graph = onnx.load_from_string(source.read_bytes()).graph
+    except DecodeError:
+        graph = onnx.GraphProto()
+    if not graph.output:
+        raise KvplugError(
+            f"ONNX Runtime cannot load {source}: it is damaged, cut short, or not an ONNX model. "
+            "Copy or download it again, or export the model again."
+        )
+    for tensor in graph.initializer:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if "location" in place:
+            file = source.parent / place["location"]
+            end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
+            if not file.is_file() or file.stat().st_size < end:
+                raise incomplete_weights(file)
 
 
 @contextmanager
@@ -35,7 +68,7 @@ def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionO
         # Its arena would keep each upcast weight beside the copy that is laid out for the kernels.
         _set_default(options, OUTSIDE_ARENA, "1")
         # It does not know WEIGHTS_FOLDER. Later versions refuse links that lead out of the model's folder.
-        with tempfile.TemporaryDirectory(prefix="kvplug-") as folder:
+        with temporary_folder() as folder:
             for path in set(source.parent.iterdir()) - {source}:
                 Path(folder, path.name).symlink_to(path.resolve())
             Path(folder, source.name).write_bytes(rewritten)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
+from threading import Lock
 from typing import Unpack
 
 from kvplug.errors import KvplugError, check_number
 from kvplug.folder import TOKENIZER, is_model_folder
+from kvplug.model import Model
 from kvplug.runtime.backends import open_model
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.draft_model import DraftModel
@@ -18,6 +20,9 @@ from kvplug.runtime.results import Chunk, Completion
 from kvplug.runtime.runner import Runner
 from kvplug.runtime.tokenizer import Tokenizer
 from kvplug.runtime.turns import Turns
+
+# A lock for each process, since one that a child inherits may be held for ever.
+_reloading: dict[int, Lock] = {}
 
 
 class LLM:
@@ -45,13 +50,17 @@ class LLM:
             raise KvplugError(f"draft is {draft!r}, but must be {LOOKUP!r} or a model folder.")
         target = open_model(Path(model), backend, threads)
         self._reader = PromptReader(Path(model), target.manifest, target.limits.max_context)
-        drafter: Drafter | None = None
-        if draft == LOOKUP:
-            drafter = PromptLookup()
-        elif draft is not None:
+        if draft is not None and draft != LOOKUP:
             _check_same_tokens(self._reader.tokenizer, Path(draft))
-            drafter = DraftModel(open_model(Path(draft), backend, threads), target.manifest.vocab_size)
-        self._runner, self._turns = Runner(target, cache_tokens, drafter, int(draft_tokens)), Turns()
+            draft = Path(draft).absolute()
+        self._folder = Path(model).absolute()
+        self._manifest = target.manifest
+        self._backend = backend
+        self._threads = threads
+        self._cache_tokens = cache_tokens
+        self._draft = draft
+        self._draft_tokens = int(draft_tokens)
+        self._start(target)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """A completion for each sample of each prompt, in their order. The options are those of `stream`."""
@@ -89,11 +98,36 @@ class LLM:
 
     def batch(self) -> Batch:
         """For a loop of your own: add requests, step, and cancel."""
+        self._reload_if_forked()
         return Batch(self._reader, self._runner, self._turns)
 
     def clear_cache(self) -> None:
         """Forget the prefixes that no running request uses."""
+        self._reload_if_forked()
         self._turns.take(self._runner.clear_cache)
+
+    def _start(self, target: Model) -> None:
+        drafter: Drafter | None = None
+        if self._draft == LOOKUP:
+            drafter = PromptLookup()
+        elif self._draft is not None:
+            small = open_model(Path(self._draft), self._backend, self._threads)
+            drafter = DraftModel(small, target.manifest.vocab_size)
+        self._runner = Runner(target, self._cache_tokens, drafter, self._draft_tokens)
+        self._turns = Turns()
+
+    def _reload_if_forked(self) -> None:
+        """Load the model again in a forked child, which has none of the threads and may have half of a step."""
+        if not self._turns.is_inherited:
+            return
+        if self._backend != "cpu":
+            raise KvplugError("CUDA does not survive a fork. Start the process with multiprocessing's 'spawn' method.")
+        with _reloading.setdefault(os.getpid(), Lock()):
+            if self._turns.is_inherited:
+                target = open_model(self._folder, self._backend, self._threads)
+                if target.manifest != self._manifest:
+                    raise KvplugError(f"{self._folder} has changed since it was loaded. Make a new LLM after the fork.")
+                self._start(target)
 
 
 def _check_same_tokens(tokenizer: Tokenizer | None, draft: Path) -> None:

@@ -1,6 +1,7 @@
 """The packed-QKV layer's cache on each device, and its two ops: the write, then attention."""
 
 import math
+import os
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -74,19 +75,26 @@ class Layer(NamedTuple):
 
 class CacheOnCpu:
     def __init__(self, layer: Layer, threads: int | None) -> None:
-        self._layer, self._sessions = layer, []
-        for node in layer.nodes(1, 1, 1):
+        self._layer, self._threads = layer, threads
+        self.caches: dict[str, Array] = {}
+        self._open_sessions()
+
+    def _open_sessions(self) -> None:
+        self._sessions = []
+        for node in self._layer.nodes(1, 1, 1):
             inputs = {
                 name: TensorSpec(dtype, (None,) * len(shape or ())) for name, (dtype, shape) in node.inputs.items()
             }
-            self._sessions.append((one_op_session(node.op, (*inputs.items(),), node.settings, threads), [*inputs]))
-        self.caches: dict[str, Array] = {}
+            session = one_op_session(node.op, (*inputs.items(),), node.settings, self._threads)
+            self._sessions.append((session, [*inputs]))
+        self._pid = os.getpid()
 
     def allocate(self, batch: int, max_len: int) -> None:
         shape = self._layer.cache_shape(batch, max_len)
         if (needed := 2 * math.prod(shape) * self._layer.cache.itemsize) > physical_bytes():
             raise KvplugError(
-                f"The cache needs {needed / 2**30:.1f} GiB, but this machine has {physical_bytes() / 2**30:.1f}."
+                f"The cache needs {needed / 2**30:.1f} GiB, but this machine has {physical_bytes() / 2**30:.1f}. "
+                "Lower batch or max_len."
             )
         self.caches = {name: aligned_zeros(shape, self._layer.cache) for name in CACHES}
 
@@ -111,6 +119,8 @@ class CacheOnCpu:
         return DeviceView(array.ctypes.data, array.dtype, array.shape, np.asarray(array), array.flags.writeable)
 
     def run(self, qkv: DeviceView, out: DeviceView, indices: Mapping[str, Array], stream: int) -> None:
+        if self._pid != os.getpid():  # a session's threads do not survive a fork
+            self._open_sessions()
         layer = self._layer
         arrays = {**dict.fromkeys(PACKED, qkv.owner.reshape(-1, layer.width)), **self.caches, **indices}
         written = {f"{name}_out": cache for name, cache in self.caches.items()}

@@ -12,6 +12,7 @@ from kvplug.cuda.memory import DeviceView
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError, check_number
 from kvplug.folder import CACHE_CHOICES, MODEL_TYPES
+from kvplug.memory import allocating_cache
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ops.xqa_attention import XQA_ATTENTION
@@ -77,7 +78,9 @@ class PackedQKVAttention:
             )
         check_number("batch", batch, Integral, 1, INT32_MAX)
         check_number("max_len", max_len, Integral, 1, INT32_MAX // int(batch))
-        self._cache.allocate(int(batch), int(max_len))
+        bytes_per_token = 2 * self._layer.kv_heads * self._layer.head_size * self._layer.cache.itemsize
+        with allocating_cache(int(batch) * int(max_len), bytes_per_token, "Lower batch or max_len."):
+            self._cache.allocate(int(batch), int(max_len))
         self._batch, self._max_len = int(batch), int(max_len)
 
     def prefill(self, qkv: Any, out: Any, *, stream: Any = None) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from kvplug.dtypes import Array
-from kvplug.errors import KvplugError, check_number
+from kvplug.errors import KvplugError, NonFiniteLogitsError, check_number
+from kvplug.folder import Manifest
 from kvplug.model import Model, Pool
 from kvplug.runtime.drafts import Drafter, Tree
 from kvplug.runtime.request import Request
@@ -115,7 +116,7 @@ class Runner:
         for request, segment in segments.items():
             own, rows = rows[: segment.logits], rows[segment.logits :]
             if segment.logits:
-                branch = _follow(request, trees.get(request) or Tree(request.tokens[-1]), own)
+                branch = _follow(request, trees.get(request) or Tree(request.tokens[-1]), own, self._model.manifest)
                 if moves := _moves(segment, branch, pool.block_size):
                     pool.move_rows(moves)
                 self.scheduler.advance(request, len(branch) - 1)
@@ -136,7 +137,7 @@ class Runner:
         return trees
 
 
-def _follow(request: Request, tree: Tree, rows: Array) -> list[int]:
+def _follow(request: Request, tree: Tree, rows: Array, manifest: Manifest) -> list[int]:
     """The nodes of the accepted branch.
 
     Every token is chosen from the model's own logits, just as without drafts. A draft that is the same token only
@@ -146,12 +147,28 @@ def _follow(request: Request, tree: Tree, rows: Array) -> list[int]:
     while True:
         try:
             request.take(rows[branch[-1]])
+        except NonFiniteLogitsError as error:
+            request.fail(KvplugError(f"{error} {_non_finite_cause(manifest)}"))
         except Exception as error:
             request.fail(error)
         if request.finished or (node := tree.child(branch[-1], request.tokens[-1])) is None:
             return branch
         request.accepted += 1
         branch.append(node)
+
+
+def _non_finite_cause(manifest: Manifest) -> str:
+    """Return the likely cause of NaN or infinite logits in this model, and its remedy."""
+    overflow = "The likely cause is an overflow of {}, whose largest value is 65,504."
+    has_float16_cache = any(cache.dtype == "float16" for cache in manifest.caches)
+    if manifest.dtype == "float16":
+        return f"{overflow.format('float16')} Export the model with --dtype bfloat16."
+    if has_float16_cache:
+        return (
+            f"{overflow.format('its float16 cache')} "
+            "Export the model with --kv-cache bfloat16, or with --dtype bfloat16 and no --kv-cache."
+        )
+    return "Its weights may be damaged. Check them with `kvplug compare`."
 
 
 def _moves(segment: Segment, branch: list[int], block_size: int) -> list[tuple[int, int]]:

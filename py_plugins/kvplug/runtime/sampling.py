@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.errors import KvplugError, check_number
+from kvplug.errors import NonFiniteLogitsError, check_number
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Sampling:
         return np.random.default_rng(np.array([*words, repeat, len(prompt), *prompt], np.uint32))
 
     def pick(self, logits: Array, generator: np.random.Generator) -> int:
-        best = int(logits.argmax())
+        best = int(logits.argmax())  # the first NaN, if there is one
         if not np.isfinite(logits[best]):
-            raise KvplugError(f"The model gave a logit of {logits[best]}. Its weights may be damaged.")
+            raise NonFiniteLogitsError(f"The model gave a logit of {logits[best]}.")
         if not self.temperature:
             return best
         with np.errstate(over="ignore"):

@@ -1,8 +1,11 @@
 """Sharing one runner among threads, with no thread of its own."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from threading import Condition
+
+from kvplug.errors import KvplugError
 
 
 class Turns:
@@ -10,8 +13,16 @@ class Turns:
 
     def __init__(self) -> None:
         self._changed, self._queue = Condition(), deque[object]()
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made it. The turn may be a thread's that is gone."""
+        return self._pid != os.getpid()
 
     def take(self, work: Callable[[], object], unless: Callable[[], object] = lambda: False) -> None:
+        if self.is_inherited:
+            raise KvplugError("This batch or stream began before the process forked. Start a new one in the child.")
         ticket = object()
         try:
             with self._changed:
