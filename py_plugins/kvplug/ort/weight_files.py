@@ -51,7 +51,7 @@ def check_complete(source: Path) -> None:
             file = source.parent / place["location"]
             end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
             if not file.is_file() or file.stat().st_size < end:
-                raise incomplete_weights(file)
+                raise KvplugError(f"The model cannot be loaded: {incomplete_weights(file)}")
 
 
 @contextmanager
