@@ -123,6 +123,7 @@ def demo(model: str, folder: Path) -> None:
     emulated = not (emulator.real_gpu() and importlib.util.find_spec("tensorrt"))
     print(EMULATED if emulated else "This run uses the GPU and TensorRT.", flush=True)
     if emulated:
+        print("Starting the emulator, which is compiled on first use.", flush=True)
         use_emulator()
     run_kvplug("export", model, "-o", folder, "--dtype", "float16")
     context = min(MAX_CONTEXT, read_manifest(folder).max_context)

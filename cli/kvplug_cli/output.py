@@ -57,12 +57,13 @@ def showing_progress(animated: bool = True, logged: bool = True) -> Iterator[Pro
 def _stage_logger() -> Progress:
     """Return a function that prints each stage once, however often it comes again with another "3 of 40"."""
     printed: set[str] = set()
+    stream = sys.stderr  # an export redirects it for a while, to silence the libraries
 
     def log(stage: str) -> None:
         name = COUNT.sub("", stage)
         if name not in printed:
             printed.add(name)
             with suppress(OSError):  # the work goes on without a reader
-                print(printable(stage), file=sys.stderr, flush=True)
+                print(printable(stage), file=stream, flush=True)
 
     return log

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import redirect_stderr
 from unittest.mock import Mock
 
 from kvplug_cli.output import showing_progress
@@ -33,6 +34,12 @@ def test_a_stage_that_counts_is_one_line(capsys):
         for stage in ("Timing tactics", "Timing tactics: 1 of 2", "Timing tactics: 2 of 2", "Timing tactics", "Saving"):
             progress(stage)
     assert capsys.readouterr().err == "Timing tactics\nSaving\n"
+
+
+def test_a_stage_shows_while_the_libraries_are_silenced(capsys):
+    with showing_progress() as progress, redirect_stderr(io.StringIO()):
+        progress("Tracing it to ONNX")
+    assert capsys.readouterr().err == "Tracing it to ONNX\n"
 
 
 def test_the_work_goes_on_when_the_reader_has_gone(monkeypatch):
