@@ -8,7 +8,7 @@ from typing import IO
 
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staging
-from kvplug.folder import MANIFEST, is_model_folder
+from kvplug.folder import MANIFEST, is_model_folder, read_manifest
 
 # The files of a transformers folder that an export depends on. A training run's logs and state are not among them.
 MODEL_FILES = (
@@ -36,8 +36,8 @@ def local_export(source: Path) -> Path:
 
 
 def is_usable(export: Path) -> bool:
-    """Whether a cached export can be used as it is."""
-    return is_model_folder(export)
+    """Whether a cached export can be used as it is. One from before checksums may have a changed tokenizer."""
+    return is_model_folder(export) and bool(read_manifest(export).checksums)
 
 
 def supersede_older(export: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvplug.errors import KvplugError, first_line, require
+from kvplug.files import DISK_FULL
 from kvplug.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
@@ -114,6 +115,8 @@ def _write_model(
                 peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise
         raise source.refusal(first_line(error.__cause__ or error)) from error
 
     progress("Writing the model")

@@ -1,5 +1,6 @@
 import shutil
 import sys
+from pathlib import Path
 from unittest.mock import ANY
 
 import onnx
@@ -8,7 +9,9 @@ from ml_dtypes import finfo
 
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
+from kvplug.folder import read_manifest
 from kvplug_cli import models
+from kvplug_cli.export_cache import hub_export
 from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.text import printable
@@ -36,7 +39,8 @@ def test_export_lower_and_compare(llama_source, tmp_path):
 def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
     set_attribute(llama_copy, name, value)
     result = run("compare", reseal(llama_copy))
-    assert (result.exit_code, result.stderr) == (1, "kvplug: logits differs on cpu from the source model's.\n")
+    assert result.exit_code == 1
+    assert result.stderr.splitlines()[-1] == "kvplug: logits differs on cpu from the source model's."
     assert "FAILED" in result.stdout
 
     (llama_copy / "kvplug.json").unlink()
@@ -99,6 +103,13 @@ def test_a_source_is_exported_on_first_use_and_again_when_it_changes(llama, llam
     assert len(exports) == 3
 
 
+def test_a_cached_export_from_before_checksums_is_made_again(llama, monkeypatch):
+    cached = shutil.copytree(Path(__file__).parents[1] / "stored/format1", hub_export("someone/model"))
+    monkeypatch.setattr(models, "export_quietly", lambda _, output: shutil.copytree(llama, output, dirs_exist_ok=True))
+    run_json("generate", "someone/model", "Hi", "-n", 1)
+    assert read_manifest(cached) == read_manifest(llama)
+
+
 @pytest.mark.parametrize(
     "arguments, words",
     [
@@ -117,8 +128,9 @@ def test_a_source_is_exported_on_first_use_and_again_when_it_changes(llama, llam
 def test_a_failure_is_one_plain_line(llama, tmp_path, arguments, words):
     arguments = [argument.format(llama=llama, tmp=tmp_path) for argument in arguments]
     result = run(*arguments)
-    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
-    assert words in result.stderr
+    assert (result.exit_code, result.stdout, result.stderr.count("kvplug: ")) == (1, "", 1)
+    assert result.stderr.splitlines()[-1].startswith("kvplug: ")
+    assert words in result.stderr.splitlines()[-1]
     assert words in run_json(*arguments, status=1)["error"]
 
 

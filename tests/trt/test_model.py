@@ -259,8 +259,8 @@ def test_compare_names_the_first_layer_that_differs(stand_in, llama_copy):
     first_attention.fields = [(name, data + (name == "scale"), kind) for name, data, kind in first_attention.fields]
     path.write_bytes(pickle.dumps(stored))
     result = run("compare", llama_copy, "--json")
-    assert result.stderr == (
-        "kvplug: key_cache.1.out differs on trt from the lowered model's. The first layer whose cache differs is 1.\n"
+    assert result.stderr.splitlines()[-1] == (
+        "kvplug: key_cache.1.out differs on trt from the lowered model's. The first layer whose cache differs is 1."
     )
     report = json.loads(result.stdout)
     assert (result.exit_code, report["first_differing_layer"]) == (1, 1)

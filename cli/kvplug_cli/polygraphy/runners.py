@@ -1,7 +1,6 @@
 """Runners that update caches in place, as a server would."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +15,7 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
 from kvplug.dtypes import BFLOAT16, FLOAT32, Array
+from kvplug.files import temporary_folder
 from kvplug.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
@@ -110,9 +110,9 @@ class KvplugLoweredRunner(InPlaceRunner):
         lowered = _loaded(model)
         locate_weights(lowered, Path() if isinstance(model, bytes) else model.parent)
         self._lower(lowered)
-        with tempfile.TemporaryDirectory(prefix="kvplug-") as folder:
-            save_in_folder(lowered, Path(folder))
-            session = stock_session(Path(folder, MODEL), quiet_options())
+        with temporary_folder() as folder:
+            save_in_folder(lowered, folder)
+            session = stock_session(folder / MODEL, quiet_options())
         types = {tensor.name: numpy_type(tensor.type) for tensor in session.get_inputs()}
         return lambda inputs: run_in_place(session, {name: inputs[name].astype(types[name]) for name in types})
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -45,6 +45,9 @@ class ChatTemplate:
         )
         self._environment.filters["tojson"] = _to_json
         self._source = source
+        # Not cached_property: on Python 3.11 it takes a lock, which a forked child could inherit held.
+        self._template = cache(self._compile)
+        self._markers = cache(self._find_markers)
         self._variables = {
             **special_tokens,
             "raise_exception": _refuse,
@@ -55,7 +58,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         try:
-            return self._template.render(
+            return self._template().render(
                 self._variables, messages=messages, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # the template's own expressions can raise anything
@@ -63,15 +66,14 @@ class ChatTemplate:
 
     def split_at_markers(self, text: str) -> list[str]:
         """Split a message's text at the markers that the template knows, and may therefore act on."""
-        return self._markers.split(text) if self._markers else [text]
+        markers = self._markers()
+        return markers.split(text) if markers else [text]
 
-    @cached_property
-    def _markers(self) -> re.Pattern[str] | None:
+    def _find_markers(self) -> re.Pattern[str] | None:
         constants = self._environment.parse(self._source).find_all(jinja2.nodes.Const)
         strings = {constant.value.strip() for constant in constants if isinstance(constant.value, str)}
         markers = sorted(filter(MARKER.fullmatch, strings), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, markers))) if markers else None
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
+    def _compile(self) -> jinja2.Template:
         return self._environment.from_string(self._source)

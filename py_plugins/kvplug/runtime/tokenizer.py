@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import tokenizers
@@ -29,6 +29,7 @@ class Tokenizer:
     def __init__(self, folder: Path, special_tokens: Mapping[str, str], context: int | None = None) -> None:
         self._path, self._context = folder / TOKENIZER, context
         self._tokenizer = self._load()
+        self._plain = cache(self._load_plain)
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {token: entry.content for token, entry in added.items() if entry.special}
         self.template = None
@@ -105,13 +106,12 @@ class Tokenizer:
 
     def _encode_plain(self, text: str, is_first: bool) -> list[int]:
         if is_first:
-            return list(self._plain.encode(text, add_special_tokens=False).ids)
+            return list(self._plain().encode(text, add_special_tokens=False).ids)
         # Some tokenizers put a space before the start of a text, but not after a control token.
-        return list(self._plain.encode(BOUNDARY + text, add_special_tokens=False).ids[1:])
+        return list(self._plain().encode(BOUNDARY + text, add_special_tokens=False).ids[1:])
 
-    @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
-        """The tokenizer, with control tokens read as text."""
+    def _load_plain(self) -> tokenizers.Tokenizer:
+        """Load the tokenizer again, with control tokens read as text."""
         plain = self._load()
         plain.encode_special_tokens = True
         plain.add_tokens([tokenizers.AddedToken(BOUNDARY, normalized=False)])
