@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvplug.errors import KvplugError
+from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug.torch import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
 
 
@@ -39,6 +40,8 @@ class KeyValueAttention(torch.nn.Module):
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any]) -> None:
         """The tensors are samples, which give the sizes."""
         super().__init__()
+        if (size := max(key.shape[2], value.shape[2])) > MAX_HEAD_SIZE:
+            raise KvplugError(f"its heads have {size} values, but the ops take at most {MAX_HEAD_SIZE}.")
         self.heads, self.attributes = query.shape[1], attributes
         self.cache_rows = {"key_cache": key.shape[1:], "value_cache": value.shape[1:]}
 
@@ -120,6 +123,8 @@ def _up_projections(expand: Expand, latent_size: int, rotary_size: int) -> tuple
     rows = torch.cat([torch.eye(latent_size, latent_size + rotary_size), trial])
     keys, values = (part[0] for part in expand(*rows[None, None].split([latent_size, rotary_size], dim=3)))
     key_up, value_up = keys[:, :-1, :-rotary_size], values[:, :-1]
+    if keys.is_meta:  # there are no values to check
+        return key_up, value_up
     latent, rotary = trial[0].split([latent_size, rotary_size])
     expected = torch.cat([latent @ key_up, rotary.expand(len(keys), -1), latent @ value_up], dim=1)
     if (torch.cat([keys[:, -1], values[:, -1]], dim=1) - expected).abs().max() > 1e-3 * expected.abs().max():

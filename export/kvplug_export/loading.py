@@ -2,16 +2,22 @@
 
 from copy import deepcopy
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError, first_line
 from kvplug.folder import is_model_folder
+from kvplug_export.quiet import quiet
 
 NEEDS_TRUST = (
     "comes with Python code of its own, which is not run unless you ask. "
@@ -33,7 +39,7 @@ def load_config(name: str, trusted: bool) -> Any:
             raise KvplugError(f"{name} {NEEDS_TRUST}") from error
         found = Path(name).is_dir() or not isinstance(error, OSError)
         what = "cannot be loaded" if found else "is not a folder, and cannot be had from the Hugging Face hub"
-        raise KvplugError(f"{name} {what}: {first_line(error)}") from error
+        raise KvplugError(f"{name} {what}: {summary(error)}") from error
 
 
 def load_architecture(name: str, config: Any, trusted: bool) -> Any:
@@ -48,7 +54,33 @@ def load_architecture(name: str, config: Any, trusted: bool) -> Any:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if own:
         raise KvplugError(f"{name} {NEEDS_TRUST}")
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        raise KvplugError(
+            f"{name} (model type {config.model_type}) cannot be exported by name: transformers has it only as a model "
+            "of images and text. Load it with AutoModelForImageTextToText, and pass that to kvplug_export.export."
+        )
     return None
+
+
+def build_skeleton(config: Any, trusted: bool) -> Any:
+    """Build the model that `read_model` would load, on the meta device, where it takes no memory."""
+    with quiet(), torch.device("meta"), meta_device_safe_creation_ops():
+        model = AutoModelForCausalLM.from_config(
+            deepcopy(config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=trusted,
+        )
+    return model.eval()
+
+
+def summary(error: Exception) -> str:
+    """Return the first line of one of transformers' errors, with the second if the first only leads up to it."""
+    lines = str(error).strip().splitlines()
+    if len(lines) > 1 and lines[0].endswith(":"):
+        return f"{lines[0]} {lines[1].strip()}"
+    return first_line(error)
 
 
 def wants_trust(error: Exception) -> bool:
@@ -75,7 +107,8 @@ def copy_model(loaded: Any, dtype: str) -> Any:
     return model
 
 
-def read_model(name: str, dtype: str, is_mxfp4: bool, trusted: bool) -> Any:
+def read_model(name: str, dtype: str, is_mxfp4: bool, trusted: bool) -> tuple[Any, dict[str, Any]]:
+    """Return the model, and transformers' report of its missing and unexpected tensors."""
     # gpt-oss is published in no other form.
     widened = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
     try:
@@ -90,11 +123,7 @@ def read_model(name: str, dtype: str, is_mxfp4: bool, trusted: bool) -> Any:
             output_loading_info=True,
             **widened,
         )
-    except UnpicklingError as error:  # torch's own message advises running it
-        raise KvplugError(f"The weights of {name} are damaged, or a pickle that holds more than tensors.") from error
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error
     model, report = loaded
-    if missing := report["missing_keys"]:
-        raise KvplugError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}.")
-    return model.eval()
+    return model.eval(), report

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from kvplug_export.attention import Indices
 
+ADAPTIVE_ROPE = ("dynamic", "longrope")
+
 
 def long_rope_after(config: Any) -> int:
     """The length past which LongRoPE takes its long factors. 0 if that never happens."""
@@ -27,7 +29,7 @@ class FixedRope(torch.nn.Module):
         super().__init__()
         self._switch = long_rope_after(model.config)
         # Dynamic RoPE only departs from the default past the context, where kvplug does not go.
-        self._short = [part for part in model.modules() if getattr(part, "rope_type", None) in ("dynamic", "longrope")]
+        self._short = [part for part in model.modules() if getattr(part, "rope_type", None) in ADAPTIVE_ROPE]
         self.long = torch.nn.ModuleList(deepcopy(self._short) if self._switch else [])
         for modules, position in ((self._short, 0), (self.long, self._switch)):
             for module in modules:

@@ -6,39 +6,56 @@ from typing import Any
 import transformers
 
 from kvplug.errors import KvplugError
+from kvplug_export.hf.adapters import refuse_adapter_files, refuse_adapter_tensors, refuse_loaded_adapters
+from kvplug_export.hf.architecture import config_obstacles, layer_configs, not_a_decoder
+from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.quantised import declared_quantisation, is_mxfp4
+from kvplug_export.hf.survey import survey_obstacle
+from kvplug_export.hf.tensors import broken_tie, missing_or_unused, tensor_mismatch
 from kvplug_export.hf.tokenizer import read_text_files
-from kvplug_export.loading import copy_model, load_architecture, load_config, read_model
-from kvplug_export.sizes import oversized_heads, oversized_weights
+from kvplug_export.hf.weight_files import StoredTensors, stored_tensors
+from kvplug_export.loading import build_skeleton, copy_model, load_architecture, load_config, read_model, summary
+from kvplug_export.sizes import oversized_weights
 
 
 class Source:
     def __init__(self, model: Any, tokenizer: Any = None, trusted: bool = False) -> None:
-        """Refuses what it can from the configuration alone, before any weights are downloaded."""
-        if isinstance(model, str | os.PathLike):
-            self.name, self._loaded = os.fspath(model), None
-            whole = load_config(self.name, trusted)
-            architecture = load_architecture(self.name, whole, trusted)
-        elif isinstance(model, transformers.PreTrainedModel):
-            self.name, self._loaded, whole = model.name_or_path or type(model).__name__, model, model.config
-            architecture = type(model) if model.can_generate() else None
-        else:
-            raise KvplugError(
-                f"The model is a {type(model).__name__}, but must be an id, a folder or a PreTrainedModel."
-            )
+        """Refuse all that can be seen before any weights are downloaded."""
         self._trusted = trusted
-        # Of a model that also takes images, the language model is exported.
-        self.config, self._is_mxfp4 = whole.get_text_config(), _quantised_as(whole) == "mxfp4"
-        if reason := _obstacle(whole, architecture, is_loaded=self._loaded is not None):
-            raise self.refusal(reason)
+        if isinstance(model, str | os.PathLike):
+            self.name = os.fspath(model)
+            self._loaded = None
+            self._open_checkpoint()
+        else:
+            refuse_loaded_adapters(model)
+            if not isinstance(model, transformers.PreTrainedModel):
+                raise KvplugError(
+                    f"The model is a {type(model).__name__}, but must be an id, a folder or a PreTrainedModel."
+                )
+            self.name = model.name_or_path or type(model).__name__
+            self._loaded = model
+            self._open_loaded(model)
         self.text = read_text_files(self.name, self._loaded, tokenizer, trusted)
 
     def load_weights(self) -> None:
-        self.model = self.in_type("float32")
+        """Load the model in float32, and refuse what only its weights show."""
+        if self._loaded is not None:
+            self.model = copy_model(self._loaded, "float32")
+            return
+        try:
+            self.model, report = read_model(self.name, "float32", is_mxfp4(self._whole), self._trusted)
+        except KvplugError:
+            self._check_tensors()  # the downloaded files may give a plainer reason
+            raise
+        self._check_tensors()
+        self._refuse(missing_or_unused(self.model, report["missing_keys"], report["unexpected_keys"]))
+        self._refuse(broken_tie(self.model))
 
     def in_type(self, dtype: str) -> Any:
         if self._loaded is not None:
             return copy_model(self._loaded, dtype)
-        return read_model(self.name, dtype, self._is_mxfp4, self._trusted)
+        model, _ = read_model(self.name, dtype, is_mxfp4(self._whole), self._trusted)
+        return model
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")
@@ -50,31 +67,54 @@ class Source:
     @property
     def window(self) -> int:
         """The longest reach of any local attention that takes effect within the context."""
-        reaches = [getattr(self.config, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
+        reaches = [getattr(layer, "sliding_window", None) or 0 for layer in layer_configs(self.config)]
         return max((reach for reach in reaches if reach < self.max_context), default=0)
 
+    def _open_loaded(self, model: Any) -> None:
+        self._set_config(model.config, type(model) if model.can_generate() else None, files=None)
+        self._refuse(*config_obstacles(self.config))
+        self._check_context()
 
-def _obstacle(config: Any, architecture: Any, is_loaded: bool) -> str | None:
-    if config.is_encoder_decoder or architecture is None:
-        return "it is not a decoder-only language model."
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return "it is an encoder, not a decoder-only language model."
-    if not architecture.is_backend_compatible():
-        return "its attention does not go through transformers' AttentionInterface, so it cannot be replaced."
-    if _quantised_as(config) not in ((None,) if is_loaded else (None, "mxfp4")):
-        return "its weights are quantised."
-    whole, config = config, config.get_text_config()
-    if not getattr(config, "max_position_embeddings", None):
-        return "its configuration gives no context length."
-    if getattr(config, "attn_temperature_tuning", False):
-        return "it scales queries by their row in the step, which for packed tokens is not their position."
-    rope = getattr(config, "rope_parameters", None) or {}
-    if any(isinstance(item, dict) and item.get("rope_type") == "longrope" for item in rope.values()):
-        return "it has LongRoPE for some kinds of layer alone."
-    is_mxfp4 = _quantised_as(whole) == "mxfp4"
-    return oversized_heads(config) or (None if is_loaded else oversized_weights(whole, architecture, is_mxfp4))
+    def _open_checkpoint(self) -> None:
+        self._files = CheckpointFiles(self.name)
+        refuse_adapter_files(self._files)
+        whole = load_config(self.name, self._trusted)
+        self._set_config(whole, load_architecture(self.name, whole, self._trusted), self._files)
+        reasons = config_obstacles(self.config)
+        try:
+            self._skeleton = build_skeleton(whole, self._trusted)
+        except Exception as error:  # the model's own code runs here, and can raise anything
+            self._refuse(*reasons)
+            raise self.refusal(f"transformers cannot build it from its configuration: {summary(error)}") from error
+        self._refuse(*reasons, survey_obstacle(self._skeleton, is_explained=bool(reasons)))
+        self._check_context()
+        self._refuse(oversized_weights(whole, self._skeleton))
+        self._checked: StoredTensors | None = None
+        self._check_tensors()
 
+    def _set_config(self, whole: Any, architecture: Any, files: CheckpointFiles | None) -> None:
+        self._whole = self.config = whole
+        self._refuse(not_a_decoder(whole, architecture))
+        self._refuse(declared_quantisation(whole, files))
+        if not isinstance(whole.get_text_config(), transformers.PreTrainedConfig):
+            raise self.refusal("its configuration has a text_config, which a model of this type does not read.")
+        # Of a model that also takes images, the language model is exported.
+        self.config = whole.get_text_config()
 
-def _quantised_as(config: Any) -> str | None:
-    found = getattr(config, "quantization_config", None)
-    return str(dict(found).get("quant_method")) if found else None
+    def _check_context(self) -> None:
+        if not getattr(self.config, "max_position_embeddings", None):
+            raise self.refusal("its configuration gives no context length.")
+
+    def _check_tensors(self) -> None:
+        """Check as much of the weight files as can be seen now, which is more once they are downloaded."""
+        stored = stored_tensors(self._files, self._whole)
+        if stored is None or stored == self._checked:
+            return
+        refuse_adapter_tensors(self.name, stored)
+        self._refuse(tensor_mismatch(self._skeleton, stored))
+        self._checked = stored
+
+    def _refuse(self, *reasons: str | None) -> None:
+        """Raise a refusal with those of the reasons that are not None, if there are any."""
+        if any(reasons):
+            raise self.refusal(" Also, ".join(filter(None, reasons)))

@@ -15,6 +15,20 @@ from kvplug.errors import KvplugError
 from kvplug_export.attention import Indices, KeyValueAttention, LatentAttention
 from kvplug_export.experts import AllExperts
 
+# What a model passes to attention and the export applies.
+APPLIED_ARGUMENTS = {"scaling", "sliding_window", "softcap", "s_aux", "is_causal"}
+# What a model hands down from its own call, or needs only in training. None of it changes the result.
+INERT_ARGUMENTS = {
+    "dropout",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
+
 
 class Survey(torch.nn.Module):
     """Makes our form of each attention and each set of experts that the model calls, and computes none."""
@@ -28,6 +42,8 @@ class Survey(torch.nn.Module):
         if not options.get("is_causal", getattr(module, "is_causal", True)):
             raise KvplugError("its attention is not causal.")
         sinks = options.get("s_aux")
+        if sinks is not None and sinks.is_meta:  # a survey without weights needs only their number
+            sinks = torch.zeros_like(sinks, device="cpu")
         attributes = {
             "scale": None if options.get("scaling") is None else float(options["scaling"]),
             "window": options.get("sliding_window") or None,
@@ -79,9 +95,8 @@ def handled_by(model: Any, handler: Survey | Emitter) -> Iterator[None]:
     Not every model hands its keyword arguments down to attention, so the handler cannot travel as one.
     """
 
-    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-        if mask is not None:
-            raise KvplugError("it adds a mask or a bias of its own to the attention scores.")
+    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        _check_arguments(attention_mask, options)
         query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
         return handler.attend(module, query, key, value, options).unsqueeze(0), None
 
@@ -104,6 +119,20 @@ def handled_by(model: Any, handler: Survey | Emitter) -> Iterator[None]:
             module.expand_kv = lambda latent, rotary: (latent, rotary)
             undo.callback(delattr, module, "expand_kv")
         yield
+
+
+def _check_arguments(mask: Any, options: dict[str, Any]) -> None:
+    """Refuse what would be left out. It may matter only to long prompts, where no check would notice."""
+    reasons = []
+    given = {name for name, setting in options.items() if setting is not None}
+    if unknown := sorted(given - APPLIED_ARGUMENTS - INERT_ARGUMENTS):
+        reasons.append(
+            f"it passes {', '.join(f'`{name}`' for name in unknown)} to attention, which kvplug does not apply."
+        )
+    if mask is not None:
+        reasons.append("it adds a mask or a bias of its own to the attention scores.")
+    if reasons:
+        raise KvplugError(" Also, ".join(reasons))
 
 
 def _is_latent(module: Any) -> bool:

@@ -8,12 +8,14 @@ import onnxscript.optimizer
 import torch
 from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from kvplug.errors import KvplugError
+from kvplug.errors import KvplugError, first_line
 from kvplug.folder import CacheInfo, cache_output
 from kvplug.step import Segment, pack_step
 from kvplug_export.attention import Indices
+from kvplug_export.hf.survey import check_survey, run_survey
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rope import FixedRope
 from kvplug_export.substitution import Emitter, Survey, handled_by
@@ -48,13 +50,10 @@ class PagedModel(torch.nn.Module):
         return output.logits.squeeze(0), *emitter.written
 
 
-@torch.no_grad()
 def survey_model(model: Any) -> Survey:
-    survey = Survey()
-    with handled_by(model, survey):
-        model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
-    if len(survey.layers) != (layers := model.config.get_text_config().num_hidden_layers):
-        raise KvplugError(f"its {layers} layers call attention {len(survey.layers)} times.")
+    """Find the model's attention and experts, and refuse a model with a layer that cannot be replaced."""
+    survey = run_survey(model)
+    check_survey(model, survey)
     return survey
 
 
@@ -75,19 +74,33 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
     caches = cache_infos(survey)
     pools = [torch.zeros(6, 11, cache.kv_heads, cache.head_size, dtype=torch.float32) for cache in caches]
     _keep_the_optimiser_linear()
-    program = torch.onnx.export(
-        PagedModel(model, survey).eval(),
-        ([*inputs.values()], pools),
-        input_names=[*inputs, *(cache.name for cache in caches)],
-        output_names=["logits", *(cache_output(cache.name) for cache in caches)],
-        dynamic_shapes=([STEP_DIMS[name] for name in inputs], [{0: "num_blocks", 1: "block_size"}] * len(caches)),
-        opset_version=ONNX_OPSET,
-        verbose=False,
-    )
+    try:
+        program = torch.onnx.export(
+            PagedModel(model, survey).eval(),
+            ([*inputs.values()], pools),
+            input_names=[*inputs, *(cache.name for cache in caches)],
+            output_names=["logits", *(cache_output(cache.name) for cache in caches)],
+            dynamic_shapes=([STEP_DIMS[name] for name in inputs], [{0: "num_blocks", 1: "block_size"}] * len(caches)),
+            opset_version=ONNX_OPSET,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise KvplugError(_trace_failure(error)) from None
     assert program is not None
     _make_the_optimiser_forget()
     clear_metadata(program.model)
     return program.model
+
+
+def _trace_failure(error: BaseException) -> str:
+    """Return the reason in the innermost error. The exporter's own only point to a stack trace."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, KvplugError):
+        return str(error)
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return "its code branches on the values in a tensor, which a traced graph cannot do."
+    return f"torch cannot trace it to ONNX: {first_line(error)}"
 
 
 def _make_the_optimiser_forget() -> None:
