@@ -113,9 +113,8 @@ def _widen_mxfp4(stored: StoredTensors) -> StoredTensors:
 def _dry_load(skeleton: Any, stored: StoredTensors) -> Any:
     """Run transformers' own renaming, merging and tying on tensors without data, and return its report."""
     tensors = {name: torch.empty(header.shape if header else 0, device="meta") for name, header in stored.items()}
-    settings = LoadStateDictConfig(
-        device_map={"": "meta"}, dtype=torch.float32, weight_mapping=get_model_conversion_mapping(skeleton)
-    )
+    conversions: Any = get_model_conversion_mapping(skeleton)
+    settings = LoadStateDictConfig(device_map={"": "meta"}, dtype=torch.float32, weight_mapping=conversions)
     with quiet():
         report, _ = convert_and_load_state_dict_in_model(skeleton, tensors, settings)
         skeleton.tie_weights(missing_keys=report.missing_keys)
