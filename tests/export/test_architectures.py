@@ -24,6 +24,7 @@ GEMMA_4 = GROUPED | {
     "global_head_dim": 16,
     "vocab_size_per_layer_input": SMALL["vocab_size"],
     "hidden_size_per_layer_input": 4,
+    "pad_token_id": 0,
 }
 
 
@@ -127,6 +128,7 @@ def test_a_failed_trace_gives_its_cause(tmp_path, hook, words):
     "model_type, settings",
     [
         ("gemma4_text", GEMMA_4),
+        pytest.param("gemma4", {"text_config": SMALL | GEMMA_4}, marks=pytest.mark.exhaustive),
         pytest.param("stablelm", GROUPED, marks=pytest.mark.exhaustive),
         pytest.param("falcon", {}, marks=pytest.mark.exhaustive),
     ],

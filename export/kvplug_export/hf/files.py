@@ -27,7 +27,10 @@ class CheckpointFiles:
     def names(self) -> list[str]:
         """Return the names of the files at the top of the checkpoint."""
         folder = self._folder()
-        on_disk = {path.name for path in folder.iterdir() if path.is_file()} if folder else set()
+        try:
+            on_disk = {path.name for path in folder.iterdir() if path.is_file()} if folder else set()
+        except OSError as error:
+            raise KvplugError(f"{folder} cannot be read: {error.strerror}.") from error
         return sorted(on_disk | {file for file in self._on_hub if "/" not in file})
 
     def has(self, file: str) -> bool:
