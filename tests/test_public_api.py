@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pkgutil
 from pathlib import Path
 from typing import Unpack
 
@@ -15,9 +16,13 @@ import typer
 from kvplug.ops import OPS
 from kvplug.runtime.prompts import Options, PromptReader
 from kvplug_cli.main import app
+from kvplug_cli.model_bench.__main__ import app as model_bench
+from kvplug_cli.serving.settings import Settings
 
 PINNED = Path(__file__).parent / "stored/api.json"
 MODULES = "kvplug kvplug.cuda kvplug.ops kvplug.ort kvplug.torch kvplug.trt kvplug_export kvplug_cli.polygraphy"
+# The docs show these, of modules that are otherwise private.
+NAMES = ("kvplug_export.precision.to_plain_run", "kvplug_cli.serving.deployments.application")
 
 
 def function_facts(function):
@@ -47,21 +52,27 @@ def class_facts(name, kind):
 
 
 def python_facts():
-    for module in map(importlib.import_module, MODULES.split()):
-        for key in module.__all__:
-            name, value = f"{module.__name__}.{key}", getattr(module, key)
-            if inspect.isclass(value):
-                yield from class_facts(name, value)
-            elif not inspect.ismodule(value):
-                yield name, function_facts(value) if callable(value) else [repr(value)]
+    exported = [f"{module}.{key}" for module in MODULES.split() for key in importlib.import_module(module).__all__]
+    for name in (*exported, *NAMES):
+        value = pkgutil.resolve_name(name)
+        if inspect.isclass(value):
+            yield from class_facts(name, value)
+        elif not inspect.ismodule(value):
+            yield name, function_facts(value) if callable(value) else [repr(value)]
 
 
 def command_facts():
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = {f"kvplug {name}": command for name, command in typer.main.get_command(app).commands.items()}
+    commands["python -m kvplug_cli.model_bench"] = typer.main.get_command(model_bench)
+    for name, command in commands.items():
         arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         options = [parameter for parameter in command.params if parameter not in arguments]
         flags = [flag for option in options for flag in (*option.opts, *option.secondary_opts)]
-        yield f"kvplug {name}", [*(f"{place}: {item.name}" for place, item in enumerate(arguments)), *flags]
+        yield name, [*(f"{place}: {item.name}" for place, item in enumerate(arguments)), *flags]
+
+
+def server_facts():
+    yield "Ray Serve arguments", [field.name for field in dataclasses.fields(Settings)]
 
 
 def op_facts():
@@ -76,7 +87,8 @@ def op_facts():
 
 
 def surface():
-    return {name: list(facts) for source in (python_facts, command_facts, op_facts) for name, facts in source()}
+    sources = (python_facts, command_facts, server_facts, op_facts)
+    return {name: list(facts) for source in sources for name, facts in source()}
 
 
 def only_in(first, second):
