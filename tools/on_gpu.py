@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "py_plugins"), str(ROOT / "cli")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("py_plugins", "benchmarks", "cli")]
 
 from kvplug.errors import KvplugError  # noqa: E402
 from kvplug.files import check_writable  # noqa: E402
-from kvplug_cli.gpu_bench.mla_workload import mla_workloads  # noqa: E402
-from kvplug_cli.gpu_bench.report import gpu_report  # noqa: E402
-from kvplug_cli.gpu_bench.workload import workloads  # noqa: E402
+from kvplug_bench.gpu.mla_workload import mla_workloads  # noqa: E402
+from kvplug_bench.gpu.report import gpu_report  # noqa: E402
+from kvplug_bench.gpu.workload import workloads  # noqa: E402
 from kvplug_cli.text import write_json  # noqa: E402
 
 

@@ -9,8 +9,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from kvplug_cli.bench.race import OURS, Race
-from kvplug_cli.bench.workload import CACHE_TYPES
+from kvplug_bench.cpu.race import OURS, Race
+from kvplug_bench.cpu.workload import CACHE_TYPES
 from performance_tables import grouped, of_kind, size, threads
 
 # Told apart by shape as well as by colour.

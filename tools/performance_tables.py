@@ -5,9 +5,9 @@ from statistics import geometric_mean, median
 from typing import Any, TypeVar
 
 from generate import table
-from kvplug_cli.bench import verdicts
-from kvplug_cli.bench.race import OURS, Race
-from kvplug_cli.bench.workload import CpuWorkload
+from kvplug_bench.cpu import verdicts
+from kvplug_bench.cpu.race import OURS, Race
+from kvplug_bench.cpu.workload import CpuWorkload
 
 Item = TypeVar("Item")
 Report = Mapping[str, Any]

@@ -12,12 +12,13 @@ import pytest
 import kvplug
 from kvplug.dtypes import INT8
 from kvplug.ort.library import multiply_add
-from kvplug_cli.bench import contestants, machine, race, suite, timing
-from kvplug_cli.bench.ggml import find_ggml
-from kvplug_cli.bench.grid import WHOLE_GRID, needed_bytes
-from kvplug_cli.bench.race import Effort, Race
-from kvplug_cli.bench.step_data import INT8_SCALE, exact_normal, stored
-from kvplug_cli.bench.workload import CACHE_TYPES, CpuWorkload, LatentWorkload
+from kvplug_bench import machine, timing
+from kvplug_bench.cpu import contestants, race, suite
+from kvplug_bench.cpu.grid import WHOLE_GRID, needed_bytes
+from kvplug_bench.cpu.race import Effort, Race
+from kvplug_bench.cpu.step_data import INT8_SCALE, exact_normal, stored
+from kvplug_bench.cpu.workload import CACHE_TYPES, CpuWorkload, LatentWorkload
+from kvplug_bench.peers.ggml import find_ggml
 from support.commands import run, run_json
 
 TINY = ["bench", "--shape", "4/2/32", "--context", 1000, "--prefill", 40, "--rounds", 1]
@@ -61,7 +62,7 @@ def test_the_grid_races_each_type_against_the_peers_that_have_it():
 
 
 def test_latent_attention_is_raced_unless_shapes_are_given(monkeypatch):
-    monkeypatch.setattr("kvplug_cli.bench.grid.Grid.decodes", lambda _: iter([CpuWorkload(2, 1, 16, 40, 1)]))
+    monkeypatch.setattr("kvplug_bench.cpu.grid.Grid.decodes", lambda _: iter([CpuWorkload(2, 1, 16, 40, 1)]))
     decode, prefill = run_json("bench", "--context", 40, "--prefill", 40, "--rounds", 1)["mla_races"]
     assert list(decode["milliseconds"]) == ["kvplug", "transformers"]
     assert list(prefill["milliseconds"]) == ["kvplug", "GroupQueryAttention", "torch SDPA"]

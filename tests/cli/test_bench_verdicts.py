@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvplug_cli.bench import verdicts as v
+from kvplug_bench.cpu import verdicts as v
 from support.races import LAST_LEVEL_CACHE, SMALL, made_up
 
 

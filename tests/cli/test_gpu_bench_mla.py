@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from kvplug import KvplugError
-from kvplug_cli.gpu_bench import peers, suite
-from kvplug_cli.gpu_bench.mla_workload import MLADecodeWorkload, MLAPrefillWorkload, mla_workloads
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.gpu import suite
+from kvplug_bench.gpu.mla_workload import MLADecodeWorkload, MLAPrefillWorkload, mla_workloads
+from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.peers import gpu
 
 DECODE, PREFILL = MLADecodeWorkload(16, 1, 576, 40, 1, batch=2), MLAPrefillWorkload(2, 2, 192, 40, 40, batch=2)
 
@@ -43,8 +44,8 @@ def assert_attends(work, run):
 
 
 def test_sdpa_is_given_the_same_steps():
-    assert_attends(PREFILL, peers.torch_sdpa(PREFILL, 2, "cpu", "FLASH_ATTENTION"))
-    assert_attends(DECODE, peers.torch_sdpa_over_latents(DECODE, 2, "cpu", "MATH"))
+    assert_attends(PREFILL, gpu.torch_sdpa(PREFILL, 2, "cpu", "FLASH_ATTENTION"))
+    assert_attends(DECODE, gpu.torch_sdpa_over_latents(DECODE, 2, "cpu", "MATH"))
 
 
 def attend(query, keys, values, **options):
@@ -88,6 +89,6 @@ def test_flashinfer_is_given_the_same_steps(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "flashinfer", SimpleNamespace(mla=mla, BatchPrefillWithRaggedKVCacheWrapper=Ragged)
     )
-    monkeypatch.setattr(peers, "FLASHINFER_WORKSPACE_BYTES", 16)
-    assert_attends(DECODE, peers.flashinfer_mla(DECODE, 2, "cpu"))
-    assert_attends(PREFILL, peers.flashinfer_ragged(PREFILL, 2, "cpu"))
+    monkeypatch.setattr(gpu, "FLASHINFER_WORKSPACE_BYTES", 16)
+    assert_attends(DECODE, gpu.flashinfer_mla(DECODE, 2, "cpu"))
+    assert_attends(PREFILL, gpu.flashinfer_ragged(PREFILL, 2, "cpu"))

@@ -11,8 +11,9 @@ import torch
 
 import kvplug.cuda
 from kvplug.dtypes import FLOAT8
-from kvplug_cli.gpu_bench import ours, peers, suite
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.gpu import ours, suite
+from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.peers import gpu
 from kvplug_cli.selftest import backends
 from kvplug_cli.selftest.backends import reference
 from support import commands
@@ -107,8 +108,8 @@ def test_a_peer_that_fails_or_differs_is_reported_and_not_timed(cuda, monkeypatc
 
     monkeypatch.setattr(suite, "MOST_COPIES", 2)
     monkeypatch.setattr(suite, "why_no_torch", lambda: None)
-    monkeypatch.setattr(peers, "contestant", contestant)
-    monkeypatch.setattr(peers, "peers", lambda _: {"same": np.copy, "wrong": np.negative, "broken": lambda _: 1 / 0})
+    monkeypatch.setattr(gpu, "contestant", contestant)
+    monkeypatch.setattr(gpu, "peers", lambda _: {"same": np.copy, "wrong": np.negative, "broken": lambda _: 1 / 0})
     race = suite.races([DECODE], 0, 1)[DECODE.title]()
     assert (list(race.microseconds), race.fastest_peer) == (["kvplug", "same"], "same")
     assert race.speedup == pytest.approx(race.microseconds["same"] / race.microseconds["kvplug"])
@@ -125,7 +126,7 @@ def test_what_is_timed_of_ours_is_attention(cuda, work):
 
 @pytest.mark.parametrize("work", WORKS, ids=lambda work: work.title)
 def test_sdpa_is_given_the_same_step(work):
-    assert_attends(work, peers.torch_sdpa(work, 2, "cpu", "MATH")(1).numpy())
+    assert_attends(work, gpu.torch_sdpa(work, 2, "cpu", "MATH")(1).numpy())
 
 
 class Wrapper:
@@ -149,8 +150,8 @@ class Wrapper:
 def test_flashinfer_is_given_the_same_step(work, monkeypatch):
     module = SimpleNamespace(BatchDecodeWithPagedKVCacheWrapper=Wrapper, BatchPrefillWithPagedKVCacheWrapper=Wrapper)
     monkeypatch.setitem(sys.modules, "flashinfer", module)
-    monkeypatch.setattr(peers, "FLASHINFER_WORKSPACE_BYTES", 16)
-    assert_attends(work, peers.flashinfer_wrapper(work, 2, "cpu")(1))
+    monkeypatch.setattr(gpu, "FLASHINFER_WORKSPACE_BYTES", 16)
+    assert_attends(work, gpu.flashinfer_wrapper(work, 2, "cpu")(1))
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from kvplug_cli.model_bench import command, engines
+from kvplug_bench.model import engines
+from kvplug_bench.model.race import Lap, Race, race
+from kvplug_bench.model.workloads import SIZES, Request, Sizes, Workloads, static_batches
+from kvplug_cli.model_bench import command
 from kvplug_cli.model_bench.__main__ import app
-from kvplug_cli.model_bench.race import Lap, Race, race
-from kvplug_cli.model_bench.workloads import SIZES, Request, Sizes, Workloads, static_batches
 
 SMALL = Sizes((8, 40), 3, 50, 6, (3, 20), (2, 7), (2, 3), prefix=32, question=4, copied=12)
 

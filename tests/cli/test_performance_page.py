@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import performance
-from kvplug_cli.bench.workload import CpuWorkload, LatentWorkload
+from kvplug_bench.cpu.workload import CpuWorkload, LatentWorkload
 from support.figures import publish
 from support.races import LAST_LEVEL_CACHE, SMALL, made_up
 

@@ -21,10 +21,10 @@ from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
+from kvplug_bench.gpu import suite
+from kvplug_bench.gpu.mla_workload import MLADecodeWorkload
+from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_cli.commands import precompile
-from kvplug_cli.gpu_bench import suite
-from kvplug_cli.gpu_bench.mla_workload import MLADecodeWorkload
-from kvplug_cli.gpu_bench.workload import BatchWorkload
 from kvplug_cli.selftest import gpu_cases, on_engine
 from kvplug_cli.selftest.backends import OnGpu, one_node_model
 from kvplug_cli.selftest.cases import CASES, attend

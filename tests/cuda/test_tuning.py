@@ -18,8 +18,8 @@ from kvplug.cuda.tuning import Subject, TuningWarning
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
+from kvplug_bench.gpu import suite, sweep
 from kvplug_cli.commands import precompile
-from kvplug_cli.gpu_bench import suite, sweep
 from kvplug_cli.selftest.backends import one_node_model
 from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug_cli.selftest.judge import assert_same, check

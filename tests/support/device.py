@@ -58,7 +58,9 @@ def python(code, *arguments, without=(), driver=True, tensorrt=True, **environme
     prelude = f"import sys; sys.modules.update(dict.fromkeys({without!r}))\n"
     if tensorrt:
         prelude += f"sys.path.append({str(tensorrt_host.SHIM)!r})\n"
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("py_plugins", "export", "cli", "tests"))
+    paths = os.pathsep.join(
+        str(ROOT / folder) for folder in ("py_plugins", "export", "serve", "benchmarks", "cli", "tests")
+    )
     return subprocess.Popen(
         [sys.executable, "-c", prelude + code, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | environment,

@@ -1,7 +1,7 @@
 """Made-up rows of the CPU benchmark, on a machine of 10 GB/s and 100 GFLOPS."""
 
-from kvplug_cli.bench.race import Race
-from kvplug_cli.bench.workload import CpuWorkload
+from kvplug_bench.cpu.race import Race
+from kvplug_bench.cpu.workload import CpuWorkload
 
 LAST_LEVEL_CACHE = 32 * 2**20
 LARGE, SMALL = 32768, 512

@@ -10,16 +10,16 @@ from kvplug.errors import KvplugError
 from kvplug.files import check_writable
 from kvplug.runtime.backends import open_model
 from kvplug.trt.library import product
-from kvplug_cli.bench.cpu_report import bench_cpu_kernels
-from kvplug_cli.bench.grid import PARTS, chosen_grid
-from kvplug_cli.bench.model_steps import StepTimes, time_steps
-from kvplug_cli.bench.workload import CACHE_TYPES, CONTEXT, PREFILL, ROUNDS, SHAPES
+from kvplug_bench.cpu.grid import PARTS, chosen_grid
+from kvplug_bench.cpu.report import bench_cpu_kernels
+from kvplug_bench.cpu.workload import CACHE_TYPES, CONTEXT, PREFILL, ROUNDS, SHAPES
+from kvplug_bench.gpu.enqueue import enqueue_times
+from kvplug_bench.gpu.mla_workload import mla_workloads
+from kvplug_bench.gpu.report import gpu_report
+from kvplug_bench.gpu.tune import tune_card
+from kvplug_bench.gpu.workload import workloads
+from kvplug_bench.model.steps import StepTimes, time_steps
 from kvplug_cli.commands.selftest import deliver
-from kvplug_cli.gpu_bench.enqueue import enqueue_times
-from kvplug_cli.gpu_bench.mla_workload import mla_workloads
-from kvplug_cli.gpu_bench.report import gpu_report
-from kvplug_cli.gpu_bench.tune import tune_card
-from kvplug_cli.gpu_bench.workload import workloads
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress

@@ -14,9 +14,9 @@ from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
 from kvplug.ort.session import plain_errors, runtime
 from kvplug.trt.library import is_rtx, product
-from kvplug_cli.bench.contestants import kvplug_ops
-from kvplug_cli.bench.step_data import StepData
-from kvplug_cli.bench.workload import CpuWorkload
+from kvplug_bench.cpu.contestants import kvplug_ops
+from kvplug_bench.cpu.step_data import StepData
+from kvplug_bench.cpu.workload import CpuWorkload
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.packages import installed_version
 from kvplug_cli.text import print_json, print_table, printable

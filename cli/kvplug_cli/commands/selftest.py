@@ -7,8 +7,8 @@ from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
 from kvplug.ort.library import selected_kernels
-from kvplug_cli.gpu_bench.report import Report, gpu_report
-from kvplug_cli.gpu_bench.tune import TuningReport
+from kvplug_bench.gpu.report import Report, gpu_report
+from kvplug_bench.gpu.tune import TuningReport
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
 from kvplug_cli.selftest.backends import OnCpu

@@ -9,10 +9,10 @@ import typer
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
 from kvplug.folder import read_manifest
-from kvplug_cli.bench.machine import core_count, cpu_name
-from kvplug_cli.model_bench.engines import PEER
-from kvplug_cli.model_bench.parts import ALONE, PARTS, WITH_PEER, Bench
-from kvplug_cli.model_bench.workloads import SIZES
+from kvplug_bench.machine import core_count, cpu_name
+from kvplug_bench.model.engines import PEER
+from kvplug_bench.model.parts import ALONE, PARTS, WITH_PEER, Bench
+from kvplug_bench.model.workloads import SIZES
 from kvplug_cli.options import JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
 from kvplug_cli.packages import installed_version

@@ -11,7 +11,7 @@ import psutil
 import uvicorn
 
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.machine import core_count
+from kvplug_bench.machine import core_count
 from kvplug_cli.serving.api import Api
 from kvplug_cli.serving.local_ray import deploy, local_ray
 from kvplug_cli.serving.settings import Settings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import mean, median
 from typing import NamedTuple
 
-from kvplug_cli.bench.timing import own_core, settle
+from kvplug_bench.timing import own_core, settle
 
 
 class Lap(NamedTuple):

@@ -19,11 +19,11 @@ from kvplug.cuda.tuning import Subject
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import TensorSpec
-from kvplug_cli.bench.machine import core_count
-from kvplug_cli.gpu_bench import ours
-from kvplug_cli.gpu_bench.suite import rotation
-from kvplug_cli.gpu_bench.timing import Contestant, captured, time_in_turns
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.gpu import ours
+from kvplug_bench.gpu.suite import rotation
+from kvplug_bench.gpu.timing import Contestant, captured, time_in_turns
+from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.machine import core_count
 
 LEAST_GAIN = 1.02  # and the most that any one workload may lose
 FEWEST_FINAL_ROUNDS = 7  # an equal contestant wins them all once in 128 times

@@ -9,8 +9,8 @@ import numpy as np
 
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, Array
-from kvplug_cli.bench.workload import CONTEXT, PREFILL
-from kvplug_cli.gpu_bench.workload import BATCHES, BatchWorkload
+from kvplug_bench.cpu.workload import CONTEXT, PREFILL
+from kvplug_bench.gpu.workload import BATCHES, BatchWorkload
 
 NOPE, ROTARY, VALUE, LATENT = 128, 64, 128, 512
 HEADS = (16, 128)  # of DeepSeek-V2-Lite, and of V3

@@ -11,12 +11,12 @@ from onnx import helper
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Array
 from kvplug.memory import aligned_zeros
 from kvplug.ops import DOMAIN
-from kvplug_cli.bench import llama_cpp
-from kvplug_cli.bench.ggml import Ggml
-from kvplug_cli.bench.onnx_layers import layers_run
-from kvplug_cli.bench.race import Entry
-from kvplug_cli.bench.step_data import INT8_SCALE, Dense, StepData
-from kvplug_cli.bench.timing import Contestant
+from kvplug_bench.cpu.onnx_layers import layers_run
+from kvplug_bench.cpu.race import Entry
+from kvplug_bench.cpu.step_data import INT8_SCALE, Dense, StepData
+from kvplug_bench.peers import llama_cpp
+from kvplug_bench.peers.ggml import Ggml
+from kvplug_bench.timing import Contestant
 
 
 def kvplug_ops(data: StepData, threads: int) -> Contestant:

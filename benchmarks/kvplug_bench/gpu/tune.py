@@ -11,9 +11,9 @@ from kvplug.cuda.tuning import Subject
 from kvplug.dtypes import BFLOAT16, FLOAT16
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
-from kvplug_cli.gpu_bench.report import ORDINAL
-from kvplug_cli.gpu_bench.sweep import Result, Sweep
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.gpu.report import ORDINAL
+from kvplug_bench.gpu.sweep import Result, Sweep
+from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_cli.text import print_table, printable
 
 

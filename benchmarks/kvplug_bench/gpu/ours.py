@@ -10,10 +10,10 @@ import kvplug.cuda
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16, FLOAT32, INT8, Array
-from kvplug_cli.bench.workload import BLOCK_SIZE
-from kvplug_cli.gpu_bench.mla_workload import NOPE, MLADecodeWorkload, MLAPrefillWorkload
-from kvplug_cli.gpu_bench.timing import Contestant, captured
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.cpu.workload import BLOCK_SIZE
+from kvplug_bench.gpu.mla_workload import NOPE, MLADecodeWorkload, MLAPrefillWorkload
+from kvplug_bench.gpu.timing import Contestant, captured
+from kvplug_bench.gpu.workload import BatchWorkload
 
 
 def attention(work: BatchWorkload, copies: Sequence[int]) -> Contestant:

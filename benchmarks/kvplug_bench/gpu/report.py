@@ -8,9 +8,9 @@ import kvplug
 from kvplug.cuda import driver
 from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.workload import ROUNDS
-from kvplug_cli.gpu_bench.suite import OURS, Race, peak_gigabytes_per_second, races
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.cpu.workload import ROUNDS
+from kvplug_bench.gpu.suite import OURS, Race, peak_gigabytes_per_second, races
+from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_cli.packages import installed_version
 from kvplug_cli.selftest.backends import OnGpu
 from kvplug_cli.selftest.gpu_suite import gpu_suite

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from kvplug_cli.bench.race import Race
-from kvplug_cli.bench.workload import CACHE_TYPES, CpuWorkload
+from kvplug_bench.cpu.race import Race
+from kvplug_bench.cpu.workload import CACHE_TYPES, CpuWorkload
 
 # No ratio is asked for that would need more of a limit than this.
 MEMORY_SHARE, ARITHMETIC_SHARE = 0.8, 0.7

@@ -7,13 +7,13 @@ from pathlib import Path
 from kvplug.errors import KvplugError
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import plain_errors, runtime
-from kvplug_cli.bench.ggml import find_ggml
-from kvplug_cli.bench.grid import Grid, needed_bytes
-from kvplug_cli.bench.machine import cpu_name, last_level_cache_bytes
-from kvplug_cli.bench.race import OURS, Effort, Race
-from kvplug_cli.bench.suite import PoolCost, Suite, pool_costs
-from kvplug_cli.bench.verdicts import judge, summary
-from kvplug_cli.bench.workload import LatentWorkload
+from kvplug_bench.cpu.grid import Grid, needed_bytes
+from kvplug_bench.cpu.race import OURS, Effort, Race
+from kvplug_bench.cpu.suite import PoolCost, Suite, pool_costs
+from kvplug_bench.cpu.verdicts import judge, summary
+from kvplug_bench.cpu.workload import LatentWorkload
+from kvplug_bench.machine import cpu_name, last_level_cache_bytes
+from kvplug_bench.peers.ggml import find_ggml
 from kvplug_cli.output import showing_progress
 from kvplug_cli.packages import installed_version
 from kvplug_cli.text import deliver_json, print_table

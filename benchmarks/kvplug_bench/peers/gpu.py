@@ -9,10 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvplug.dtypes import FLOAT16, Array
-from kvplug_cli.bench.workload import BLOCK_SIZE
-from kvplug_cli.gpu_bench.mla_workload import LATENT, ROTARY, MLADecodeWorkload, MLAPrefillWorkload
-from kvplug_cli.gpu_bench.timing import Contestant
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.cpu.workload import BLOCK_SIZE
+from kvplug_bench.gpu.mla_workload import LATENT, ROTARY, MLADecodeWorkload, MLAPrefillWorkload
+from kvplug_bench.gpu.timing import Contestant
+from kvplug_bench.gpu.workload import BatchWorkload
 
 if TYPE_CHECKING:
     from torch import Tensor

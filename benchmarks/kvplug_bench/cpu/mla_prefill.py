@@ -7,10 +7,10 @@ from onnx import helper
 
 from kvplug.memory import aligned_zeros
 from kvplug.ops import DOMAIN
-from kvplug_cli.bench.onnx_layers import layers_run
-from kvplug_cli.bench.step_data import Dense, exact_normal, repeated, shuffled_blocks
-from kvplug_cli.bench.timing import Contestant
-from kvplug_cli.bench.workload import BLOCK_SIZE, CACHE_TYPES, LatentWorkload
+from kvplug_bench.cpu.onnx_layers import layers_run
+from kvplug_bench.cpu.step_data import Dense, exact_normal, repeated, shuffled_blocks
+from kvplug_bench.cpu.workload import BLOCK_SIZE, CACHE_TYPES, LatentWorkload
+from kvplug_bench.timing import Contestant
 
 
 class Prompt:

@@ -9,9 +9,10 @@ import numpy as np
 from kvplug.cuda import driver
 from kvplug.cuda.plans.hopper import hopper_tiles
 from kvplug.errors import KvplugError
-from kvplug_cli.gpu_bench import ours, peers
-from kvplug_cli.gpu_bench.timing import Contestant, time_in_turns
-from kvplug_cli.gpu_bench.workload import BatchWorkload
+from kvplug_bench.gpu import ours
+from kvplug_bench.gpu.timing import Contestant, time_in_turns
+from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.peers import gpu
 from kvplug_cli.selftest.gpu_suite import why_no_torch
 from kvplug_cli.selftest.hopper_cases import hopper_switched
 
@@ -72,12 +73,12 @@ def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
     if hopper_tiles(work.variant, work.queries * work.heads // work.kv_heads, driver.device_facts(ordinal)):
         with hopper_switched(False):
             field[WITHOUT_HOPPER] = ours.attention(work, copies)
-    for name, peer in peers.peers(work).items():
+    for name, peer in gpu.peers(work).items():
         if reason := why_no_torch():
             not_timed[name] = reason
             continue
         try:
-            contestant = peers.contestant(peer, work, copies)
+            contestant = gpu.contestant(peer, work, copies)
             contestant.replay()
             difference = np.abs(contestant.output() - expected).max() / np.abs(expected).max()
         except Exception as error:  # a peer that lacks a shape or a card says so in its own way

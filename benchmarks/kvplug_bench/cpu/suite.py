@@ -9,15 +9,15 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.contestants import cache_write, kvplug_ops, peers
-from kvplug_cli.bench.ggml import Ggml
-from kvplug_cli.bench.machine import on_each_thread, resident_bytes, rotated_bytes
-from kvplug_cli.bench.mla_prefill import Prompt
-from kvplug_cli.bench.onnx_layers import layers_run
-from kvplug_cli.bench.race import Effort, Entry, Race, run_race
-from kvplug_cli.bench.step_data import StepData, repeated, stored
-from kvplug_cli.bench.timing import Contestant, time_in_turns
-from kvplug_cli.bench.workload import BLOCK_SIZE, CpuWorkload, LatentWorkload
+from kvplug_bench.cpu.contestants import cache_write, kvplug_ops, peers
+from kvplug_bench.cpu.mla_prefill import Prompt
+from kvplug_bench.cpu.onnx_layers import layers_run
+from kvplug_bench.cpu.race import Effort, Entry, Race, run_race
+from kvplug_bench.cpu.step_data import StepData, repeated, stored
+from kvplug_bench.cpu.workload import BLOCK_SIZE, CpuWorkload, LatentWorkload
+from kvplug_bench.machine import on_each_thread, resident_bytes, rotated_bytes
+from kvplug_bench.peers.ggml import Ggml
+from kvplug_bench.timing import Contestant, time_in_turns
 
 MOST_COPIES = 128
 LARGE_POOL_BYTES = 2**30
@@ -74,7 +74,7 @@ class Suite:
             yield self._race(work, prompt.kvplug_ops(effort.threads), field, effort)
 
     def _layer(self, work: LatentWorkload) -> Iterator[Race]:
-        from kvplug_cli.bench.mla_layer import DecodeStep  # it needs transformers
+        from kvplug_bench.cpu.mla_layer import DecodeStep  # it needs transformers
 
         step = DecodeStep(work)
         for effort in self.efforts:

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.ort.library import multiply_add, read_memory
-from kvplug_cli.bench.timing import Contestant
+from kvplug_bench.timing import Contestant
 
 ASSUMED_CACHE_BYTES = 64 * 2**20  # where the system does not say
 PROBE_FLOPS = 2_000_000_000  # enough that waking the threads and the vector units hardly counts

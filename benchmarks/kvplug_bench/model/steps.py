@@ -10,7 +10,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model import Model
 from kvplug.step import Segment, pack_step
-from kvplug_cli.bench.timing import time_in_turns
+from kvplug_bench.timing import time_in_turns
 
 DECODES = 8  # in a round
 

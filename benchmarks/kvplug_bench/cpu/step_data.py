@@ -8,7 +8,7 @@ import numpy as np
 
 from kvplug.dtypes import FLOAT8, INT8, Array, DType
 from kvplug.memory import PAGE_BYTES, aligned_zeros
-from kvplug_cli.bench.workload import BLOCK_SIZE, CACHE_TYPES, CpuWorkload
+from kvplug_bench.cpu.workload import BLOCK_SIZE, CACHE_TYPES, CpuWorkload
 
 INT8_SCALE = 1 / 32
 # A sequence's rows repeat after this many blocks, since drawing gigabytes would take longer than timing them.

@@ -9,9 +9,9 @@ from kvplug import Stats
 from kvplug.errors import KvplugError
 from kvplug.folder import read_manifest
 from kvplug.runtime.drafts import LOOKUP
-from kvplug_cli.model_bench.engines import PEER, Engine, Ours, Peer
-from kvplug_cli.model_bench.race import Lap, Row, race, timed
-from kvplug_cli.model_bench.workloads import Request, Sizes, Workloads, static_batches
+from kvplug_bench.model.engines import PEER, Engine, Ours, Peer
+from kvplug_bench.model.race import Lap, Row, race, timed
+from kvplug_bench.model.workloads import Request, Sizes, Workloads, static_batches
 
 SHORT_LAPS = 5  # times as many rounds where a lap takes a fraction of a second
 

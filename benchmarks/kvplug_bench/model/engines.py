@@ -13,7 +13,7 @@ import numpy as np
 from kvplug import LLM
 from kvplug.errors import KvplugError
 from kvplug.ort.session import plain_errors
-from kvplug_cli.model_bench.workloads import Request
+from kvplug_bench.model.workloads import Request
 
 PEER = "onnxruntime-genai"
 

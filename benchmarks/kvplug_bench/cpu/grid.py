@@ -7,8 +7,8 @@ from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.memory import physical_bytes
-from kvplug_cli.bench.machine import core_count
-from kvplug_cli.bench.workload import CACHE_TYPES, CONTEXT, PREFILL, SHAPES, CpuWorkload, LatentWorkload
+from kvplug_bench.cpu.workload import CACHE_TYPES, CONTEXT, PREFILL, SHAPES, CpuWorkload, LatentWorkload
+from kvplug_bench.machine import core_count
 
 PARTS = ("decode", "drafts", "prefill", "write", "mla", "pool")
 DRAFT_TOKENS = 8

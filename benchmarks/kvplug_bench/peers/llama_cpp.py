@@ -8,9 +8,9 @@ import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.ggml import Ggml, InitParams
-from kvplug_cli.bench.step_data import INT8_SCALE, Dense, repeated
-from kvplug_cli.bench.timing import Contestant
+from kvplug_bench.cpu.step_data import INT8_SCALE, Dense, repeated
+from kvplug_bench.peers.ggml import Ggml, InitParams
+from kvplug_bench.timing import Contestant
 
 CHUNK = 512  # llama.cpp's micro-batch: a prompt's chunk reads no key of a later one
 Q8_VALUES = 32

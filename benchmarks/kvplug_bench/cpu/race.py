@@ -8,9 +8,9 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug_cli.bench.machine import arithmetic_probe, memory_probe
-from kvplug_cli.bench.timing import Contestant
-from kvplug_cli.bench.workload import CpuWorkload, LatentWorkload
+from kvplug_bench.cpu.workload import CpuWorkload, LatentWorkload
+from kvplug_bench.machine import arithmetic_probe, memory_probe
+from kvplug_bench.timing import Contestant
 
 OURS, BASELINE, MEMORY, ARITHMETIC = "kvplug", "baseline", "memory", "arithmetic"
 # A peer gets a second trial, and then the rounds, if it is within these factors of the fastest.

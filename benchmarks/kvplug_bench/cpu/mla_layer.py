@@ -16,9 +16,9 @@ from kvplug.memory import aligned_zeros
 from kvplug.ort.binding import bind
 from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug.step import Segment, pack_step
-from kvplug_cli.bench.step_data import shuffled_blocks
-from kvplug_cli.bench.timing import Contestant
-from kvplug_cli.bench.workload import BLOCK_SIZE, LatentWorkload
+from kvplug_bench.cpu.step_data import shuffled_blocks
+from kvplug_bench.cpu.workload import BLOCK_SIZE, LatentWorkload
+from kvplug_bench.timing import Contestant
 from kvplug_export.quiet import quiet
 from kvplug_export.tracing import cache_infos, survey_model, trace
 

@@ -11,7 +11,7 @@ from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, Array, DType, stored_values
 from kvplug.errors import KvplugError
 from kvplug.ops import reference
-from kvplug_cli.bench.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
+from kvplug_bench.cpu.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
 
 BATCHES = (1, 8, 34, 64)  # 34 sequences of 8 KV heads just overfill an H100
 DRAFT_TOKENS = 8

@@ -1,0 +1,1 @@
+"""The benchmarks: the ops and whole models, timed beside their peers."""

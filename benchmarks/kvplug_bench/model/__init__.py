@@ -1,0 +1,1 @@
+"""Whole requests on the CPU, timed beside onnxruntime-genai."""

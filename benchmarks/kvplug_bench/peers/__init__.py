@@ -1,0 +1,1 @@
+"""Other projects' attention, as the benchmarks call it."""
