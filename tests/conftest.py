@@ -14,7 +14,7 @@ import kvplug
 import tensorrt_host
 from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
-from kvplug_cli.selftest.backends import OnCpu, OnGpu, reference
+from kvplug.testing.backends import OnCpu, OnGpu, reference
 from support.backends import lowered
 
 ROOT = Path(__file__).parent.parent

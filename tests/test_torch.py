@@ -9,9 +9,9 @@ import kvplug.torch as ops
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16
 from kvplug.ort.binding import run_bound
-from kvplug_cli.selftest import inputs as make
-from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.judge import assert_close, assert_same
+from kvplug.testing import inputs as make
+from kvplug.testing.backends import reference
+from kvplug.testing.judge import assert_close, assert_same
 from support.device import finished, python
 
 

@@ -9,9 +9,9 @@ from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
-from kvplug_cli.selftest.cases import CASES, TYPE_PAIRS
-from kvplug_cli.selftest.inputs import attention_inputs
-from kvplug_cli.selftest.judge import check
+from kvplug.testing.cases import CASES, TYPE_PAIRS
+from kvplug.testing.inputs import attention_inputs
+from kvplug.testing.judge import check
 from ops import test_reshape_and_cache as conversions
 
 pytestmark = pytest.mark.skipif(not arm.is_installed(), reason=f"it needs {arm.COMPILER} and {arm.EMULATOR}")

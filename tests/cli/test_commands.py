@@ -10,10 +10,10 @@ from ml_dtypes import finfo
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
 from kvplug.folder import read_manifest
+from kvplug.testing.backends import one_node_model
+from kvplug.testing.inputs import attention_inputs
 from kvplug_cli import models
 from kvplug_cli.export_cache import hub_export
-from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import attention_inputs
 from kvplug_cli.text import printable
 from support.commands import run, run_json
 from support.faults import reseal

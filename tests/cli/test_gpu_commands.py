@@ -11,11 +11,11 @@ import torch
 
 import kvplug.cuda
 from kvplug.dtypes import FLOAT8
+from kvplug.testing import backends
+from kvplug.testing.backends import reference
 from kvplug_bench.gpu import ours, suite
 from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_bench.peers import gpu
-from kvplug_cli.selftest import backends
-from kvplug_cli.selftest.backends import reference
 from support import commands
 from support.cuda_provider import cuda_provider
 from support.device import ROOT, finished, python

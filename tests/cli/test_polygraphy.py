@@ -13,17 +13,17 @@ from polygraphy.constants import MARK_ALL
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
 from kvplug.folder import read_manifest
 from kvplug.step import Step, checked_step
-from kvplug_cli.compared import open_backends
-from kvplug_cli.comparison import compare_with_lowered
-from kvplug_cli.polygraphy import KvplugCudaRunner, KvplugLoweredRunner, KvplugOrtRunner, KvplugTrtRunner, StepLoader
-from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import (
+from kvplug.testing.backends import one_node_model
+from kvplug.testing.inputs import (
     attention_inputs,
     merge_inputs,
     mla_decode_inputs,
     mla_prefill_inputs,
     write_inputs,
 )
+from kvplug_cli.compared import open_backends
+from kvplug_cli.comparison import compare_with_lowered
+from kvplug_cli.polygraphy import KvplugCudaRunner, KvplugLoweredRunner, KvplugOrtRunner, KvplugTrtRunner, StepLoader
 from kvplug_export import lower
 from support.backends import described, make_model
 from support.cuda_provider import emulated_cuda_provider

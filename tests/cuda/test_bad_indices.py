@@ -9,9 +9,9 @@ import kvplug.cuda
 from kvplug import KvplugError
 from kvplug.cuda.graphs import Graph
 from kvplug.dtypes import FLOAT16, FLOAT32
-from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_same
+from kvplug.testing.backends import reference
+from kvplug.testing.inputs import attention_inputs, ints, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.judge import assert_same
 from support.device import attend, foreign, with_outputs
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1

@@ -10,8 +10,8 @@ import emulator
 from kvplug.cuda import driver
 from kvplug.cuda.plans.schedule import ScheduleConstants
 from kvplug.dtypes import FLOAT16
-from kvplug_cli.selftest.inputs import attention_inputs
-from kvplug_cli.selftest.judge import check
+from kvplug.testing.inputs import attention_inputs
+from kvplug.testing.judge import check
 from support.figures import publish
 from support.simulation import H100, Shape, plan_of, scheduled, simulate
 

@@ -7,10 +7,10 @@ import emulator
 from kvplug import KvplugError
 from kvplug.cuda import compiler, cubins, launch
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
-from kvplug_cli.selftest.backends import OnGpu, reference
-from kvplug_cli.selftest.cases import CASES, attend
-from kvplug_cli.selftest.inputs import attention_inputs, ints
-from kvplug_cli.selftest.judge import assert_same, check
+from kvplug.testing.backends import OnGpu, reference
+from kvplug.testing.cases import CASES, attend
+from kvplug.testing.inputs import attention_inputs, ints
+from kvplug.testing.judge import assert_same, check
 from support.backends import bits
 
 OP = "XQAAttention"

@@ -11,9 +11,9 @@ from kvplug.cuda.memory import uploaded
 from kvplug.cuda.plans import planned
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops.schema import TensorSpec
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
-from kvplug_cli.selftest.mla_cases import prefill
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.mla_cases import prefill
 from support.device import foreign, with_outputs
 from support.figures import publish
 from support.simulation import scheduled

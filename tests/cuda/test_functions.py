@@ -20,11 +20,11 @@ from kvplug.cuda.memory import uploaded
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.ops import OPS
-from kvplug_cli.selftest import gpu_cases
-from kvplug_cli.selftest.backends import OnGpu, reference
-from kvplug_cli.selftest.gpu_cases import GPU_CASES, TORCH_CASES
-from kvplug_cli.selftest.inputs import attention_inputs, merge_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_close, assert_same
+from kvplug.testing import gpu_cases
+from kvplug.testing.backends import OnGpu, reference
+from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
+from kvplug.testing.inputs import attention_inputs, merge_inputs, write_inputs
+from kvplug.testing.judge import assert_close, assert_same
 from support.backends import bits
 from support.device import Foreign, attend, finished, foreign, python, with_outputs
 

@@ -19,21 +19,21 @@ from kvplug.cuda.plans import reachable_kernels
 from kvplug.cuda.plans.tiling import choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug.testing import gpu_cases, on_engine
+from kvplug.testing.backends import OnGpu, one_node_model
+from kvplug.testing.cases import CASES, attend
+from kvplug.testing.gpu_suite import gpu_suite
+from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import assert_same
+from kvplug.testing.mla_cases import decode, prefill
+from kvplug.testing.on_provider import OnProvider
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite
 from kvplug_bench.gpu.mla_workload import MLADecodeWorkload
 from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_cli.commands import precompile
-from kvplug_cli.selftest import gpu_cases, on_engine
-from kvplug_cli.selftest.backends import OnGpu, one_node_model
-from kvplug_cli.selftest.cases import CASES, attend
-from kvplug_cli.selftest.gpu_suite import gpu_suite
-from kvplug_cli.selftest.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import assert_same
-from kvplug_cli.selftest.mla_cases import decode, prefill
-from kvplug_cli.selftest.on_provider import OnProvider
 from support.commands import run_json
 from support.cuda_provider import emulated_cuda_provider
 

@@ -12,11 +12,11 @@ from kvplug import KvplugError
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops.schema import INT32_MAX
-from kvplug_cli.selftest import gpu_cases, on_engine
-from kvplug_cli.selftest.backends import OnGpu, reference
-from kvplug_cli.selftest.inputs import ints, write_inputs
-from kvplug_cli.selftest.judge import assert_same
-from kvplug_cli.selftest.on_provider import run_on_provider
+from kvplug.testing import gpu_cases, on_engine
+from kvplug.testing.backends import OnGpu, reference
+from kvplug.testing.inputs import ints, write_inputs
+from kvplug.testing.judge import assert_same
+from kvplug.testing.on_provider import run_on_provider
 from ops import test_merge_attention as merge
 from ops import test_mla_prefill as prefill
 from ops import test_reshape_and_cache as write

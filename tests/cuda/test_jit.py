@@ -9,7 +9,7 @@ from kvplug.cuda import compiler, cubins
 from kvplug.cuda.driver import device_facts
 from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT16, FLOAT32
-from kvplug_cli.selftest.inputs import merge_inputs
+from kvplug.testing.inputs import merge_inputs
 from support.commands import run
 from support.device import ROOT, finished, python
 
@@ -18,8 +18,8 @@ in_a_new_process = cubins.stored_or_compiled
 
 RUN_CASES = """
 import sys
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.cases import CASES
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.cases import CASES
 for name in sys.argv[1:]:
     CASES[name](OnGpu())
 """
@@ -73,8 +73,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
 
 MERGE_IN_THREADS = """
 from concurrent.futures import ThreadPoolExecutor
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.inputs import merge_inputs
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.inputs import merge_inputs
 for output, lse in ThreadPoolExecutor(2).map(OnGpu(), ["MergeAttention"] * 2, [merge_inputs()] * 2):
     print(output.tobytes().hex(), lse.tobytes().hex())
 """

@@ -16,13 +16,13 @@ from kvplug.cuda.plans.tiling import TILE_ROWS, choices, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.cuda.tuning import Subject, TuningWarning
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16
+from kvplug.testing.backends import one_node_model
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import assert_same, check
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite, sweep
 from kvplug_cli.commands import precompile
-from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import assert_same, check
 from support.backends import described
 from support.commands import run, run_json
 

@@ -10,9 +10,9 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.step import Segment, pack_step
-from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import assert_close
 from kvplug_export import lower, onnx_files
 from support.backends import bits, described, lowered, make_model
 from support.device import finished, python

@@ -10,9 +10,9 @@ from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options, stock_session
-from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.inputs import attention_inputs
+from kvplug.testing.judge import assert_close
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.precision import precision_of, to_float32, to_plain_run
 from support.backends import described, make_model

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvplug_cli.selftest.cases import CASES
+from kvplug.testing.cases import CASES
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -17,9 +17,9 @@ from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import plain_errors
-from kvplug_cli.selftest.backends import OnCpu, one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, write_inputs
-from kvplug_cli.selftest.judge import allowance_for, assert_close, check
+from kvplug.testing.backends import OnCpu, one_node_model, reference
+from kvplug.testing.inputs import attention_inputs, ints, write_inputs
+from kvplug.testing.judge import allowance_for, assert_close, check
 from support.attention import both_cuda_kernels
 from support.drawn_calls import DrawnCall, calls, one_of
 from support.examples import drawing_options, efforts, examples

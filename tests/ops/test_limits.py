@@ -15,9 +15,9 @@ from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import INT32_MAX
-from kvplug_cli.selftest.backends import OnCpu, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, mla_prefill_inputs, write_inputs
-from kvplug_cli.selftest.judge import allowance_for, assert_close, check
+from kvplug.testing.backends import OnCpu, reference
+from kvplug.testing.inputs import attention_inputs, ints, mla_prefill_inputs, write_inputs
+from kvplug.testing.judge import allowance_for, assert_close, check
 from support.attention import both_cuda_kernels
 from support.extremes import specs_of
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs
-from kvplug_cli.selftest.judge import assert_close, assert_same
+from kvplug.testing.backends import reference
+from kvplug.testing.inputs import attention_inputs, ints, merge_inputs
+from kvplug.testing.judge import assert_close, assert_same
 
 OP = "MergeAttention"
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32
-from kvplug_cli.selftest.backends import OnGpu, reference
-from kvplug_cli.selftest.inputs import ints, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.backends import OnGpu, reference
+from kvplug.testing.inputs import ints, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import assert_close
 from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
-from kvplug_cli.selftest.inputs import mla_prefill_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.inputs import mla_prefill_inputs
+from kvplug.testing.judge import assert_close
 from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
 from support.guarded import guarded

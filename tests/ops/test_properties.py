@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kvplug.dtypes import FLOAT32
 from kvplug.ops import OPS
-from kvplug_cli.selftest.backends import OnCpu, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import STEPS, allowance_for, assert_close, assert_same, check
+from kvplug.testing.backends import OnCpu, reference
+from kvplug.testing.inputs import attention_inputs, ints, merge_inputs, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import STEPS, allowance_for, assert_close, assert_same, check
 from support.drawn_calls import ATTENTION_OPS, DrawnCall, attention_calls, calls, merge_calls, write_calls
 from support.examples import drawing_options, efforts, examples
 from support.guarded import guarded

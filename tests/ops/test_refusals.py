@@ -5,8 +5,8 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
-from kvplug_cli.selftest.backends import OnCpu, reference
-from kvplug_cli.selftest.inputs import (
+from kvplug.testing.backends import OnCpu, reference
+from kvplug.testing.inputs import (
     attention_inputs,
     ints,
     merge_inputs,

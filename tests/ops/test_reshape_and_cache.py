@@ -4,9 +4,9 @@ import pytest
 import kvplug.cuda
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
-from kvplug_cli.selftest.backends import OnCpu, reference
-from kvplug_cli.selftest.inputs import ints, write_inputs
-from kvplug_cli.selftest.judge import assert_same
+from kvplug.testing.backends import OnCpu, reference
+from kvplug.testing.inputs import ints, write_inputs
+from kvplug.testing.judge import assert_same
 from support.backends import bits
 from support.device import Foreign, foreign
 

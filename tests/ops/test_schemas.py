@@ -7,8 +7,8 @@ import kvplug
 from generate import generated
 from kvplug.dtypes import FLOAT8, FLOAT16, INT8
 from kvplug.ops.onnx_schema import tensor_spec
-from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import (
+from kvplug.testing.backends import one_node_model
+from kvplug.testing.inputs import (
     attention_inputs,
     merge_inputs,
     mla_decode_inputs,

@@ -11,15 +11,15 @@ from kvplug.ops.schema import TensorSpec
 from kvplug.ort import create_session
 from kvplug.ort.one_op import one_op_model
 from kvplug.ort.session import quiet_options
-from kvplug_cli.selftest.backends import OnCpu
-from kvplug_cli.selftest.inputs import (
+from kvplug.testing.backends import OnCpu
+from kvplug.testing.inputs import (
     attention_inputs,
     merge_inputs,
     mla_decode_inputs,
     mla_prefill_inputs,
     write_inputs,
 )
-from kvplug_cli.selftest.judge import assert_same
+from kvplug.testing.judge import assert_same
 
 # Calls of one op differ in their shapes, or a mix-up would not show. Each has a split decode and a prefill.
 STEPS = {

@@ -5,10 +5,10 @@ import kvplug.cuda
 from kvplug.cuda.graphs import Graph
 from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug.ort.library import available_kernels
-from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.cases import TYPE_PAIRS
-from kvplug_cli.selftest.inputs import attention_inputs, ints
-from kvplug_cli.selftest.judge import assert_close, assert_same
+from kvplug.testing.backends import reference
+from kvplug.testing.cases import TYPE_PAIRS
+from kvplug.testing.inputs import attention_inputs, ints
+from kvplug.testing.judge import assert_close, assert_same
 from support.attention import both_cuda_kernels, checker, viewer
 from support.backends import bits
 from support.device import attend, foreign, with_outputs

@@ -21,11 +21,11 @@ from kvplug.ops import DOMAIN
 from kvplug.ort import hand_over, library
 from kvplug.ort.cuda_session import PROVIDER, bind_views, create_cuda_session, run_on_device
 from kvplug.ort.session import plain_errors, quiet_options
-from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.inputs import attention_inputs, ints, merge_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_close, assert_same
-from kvplug_cli.selftest.on_provider import OnProvider
+from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.cases import CASES
+from kvplug.testing.inputs import attention_inputs, ints, merge_inputs, write_inputs
+from kvplug.testing.judge import assert_close, assert_same
+from kvplug.testing.on_provider import OnProvider
 from support.backends import described, make_model
 from support.cuda_provider import cuda_provider, emulated_cuda_provider
 from support.device import finished, python
@@ -292,8 +292,8 @@ def test_the_planner_is_withdrawn_as_the_interpreter_ends(provider):
     code = """
 import atexit, numpy as np, pytest
 from kvplug.ort.cuda_session import create_cuda_session
-from kvplug_cli.selftest.backends import one_node_model
-from kvplug_cli.selftest.inputs import merge_inputs
+from kvplug.testing.backends import one_node_model
+from kvplug.testing.inputs import merge_inputs
 from support.cuda_provider import cuda_provider
 inputs = merge_inputs()
 atexit.register(lambda: session.run(None, inputs))  # first in, so last out

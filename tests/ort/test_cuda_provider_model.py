@@ -18,7 +18,7 @@ from kvplug.ort import hand_over
 from kvplug.ort.cuda_model import CudaModel, CudaPool
 from kvplug.runtime.runner import Runner
 from kvplug.step import Segment, pack_step
-from kvplug_cli.selftest.inputs import ints
+from kvplug.testing.inputs import ints
 from kvplug_export import export
 from support.cuda_provider import cuda_provider, emulated_cuda_provider
 from support.models import greedy, load_source

@@ -13,8 +13,8 @@ import re
 from pathlib import Path
 from kvplug.ort.model import OrtModel, OrtPool
 from kvplug.step import Segment, pack_step
-from kvplug_cli.selftest.backends import OnCpu
-from kvplug_cli.selftest.inputs import attention_inputs
+from kvplug.testing.backends import OnCpu
+from kvplug.testing.inputs import attention_inputs
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -13,9 +13,9 @@ from kvplug.ort.binding import run_in_place
 from kvplug.ort.cuda_session import PROVIDER, run_on_device
 from kvplug.ort.library import cache_copies
 from kvplug.ort.session import quiet_options
-from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, ints
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.inputs import attention_inputs, ints
+from kvplug.testing.judge import assert_close
 from support.backends import described, make_model
 from support.cuda_provider import cuda_provider
 

@@ -12,9 +12,9 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.ort.binding import run_bound
 from kvplug.ort.library import available_kernels, selected_kernels
-from kvplug_cli.selftest.backends import one_node_model, reference
-from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_close
+from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.inputs import attention_inputs, write_inputs
+from kvplug.testing.judge import assert_close
 from support.backends import described, make_model
 
 INPUTS = attention_inputs([300, 40], [1, 40])

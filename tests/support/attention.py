@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvplug.dtypes import FLOAT16, FLOAT32
-from kvplug_cli.selftest import judge
+from kvplug.testing import judge
 
 # At the sizes that tensor cores take, float16 runs on them and float32 on the plain kernel.
 both_cuda_kernels = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)

@@ -5,7 +5,7 @@ from onnx import helper
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ort.one_op import value_info
 from kvplug.ort.session import quiet_options
-from kvplug_cli.selftest.backends import one_node_model, run_model
+from kvplug.testing.backends import one_node_model, run_model
 
 
 def described(name, array, shape=...):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE
 from kvplug.ops import OPS
 from kvplug.ops.schema import INT32_MAX
-from kvplug_cli.selftest.cases import TYPE_PAIRS
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.cases import TYPE_PAIRS
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 
 ATTENTION_OPS = ("XQAAttention", "MLAPrefill", "MLADecode")
 # CUDA compiles a kernel for each choice of types and tensor-core sizes. The self-test has compiled these.

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import emulator
-from kvplug_cli.selftest.backends import OnCpu, OnGpu
+from kvplug.testing.backends import OnCpu, OnGpu
 
 # `make test-all` tries many times as many examples.
 efforts = pytest.mark.parametrize("effort", [1, pytest.param(10, marks=pytest.mark.exhaustive)])

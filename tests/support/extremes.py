@@ -5,7 +5,7 @@ import numpy as np
 from kvplug.dtypes import FLOAT32, INT8, INT32
 from kvplug.ops import OPS
 from kvplug.ops.schema import INDEX, LSE, TensorSpec
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from support.drawn_calls import DrawnCall
 
 # Their caches are quantised, so that a scale need not be 1.

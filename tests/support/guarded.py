@@ -12,7 +12,7 @@ from kvplug.ops import OPS
 from kvplug.ops.checks import check_arrays
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import plain_errors, quiet_options, stock_session
-from kvplug_cli.selftest.backends import OnCpu, one_node_model
+from kvplug.testing.backends import OnCpu, one_node_model
 
 GUARD_BYTES = 2**20
 CANARY, JUNK = 0xA5, 77

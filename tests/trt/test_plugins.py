@@ -21,14 +21,14 @@ from kvplug.cuda.memory import empty, uploaded
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import read_attributes
+from kvplug.testing import on_engine
+from kvplug.testing.backends import reference
+from kvplug.testing.cases import CASES
+from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.judge import assert_close, assert_same
 from kvplug.trt import cargo
 from kvplug.trt.builder import ShapeRange, build_engine
 from kvplug.trt.engine import Context, Engine
-from kvplug_cli.selftest import on_engine
-from kvplug_cli.selftest.backends import reference
-from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_close, assert_same
 from support.backends import described, make_model
 from support.device import finished, python
 

@@ -16,8 +16,8 @@ from kvplug.dtypes import FLOAT16
 from kvplug.ops import OPS
 from kvplug.ops.checks import read_attributes
 from kvplug.ops.schema import Op, TensorSpec
+from kvplug.testing.inputs import Inputs, attention_inputs, merge_inputs, write_inputs
 from kvplug.trt.library import data_type, tensorrt
-from kvplug_cli.selftest.inputs import Inputs, attention_inputs, merge_inputs, write_inputs
 
 CALLS = 200  # in a round
 Calls = Callable[[int], None]

@@ -9,12 +9,12 @@ import numpy as np
 from kvplug.cuda import driver
 from kvplug.cuda.plans.hopper import hopper_tiles
 from kvplug.errors import KvplugError
+from kvplug.testing.gpu_suite import why_no_torch
+from kvplug.testing.hopper_cases import hopper_switched
 from kvplug_bench.gpu import ours
 from kvplug_bench.gpu.timing import Contestant, time_in_turns
 from kvplug_bench.gpu.workload import BatchWorkload
 from kvplug_bench.peers import gpu
-from kvplug_cli.selftest.gpu_suite import why_no_torch
-from kvplug_cli.selftest.hopper_cases import hopper_switched
 
 OURS, WITHOUT_HOPPER, COPY = "kvplug", "kvplug, Hopper off", "device copy"
 FEWEST_RUNS, MOST_COPIES = 4, 512

@@ -7,13 +7,13 @@ from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
 from kvplug.ort.library import selected_kernels
+from kvplug.testing.backends import OnCpu
+from kvplug.testing.cases import CASES
+from kvplug.testing.suite import bound, run_cases
 from kvplug_bench.gpu.report import Report, gpu_report
 from kvplug_bench.gpu.tune import TuningReport
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
-from kvplug_cli.selftest.backends import OnCpu
-from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.suite import bound, run_cases
 from kvplug_cli.text import deliver_json
 
 

@@ -15,13 +15,13 @@ from kvplug.dtypes import FLOAT16
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.schema import Op
 from kvplug.ort.one_op import value_info
+from kvplug.testing.backends import OnGpu, one_node_model, reference
+from kvplug.testing.cases import CASES
+from kvplug.testing.inputs import attention_inputs, write_inputs
+from kvplug.testing.judge import Mismatch, assert_same
+from kvplug.testing.suite import Runs
 from kvplug.trt.builder import ShapeRange, build_engine
 from kvplug.trt.engine import Context, Engine
-from kvplug_cli.selftest.backends import OnGpu, one_node_model, reference
-from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.inputs import attention_inputs, write_inputs
-from kvplug_cli.selftest.judge import Mismatch, assert_same
-from kvplug_cli.selftest.suite import Runs
 
 # Each takes a build of some seconds, so they are few.
 CHOSEN = [

@@ -10,8 +10,8 @@ from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, INT8, Array
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_arrays
-from kvplug_cli.selftest.backends import Backend, OnGpu, reference
-from kvplug_cli.selftest.inputs import Inputs
+from kvplug.testing.backends import Backend, OnGpu, reference
+from kvplug.testing.inputs import Inputs
 
 STEPS = {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}
 

@@ -12,7 +12,7 @@ from kvplug.ops.schema import Op
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session
 from kvplug.ort.session import plain_errors, quiet_options
-from kvplug_cli.selftest.backends import Execute, OnGpu, one_node_model
+from kvplug.testing.backends import Execute, OnGpu, one_node_model
 
 
 def run_on_provider(

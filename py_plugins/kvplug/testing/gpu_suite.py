@@ -9,13 +9,13 @@ from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import library_path
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.cases import CASES
-from kvplug_cli.selftest.gpu_cases import GPU_CASES, TORCH_CASES
-from kvplug_cli.selftest.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END, hopper_switched
-from kvplug_cli.selftest.on_engine import CHOSEN, engine_cases, execute
-from kvplug_cli.selftest.on_provider import OnProvider
-from kvplug_cli.selftest.suite import Runs, bound
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.cases import CASES
+from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
+from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END, hopper_switched
+from kvplug.testing.on_engine import CHOSEN, engine_cases, execute
+from kvplug.testing.on_provider import OnProvider
+from kvplug.testing.suite import Runs, bound
 
 TENSORRT, PROVIDER = "TensorRT", "the CUDA provider"
 

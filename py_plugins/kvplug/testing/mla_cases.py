@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE, DType
-from kvplug_cli.selftest.backends import Backend
-from kvplug_cli.selftest.inputs import far_into_pool, mla_decode_inputs, mla_prefill_inputs
-from kvplug_cli.selftest.judge import check
+from kvplug.testing.backends import Backend
+from kvplug.testing.inputs import far_into_pool, mla_decode_inputs, mla_prefill_inputs
+from kvplug.testing.judge import check
 
 Shape = dict[str, Any]
 

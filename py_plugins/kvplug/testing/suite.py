@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug_cli.selftest.backends import Backend
-from kvplug_cli.selftest.judge import Mismatch
+from kvplug.testing.backends import Backend
+from kvplug.testing.judge import Mismatch
 
 # After a fault on the device, every later call in the process fails too.
 MOST_FAILURES = 10

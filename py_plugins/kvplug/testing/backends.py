@@ -18,7 +18,7 @@ from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_model
 from kvplug.ort.session import plain_errors, quiet_options, stock_session
-from kvplug_cli.selftest.inputs import Inputs
+from kvplug.testing.inputs import Inputs
 
 Backend = Callable[..., list[Array]]
 Execute = Callable[[Op, Sequence[DeviceView], Sequence[DeviceView], Mapping[str, Any]], None]

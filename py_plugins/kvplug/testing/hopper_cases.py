@@ -10,10 +10,10 @@ import numpy as np
 
 from kvplug.cuda.driver import HOPPER_SWITCH
 from kvplug.dtypes import BFLOAT16
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.cases import CASES, attend
-from kvplug_cli.selftest.gpu_cases import GPU_CASES, repeat_on_a_side_stream
-from kvplug_cli.selftest.mla_cases import decode, prefill
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.cases import CASES, attend
+from kvplug.testing.gpu_cases import GPU_CASES, repeat_on_a_side_stream
+from kvplug.testing.mla_cases import decode, prefill
 
 CHUNKS: dict[str, Any] = {"lengths": [700, 0, 257, 128], "counts": [70, 0, 33, 17]}
 SINKS = {"sinks": np.linspace(-2, 7, 8).tolist()}

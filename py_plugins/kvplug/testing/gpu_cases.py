@@ -15,9 +15,9 @@ from kvplug.cuda.memory import DeviceView, uploaded
 from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops.schema import Op
-from kvplug_cli.selftest.backends import OnGpu
-from kvplug_cli.selftest.inputs import Inputs, attention_inputs, ints, mla_decode_inputs
-from kvplug_cli.selftest.judge import Mismatch, assert_same, check
+from kvplug.testing.backends import OnGpu
+from kvplug.testing.inputs import Inputs, attention_inputs, ints, mla_decode_inputs
+from kvplug.testing.judge import Mismatch, assert_same, check
 
 OP = "XQAAttention"
 REPLAYS = 200

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, QUANTISED_RANGE, DType
-from kvplug_cli.selftest.backends import Backend, reference
-from kvplug_cli.selftest.inputs import attention_inputs, far_into_pool, inside_buffer, merge_inputs, write_inputs
-from kvplug_cli.selftest.judge import assert_same, check
-from kvplug_cli.selftest.mla_cases import mla_cases
+from kvplug.testing.backends import Backend, reference
+from kvplug.testing.inputs import attention_inputs, far_into_pool, inside_buffer, merge_inputs, write_inputs
+from kvplug.testing.judge import assert_same, check
+from kvplug.testing.mla_cases import mla_cases
 
 Case = Callable[[Backend], None]
 
