@@ -17,7 +17,7 @@ from kvplug.ops import OPS
 from kvplug.runtime.prompts import Options, PromptReader
 from kvplug_cli.main import app
 from kvplug_cli.model_bench.__main__ import app as model_bench
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve.settings import Settings
 
 PINNED = Path(__file__).parent / "stored/api.json"
 MODULES = "kvplug kvplug.cuda kvplug.ops kvplug.ort kvplug.torch kvplug.trt kvplug_export kvplug_cli.polygraphy"

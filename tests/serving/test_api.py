@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 
 import kvplug
 from kvplug.runtime.sampling import Sampling
-from kvplug_cli.serving import exchange
-from kvplug_cli.serving.api import Api
-from kvplug_cli.serving.engine import Engine
-from kvplug_cli.serving.jobs import ApiError, Job
-from kvplug_cli.serving.parsing import parse
-from kvplug_cli.serving.server import Server, base_url, listen
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve import exchange
+from kvplug_serve.api import Api
+from kvplug_serve.async_engine import Engine
+from kvplug_serve.jobs import ApiError, Job
+from kvplug_serve.parsing import parse
+from kvplug_serve.server import Server, base_url, listen
+from kvplug_serve.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 MODEL = Path(__file__).parent.parent / "stored/format1"

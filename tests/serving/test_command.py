@@ -11,7 +11,8 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.folder import read_manifest
-from kvplug_cli.serving import confinement, server, settings
+from kvplug_serve import server, settings
+from kvplug_serve.ray import confinement
 from support.commands import run_json
 
 

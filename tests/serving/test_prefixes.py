@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from kvplug_cli.serving import prefixes
-from kvplug_cli.serving.prefixes import PrefixTable, marks
+from kvplug_serve.ray import prefixes
+from kvplug_serve.ray.prefixes import PrefixTable, marks
 
 IDLE = dict.fromkeys("abc", 0)
 

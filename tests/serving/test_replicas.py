@@ -250,12 +250,12 @@ def test_what_only_a_replica_or_ray_can_find_is_a_plain_error(endless, tmp_path,
 
 ON_A_CLUSTER = """
 import sys, time
-from kvplug_cli.serving.local_ray import local_ray
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve.ray.local import local_ray
+from kvplug_serve.settings import Settings
 
 with local_ray(Settings(sys.argv[1], "m", threads=1)):
     from ray import serve
-    from kvplug_cli.serving.deployments import application
+    from kvplug_serve.ray.deployments import application
 
     serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
     arguments = {"model": sys.argv[1], "name": "m", "threads": 1, "max_running": 1, "max_queued": 0}

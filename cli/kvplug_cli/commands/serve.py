@@ -7,8 +7,8 @@ from kvplug.errors import require
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, Draft, DraftTokens, JsonFlag
-from kvplug_cli.serving.settings import Settings
 from kvplug_cli.text import print_json, printable
+from kvplug_serve.settings import Settings
 
 
 def serve(
@@ -33,7 +33,7 @@ def serve(
     """Answer OpenAI's completions and chat routes, until Ctrl-C."""
     for module in ("uvicorn", "starlette", "psutil"):
         require(module, "Serving", extra="serve")
-    from kvplug_cli.serving import server
+    from kvplug_serve import server
 
     with server.listen(host, port) as listener:
         settings = Settings(

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from kvplug_cli.serving.jobs import ApiError
-from kvplug_cli.serving.replies import Json, error_body
+from kvplug_serve.jobs import ApiError
+from kvplug_serve.replies import Json, error_body
 
 UPLOAD_SECONDS = 60
 

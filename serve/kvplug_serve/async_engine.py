@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import kvplug
-from kvplug_cli.serving.jobs import ApiError, Job, Piece, Pieces, Prompt
+from kvplug_serve.jobs import ApiError, Job, Piece, Pieces, Prompt
 
 logger = logging.getLogger(__name__)
 

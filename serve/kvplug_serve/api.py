@@ -8,11 +8,11 @@ from contextlib import aclosing
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from kvplug_cli.serving.exchange import Exchange
-from kvplug_cli.serving.jobs import ApiError, Backend, Pieces
-from kvplug_cli.serving.parsing import check_model, parse
-from kvplug_cli.serving.replies import Reply
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve.exchange import Exchange
+from kvplug_serve.jobs import ApiError, Backend, Pieces
+from kvplug_serve.parsing import check_model, parse
+from kvplug_serve.replies import Reply
+from kvplug_serve.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvplug_cli.serving.jobs import ApiError, Job, Prompt
+from kvplug_serve.jobs import ApiError, Job, Prompt
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256

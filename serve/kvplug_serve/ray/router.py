@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from kvplug_cli.serving.prefixes import PrefixTable, marks
+from kvplug_serve.ray.prefixes import PrefixTable, marks
 
 
 class PrefixRouter(RequestRouter):

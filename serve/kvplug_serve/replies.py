@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-from kvplug_cli.serving.jobs import ApiError, Piece
-from kvplug_cli.serving.parsing import Call
+from kvplug_serve.jobs import ApiError, Piece
+from kvplug_serve.parsing import Call
 
 Json = dict[str, Any]
 

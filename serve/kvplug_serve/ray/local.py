@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from kvplug.errors import KvplugError
-from kvplug_cli.serving import confinement
-from kvplug_cli.serving.jobs import Backend
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve.jobs import Backend
+from kvplug_serve.ray import confinement
+from kvplug_serve.settings import Settings
 
 ENVIRONMENT = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # it prints a native stack on SIGTERM
 PATIENCE_SECONDS = 300
@@ -74,7 +74,7 @@ def deploy(settings: Settings) -> Backend:
     """Without Serve's HTTP proxy, which reads a body of any size into memory before the routes can refuse it."""
     from ray import serve
 
-    from kvplug_cli.serving.deployments import Replicas, replicas
+    from kvplug_serve.ray.deployments import Replicas, replicas
 
     logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled")

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from kvplug.model import BLOCK_SIZE
 from kvplug.runtime.text.messages import as_string
-from kvplug_cli.serving.jobs import Prompt
+from kvplug_serve.jobs import Prompt
 
 Replica = TypeVar("Replica", bound=Hashable)
 

@@ -12,9 +12,9 @@ import uvicorn
 
 from kvplug.errors import KvplugError
 from kvplug_bench.machine import core_count
-from kvplug_cli.serving.api import Api
-from kvplug_cli.serving.local_ray import deploy, local_ray
-from kvplug_cli.serving.settings import Settings
+from kvplug_serve.api import Api
+from kvplug_serve.ray.local import deploy, local_ray
+from kvplug_serve.settings import Settings
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
