@@ -13,7 +13,7 @@ from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
 class AllExperts(torch.nn.Module):
     """Every expert takes every token, and each token then picks the results of its own.
 
-    Two nodes are marked, by which `kvplug.ort.experts` finds the work that it can leave out.
+    Two nodes are marked, by which `kvplug.graph.passes.experts` finds the work that it can leave out.
     """
 
     up: Tensor  # [experts, hidden size, inner size], twice as wide with a gate

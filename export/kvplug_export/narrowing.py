@@ -12,9 +12,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
+from kvplug.graph.passes.upcast import FLOAT, append, caches, in_group, infer_types, take_over
 from kvplug.ops import DOMAIN
 from kvplug.ops.schema import LSE
-from kvplug.ort.upcast import FLOAT, append, caches, in_group, infer_types, take_over
 
 PRODUCTS = {"MatMul", "Gemm"}
 ROTATIONS = {"Cos", "Sin"}

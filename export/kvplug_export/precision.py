@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT32, DType
-from kvplug.ort.upcast import FLOAT, MOVES, NARROW, append, caches, infer_types, take_over, upcast, values
+from kvplug.graph.passes.upcast import FLOAT, MOVES, NARROW, append, caches, infer_types, take_over, upcast, values
 from kvplug_export.lowering.attention import PLAIN_TYPE_KEY
 from kvplug_export.lowering.graph import lower_model
 

@@ -12,7 +12,7 @@ namespace kvplug::ort {
 // The Plan of py_plugins/kvplug/cuda/plan.py, with its kernels loaded. It never changes, so threads can share it.
 class Plan {
  public:
-  // From what py_plugins/kvplug/ort/hand_over.py writes.
+  // From what py_plugins/kvplug/ort/planner_callback.py writes.
   explicit Plan(std::string_view encoded);
 
   size_t workspace_bytes() const { return workspace_bytes_; }

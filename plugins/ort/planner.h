@@ -1,4 +1,4 @@
-// Asking py_plugins/kvplug/ort/hand_over.py for plans, and keeping them: a call into Python can wait milliseconds for
+// Asking py_plugins/kvplug/ort/planner_callback.py for plans, and keeping them: a call into Python can wait milliseconds for
 // the GIL.
 #pragma once
 

@@ -18,7 +18,7 @@ from kvplug import KvplugError
 from kvplug.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
 from kvplug.ort.model import OrtModel
-from kvplug.ort.rewriting import routed
+from kvplug.ort.passes import routed
 from kvplug_export import export, tracing
 from kvplug_export.experts import AllExperts
 from kvplug_export.onnx_files import load_model, save_in_folder, save_single_file

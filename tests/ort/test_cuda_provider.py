@@ -18,7 +18,7 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops import DOMAIN
-from kvplug.ort import hand_over, library
+from kvplug.ort import library, planner_callback
 from kvplug.ort.cuda_session import PROVIDER, bind_views, create_cuda_session, run_on_device
 from kvplug.ort.session import plain_errors, quiet_options
 from kvplug.testing.backends import one_node_model, reference
@@ -48,8 +48,8 @@ def stand_in(emulated, monkeypatch):
 
 @pytest.fixture
 def questions(monkeypatch):
-    asked, answer = [], hand_over._answer
-    monkeypatch.setattr(hand_over, "_answer", lambda question: asked.append(question) or answer(question))
+    asked, answer = [], planner_callback._answer
+    monkeypatch.setattr(planner_callback, "_answer", lambda question: asked.append(question) or answer(question))
     return asked
 
 
@@ -250,7 +250,7 @@ def test_any_failure_of_the_planner_is_reported_and_not_remembered(provider, mon
     inputs, scale = attention_inputs([20]), new_scale()
     session = attention_session(inputs, scale=scale)
     with monkeypatch.context() as patch, pytest.raises(KvplugError) as caught:
-        patch.setattr(hand_over, "planned", fail)
+        patch.setattr(planner_callback, "planned", fail)
         attend(session, inputs)
     assert f"XQAAttention: the planner failed with {error!r}" in str(caught.value)
     assert_close(attend(session, inputs), reference("XQAAttention", inputs, scale=scale))
@@ -258,7 +258,7 @@ def test_any_failure_of_the_planner_is_reported_and_not_remembered(provider, mon
 
 def test_a_failure_of_the_driver_is_reported(stand_in, monkeypatch):
     inputs = attention_inputs([20])
-    monkeypatch.setattr(hand_over, "loaded_function", lambda _: 8)
+    monkeypatch.setattr(planner_callback, "loaded_function", lambda _: 8)
     with pytest.raises(KvplugError, match=r"XQAAttention: cuLaunchKernelEx failed with CUDA_ERROR_INVALID_HANDLE: \w"):
         attend(attention_session(inputs, scale=new_scale()), inputs)
 
@@ -285,7 +285,7 @@ def test_without_the_planner_a_session_neither_loads_nor_plans(provider):
         with pytest.raises(KvplugError, match=r"kvplug\.ort\.register"):
             attend(session, inputs)
     finally:
-        hand_over.install_planner()
+        planner_callback.install_planner()
 
 
 def test_the_planner_is_withdrawn_as_the_interpreter_ends(provider):
@@ -324,8 +324,9 @@ def test_a_runtime_with_no_cuda_provider_is_an_error(monkeypatch):
 def test_no_driver_is_an_error_but_installing_the_planner_needs_none():
     code = """
 import onnxruntime, sys
-from kvplug.ort import cuda_session, hand_over
-hand_over.install_planner()
+from kvplug.ort import cuda_session
+from kvplug.ort import planner_callback
+planner_callback.install_planner()
 assert "cuda.bindings" not in sys.modules
 onnxruntime.get_available_providers = lambda: [cuda_session.PROVIDER]
 cuda_session.create_cuda_session(b"")

@@ -14,7 +14,7 @@ import emulator
 from kvplug import KvplugError
 from kvplug.cuda.step_memory import free_bytes
 from kvplug.ops import DOMAIN
-from kvplug.ort import hand_over
+from kvplug.ort import planner_callback
 from kvplug.ort.cuda_model import CudaModel, CudaPool
 from kvplug.runtime.runner import Runner
 from kvplug.step import Segment, pack_step
@@ -69,7 +69,7 @@ def test_threads_share_the_weights_and_the_plans(provider, llama, expected, monk
     model = CudaModel(llama)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda prompt: generate(model, [prompt])[0], PROMPTS)) == expected
-    monkeypatch.setattr(hand_over, "_answer", None)
+    monkeypatch.setattr(planner_callback, "_answer", None)
     assert generate(model, PROMPTS[:1]) == expected[:1]
 
 

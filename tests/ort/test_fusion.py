@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from kvplug import KvplugError
 from kvplug.folder import MODEL, read_manifest
 from kvplug.ort import create_session
-from kvplug.ort.rewriting import for_cpu
+from kvplug.ort.passes import for_cpu
 from kvplug.ort.session import quiet_options
 from kvplug.ort.weight_files import WEIGHTS_FOLDER
 from kvplug.step import pack_step

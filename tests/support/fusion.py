@@ -9,7 +9,7 @@ import onnxruntime
 from kvplug.folder import CACHE_TYPES, MODEL, read_manifest
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_in_place
-from kvplug.ort.rewriting import for_cpu
+from kvplug.ort.passes import for_cpu
 from kvplug.ort.session import quiet_options
 from kvplug.step import Segment, pack_step
 

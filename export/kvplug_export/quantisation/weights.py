@@ -11,8 +11,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.experts import route_experts
-from kvplug.ort.nodes import MICROSOFT, Builder, attribute, kind, operand, optional
+from kvplug.graph.nodes import MICROSOFT, Builder, attribute, kind, operand, optional
+from kvplug.graph.passes.experts import route_experts
 from kvplug.ort.session import runtime
 from kvplug_export.narrowing import routers
 

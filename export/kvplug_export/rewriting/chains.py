@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Builder, Refusal, kind, operand
+from kvplug.graph.nodes import Builder, Refusal, kind, operand
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.op_kinds import RESHAPES
 from kvplug_export.rewriting.steps import Steps

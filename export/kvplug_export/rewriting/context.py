@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import attribute, kind, operand, optional
+from kvplug.graph.nodes import attribute, kind, operand, optional
 from kvplug_export.rewriting.op_kinds import GQA
 from kvplug_export.rewriting.steps import Steps
 from kvplug_export.rewriting.trace import Origin

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import MICROSOFT, attribute, operand, optional
+from kvplug.graph.nodes import MICROSOFT, attribute, operand, optional
 from kvplug_export.rewriting.op_kinds import EXPERTS, GQA, MHA
 
 Shapes = tuple[ir.DataType, list[tuple[int, ...]]]

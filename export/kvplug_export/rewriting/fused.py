@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder, Refusal, attribute, kind, name_of, operand, optional
+from kvplug.graph.nodes import Builder, Refusal, attribute, kind, name_of, operand, optional
 from kvplug_export.rewriting.chains import Cached, cached
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, Operands, by_token

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.nodes import Refusal, attribute, kind, maker_of, readers
+from kvplug.graph.nodes import Refusal, attribute, kind, maker_of, readers
 from kvplug_export.rewriting.op_kinds import PAST_INPUT, PRODUCTS
 
 ATTENTION = {"Softmax", "com.microsoft.Attention", *PAST_INPUT}

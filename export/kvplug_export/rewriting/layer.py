@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder
+from kvplug.graph.nodes import Builder
 from kvplug_export.rewriting.interface import Cache
 
 # (builder, position_ids) -> the step's queries, keys and values, each [tokens, heads, size]

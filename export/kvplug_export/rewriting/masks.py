@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Refusal, attribute, kind, operand, optional
+from kvplug.graph.nodes import Refusal, attribute, kind, operand, optional
 from kvplug_export.rewriting.steps import Steps
 from kvplug_export.rewriting.trace import Origin, Trace
 

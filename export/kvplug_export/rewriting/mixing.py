@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import MICROSOFT, Refusal, attribute, kind, operand, optional, present
+from kvplug.graph.nodes import MICROSOFT, Refusal, attribute, kind, operand, optional, present
 from kvplug_export.rewriting.op_kinds import EXPERTS, PRODUCTS, REDUCTIONS, RESHAPES
 from kvplug_export.rewriting.steps import Steps
 

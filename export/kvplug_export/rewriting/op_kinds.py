@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import MICROSOFT, Refusal
+from kvplug.graph.nodes import MICROSOFT, Refusal
 
 GQA, MHA = MICROSOFT + "GroupQueryAttention", MICROSOFT + "MultiHeadAttention"
 # Which input of each fused attention is its past keys. The past values come next.

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.nodes import MICROSOFT, kind
+from kvplug.graph.nodes import MICROSOFT, kind
+from kvplug.graph.passes.upcast import NARROW, infer_types, upcast
 from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
-from kvplug.ort.upcast import NARROW, infer_types, upcast
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.source_file import load_source

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Builder, Refusal, attribute, describe, kind, operand
+from kvplug.graph.nodes import Builder, Refusal, attribute, describe, kind, operand
 from kvplug_export.rewriting.interface import Interface
 from kvplug_export.rewriting.mixing import check_keeps_tokens_apart, token_axis
 from kvplug_export.rewriting.steps import Steps

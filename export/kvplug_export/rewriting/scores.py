@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Refusal, attribute, kind, operand
+from kvplug.graph.nodes import Refusal, attribute, kind, operand
 from kvplug_export.rewriting.masks import HIDDEN, mask_array, read_window, unbiased
 from kvplug_export.rewriting.op_kinds import RESHAPES
 from kvplug_export.rewriting.steps import Steps

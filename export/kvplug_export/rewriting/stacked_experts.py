@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
-from kvplug.ort.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
+from kvplug.graph.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
 from kvplug_export.rewriting.mixing import ELEMENTWISE
 from kvplug_export.rewriting.rules import fused_activations
 

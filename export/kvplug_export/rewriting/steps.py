@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.ort.nodes import present
+from kvplug.graph.nodes import present
 from kvplug_export.rewriting.interface import Interface
 from kvplug_export.rewriting.standard_ops import Ops
 from kvplug_export.rewriting.trace import Origin, StepFailure, Trace

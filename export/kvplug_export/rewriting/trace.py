@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
-from kvplug.ort.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
+from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
 from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.interface import Interface, dims, dtype_of
 from kvplug_export.rewriting.op_kinds import REDUCTIONS

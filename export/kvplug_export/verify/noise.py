@@ -11,10 +11,10 @@ import onnx_ir as ir
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
 from kvplug.folder import MODEL, read_manifest
-from kvplug.ort.experts import route_experts
+from kvplug.graph.passes.experts import route_experts
+from kvplug.graph.passes.upcast import caches, infer_types, upcast
 from kvplug.ort.model import OrtModel
 from kvplug.ort.session import UpcastWarning
-from kvplug.ort.upcast import caches, infer_types, upcast
 from kvplug_export.onnx_files import load_model
 from kvplug_export.precision import precision_of, round_results
 from kvplug_export.verify import perturbations

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import INT8
+from kvplug.graph.nodes import MICROSOFT, Builder, attribute, kind, operand
+from kvplug.graph.passes.upcast import FLOAT, append, caches, in_group, infer_types
 from kvplug.ops.schema import ACTIVATION
-from kvplug.ort.nodes import MICROSOFT, Builder, attribute, kind, operand
-from kvplug.ort.upcast import FLOAT, append, caches, in_group, infer_types
 from kvplug_export.onnx_files import our_nodes
 
 # These round activations to integers.

@@ -17,7 +17,7 @@ from kvplug.errors import KvplugError
 from kvplug.folder import cache_output, onnx_file
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
-from kvplug.ort.rewriting import routed
+from kvplug.ort.passes import routed
 from kvplug.ort.session import open_session, register
 
 if TYPE_CHECKING:

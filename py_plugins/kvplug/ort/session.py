@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 from kvplug.errors import KvplugError, check_number, require
 from kvplug.folder import onnx_file
 from kvplug.ort.forking import keep_after_fork
-from kvplug.ort.hand_over import install_planner
 from kvplug.ort.library import library_path, selected_kernels
-from kvplug.ort.rewriting import for_cpu, upcast_bfloat16
+from kvplug.ort.passes import for_cpu, upcast_bfloat16
+from kvplug.ort.planner_callback import install_planner
 from kvplug.ort.weight_files import check_complete, in_place_of, reloading
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder, Refusal, kind, operand
+from kvplug.graph.nodes import Builder, Refusal, kind, operand
 from kvplug_export.rewriting.steps import Steps
 
 BRANCHES = {True: "then_branch", False: "else_branch"}

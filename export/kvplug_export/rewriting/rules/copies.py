@@ -4,7 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder, constant_of, kind, operand, present
+from kvplug.graph.nodes import Builder, constant_of, kind, operand, present
 from kvplug_export.rewriting.trace import Trace
 
 

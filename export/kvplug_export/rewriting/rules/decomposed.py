@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder, Refusal, attribute, kind, name_of, operand
+from kvplug.graph.nodes import Builder, Refusal, attribute, kind, name_of, operand
 from kvplug_export.rewriting.chains import cached, chain, factor
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer, LayerReport, by_token

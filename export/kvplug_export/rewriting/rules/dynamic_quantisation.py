@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.ort.nodes import Builder, Refusal, kind, operand, optional, replace
+from kvplug.graph.nodes import Builder, Refusal, kind, operand, optional, replace
 
 
 def quantise_by_token(op: Builder, node: ir.Node, width: int) -> None:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import MICROSOFT, Builder, attribute, operand, optional
+from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
 from kvplug_export.rewriting.trace import Trace
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Builder, Refusal, attribute, operand, optional, present
+from kvplug.graph.nodes import Builder, Refusal, attribute, operand, optional, present
 from kvplug_export.rewriting.fused import Fused
 from kvplug_export.rewriting.interface import Cache
 from kvplug_export.rewriting.layer import Layer

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.ort.nodes import Builder, Refusal, kind, present, replace
+from kvplug.graph.nodes import Builder, Refusal, kind, present, replace
 from kvplug_export.rewriting.mixing import token_axis
 from kvplug_export.rewriting.op_kinds import PRODUCTS
 from kvplug_export.rewriting.steps import Steps

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.ort.nodes import Builder, Refusal, attribute, constant_of, kind, operand, present, readers
+from kvplug.graph.nodes import Builder, Refusal, attribute, constant_of, kind, operand, present, readers
 from kvplug_export.rewriting import stacked_experts
 from kvplug_export.rewriting.op_kinds import PRODUCTS, RESHAPES
 from kvplug_export.rewriting.steps import Steps

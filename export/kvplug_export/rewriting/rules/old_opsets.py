@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.ort.nodes import Builder, Refusal, attribute, kind
+from kvplug.graph.nodes import Builder, Refusal, attribute, kind
 from kvplug_export.lowering.graph import OLDEST_OPSET
 from kvplug_export.rewriting.op_kinds import REDUCTIONS
 from kvplug_export.rewriting.steps import Steps

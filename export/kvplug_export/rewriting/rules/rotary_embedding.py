@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import MICROSOFT, Builder, Refusal, attribute, operand
+from kvplug.graph.nodes import MICROSOFT, Builder, Refusal, attribute, operand
 from kvplug_export.rewriting.layer import by_token
 from kvplug_export.rewriting.op_kinds import check_known
 from kvplug_export.rewriting.trace import Trace

@@ -8,8 +8,8 @@ from functools import cache, partial
 
 import onnx_ir as ir
 
-from kvplug.ort.fusion.patterns import Op, each, stand_in
-from kvplug.ort.nodes import MICROSOFT, Builder
+from kvplug.graph.nodes import MICROSOFT, Builder
+from kvplug.graph.passes.fusion.patterns import Op, each, stand_in
 
 ROTARY = MICROSOFT + "RotaryEmbedding"
 SWAP = [0, 2, 1, 3]  # heads and tokens

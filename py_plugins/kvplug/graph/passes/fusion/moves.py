@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from kvplug.ort.fusion.patterns import RESHAPES, Op, each, stand_in
-from kvplug.ort.nodes import Builder
+from kvplug.graph.nodes import Builder
+from kvplug.graph.passes.fusion.patterns import RESHAPES, Op, each, stand_in
 
 
 def drop_idle_casts(op: Builder) -> None:

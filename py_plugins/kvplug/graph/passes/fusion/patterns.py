@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.ort.nodes import attribute, constant_of, kind, present, replace
+from kvplug.graph.nodes import attribute, constant_of, kind, present, replace
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 

@@ -68,7 +68,7 @@ def _is_fusable(proto: onnx.ModelProto) -> bool:
 def _routed_model(proto: onnx.ModelProto) -> ir.Model:
     import onnx_ir as ir
 
-    from kvplug.ort.experts import route_experts
+    from kvplug.graph.passes.experts import route_experts
 
     model = ir.from_proto(proto)
     if _has_experts(proto):
@@ -80,7 +80,7 @@ def _upcast_if(model: ir.Model, dtype: DType) -> bool:
     """Whether it has that type."""
     import onnx_ir as ir
 
-    from kvplug.ort.upcast import caches, infer_types, upcast, values
+    from kvplug.graph.passes.upcast import caches, infer_types, upcast, values
 
     infer_types(model)
     if found := ir.DataType.from_numpy(dtype) in (value.dtype for value in values(model)):
@@ -92,7 +92,7 @@ def _serialised(model: ir.Model, fused: bool = False) -> bytes:
     import onnx_ir as ir
 
     if fused:
-        from kvplug.ort.fusion import fuse
+        from kvplug.graph.passes.fusion import fuse
 
         fuse(model)
     return bytes(ir.to_proto(model).SerializeToString())

@@ -5,8 +5,8 @@ What lies between treats each token alone. For a prompt, nearly all of that work
 
 import onnx_ir as ir
 
-from kvplug.ort.fusion.patterns import RESHAPES, Op, each, stand_in
-from kvplug.ort.nodes import MICROSOFT, Builder, kind, present
+from kvplug.graph.nodes import MICROSOFT, Builder, kind, present
+from kvplug.graph.passes.fusion.patterns import RESHAPES, Op, each, stand_in
 
 ELEMENTWISE = {"Add", "Cast", "Clip", "Div", "Erf", "Gelu", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Sigmoid"}
 ELEMENTWISE |= {"Sqrt", "Sub", "Tanh"}

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from kvplug.graph.nodes import MICROSOFT, Builder, maker_of
+from kvplug.graph.passes.fusion.patterns import Op, each
+from kvplug.graph.passes.fusion.rotary import ROTARY
 from kvplug.ops import DOMAIN
-from kvplug.ort.fusion.patterns import Op, each
-from kvplug.ort.fusion.rotary import ROTARY
-from kvplug.ort.nodes import MICROSOFT, Builder, maker_of
 
 QUANTISED = MICROSOFT + "MatMulNBits"
 

@@ -8,12 +8,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from kvplug.ort.fusion.moves import cancel_transposes, drop_idle_casts, join_reshapes
-from kvplug.ort.fusion.norms import fuse_norms
-from kvplug.ort.fusion.projections import pack_projections
-from kvplug.ort.fusion.rotary import fuse_rotations
-from kvplug.ort.fusion.rows import pick_rows_early
-from kvplug.ort.nodes import MICROSOFT, Builder, present
+from kvplug.graph.nodes import MICROSOFT, Builder, present
+from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_idle_casts, join_reshapes
+from kvplug.graph.passes.fusion.norms import fuse_norms
+from kvplug.graph.passes.fusion.projections import pack_projections
+from kvplug.graph.passes.fusion.rotary import fuse_rotations
+from kvplug.graph.passes.fusion.rows import pick_rows_early
 
 
 def fuse(model: ir.Model) -> None:

@@ -1,7 +1,7 @@
 """An RMS norm's seven nodes become one, which also takes the sum with the residual before it."""
 
-from kvplug.ort.fusion.patterns import Op, each, stand_in
-from kvplug.ort.nodes import MICROSOFT, Builder, maker_of
+from kvplug.graph.nodes import MICROSOFT, Builder, maker_of
+from kvplug.graph.passes.fusion.patterns import Op, each, stand_in
 
 
 def fuse_norms(op: Builder) -> None:

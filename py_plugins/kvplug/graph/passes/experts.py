@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.errors import KvplugError
 from kvplug.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
-from kvplug.ort.nodes import Builder
+from kvplug.graph.nodes import Builder
 
 
 def route_experts(model: ir.Model) -> None:

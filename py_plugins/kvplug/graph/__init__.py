@@ -1,0 +1,1 @@
+"""Reading, building and rewriting ONNX graphs."""
