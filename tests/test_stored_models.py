@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvplug
-from kvplug.folder import SOURCE_LOGITS, WEIGHTS
+from kvplug.model.folder import SOURCE_LOGITS, WEIGHTS
 from support.commands import run, run_json
 
 STORED = Path(__file__).parent / "stored"

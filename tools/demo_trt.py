@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import kvplug
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, read_manifest
+from kvplug.model.folder import MODEL, read_manifest
 from kvplug_cli.text import print_table, printable
 from kvplug_export.onnx_files import load_model, our_nodes
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MAX_CONTEXT_KEY, Manifest, is_model_folder, read_manifest
+from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, is_model_folder, read_manifest
 from kvplug_cli.compared import Compared, open_backends
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.output import Progress

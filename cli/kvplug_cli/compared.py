@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kvplug.backends.base import Limits, Model
+from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cuda import CudaModel
+from kvplug.backends.trt import TrtModel
 from kvplug.cuda import driver
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, is_model_folder
-from kvplug.model import Limits, Model
-from kvplug.ort.cuda_model import CudaModel
+from kvplug.model.folder import MODEL, is_model_folder
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import selected_kernels
-from kvplug.ort.model import OrtModel
 from kvplug.trt.library import product
-from kvplug.trt.model import TrtModel
-from kvplug.trt.stamp import ENGINE
+from kvplug.trt.metadata import ENGINE
 from kvplug_cli.polygraphy.engine_runners import SavedEngineRunner
 from kvplug_cli.polygraphy.runners import InPlaceRunner, KvplugCudaRunner, KvplugOrtRunner
 

@@ -8,7 +8,7 @@ from typing import IO
 
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staging
-from kvplug.folder import MANIFEST, is_model_folder, read_manifest
+from kvplug.model.folder import MANIFEST, is_model_folder, read_manifest
 
 # The files of a transformers folder that an export depends on. A training run's logs and state are not among them.
 MODEL_FILES = (

@@ -4,7 +4,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from kvplug.folder import read_manifest
+from kvplug.model.folder import read_manifest
 
 
 def report_fields(folder: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, is_model_folder
+from kvplug.model.folder import MODEL, is_model_folder
 from kvplug_cli import export_cache
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import printable

@@ -11,7 +11,7 @@ from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, DType, can_cache
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_CHOICES, CACHE_TYPES, MODEL, MODEL_TYPES, onnx_file, read_manifest
+from kvplug.model.folder import CACHE_CHOICES, CACHE_TYPES, MODEL, MODEL_TYPES, onnx_file, read_manifest
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.onnx_schema import tensor_spec

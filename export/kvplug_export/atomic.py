@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kvplug.errors import KvplugError
 from kvplug.files import flush, staging
-from kvplug.folder import is_model_folder, written_files
+from kvplug.model.folder import is_model_folder, written_files
 from kvplug_export.user_edits import keep_edits
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvplug.errors import KvplugError, first_line, require
 from kvplug.files import DISK_FULL
-from kvplug.folder import MODEL_TYPES, Manifest
+from kvplug.model.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder

@@ -16,7 +16,7 @@ from transformers.initialization import meta_device_safe_creation_ops
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.folder import is_model_folder
+from kvplug.model.folder import is_model_folder
 from kvplug_export.quiet import quiet
 
 NEEDS_TRUST = (

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from kvplug.errors import KvplugError, incomplete_weights
-from kvplug.folder import EXPERTS_KEY, MODEL, WEIGHTS, onnx_file
+from kvplug.model.folder import EXPERTS_KEY, MODEL, WEIGHTS, onnx_file
 from kvplug.ops import DOMAIN
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES
 

@@ -9,11 +9,11 @@ import onnx_ir as ir
 import tokenizers
 
 from kvplug.dtypes import Array
-from kvplug.folder import MODEL, TOKENIZER, CacheInfo
 from kvplug.graph.passes.upcast import FLOAT, append, values
+from kvplug.model.folder import MODEL, TOKENIZER, CacheInfo
+from kvplug.model.step import Segment, Step, pack_step
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
-from kvplug.step import Segment, Step, pack_step
 from kvplug_export.onnx_files import save_in_folder
 from kvplug_export.verify.sequences import random_corpus, sample_corpus
 

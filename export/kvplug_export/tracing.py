@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.folder import CacheInfo, cache_output
-from kvplug.step import Segment, pack_step
+from kvplug.model.folder import CacheInfo, cache_output
+from kvplug.model.step import Segment, pack_step
 from kvplug_export.attention import Indices
 from kvplug_export.hf.survey import check_survey, run_survey
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata

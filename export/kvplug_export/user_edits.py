@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.folder import CHAT_TEMPLATE, EDITABLE, TOKENIZER, checksum, read_manifest, written_files
+from kvplug.model.folder import CHAT_TEMPLATE, EDITABLE, TOKENIZER, checksum, read_manifest, written_files
 
 
 def keep_edits(old: Path, new: Path) -> list[str]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 
+from kvplug.backends.base import BLOCK_SIZE
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import read_manifest
 from kvplug.memory import physical_bytes
-from kvplug.model import BLOCK_SIZE
+from kvplug.model.folder import read_manifest
 from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 

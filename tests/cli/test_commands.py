@@ -9,7 +9,7 @@ from ml_dtypes import finfo
 
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
-from kvplug.folder import read_manifest
+from kvplug.model.folder import read_manifest
 from kvplug.testing.backends import one_node_model
 from kvplug.testing.inputs import attention_inputs
 from kvplug_cli import models

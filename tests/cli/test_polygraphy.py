@@ -11,8 +11,8 @@ from polygraphy.comparator import RunResults
 from polygraphy.constants import MARK_ALL
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
-from kvplug.folder import read_manifest
-from kvplug.step import Step, checked_step
+from kvplug.model.folder import read_manifest
+from kvplug.model.step import Step, checked_step
 from kvplug.testing.backends import one_node_model
 from kvplug.testing.inputs import (
     attention_inputs,

@@ -10,10 +10,10 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MODEL, MODEL_TYPES, WEIGHTS, read_manifest
-from kvplug.ort.model import OrtModel
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.folder import MODEL, MODEL_TYPES, WEIGHTS, read_manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
-from kvplug.step import Segment, pack_step
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model
 from kvplug_export.precision import precision_of

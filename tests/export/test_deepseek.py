@@ -15,13 +15,13 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
+from kvplug.backends.cpu import OrtModel
+from kvplug.backends.registry import open_model
 from kvplug.dtypes import BFLOAT16
-from kvplug.folder import MODEL, read_manifest
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ops import DOMAIN
-from kvplug.ort.model import OrtModel
 from kvplug.ort.session import quiet_options
-from kvplug.runtime.backends import open_model
-from kvplug.step import Segment, pack_step, padded
 from kvplug_export import export, lower
 from kvplug_export.attention import LatentAttention
 from kvplug_export.narrowing import narrow

@@ -15,9 +15,9 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from kvplug import KvplugError
-from kvplug.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
-from kvplug.ort.model import OrtModel
 from kvplug.ort.passes import routed
 from kvplug_export import export, tracing
 from kvplug_export.experts import AllExperts

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import read_manifest
-from kvplug.ort.model import OrtModel
-from kvplug.step import Segment, pack_step
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.folder import read_manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
 from support.models import GROUPED, SMALL, all_logits, greedy, load_source, logit_error, save_model

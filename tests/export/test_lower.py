@@ -9,7 +9,7 @@ from onnx import helper
 import kvplug
 from kvplug import KvplugError
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
-from kvplug.step import Segment, pack_step
+from kvplug.model.step import Segment, pack_step
 from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug.testing.judge import assert_close

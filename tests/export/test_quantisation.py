@@ -12,10 +12,10 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
-from kvplug.ort.model import OrtModel
-from kvplug.runtime.backends import open_model
-from kvplug.step import Segment, pack_step
+from kvplug.backends.cpu import OrtModel
+from kvplug.backends.registry import open_model
+from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug_cli.polygraphy.runners import PerturbedRunner
 from kvplug_export import export

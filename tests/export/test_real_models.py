@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import kvplug
-from kvplug.folder import read_manifest
-from kvplug.ort.model import OrtModel
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.folder import read_manifest
 from kvplug.runtime.runner import Runner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model

@@ -12,12 +12,12 @@ import pytest
 
 import emulator
 from kvplug import KvplugError
-from kvplug.cuda.step_memory import free_bytes
+from kvplug.backends.cuda import CudaModel, CudaPool
+from kvplug.backends.device_memory import free_bytes
+from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN
 from kvplug.ort import planner_callback
-from kvplug.ort.cuda_model import CudaModel, CudaPool
 from kvplug.runtime.runner import Runner
-from kvplug.step import Segment, pack_step
 from kvplug.testing.inputs import ints
 from kvplug_export import export
 from support.cuda_provider import cuda_provider, emulated_cuda_provider

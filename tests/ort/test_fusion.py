@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from kvplug import KvplugError
-from kvplug.folder import MODEL, read_manifest
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.step import pack_step
 from kvplug.ort import create_session
 from kvplug.ort.passes import for_cpu
 from kvplug.ort.session import quiet_options
 from kvplug.ort.weight_files import WEIGHTS_FOLDER
-from kvplug.step import pack_step
 from support.fusion import STEPS, assert_fusing_changes_nothing, fusions
 
 LLAMA, DEEPSEEK = (Path(__file__).parent.parent / "stored" / name for name in ("format1", "format2"))

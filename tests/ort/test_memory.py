@@ -11,8 +11,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak 
 SCRIPT = """
 import re
 from pathlib import Path
-from kvplug.ort.model import OrtModel, OrtPool
-from kvplug.step import Segment, pack_step
+from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.model.step import Segment, pack_step
 from kvplug.testing.backends import OnCpu
 from kvplug.testing.inputs import attention_inputs
 

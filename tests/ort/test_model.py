@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from kvplug import KvplugError
-from kvplug.ort.model import OrtModel, OrtPool
-from kvplug.step import Segment, pack_step
+from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.model.step import Segment, pack_step
 from kvplug.testing.inputs import ints
 
 STEP = pack_step([Segment([5, 6, 7], 3, [2, 0], logits=2), Segment([8], 0, [1])], block_size=4)

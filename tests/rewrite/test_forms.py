@@ -7,10 +7,10 @@ import onnx
 import pytest
 from onnx import helper
 
+from kvplug.backends.cpu import OrtModel
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT16, FLOAT32
-from kvplug.ort.model import OrtModel
-from kvplug.step import Segment, pack_step
+from kvplug.model.step import Segment, pack_step
 from kvplug_cli.variants import variants_of_model
 from kvplug_export import rewrite
 from support.commands import run_json

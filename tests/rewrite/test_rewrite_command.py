@@ -13,7 +13,7 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.folder import read_manifest
+from kvplug.model.folder import read_manifest
 from kvplug_export import rewrite
 from kvplug_export.rewriting import conversion, rewriter
 from kvplug_export.rewriting.original import Original

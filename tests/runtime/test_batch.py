@@ -11,7 +11,7 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError, RequestError
-from kvplug.ort.model import OrtPool
+from kvplug.backends.cpu import OrtPool
 from kvplug.runtime.answer import Answer
 from kvplug.runtime.lookup import PromptLookup
 

@@ -13,8 +13,8 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.cuda.step_memory import device_caches
-from kvplug.folder import read_manifest
+from kvplug.backends.device_memory import device_caches
+from kvplug.model.folder import read_manifest
 from kvplug.runtime.sampling import Sampling
 from kvplug_export.onnx_files import load_model
 from support.commands import run_json

@@ -16,7 +16,7 @@ PROGRAM = """
 import os, signal, sys, threading
 import numpy as np
 import kvplug
-from kvplug.ort.model import OrtPool
+from kvplug.backends.cpu import OrtPool
 
 def tokens():
     return llm.generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])[0].tokens

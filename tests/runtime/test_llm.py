@@ -5,7 +5,7 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.ort import model
+from kvplug.backends import cpu
 from kvplug.runtime.sampling import Sampling
 from support.models import byte_tokenizer, greedy, load_source
 
@@ -35,12 +35,12 @@ def test_greedy_tokens_equal_the_sources_alone_and_in_a_batch(llm, expected):
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 7}, {"max_batch": 2}, {"usual_blocks": 1}], ids=str)
 def test_chunking_queueing_and_reusing_blocks_change_nothing(llama, expected, monkeypatch, limit):
-    monkeypatch.setattr(model.OrtModel, "limits", model.OrtModel(llama).limits._replace(**limit))
+    monkeypatch.setattr(cpu.OrtModel, "limits", cpu.OrtModel(llama).limits._replace(**limit))
     assert tokens(kvplug.LLM(llama).generate(PROMPTS, **FREE)) == expected
 
 
 def test_a_cache_larger_than_memory_is_refused(llama, monkeypatch):
-    monkeypatch.setattr(model, "physical_bytes", lambda: 4096)
+    monkeypatch.setattr(cpu, "physical_bytes", lambda: 4096)
     with pytest.raises(KvplugError, match="Lower max_new_tokens"):
         kvplug.LLM(llama).generate(PROMPTS)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvplug
-from kvplug.ort.model import OrtPool
+from kvplug.backends.cpu import OrtPool
 from kvplug.runtime.answer import Answer
 
 MODEL = Path(__file__).parent.parent / "stored/format1"

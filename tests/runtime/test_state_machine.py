@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from kvplug.ort.model import OrtModel
+from kvplug.backends.cpu import OrtModel
 from kvplug.runtime.blocks import BlockPool
 from kvplug.runtime.draft_model import DraftModel
 from kvplug.runtime.lookup import PromptLookup
@@ -151,7 +151,7 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
 def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
     export(llama_source, tmp_path / "model", speculative=True)
     model, source = OrtModel(tmp_path / "model"), load_source(llama_source)
-    monkeypatch.setattr("kvplug.ort.model.BLOCK_SIZE", 4)
+    monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
     monkeypatch.setattr(OrtModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
     alone = cache(lambda prompt, count: greedy(source, list(prompt), count)[0])
 

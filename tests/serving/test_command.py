@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvplug import KvplugError
-from kvplug.folder import read_manifest
+from kvplug.model.folder import read_manifest
 from kvplug_serve import server, settings
 from kvplug_serve.ray import confinement
 from support.commands import run_json

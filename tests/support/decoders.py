@@ -8,8 +8,8 @@ import onnx
 import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 
-from kvplug.ort.model import OrtModel
-from kvplug.step import Segment, pack_step
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.step import Segment, pack_step
 from kvplug_export import rewrite
 
 VOCAB, CONTEXT, HEADS, SIZE = 50, 64, 4, 16

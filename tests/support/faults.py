@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.folder import MODEL, read_manifest
+from kvplug.model.folder import MODEL, read_manifest
 from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
 
 PRODUCTS = ("MatMul", "MatMulNBits")

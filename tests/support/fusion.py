@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from kvplug.folder import CACHE_TYPES, MODEL, read_manifest
+from kvplug.model.folder import CACHE_TYPES, MODEL, read_manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.passes import for_cpu
 from kvplug.ort.session import quiet_options
-from kvplug.step import Segment, pack_step
 
 # Prompts of which some rows need logits, then a decode beside a chunk, then one token alone.
 STEPS = [

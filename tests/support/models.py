@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
-from kvplug.ort.model import OrtModel
+from kvplug.backends.cpu import OrtModel
+from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug_export.hf.reference import source_reference
 from kvplug_export.onnx_files import load_model, save_in_folder
 from kvplug_export.precision import to_plain_run

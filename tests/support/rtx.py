@@ -5,7 +5,7 @@ import platform
 
 import pytest
 
-from kvplug.folder import WEIGHTS, cache_output, read_manifest
+from kvplug.model.folder import WEIGHTS, cache_output, read_manifest
 from support.device import finished, python
 
 

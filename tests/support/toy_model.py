@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 
-from kvplug.folder import CacheInfo, Manifest
-from kvplug.model import Limits
+from kvplug.backends.base import Limits
+from kvplug.model.folder import CacheInfo, Manifest
+from kvplug.model.step import checked_step
 from kvplug.runtime.drafts import Drafter
 from kvplug.runtime.request import Request
-from kvplug.step import checked_step
 
 VOCAB_SIZE, CONTEXT = 3, 64
 

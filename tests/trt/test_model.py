@@ -17,13 +17,13 @@ import pytest
 import emulator
 import kvplug
 from kvplug import KvplugError
+from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.backends.trt import TrtModel, TrtPool
 from kvplug.files import cache_folder
-from kvplug.folder import read_manifest
-from kvplug.ort.model import OrtModel, OrtPool
-from kvplug.step import Segment, pack_step
+from kvplug.model.folder import read_manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context
-from kvplug.trt.model import TrtModel, TrtPool
 from kvplug.trt.profiles import choose_sizes, profiles
 from support.commands import run, run_json
 from support.models import contents, greedy, load_source, set_attribute
@@ -84,7 +84,7 @@ def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llam
 
 
 def test_a_step_that_cannot_be_captured_still_runs(built, expected, monkeypatch):
-    monkeypatch.setattr("kvplug.trt.model.Graph", Mock(side_effect=KvplugError("No.")))
+    monkeypatch.setattr("kvplug.backends.trt.Graph", Mock(side_effect=KvplugError("No.")))
     with pytest.warns(UserWarning, match="cannot be captured") as caught:
         assert kvplug.LLM(built, backend="trt").generate(PROMPTS[1:2], **FREE)[0].tokens == expected[1]
     assert len(caught) == 1

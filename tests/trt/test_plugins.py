@@ -26,7 +26,7 @@ from kvplug.testing.backends import reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug.testing.judge import assert_close, assert_same
-from kvplug.trt import cargo
+from kvplug.trt import plugin_state
 from kvplug.trt.builder import ShapeRange, build_engine
 from kvplug.trt.engine import Context, Engine
 from support.backends import described, make_model
@@ -313,7 +313,7 @@ def test_an_engine_of_another_release_or_card_is_refused(stand_in, monkeypatch):
         pytest.raises(KvplugError, match="built for sm_90, but the card is sm_80"),
     ):
         Engine(serialised).run(inputs)
-    cargo.unpack.cache_clear()
-    monkeypatch.setattr(cargo, "_release", lambda: "later")
+    plugin_state.unpack.cache_clear()
+    monkeypatch.setattr(plugin_state, "_release", lambda: "later")
     with pytest.raises(KvplugError, match=r"built by another release of kvplug\. Build it again"):
         Engine(serialised)

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from kvplug.folder import CHAT_TEMPLATE, MANIFEST, MODEL, REFERENCE_LOGITS, TOKENIZER, WEIGHTS, read_manifest
+from kvplug.model.folder import CHAT_TEMPLATE, MANIFEST, MODEL, REFERENCE_LOGITS, TOKENIZER, WEIGHTS, read_manifest
 from kvplug_export import export
 from kvplug_export.atomic import staged_folder
 from support import faults

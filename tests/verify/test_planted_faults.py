@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from kvplug.ort.model import OrtModel
+from kvplug.backends.cpu import OrtModel
 from kvplug_export import export, rewrite
 from kvplug_export.verify.checks import check_logits
 from kvplug_export.verify.sequences import SAMPLE

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kvplug import KvplugError
-from kvplug.folder import REFERENCE_LOGITS
-from kvplug.ort.model import OrtModel, OrtPool
+from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.model.folder import REFERENCE_LOGITS
 from kvplug.runtime.tokenizer import Tokenizer
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.replay import Row, replay

@@ -11,11 +11,11 @@ from transformers import DynamicCache
 from transformers.models.deepseek_v2.configuration_deepseek_v2 import DeepseekV2Config
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention, DeepseekV2RotaryEmbedding
 
-from kvplug.folder import cache_output
 from kvplug.memory import aligned_zeros
+from kvplug.model.folder import cache_output
+from kvplug.model.step import Segment, pack_step
 from kvplug.ort.binding import bind
 from kvplug.ort.session import create_cpu_session, quiet_options
-from kvplug.step import Segment, pack_step
 from kvplug_bench.cpu.step_data import shuffled_blocks
 from kvplug_bench.cpu.workload import BLOCK_SIZE, LatentWorkload
 from kvplug_bench.timing import Contestant

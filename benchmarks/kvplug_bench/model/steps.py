@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from kvplug.backends.base import Model
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model import Model
-from kvplug.step import Segment, pack_step
+from kvplug.model.step import Segment, pack_step
 from kvplug_bench.timing import time_in_turns
 
 DECODES = 8  # in a round

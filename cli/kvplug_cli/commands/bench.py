@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from kvplug.backends.registry import open_model
 from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
-from kvplug.runtime.backends import open_model
 from kvplug.trt.library import product
 from kvplug_bench.cpu.grid import PARTS, chosen_grid
 from kvplug_bench.cpu.report import bench_cpu_kernels

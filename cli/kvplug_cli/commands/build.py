@@ -8,12 +8,12 @@ import typer
 from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable, staged_file, temporary_folder
-from kvplug.folder import MODEL, read_manifest
+from kvplug.model.folder import MODEL, read_manifest
 from kvplug.trt import register
 from kvplug.trt.builder import build_engine
 from kvplug.trt.library import is_rtx, product
+from kvplug.trt.metadata import ENGINE, Stamp, digests
 from kvplug.trt.profiles import choose_sizes, profiles
-from kvplug.trt.stamp import ENGINE, Stamp, digests
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress

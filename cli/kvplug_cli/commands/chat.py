@@ -11,7 +11,7 @@ import typer
 
 import kvplug
 from kvplug.errors import KvplugError
-from kvplug.folder import CHAT_TEMPLATE
+from kvplug.model.folder import CHAT_TEMPLATE
 from kvplug.runtime.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder

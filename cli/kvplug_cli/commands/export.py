@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from kvplug.folder import MODEL_TYPES
+from kvplug.model.folder import MODEL_TYPES
 from kvplug_cli.export_report import print_report, report_fields
 from kvplug_cli.models import export_quietly
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvplug.folder import TOKENIZER
+from kvplug.model.folder import TOKENIZER
 from kvplug_cli.export_report import print_report, report_fields
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.output import showing_progress

@@ -8,7 +8,7 @@ import typer
 
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
-from kvplug.folder import read_manifest
+from kvplug.model.folder import read_manifest
 from kvplug_bench.machine import core_count, cpu_name
 from kvplug_bench.model.engines import PEER
 from kvplug_bench.model.parts import ALONE, PARTS, WITH_PEER, Bench

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from kvplug.backends.base import Limits
 from kvplug.dtypes import INT8, Array, DType
-from kvplug.folder import MAX_CONTEXT_KEY
-from kvplug.model import Limits
+from kvplug.model.folder import MAX_CONTEXT_KEY
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options

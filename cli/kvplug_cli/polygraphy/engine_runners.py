@@ -5,12 +5,12 @@ from pathlib import Path
 
 from polygraphy.logger import G_LOGGER
 
+from kvplug.backends.trt import TrtModel
 from kvplug.cuda import driver
 from kvplug.files import check_writable, staged_file
 from kvplug.trt import register
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
-from kvplug.trt.model import TrtModel
 from kvplug.trt.shapes import Profile, ShapeRange
 from kvplug_cli.polygraphy.runners import Arrays, InPlaceRunner, ModelSource, Run
 

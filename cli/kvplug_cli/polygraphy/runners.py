@@ -16,7 +16,7 @@ from polygraphy.common import TensorMetadata
 
 from kvplug.dtypes import BFLOAT16, FLOAT32, Array
 from kvplug.files import temporary_folder
-from kvplug.folder import MODEL
+from kvplug.model.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options, stock_session

@@ -6,8 +6,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from kvplug.dtypes import Array
+from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ops.schema import INT32_MAX
-from kvplug.step import Segment, pack_step, padded
 from kvplug_export.verify.sequences import Corpus
 
 # (tokens in the cache, tokens in the step) for each sequence.

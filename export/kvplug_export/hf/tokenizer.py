@@ -17,7 +17,7 @@ from huggingface_hub.errors import IncompleteSnapshotError
 from huggingface_hub.utils import disable_progress_bars
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.folder import TOKENIZER
+from kvplug.model.folder import TOKENIZER
 from kvplug_export.io.added_tokens import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from kvplug_export.io.chat_templates import TEMPLATE_CONFIGS, TEMPLATE_FILES, default_template
 from kvplug_export.io.checkpoint_files import CheckpointFiles

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.folder import CHAT_TEMPLATE
+from kvplug.model.folder import CHAT_TEMPLATE
 from kvplug_export.io.checkpoint_files import CheckpointFiles
 
 TEMPLATE_FILES = (CHAT_TEMPLATE, "additional_chat_templates/default.jinja")

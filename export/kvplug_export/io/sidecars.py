@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvplug.folder import CHAT_TEMPLATE, TOKENIZER
+from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug_export.io.checkpoint_files import CheckpointFiles, Fields, integers, section
 from kvplug_export.io.stop_tokens import stop_tokens
 from kvplug_export.io.tokenizer import TokenizerSpec, read_tokenizer

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tokenizers import Tokenizer
 
 from kvplug.errors import KvplugError
-from kvplug.folder import TOKENIZER
+from kvplug.model.folder import TOKENIZER
 from kvplug_export.io import added_tokens
 from kvplug_export.io.added_tokens import SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from kvplug_export.io.chat_templates import read_template

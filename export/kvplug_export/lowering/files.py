@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvplug.errors import KvplugError
 from kvplug.files import staged_file
-from kvplug.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
+from kvplug.model.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
 from kvplug_export.atomic import FolderKind, staged_folder
 from kvplug_export.external_data import locate_weights
 from kvplug_export.lowering.graph import lower_model

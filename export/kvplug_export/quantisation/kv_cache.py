@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from kvplug.backends.cpu import OrtModel
 from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
-from kvplug.ort.model import OrtModel
 from kvplug_export.narrowing import check_cache_range
 from kvplug_export.verify.perplexity import PASSAGE, run_passage
 

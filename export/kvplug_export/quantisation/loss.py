@@ -2,8 +2,8 @@
 
 import math
 
+from kvplug.backends.base import Model
 from kvplug.errors import KvplugError
-from kvplug.model import Model
 from kvplug_export.verify.perplexity import HeldOutRun, Passages
 from kvplug_export.verify.policy import top_1_agreement
 from kvplug_export.verify.reference import Reference

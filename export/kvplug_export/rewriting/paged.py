@@ -6,11 +6,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
-from kvplug.folder import CacheInfo, cache_output
 from kvplug.graph.nodes import Builder, replace
+from kvplug.model.folder import CacheInfo, cache_output
+from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
-from kvplug.step import Segment, pack_step
 from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.steps import Steps

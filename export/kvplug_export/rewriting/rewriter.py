@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import Manifest
+from kvplug.model.folder import Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.atomic import staged_folder

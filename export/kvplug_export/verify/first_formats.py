@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvplug.model import Model
+from kvplug.backends.base import Model
 from kvplug_export.verify.policy import MARGIN, Measure, Verdict, doubt_about, float32_bound, typical_range
 from kvplug_export.verify.reference import Reference, stored_arrays, stored_sequences
 from kvplug_export.verify.replay import replay

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from kvplug.backends.cpu import OrtModel
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
-from kvplug.folder import MODEL, read_manifest
 from kvplug.graph.passes.experts import route_experts
 from kvplug.graph.passes.upcast import caches, infer_types, upcast
-from kvplug.ort.model import OrtModel
+from kvplug.model.folder import MODEL, read_manifest
 from kvplug.ort.session import UpcastWarning
 from kvplug_export.onnx_files import load_model
 from kvplug_export.precision import precision_of, round_results

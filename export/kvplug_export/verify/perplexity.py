@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvplug.backends.base import Model, Pool
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import Manifest
-from kvplug.model import Model, Pool
+from kvplug.model.folder import Manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.tokenizer import Tokenizer
-from kvplug.step import Segment, pack_step
 from kvplug_export.verify.reference import log_sum_exp
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import Passage, tokenize

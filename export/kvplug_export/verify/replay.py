@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvplug.backends.base import Limits, Model, Pool
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model import Limits, Model, Pool
-from kvplug.step import Segment, pack_step
+from kvplug.model.step import Segment, pack_step
 from kvplug_export.verify.sequences import CHUNK, Passage
 
 TREE = 8  # tokens in a tree of drafts

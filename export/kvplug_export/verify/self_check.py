@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kvplug.folder import MODEL, REFERENCE_LOGITS, read_manifest
+from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug_export.onnx_files import load_model
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.noise import open_folder, own_reference, rounds, run_rerouted

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.folder import TOKENIZER
+from kvplug.model.folder import TOKENIZER
 from kvplug.runtime.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")

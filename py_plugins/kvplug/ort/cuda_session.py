@@ -14,7 +14,7 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import cache_output, onnx_file
+from kvplug.model.folder import cache_output, onnx_file
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
 from kvplug.ort.passes import routed

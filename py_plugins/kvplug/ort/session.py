@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kvplug.errors import KvplugError, check_number, require
-from kvplug.folder import onnx_file
+from kvplug.model.folder import onnx_file
 from kvplug.ort.forking import keep_after_fork
 from kvplug.ort.library import library_path, selected_kernels
 from kvplug.ort.passes import for_cpu, upcast_bfloat16

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from kvplug.model import Limits
+from kvplug.backends.base import Limits
+from kvplug.model.step import Segment
 from kvplug.runtime.request import Request
-from kvplug.step import Segment
 
 LOOKUP = "lookup"  # the `draft` that is no model
 DEFAULT_DRAFTS = 8

@@ -7,10 +7,10 @@ from pathlib import Path
 from threading import Lock
 from typing import Unpack
 
+from kvplug.backends.base import Model
+from kvplug.backends.registry import open_model
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import TOKENIZER, is_model_folder
-from kvplug.model import Model
-from kvplug.runtime.backends import open_model
+from kvplug.model.folder import TOKENIZER, is_model_folder
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.draft_model import DraftModel
 from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS, Drafter

@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
+from kvplug.model.step import Segment
 from kvplug.runtime.drafts import Branches, Drafter
 from kvplug.runtime.request import Request
-from kvplug.step import Segment
 
 PLACES = 16  # the latest ones of each pair of tokens are remembered
 LONGEST_MATCH = 32

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.folder import TOKENIZER, Manifest
+from kvplug.model.folder import TOKENIZER, Manifest
 from kvplug.runtime.sampling import Sampling
 from kvplug.runtime.text.conversation import LostMessage
 from kvplug.runtime.text.messages import Message, is_message

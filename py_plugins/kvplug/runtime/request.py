@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 
+from kvplug.backends.base import Limits
 from kvplug.dtypes import Array
-from kvplug.model import Limits
 
 
 class Request(ABC):

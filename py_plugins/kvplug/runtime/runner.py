@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Mapping
 from numbers import Integral
 
+from kvplug.backends.base import Model, Pool
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, NonFiniteLogitsError, check_number
-from kvplug.folder import Manifest
-from kvplug.model import Model, Pool
+from kvplug.model.folder import Manifest
+from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.drafts import Drafter, Tree
 from kvplug.runtime.request import Request
 from kvplug.runtime.scheduler import Scheduler
-from kvplug.step import Segment, pack_step
 
 LEAST_CACHE_BYTES = 1 << 30  # room for prefixes, however little the requests need
 

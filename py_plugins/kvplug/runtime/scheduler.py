@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from kvplug.model import Limits
+from kvplug.backends.base import Limits
+from kvplug.model.step import Segment
 from kvplug.runtime.blocks import BlockPool
 from kvplug.runtime.request import Request
-from kvplug.step import Segment
 
 # Up to about this many tokens a step waits for the weights, so drafts cost little. Past it they only add arithmetic.
 CHEAP_TOKENS = 64

@@ -17,7 +17,7 @@ from kvplug.cuda.run import check_indices, checking_asked
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming
 from kvplug.ops.schema import Call, Op, TensorSpec
-from kvplug.trt import cargo, signature
+from kvplug.trt import plugin_state, signature
 from kvplug.trt.fields import Fields, read_fields
 from kvplug.trt.library import data_type, numpy_type, reporting, tensorrt
 
@@ -116,7 +116,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
     @reporting()
     def get_fields_to_serialize(self) -> Any:
         node = self.node
-        self._fields = Fields(node.op, node.attributes, cargo.pack(self._device(), frozenset(node.kernels)))
+        self._fields = Fields(node.op, node.attributes, plugin_state.pack(self._device(), frozenset(node.kernels)))
         return self._fields.collection
 
     def set_tactic(self, tactic: int) -> None:
@@ -183,7 +183,7 @@ class Creator(trt.IPluginCreatorV3One):
             attributes, packed = read_fields(self._op, field_collection)
             node = Node(self._op, attributes, self.plugin_namespace, self.plugin_version, _aliasing.get())
             if packed:
-                node.device, kernels = cargo.unpack(packed)
+                node.device, kernels = plugin_state.unpack(packed)
                 node.kernels, node.from_engine = set(kernels), True
         return Plugin(node)
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvplug.backends.base import BLOCK_SIZE
 from kvplug.errors import KvplugError
-from kvplug.folder import Manifest
-from kvplug.model import BLOCK_SIZE
+from kvplug.model.folder import Manifest
 from kvplug.ops.schema import INT32_MAX
 from kvplug.trt.shapes import Profile, Shape, ShapeRange
 

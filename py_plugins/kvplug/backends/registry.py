@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from kvplug.backends.base import Model
+from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cuda import CudaModel
+from kvplug.backends.trt import TrtModel
 from kvplug.errors import KvplugError
-from kvplug.model import Model
-from kvplug.ort.cuda_model import CudaModel
-from kvplug.ort.model import OrtModel
-from kvplug.trt.model import TrtModel
 
 BACKENDS = ("cpu", "cuda", "trt")
 

@@ -4,21 +4,21 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvplug.backends.base import Limits
+from kvplug.backends.device_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
 from kvplug.cuda.launch import cache_copies
 from kvplug.cuda.memory import DeviceView
 from kvplug.cuda.run import checking_asked
-from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import cache_output, read_manifest
-from kvplug.model import Limits
-from kvplug.step import Step, checked_step, padded
+from kvplug.model.folder import cache_output, read_manifest
+from kvplug.model.step import Step, checked_step, padded
 from kvplug.trt.engine import Context, Engine
 from kvplug.trt.library import tensorrt
+from kvplug.trt.metadata import ENGINE, read_stamp
 from kvplug.trt.profiles import DECODE, PREFILL, TREE_WORDS
-from kvplug.trt.stamp import ENGINE, read_stamp
 
 
 class TrtModel:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvplug.backends.base import BLOCK_SIZE, Limits, memory_limits
+from kvplug.backends.cpu import check_inputs
+from kvplug.backends.device_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.cuda import driver
-from kvplug.cuda.step_memory import StepMemory, device_caches, free_bytes, move_rows
 from kvplug.dtypes import Array
-from kvplug.folder import MODEL, cache_output, read_manifest
-from kvplug.model import BLOCK_SIZE, Limits, memory_limits
+from kvplug.model.folder import MODEL, cache_output, read_manifest
+from kvplug.model.step import Step, checked_step
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
-from kvplug.ort.model import check_inputs
 from kvplug.ort.session import plain_errors, quiet_options
-from kvplug.step import Step, checked_step
 
 CACHE_SHARE = 0.9  # of the free memory: the provider takes a step's activations from the rest
 

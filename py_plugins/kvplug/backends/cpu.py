@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from kvplug.backends.base import BLOCK_SIZE, Limits, memory_limits
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, read_manifest
 from kvplug.memory import aligned_zeros, allocating_cache, physical_bytes
-from kvplug.model import BLOCK_SIZE, Limits, memory_limits
+from kvplug.model.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, read_manifest
+from kvplug.model.step import Step, checked_step, input_names
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.huge_pages import on_huge_pages
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
-from kvplug.step import Step, checked_step, input_names
 
 
 class OrtModel:

@@ -8,9 +8,9 @@ import numpy as np
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.dtypes import FLOAT32, INT8
-from kvplug.folder import CACHE_TYPES, Manifest
 from kvplug.memory import allocating_cache
-from kvplug.step import Step
+from kvplug.model.folder import CACHE_TYPES, Manifest
+from kvplug.model.step import Step
 
 ALIGNMENT = 256  # TensorRT asks this of every address
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from kvplug.dtypes import Array
-from kvplug.folder import Manifest
-from kvplug.step import Step
+from kvplug.model.folder import Manifest
+from kvplug.model.step import Step
 
 BLOCK_SIZE = 16
 

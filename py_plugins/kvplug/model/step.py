@@ -7,7 +7,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.folder import Manifest
+from kvplug.model.folder import Manifest
 from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.folder import MANIFEST, MODEL, SOURCE_LOGITS
+from kvplug.model.folder import MANIFEST, MODEL, SOURCE_LOGITS
 from kvplug.trt.profiles import EngineSizes
 
 ENGINE = "model.engine"
