@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import kvplug
-from kvplug.runtime.drafts import LOOKUP
+from kvplug.runtime.speculative.drafts import LOOKUP
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName
 from kvplug_cli.output import showing_progress

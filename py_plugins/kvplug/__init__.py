@@ -8,9 +8,9 @@ from kvplug import cuda, ops, ort, trt
 from kvplug.errors import KvplugError, RequestError
 
 if TYPE_CHECKING:
+    from kvplug.layers.packed_qkv import PackedQKVAttention
     from kvplug.runtime.batch import Batch
     from kvplug.runtime.llm import LLM
-    from kvplug.runtime.packed_qkv import PackedQKVAttention
     from kvplug.runtime.results import Chunk, Completion, Stats
 
 # ONNX Runtime reads it as it starts, and kvplug also starts it by way of other libraries.
@@ -34,14 +34,14 @@ __all__ = [
 
 # Those who want only the ops do not pay for a tokenizer and a template engine.
 _LAZY = {
-    "LLM": "llm",
-    "Batch": "batch",
-    "PackedQKVAttention": "packed_qkv",
-    **dict.fromkeys(("Chunk", "Completion", "Stats"), "results"),
+    "LLM": "kvplug.runtime.llm",
+    "Batch": "kvplug.runtime.batch",
+    "PackedQKVAttention": "kvplug.layers.packed_qkv",
+    **dict.fromkeys(("Chunk", "Completion", "Stats"), "kvplug.runtime.results"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        return getattr(import_module(f"kvplug.runtime.{_LAZY[name]}"), name)
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'kvplug' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from kvplug.backends.base import BLOCK_SIZE
 from kvplug.errors import KvplugError, check_number
 from kvplug.memory import physical_bytes
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
+from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 import kvplug
 from kvplug.backends.cpu import OrtModel
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.runner import Runner
+from kvplug.runtime.engine import Runner
 from kvplug_export import export
 from kvplug_export.onnx_files import load_model
 from support import faults

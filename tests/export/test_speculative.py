@@ -13,7 +13,7 @@ from kvplug.backends.cpu import OrtModel
 from kvplug.backends.registry import open_model
 from kvplug.model.folder import MANIFEST, MODEL
 from kvplug.model.step import Segment, pack_step, padded
-from kvplug.runtime.runner import Runner
+from kvplug.runtime.engine import Runner
 from kvplug_export import export, lower
 from kvplug_export.onnx_files import load_model, our_nodes, save_in_folder
 from support.commands import run_json

@@ -17,7 +17,7 @@ from kvplug.backends.device_memory import free_bytes
 from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN
 from kvplug.ort import planner_callback
-from kvplug.runtime.runner import Runner
+from kvplug.runtime.engine import Runner
 from kvplug.testing.inputs import ints
 from kvplug_export import export
 from support.cuda_provider import cuda_provider, emulated_cuda_provider

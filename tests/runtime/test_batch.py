@@ -13,7 +13,7 @@ import kvplug
 from kvplug import KvplugError, RequestError
 from kvplug.backends.cpu import OrtPool
 from kvplug.runtime.answer import Answer
-from kvplug.runtime.lookup import PromptLookup
+from kvplug.runtime.speculative.lookup import PromptLookup
 
 PROMPT, OTHER = list(range(10, 50)), list(range(100, 107))
 FREE = {"max_new_tokens": 12, "stop_tokens": []}

@@ -3,7 +3,7 @@
 import pytest
 
 from kvplug import KvplugError
-from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from support.vocabularies import TURNS, byte_level, opened
 

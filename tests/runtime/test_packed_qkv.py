@@ -9,7 +9,7 @@ from kvplug import KvplugError
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, real_values, stored_values
-from kvplug.runtime.packed_qkv import PackedQKVAttention
+from kvplug.layers.packed_qkv import PackedQKVAttention
 from support.device import Foreign
 
 HEADS, KV_HEADS, SIZE, BATCH, MAX_LEN = 4, 2, 64, 3, 50

@@ -6,10 +6,10 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.runtime.batch import Batch
-from kvplug.runtime.draft_model import DraftModel
+from kvplug.runtime.engine import Runner
 from kvplug.runtime.prompts import PromptReader
-from kvplug.runtime.runner import Runner
 from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.turns import Turns
 from support.toy_model import CONTEXT, VOCAB_SIZE, Oracle, ToyModel
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from kvplug import KvplugError
-from kvplug.runtime.blocks import BlockPool
-from kvplug.runtime.draft_model import DraftModel
-from kvplug.runtime.drafts import Tree
-from kvplug.runtime.lookup import PromptLookup
-from kvplug.runtime.runner import Runner
+from kvplug.runtime.cache.blocks import BlockPool
+from kvplug.runtime.engine import Runner
+from kvplug.runtime.speculative.draft_model import DraftModel
+from kvplug.runtime.speculative.drafts import Tree
+from kvplug.runtime.speculative.lookup import PromptLookup
 from support.toy_model import VOCAB_SIZE, Greedy, Oracle, ToyModel, ToyPool, run_to_the_end
 
 TEXT, OTHER, THIRD = np.random.default_rng(1).integers(VOCAB_SIZE, size=(3, 64)).tolist()
@@ -109,7 +109,7 @@ def test_a_full_pool_preempts_the_youngest_which_resumes_from_what_was_kept():
 
 
 def test_the_pool_doubles_with_demand_up_to_its_usual_size_or_one_sequences_need(monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.runner.LEAST_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.engine.LEAST_CACHE_BYTES", 2 * 4 * 12)
     runner = Runner(model := ToyModel(usual_blocks=10))
     for lengths in ([5], [8], [9], [16, 8], [16, 16, 16], [4], [50]):
         assert_right(model, *run_to_the_end(runner, *(Greedy(TEXT[:length], 1) for length in lengths)))
@@ -140,7 +140,7 @@ def test_after_a_step_that_did_not_end_nothing_unwritten_is_a_hit(monkeypatch, e
 
 
 def test_a_pool_that_cannot_grow_fails_its_requests_and_not_the_later_ones(monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.runner.LEAST_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.engine.LEAST_CACHE_BYTES", 2 * 4 * 12)
     runner = Runner(model := ToyModel())
     run_to_the_end(runner, Greedy(TEXT[:5], 1))
     with monkeypatch.context() as patch:

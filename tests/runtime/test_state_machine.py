@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvplug.backends.cpu import OrtModel
-from kvplug.runtime.blocks import BlockPool
-from kvplug.runtime.draft_model import DraftModel
-from kvplug.runtime.lookup import PromptLookup
-from kvplug.runtime.runner import Runner
+from kvplug.runtime.cache.blocks import BlockPool
+from kvplug.runtime.engine import Runner
 from kvplug.runtime.scheduler import Scheduler
+from kvplug.runtime.speculative.draft_model import DraftModel
+from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
 from support.models import greedy, load_source
 from support.toy_model import VOCAB_SIZE, Greedy, ToyModel

@@ -5,8 +5,8 @@ from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import models, pre_tokenizers
 
 from kvplug import KvplugError
-from kvplug.runtime.chat import ChatTemplate
-from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
+from kvplug.runtime.text.chat import ChatTemplate
+from kvplug.runtime.text.tokenizer import FarTooLong, Tokenizer
 from support.vocabularies import TURNS, byte_fallback, opened
 
 

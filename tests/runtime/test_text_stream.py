@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvplug.runtime.text_stream import TextStream
+from kvplug.runtime.text.stream import TextStream
 from support.vocabularies import KINDS, byte_fallback, byte_level, metaspace, opened
 
 PHRASES = ["a", " a", "ab b", " ", "  ", "\n", "é", " 😀😀", "中文", "🎉\n", "�", "a.", "</s>"]

@@ -7,8 +7,8 @@ import numpy as np
 from kvplug.backends.base import Limits
 from kvplug.model.folder import CacheInfo, Manifest
 from kvplug.model.step import checked_step
-from kvplug.runtime.drafts import Drafter
 from kvplug.runtime.request import Request
+from kvplug.runtime.speculative.drafts import Drafter
 
 VOCAB_SIZE, CONTEXT = 3, 64
 

@@ -4,7 +4,7 @@ import string
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvplug.runtime import tokenizer as runtime
+from kvplug.runtime.text import tokenizer as runtime
 
 CONTROLS = ["<unk>", "<s>", "</s>", "<|open|>", "<|close|>"]
 TURNS = (

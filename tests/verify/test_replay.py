@@ -6,7 +6,7 @@ import pytest
 from kvplug import KvplugError
 from kvplug.backends.cpu import OrtModel, OrtPool
 from kvplug.model.folder import REFERENCE_LOGITS
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.replay import Row, replay
 from kvplug_export.verify.sequences import SAMPLE, Passage, check_passages, random_corpus, sample_corpus

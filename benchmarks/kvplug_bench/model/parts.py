@@ -8,7 +8,7 @@ from pathlib import Path
 from kvplug import Stats
 from kvplug.errors import KvplugError
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.drafts import LOOKUP
+from kvplug.runtime.speculative.drafts import LOOKUP
 from kvplug_bench.model.engines import PEER, Engine, Ours, Peer
 from kvplug_bench.model.race import Lap, Row, race, timed
 from kvplug_bench.model.workloads import Request, Sizes, Workloads, static_batches

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.perplexity import read_text
 from kvplug_export.verify.sequences import SAMPLE
 

@@ -12,7 +12,7 @@ import typer
 import kvplug
 from kvplug.errors import KvplugError
 from kvplug.model.folder import CHAT_TEMPLATE
-from kvplug.runtime.drafts import DEFAULT_DRAFTS
+from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens

@@ -10,7 +10,7 @@ import typer
 
 import kvplug
 from kvplug.errors import KvplugError
-from kvplug.runtime.drafts import DEFAULT_DRAFTS
+from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens, JsonFlag
 from kvplug_cli.prompt_files import read_prompts

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kvplug.errors import KvplugError
-from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.outline import best_outline
 from kvplug_export.io.checkpoint_files import Fields, integers
 from kvplug_export.io.tokenizer import TokenizerSpec

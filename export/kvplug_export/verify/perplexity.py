@@ -12,7 +12,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
 from kvplug.model.step import Segment, pack_step
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.reference import log_sum_exp
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import Passage, tokenize

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.model.folder import TOKENIZER
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 CHUNK = 512  # tokens in a chunk of a long prefill

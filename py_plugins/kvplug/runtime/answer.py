@@ -8,7 +8,7 @@ from kvplug.errors import KvplugError, RequestError
 from kvplug.runtime.prompts import Rules
 from kvplug.runtime.request import Request
 from kvplug.runtime.results import Chunk, FinishReason, Stats
-from kvplug.runtime.text_stream import TextStream
+from kvplug.runtime.text.stream import TextStream
 
 
 class Answer(Request):

@@ -8,9 +8,9 @@ from typing import Unpack
 
 from kvplug.errors import KvplugError, RequestError
 from kvplug.runtime.answer import Answer
+from kvplug.runtime.engine import Runner
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, Rules
 from kvplug.runtime.results import Chunk
-from kvplug.runtime.runner import Runner
 from kvplug.runtime.turns import Turns
 
 

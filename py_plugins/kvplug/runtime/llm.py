@@ -12,13 +12,13 @@ from kvplug.backends.registry import open_model
 from kvplug.errors import KvplugError, check_number
 from kvplug.model.folder import TOKENIZER, is_model_folder
 from kvplug.runtime.batch import Batch
-from kvplug.runtime.draft_model import DraftModel
-from kvplug.runtime.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS, Drafter
-from kvplug.runtime.lookup import PromptLookup
+from kvplug.runtime.engine import Runner
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, listed
 from kvplug.runtime.results import Chunk, Completion
-from kvplug.runtime.runner import Runner
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.speculative.draft_model import DraftModel
+from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS, Drafter
+from kvplug.runtime.speculative.lookup import PromptLookup
+from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug.runtime.turns import Turns
 
 # A lock for each process, since one that a child inherits may be held for ever.

@@ -10,7 +10,7 @@ from kvplug.model.folder import TOKENIZER, Manifest
 from kvplug.runtime.sampling import Sampling
 from kvplug.runtime.text.conversation import LostMessage
 from kvplug.runtime.text.messages import Message, is_message
-from kvplug.runtime.tokenizer import FarTooLong, Tokenizer
+from kvplug.runtime.text.tokenizer import FarTooLong, Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 MAX_SAMPLES = 1024

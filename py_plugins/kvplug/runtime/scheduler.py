@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kvplug.backends.base import Limits
 from kvplug.model.step import Segment
-from kvplug.runtime.blocks import BlockPool
+from kvplug.runtime.cache.blocks import BlockPool
 from kvplug.runtime.request import Request
 
 # Up to about this many tokens a step waits for the weights, so drafts cost little. Past it they only add arithmetic.

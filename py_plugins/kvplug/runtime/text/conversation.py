@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from kvplug.errors import KvplugError
-from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.messages import Message, texts_of
 from kvplug.runtime.text.outline import Outline, best_outline, try_render
 

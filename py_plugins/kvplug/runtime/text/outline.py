@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvplug.errors import KvplugError
-from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.messages import Message, as_one_part, as_parts, as_string, texts_of, with_texts
 
 MARK = re.compile(r"kvplug\d+x\d+x")

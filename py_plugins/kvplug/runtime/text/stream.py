@@ -6,7 +6,7 @@ of an answer, and takes no prompt in tokenizers 0.21.
 
 from collections.abc import Sequence
 
-from kvplug.runtime.tokenizer import Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 8

@@ -9,8 +9,8 @@ from kvplug.backends.base import Limits, Model, Pool
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.step import Segment, pack_step
-from kvplug.runtime.drafts import Branches, Drafter
 from kvplug.runtime.request import Request
+from kvplug.runtime.speculative.drafts import Branches, Drafter
 
 # The least probability, by the small model, of a branch that is worth another of its steps, and of a second choice.
 WORTH_A_STEP, WORTH_A_TOKEN = 0.3, 0.1

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 from kvplug.model.step import Segment
-from kvplug.runtime.drafts import Branches, Drafter
 from kvplug.runtime.request import Request
+from kvplug.runtime.speculative.drafts import Branches, Drafter
 
 PLACES = 16  # the latest ones of each pair of tokens are remembered
 LONGEST_MATCH = 32

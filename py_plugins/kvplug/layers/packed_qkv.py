@@ -11,12 +11,12 @@ import numpy as np
 from kvplug.cuda.memory import DeviceView
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError, check_number
+from kvplug.layers.packed_devices import CacheOnCpu, CacheOnGpu, Layer, read_settings
 from kvplug.memory import allocating_cache
 from kvplug.model.folder import CACHE_CHOICES, MODEL_TYPES
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ops.xqa_attention import XQA_ATTENTION
-from kvplug.runtime.packed_devices import CacheOnCpu, CacheOnGpu, Layer, read_settings
 
 
 class PackedQKVAttention:

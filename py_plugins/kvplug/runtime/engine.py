@@ -10,9 +10,9 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, NonFiniteLogitsError, check_number
 from kvplug.model.folder import Manifest
 from kvplug.model.step import Segment, pack_step
-from kvplug.runtime.drafts import Drafter, Tree
 from kvplug.runtime.request import Request
 from kvplug.runtime.scheduler import Scheduler
+from kvplug.runtime.speculative.drafts import Drafter, Tree
 
 LEAST_CACHE_BYTES = 1 << 30  # room for prefixes, however little the requests need
 

@@ -10,7 +10,7 @@ import tokenizers
 
 from kvplug.errors import KvplugError
 from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
-from kvplug.runtime.chat import ChatTemplate
+from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from kvplug.runtime.text.messages import Message, as_string, texts_of, with_texts
 

@@ -1,0 +1,1 @@
+"""Attention layers for models that the caller runs."""

@@ -1,0 +1,1 @@
+"""Managing the blocks of the KV cache."""
