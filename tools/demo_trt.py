@@ -22,7 +22,7 @@ import kvplug
 from kvplug.errors import KvplugError
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug_cli.text import print_table, printable
-from kvplug_export.onnx_files import load_model, our_nodes
+from kvplug_export.io.onnx_files import load_model, our_nodes
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 STAND_IN = TESTS / "tensorrt_host/shim"

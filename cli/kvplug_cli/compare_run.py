@@ -9,7 +9,7 @@ from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, is_model_folder, read
 from kvplug_cli.compared import Compared, open_backends
 from kvplug_cli.comparison import compare_with_lowered
 from kvplug_cli.output import Progress
-from kvplug_export.onnx_files import load_model, model_file
+from kvplug_export.io.onnx_files import load_model, model_file
 from kvplug_export.verify import checks
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.policy import Result, overall

@@ -18,8 +18,8 @@ from kvplug_cli.compared import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, PerturbedRunner, PlainRunner, ReroutedRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS
-from kvplug_export.onnx_files import load_model, our_nodes
-from kvplug_export.precision import precision_of
+from kvplug_export.io.onnx_files import load_model, our_nodes
+from kvplug_export.precision.baseline import precision_of
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step

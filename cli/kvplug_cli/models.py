@@ -8,9 +8,9 @@ from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.model.folder import MODEL, is_model_folder
-from kvplug_cli import export_cache
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import printable
+from kvplug_export.io import export_cache
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 

@@ -1,6 +1,6 @@
 """Making models that use kvplug's ops, and turning them back into standard ONNX."""
 
-from kvplug_export.exporter import export
+from kvplug_export.hf.exporter import export
 from kvplug_export.lowering.files import lower
 from kvplug_export.rewriting.rewriter import rewrite
 

@@ -15,8 +15,8 @@ from kvplug.model.folder import MODEL, MODEL_TYPES, WEIGHTS, read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
 from kvplug_export import export, lower
-from kvplug_export.onnx_files import load_model
-from kvplug_export.precision import precision_of
+from kvplug_export.io.onnx_files import load_model
+from kvplug_export.precision.baseline import precision_of
 from kvplug_export.verify.checks import check_logits
 from kvplug_export.verify.policy import usual_limit
 from support.models import (

@@ -9,8 +9,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import kvplug
 from kvplug import KvplugError
-from kvplug_export import export, sizes, tracing
-from kvplug_export.source import Source
+from kvplug_export import export
+from kvplug_export.hf import sizes, tracing
+from kvplug_export.hf.source import Source
 from support.models import GROUPED, SMALL, greedy, load_source, save_model
 
 NO_WEIGHTS = "cannot be loaded: it has no model.safetensors"

@@ -12,8 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kvplug import KvplugError
-from kvplug_export import source as source_module
-from kvplug_export.source import Source
+from kvplug_export.hf import source as source_module
+from kvplug_export.hf.source import Source
 from support.models import DEEPSEEK, GROUPED, SMALL, load_source, save_model
 
 QUERY = "model.layers.0.self_attn.q_proj"

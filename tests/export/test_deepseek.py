@@ -23,9 +23,9 @@ from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ops import DOMAIN
 from kvplug.ort.session import quiet_options
 from kvplug_export import export, lower
-from kvplug_export.attention import LatentAttention
-from kvplug_export.narrowing import narrow
-from kvplug_export.onnx_files import load_model, save_in_folder
+from kvplug_export.hf.attention import LatentAttention
+from kvplug_export.io.onnx_files import load_model, save_in_folder
+from kvplug_export.precision.downcast import narrow
 from kvplug_export.verify.policy import usual_limit
 from support.commands import run_json
 from support.cuda_provider import cuda_provider

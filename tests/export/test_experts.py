@@ -19,9 +19,10 @@ from kvplug.backends.cpu import OrtModel
 from kvplug.model.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
 from kvplug.ort.passes import routed
-from kvplug_export import export, tracing
-from kvplug_export.experts import AllExperts
-from kvplug_export.onnx_files import load_model, save_in_folder, save_single_file
+from kvplug_export import export
+from kvplug_export.hf import tracing
+from kvplug_export.hf.experts import AllExperts
+from kvplug_export.io.onnx_files import load_model, save_in_folder, save_single_file
 from kvplug_export.verify.checks import check_logits
 from kvplug_export.verify.reference import Reference
 from support.models import GROUPED, all_logits, load_source, save_model, set_attribute

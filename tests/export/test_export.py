@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import kvplug
 from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
-from kvplug_export import export, exporter, tracing
+from kvplug_export import export
+from kvplug_export.hf import exporter, tracing
 from support.models import GROUPED, contents, greedy, save_model
 
 

@@ -13,7 +13,8 @@ from kvplug.model.step import Segment, pack_step
 from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug.testing.judge import assert_close
-from kvplug_export import lower, onnx_files
+from kvplug_export import lower
+from kvplug_export.io import onnx_files
 from support.backends import bits, described, lowered, make_model
 from support.device import finished, python
 from support.models import contents

@@ -14,7 +14,7 @@ from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.inputs import attention_inputs
 from kvplug.testing.judge import assert_close
 from kvplug_export.lowering.graph import lower_model
-from kvplug_export.precision import precision_of, to_float32, to_plain_run
+from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_run
 from support.backends import described, make_model
 
 both_types = pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)

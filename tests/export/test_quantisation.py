@@ -19,7 +19,7 @@ from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug_cli.polygraphy.runners import PerturbedRunner
 from kvplug_export import export
-from kvplug_export.onnx_files import load_model
+from kvplug_export.io.onnx_files import load_model
 from kvplug_export.verify.perplexity import cut_into_passages, read_text
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import SAMPLE

@@ -14,7 +14,7 @@ from kvplug.backends.cpu import OrtModel
 from kvplug.model.folder import read_manifest
 from kvplug.runtime.engine import Runner
 from kvplug_export import export
-from kvplug_export.onnx_files import load_model
+from kvplug_export.io.onnx_files import load_model
 from support import faults
 from support.commands import run_json
 from support.figures import publish

@@ -4,7 +4,8 @@ import pytest
 import transformers
 
 from kvplug import KvplugError
-from kvplug_export import export, rewrite, sizes
+from kvplug_export import export, rewrite
+from kvplug_export.hf import sizes
 from support import decoders
 from support.models import GROUPED, SMALL
 

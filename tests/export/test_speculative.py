@@ -15,7 +15,7 @@ from kvplug.model.folder import MANIFEST, MODEL
 from kvplug.model.step import Segment, pack_step, padded
 from kvplug.runtime.engine import Runner
 from kvplug_export import export, lower
-from kvplug_export.onnx_files import load_model, our_nodes, save_in_folder
+from kvplug_export.io.onnx_files import load_model, our_nodes, save_in_folder
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
 from support.models import DEEPSEEK, GROUPED, YARN, all_logits, greedy, load_source, logit_error, save_model

@@ -2,8 +2,8 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.files import staged_file
-from kvplug_export import atomic
-from kvplug_export.atomic import staged_folder
+from kvplug_export.io import atomic
+from kvplug_export.io.atomic import staged_folder
 from support.models import contents
 
 

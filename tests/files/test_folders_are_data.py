@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import kvplug
 from kvplug import KvplugError
-from kvplug_export.source import Source
+from kvplug_export.hf.source import Source
 from support.commands import run_json
 
 CODE = """

@@ -20,7 +20,7 @@ KILLED_EVERYWHERE = """
 import itertools, os, signal, sys
 from pathlib import Path
 from kvplug.files import staged_file
-from kvplug_export.atomic import staged_folder
+from kvplug_export.io.atomic import staged_folder
 
 def write(folder, text):
     with staged_folder(folder) as staged:

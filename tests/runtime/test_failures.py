@@ -16,7 +16,7 @@ from kvplug import KvplugError
 from kvplug.backends.device_memory import device_caches
 from kvplug.model.folder import read_manifest
 from kvplug.runtime.sampling import Sampling
-from kvplug_export.onnx_files import load_model
+from kvplug_export.io.onnx_files import load_model
 from support.commands import run_json
 
 STORED = Path(__file__).parent.parent / "stored"

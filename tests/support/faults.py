@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.model.folder import MODEL, read_manifest
-from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
+from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 
 PRODUCTS = ("MatMul", "MatMulNBits")
 

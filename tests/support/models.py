@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from kvplug.backends.cpu import OrtModel
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug_export.hf.reference import source_reference
-from kvplug_export.onnx_files import load_model, save_in_folder
-from kvplug_export.precision import to_plain_run
+from kvplug_export.hf.source import Source
+from kvplug_export.io.onnx_files import load_model, save_in_folder
+from kvplug_export.precision.baseline import to_plain_run
 from kvplug_export.quantisation.stages import Quantisation
-from kvplug_export.source import Source
 from kvplug_export.verify.checks import check_logits
 from kvplug_export.verify.policy import judge_logits
 from kvplug_export.verify.reference import Reference

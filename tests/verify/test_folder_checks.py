@@ -11,7 +11,7 @@ import pytest
 
 from kvplug.model.folder import CHAT_TEMPLATE, MANIFEST, MODEL, REFERENCE_LOGITS, TOKENIZER, WEIGHTS, read_manifest
 from kvplug_export import export
-from kvplug_export.atomic import staged_folder
+from kvplug_export.io.atomic import staged_folder
 from support import faults
 from support.commands import run, run_json
 from support.decoders import write_tokenizer

@@ -19,8 +19,8 @@ from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug_bench.cpu.step_data import shuffled_blocks
 from kvplug_bench.cpu.workload import BLOCK_SIZE, LatentWorkload
 from kvplug_bench.timing import Contestant
-from kvplug_export.quiet import quiet
-from kvplug_export.tracing import cache_infos, survey_model, trace
+from kvplug_export.hf.quiet import quiet
+from kvplug_export.hf.tracing import cache_infos, survey_model, trace
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
 

@@ -46,7 +46,7 @@ def build(
 ) -> None:
     """Build a TensorRT engine."""
     import kvplug_export
-    from kvplug_export.onnx_files import load_model, weight_files
+    from kvplug_export.io.onnx_files import load_model, weight_files
 
     if output and output.suffix not in SUFFIXES:
         raise KvplugError(f"--output is {output}, but must end in {' or '.join(SUFFIXES)}.")

@@ -32,7 +32,7 @@ def compare(
     """Compare kvplug's kernels with standard ONNX ops through Polygraphy, and the model with its stored reference."""
     from kvplug_cli.compare_report import print_report, report_fields, why_not_passed
     from kvplug_cli.compare_run import run_checks
-    from kvplug_export.onnx_files import model_file
+    from kvplug_export.io.onnx_files import model_file
 
     kernels = selected_kernels()
     file = model_file(Path(model) if Path(model).is_file() else model_folder(model))

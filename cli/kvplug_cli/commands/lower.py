@@ -15,7 +15,7 @@ def lower(
 ) -> None:
     """Write a model again in standard ONNX ops, which stock ONNX Runtime runs."""
     import kvplug_export
-    from kvplug_export.onnx_files import model_file
+    from kvplug_export.io.onnx_files import model_file
 
     source = model_file(model)
     with showing_progress() as progress:

@@ -18,7 +18,7 @@ from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_cli.polygraphy.steps import KINDS, RandomStep
-from kvplug_export.onnx_files import load_model, model_file
+from kvplug_export.io.onnx_files import load_model, model_file
 from kvplug_export.verify.sequences import sample_corpus
 
 if TYPE_CHECKING:

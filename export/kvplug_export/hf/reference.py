@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kvplug_export.rope import long_rope_after
-from kvplug_export.source import Source
+from kvplug_export.hf.rope import long_rope_after
+from kvplug_export.hf.source import Source
 from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import CHUNK, Passage

@@ -7,9 +7,9 @@ import torch
 
 from kvplug.errors import KvplugError, first_line
 from kvplug_export.hf.architecture import layer_configs
-from kvplug_export.quiet import quiet
-from kvplug_export.rope import ADAPTIVE_ROPE
-from kvplug_export.substitution import Survey, handled_by
+from kvplug_export.hf.quiet import quiet
+from kvplug_export.hf.rope import ADAPTIVE_ROPE
+from kvplug_export.hf.substitution import Survey, handled_by
 
 NO_INTERFACE = "it has no attention that goes through transformers' AttentionInterface, so none can be replaced."
 

@@ -10,8 +10,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from kvplug_export.hf import quantised
+from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.weight_files import Header, StoredTensors
-from kvplug_export.quiet import quiet
 
 FLOAT_TYPES = {"F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16"}
 MXFP4_BLOCK = 32  # values that share a scale

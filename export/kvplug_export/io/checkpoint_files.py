@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug_export.external_data import check_not_pointer
+from kvplug_export.io.external_data import check_not_pointer
 
 Fields = dict[str, Any]
 

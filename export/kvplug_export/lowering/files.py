@@ -7,10 +7,10 @@ from pathlib import Path
 from kvplug.errors import KvplugError
 from kvplug.files import staged_file
 from kvplug.model.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
-from kvplug_export.atomic import FolderKind, staged_folder
-from kvplug_export.external_data import locate_weights
+from kvplug_export.io.atomic import FolderKind, staged_folder
+from kvplug_export.io.external_data import locate_weights
+from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files
 from kvplug_export.lowering.graph import lower_model
-from kvplug_export.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files
 
 
 def _holds_lowered_model(folder: Path) -> bool:

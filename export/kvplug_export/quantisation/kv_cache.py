@@ -9,7 +9,7 @@ from kvplug.backends.cpu import OrtModel
 from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
-from kvplug_export.narrowing import check_cache_range
+from kvplug_export.precision.downcast import check_cache_range
 from kvplug_export.verify.perplexity import PASSAGE, run_passage
 
 # For values larger than the text's. A float loses nothing by more; an integer pays for it in steps.

@@ -12,7 +12,7 @@ from kvplug.dtypes import FLOAT8, can_cache
 from kvplug.errors import KvplugError
 from kvplug.model.folder import CACHE_TYPES, MODEL, TOKENIZER, read_manifest
 from kvplug.runtime.text.tokenizer import Tokenizer
-from kvplug_export.onnx_files import load_model, node_attributes, save_in_folder
+from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
 from kvplug_export.quantisation.loss import LossMeter
 from kvplug_export.quantisation.weights import quantise_weights, quantiser

@@ -14,7 +14,7 @@ from kvplug.errors import KvplugError
 from kvplug.graph.nodes import MICROSOFT, Builder, attribute, kind, operand, optional
 from kvplug.graph.passes.experts import route_experts
 from kvplug.ort.session import runtime
-from kvplug_export.narrowing import routers
+from kvplug_export.precision.downcast import routers
 
 BLOCK_SIZE = 32  # weights that share a scale
 INT8_ARITHMETIC = 4  # without it, the CPU provider widens the whole matrix again for every product

@@ -11,7 +11,7 @@ from kvplug.model.folder import CacheInfo, cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
-from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
+from kvplug_export.io.onnx_files import STEP_DIMS, clear_metadata
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.steps import Steps
 

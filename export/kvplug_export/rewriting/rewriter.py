@@ -10,10 +10,10 @@ from kvplug.errors import KvplugError, check_number
 from kvplug.model.folder import Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
-from kvplug_export.atomic import staged_folder
-from kvplug_export.finishing import CheckFailed, finish, write_folder
+from kvplug_export.io.atomic import staged_folder
+from kvplug_export.io.onnx_files import model_file, node_attributes
 from kvplug_export.io.sidecars import Sidecars
-from kvplug_export.onnx_files import model_file, node_attributes
+from kvplug_export.pipeline import CheckFailed, finish, write_folder
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.rewriting.conversion import convert
 from kvplug_export.rewriting.layer import LayerReport

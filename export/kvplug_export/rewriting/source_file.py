@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 from kvplug.model.folder import LOWERED_KEY
-from kvplug_export.external_data import check_not_pointer, locate_weights
-from kvplug_export.onnx_files import load_model, our_nodes
+from kvplug_export.io.external_data import check_not_pointer, locate_weights
+from kvplug_export.io.onnx_files import load_model, our_nodes
 
 
 def check_output(file: Path, output: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvplug.backends.base import Model
 from kvplug.model.folder import EDITABLE, REFERENCE_LOGITS, SOURCE_LOGITS, Manifest, checksum
-from kvplug_export.onnx_files import load_model, node_attributes
+from kvplug_export.io.onnx_files import load_model, node_attributes
 from kvplug_export.verify.first_formats import judge_source_logits
 from kvplug_export.verify.noise import open_folder
 from kvplug_export.verify.perplexity import HeldOutRun, cut_into_passages, read_text

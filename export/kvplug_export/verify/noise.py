@@ -15,8 +15,8 @@ from kvplug.graph.passes.experts import route_experts
 from kvplug.graph.passes.upcast import caches, infer_types, upcast
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.ort.session import UpcastWarning
-from kvplug_export.onnx_files import load_model
-from kvplug_export.precision import precision_of, round_results
+from kvplug_export.io.onnx_files import load_model
+from kvplug_export.precision.baseline import precision_of, round_results
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import replay

@@ -10,7 +10,7 @@ from kvplug.dtypes import INT8
 from kvplug.graph.nodes import MICROSOFT, Builder, attribute, kind, operand
 from kvplug.graph.passes.upcast import FLOAT, append, caches, in_group, infer_types
 from kvplug.ops.schema import ACTIVATION
-from kvplug_export.onnx_files import our_nodes
+from kvplug_export.io.onnx_files import our_nodes
 
 # These round activations to integers.
 ROUNDING_OPS = {"MatMulNBits", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
-from kvplug_export.onnx_files import load_model
+from kvplug_export.io.onnx_files import load_model
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.noise import open_folder, own_reference, rounds, run_rerouted
 from kvplug_export.verify.policy import MARGIN, Verdict, float32_bound, judge_logits

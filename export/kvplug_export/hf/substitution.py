@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from kvplug.errors import KvplugError
-from kvplug_export.attention import Indices, KeyValueAttention, LatentAttention
-from kvplug_export.experts import AllExperts
+from kvplug_export.hf.attention import Indices, KeyValueAttention, LatentAttention
+from kvplug_export.hf.experts import AllExperts
 
 # What a model passes to attention and the export applies.
 APPLIED_ARGUMENTS = {"scaling", "sliding_window", "softcap", "s_aux", "is_causal"}

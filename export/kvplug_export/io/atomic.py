@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvplug.errors import KvplugError
 from kvplug.files import flush, staging
 from kvplug.model.folder import is_model_folder, written_files
-from kvplug_export.user_edits import keep_edits
+from kvplug_export.io.user_edits import keep_edits
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 

@@ -9,13 +9,13 @@ from kvplug.errors import KvplugError
 from kvplug_export.hf.adapters import refuse_adapter_files, refuse_adapter_tensors, refuse_loaded_adapters
 from kvplug_export.hf.architecture import config_obstacles, layer_configs, not_a_decoder
 from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.loading import build_skeleton, copy_model, load_architecture, load_config, read_model, summary
 from kvplug_export.hf.quantised import declared_quantisation, is_mxfp4
+from kvplug_export.hf.sizes import oversized_weights
 from kvplug_export.hf.survey import survey_obstacle
 from kvplug_export.hf.tensors import broken_tie, missing_or_unused, tensor_mismatch
 from kvplug_export.hf.tokenizer import read_text_files
 from kvplug_export.hf.weight_files import StoredTensors, stored_tensors
-from kvplug_export.loading import build_skeleton, copy_model, load_architecture, load_config, read_model, summary
-from kvplug_export.sizes import oversized_weights
 
 
 class Source:

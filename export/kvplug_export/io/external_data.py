@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError, incomplete_weights
-from kvplug_export.onnx_files import all_nodes
+from kvplug_export.io.onnx_files import all_nodes
 
 LFS_HEADER = b"version https://git-lfs."
 LARGEST_LOADED = 1024

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import kvplug
 from kvplug.errors import KvplugError
 from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, read_manifest
-from kvplug_export.onnx_files import save_in_folder
+from kvplug_export.io.onnx_files import save_in_folder
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.verify.policy import Verdict
 from kvplug_export.verify.reference import Reference

@@ -11,20 +11,20 @@ from kvplug.files import DISK_FULL
 from kvplug.model.folder import MODEL_TYPES, Manifest
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
-from kvplug_export.atomic import staged_folder
-from kvplug_export.finishing import CheckFailed, finish, write_folder
-from kvplug_export.narrowing import narrow
-from kvplug_export.onnx_files import node_attributes
-from kvplug_export.peaks import measure_peaks, peak_sequences
+from kvplug_export.hf.quiet import quiet
+from kvplug_export.io.atomic import staged_folder
+from kvplug_export.io.onnx_files import node_attributes
+from kvplug_export.pipeline import CheckFailed, finish, write_folder
+from kvplug_export.precision.activation_ranges import measure_peaks, peak_sequences
+from kvplug_export.precision.downcast import narrow
 from kvplug_export.quantisation.stages import Quantisation
-from kvplug_export.quiet import quiet
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import check_passages, sample_corpus
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from kvplug_export.source import Source
+    from kvplug_export.hf.source import Source
 
 LARGE = 10**7  # weights: enough to be worth a full collection, which the traced graph's cycles need
 
@@ -65,7 +65,7 @@ def export(
         progress("Loading the model")
         for module in ("torch", "transformers"):
             require(module, "Exporting a model", extra="export")
-        from kvplug_export.source import Source
+        from kvplug_export.hf.source import Source
 
         source = Source(model, tokenizer, trusted=trust_remote_code is True)
         source.text.write(folder)
@@ -95,9 +95,9 @@ def _remedy(error: CheckFailed, dtype: str) -> str:
 def _write_model(
     source: "Source", folder: Path, dtype: str, speculative: bool, progress: Callable[[str], object]
 ) -> Reference:
-    from kvplug_export import tracing
+    from kvplug_export.hf import tracing
     from kvplug_export.hf.reference import source_reference
-    from kvplug_export.rope import long_rope_after
+    from kvplug_export.hf.rope import long_rope_after
 
     vocab_size, switch = source.config.vocab_size, long_rope_after(source.config)
     passages = check_passages(sample_corpus(folder, vocab_size), source.max_context, source.window, switch)

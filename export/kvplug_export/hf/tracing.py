@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from kvplug.errors import KvplugError, first_line
 from kvplug.model.folder import CacheInfo, cache_output
 from kvplug.model.step import Segment, pack_step
-from kvplug_export.attention import Indices
+from kvplug_export.hf.attention import Indices
+from kvplug_export.hf.rope import FixedRope
+from kvplug_export.hf.substitution import Emitter, Survey, handled_by
 from kvplug_export.hf.survey import check_survey, run_survey
-from kvplug_export.onnx_files import STEP_DIMS, clear_metadata
-from kvplug_export.rope import FixedRope
-from kvplug_export.substitution import Emitter, Survey, handled_by
+from kvplug_export.io.onnx_files import STEP_DIMS, clear_metadata
 
 ONNX_OPSET = 21
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvplug_export.attention import Indices
+from kvplug_export.hf.attention import Indices
 
 ADAPTIVE_ROPE = ("dynamic", "longrope")
 

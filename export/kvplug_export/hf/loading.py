@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError, first_line
 from kvplug.model.folder import is_model_folder
-from kvplug_export.quiet import quiet
+from kvplug_export.hf.quiet import quiet
 
 NEEDS_TRUST = (
     "comes with Python code of its own, which is not run unless you ask. "

@@ -14,7 +14,7 @@ from kvplug.model.folder import MODEL, TOKENIZER, CacheInfo
 from kvplug.model.step import Segment, Step, pack_step
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
-from kvplug_export.onnx_files import save_in_folder
+from kvplug_export.io.onnx_files import save_in_folder
 from kvplug_export.verify.sequences import random_corpus, sample_corpus
 
 # Short steps, because the session may hold every tensor of a step until it has taken their peaks.
