@@ -21,8 +21,8 @@ from kvplug.testing.inputs import (
     mla_prefill_inputs,
     write_inputs,
 )
-from kvplug_cli.compared import open_backends
-from kvplug_cli.comparison import compare_with_lowered
+from kvplug_cli.compare.backends import open_backends
+from kvplug_cli.compare.steps import compare_with_lowered
 from kvplug_cli.polygraphy import KvplugCudaRunner, KvplugLoweredRunner, KvplugOrtRunner, KvplugTrtRunner, StepLoader
 from kvplug_export import lower
 from support.backends import described, make_model

@@ -30,8 +30,8 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare kvplug's kernels with standard ONNX ops through Polygraphy, and the model with its stored reference."""
-    from kvplug_cli.compare_report import print_report, report_fields, why_not_passed
-    from kvplug_cli.compare_run import run_checks
+    from kvplug_cli.compare.report import print_report, report_fields, why_not_passed
+    from kvplug_cli.compare.run import run_checks
     from kvplug_export.io.onnx_files import model_file
 
     kernels = selected_kernels()

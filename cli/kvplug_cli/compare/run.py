@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kvplug.errors import KvplugError
 from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, is_model_folder, read_manifest
-from kvplug_cli.compared import Compared, open_backends
-from kvplug_cli.comparison import compare_with_lowered
+from kvplug_cli.compare.backends import Compared, open_backends
+from kvplug_cli.compare.steps import compare_with_lowered
 from kvplug_cli.output import Progress
 from kvplug_export.io.onnx_files import load_model, model_file
 from kvplug_export.verify import checks

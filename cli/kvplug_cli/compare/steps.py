@@ -14,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32, Array
 from kvplug.errors import KvplugError
-from kvplug_cli.compared import Compared
+from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, PerturbedRunner, PlainRunner, ReroutedRunner, UpcastRunner
 from kvplug_cli.polygraphy.steps import KINDS

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kvplug_cli.compare_run import Report
-from kvplug_cli.comparison import layer_of
+from kvplug_cli.compare.run import Report
+from kvplug_cli.compare.steps import layer_of
 from kvplug_cli.text import print_table, printable
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.policy import Measure, Result

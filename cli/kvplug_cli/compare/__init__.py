@@ -1,0 +1,1 @@
+"""`kvplug compare`: choosing its checks, running them through Polygraphy, and reporting them."""
