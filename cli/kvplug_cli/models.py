@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
+from kvplug.model import export_cache
 from kvplug.model.folder import MODEL, is_model_folder
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import printable
-from kvplug_export.io import export_cache
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 

@@ -9,12 +9,12 @@ from ml_dtypes import finfo
 
 import kvplug
 from kvplug.dtypes import BFLOAT16, FLOAT16
+from kvplug.model.export_cache import hub_export
 from kvplug.model.folder import read_manifest
 from kvplug.testing.backends import one_node_model
 from kvplug.testing.inputs import attention_inputs
 from kvplug_cli import models
 from kvplug_cli.text import printable
-from kvplug_export.io.export_cache import hub_export
 from support.commands import run, run_json
 from support.faults import reseal
 from support.models import set_attribute

@@ -255,7 +255,7 @@ from kvplug_serve.settings import Settings
 
 with local_ray(Settings(sys.argv[1], "m", threads=1)):
     from ray import serve
-    from kvplug_serve.ray.deployments import application
+    from kvplug_cli.serving.deployments import application
 
     serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
     arguments = {"model": sys.argv[1], "name": "m", "threads": 1, "max_running": 1, "max_queued": 0}
