@@ -211,10 +211,10 @@ def test_chat_needs_a_template_and_stops_a_script_at_an_error(llama_copy):
 # Ctrl-C arrives in the middle of the third step.
 INTERRUPTED = f"""
 import itertools, os
-from kvplug.backends.cpu import OrtPool
+from kvplug.backends.cpu import CpuRunner
 from kvplug_cli.main import main
-run, steps = OrtPool.run, itertools.count(1)
-OrtPool.run = lambda *given: (next(steps) == 3 and os.kill(os.getpid(), {signal.SIGINT:d})) or run(*given)
+run, steps = CpuRunner.run, itertools.count(1)
+CpuRunner.run = lambda *given: (next(steps) == 3 and os.kill(os.getpid(), {signal.SIGINT:d})) or run(*given)
 main()
 """
 

@@ -10,7 +10,7 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.folder import MODEL, MODEL_TYPES, WEIGHTS, read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
@@ -92,9 +92,9 @@ def test_an_unknown_type_is_refused(tmp_path):
 @pytest.mark.parametrize("as_on_a_gpu", [True, False])
 def test_far_positions_keep_their_own_angles(exports, tmp_path, as_on_a_gpu):
     folder = exports / "bfloat16"
-    pool = (plain_run(folder, tmp_path / "plain") if as_on_a_gpu else OrtModel(folder)).pool(257)
-    pool.run(pack_step([Segment([7, 7], 4096, range(257))], 16))
-    found = pool.caches["key_cache.0"][256, :2].astype(np.float32)
+    runner = (plain_run(folder, tmp_path / "plain") if as_on_a_gpu else CpuModel(folder)).runner(257)
+    runner.run(pack_step([Segment([7, 7], 4096, range(257))], 16))
+    found = runner.caches["key_cache.0"][256, :2].astype(np.float32)
     with torch.no_grad():
         output = load_source(exports / "bfloat16 source")(
             torch.tensor([[7, 7]]), position_ids=torch.tensor([[4096, 4097]])
@@ -125,7 +125,7 @@ def test_the_optimised_graph_casts_no_cache(folder, tmp_path):
 def test_a_lowered_export_runs_on_the_cpu(folder, tmp_path):
     lower(folder, tmp_path / "lowered")
     onnx.checker.check_model(tmp_path / "lowered" / MODEL, full_check=True)
-    assert check_logits(folder, "lowered", OrtModel(tmp_path / "lowered")).result == "passed"
+    assert check_logits(folder, "lowered", CpuModel(tmp_path / "lowered")).result == "passed"
 
 
 def test_tensorrt_parses_a_lowered_export(folder, tmp_path):
@@ -147,7 +147,7 @@ def test_a_head_that_is_a_fifth_too_large_is_outside_the_bound(folder, tmp_path)
     with (copy / WEIGHTS).open("r+b") as file:
         file.seek(head.offset)
         file.write(damaged)
-    assert check_logits(copy, "trt", OrtModel(copy)).result == "failed"  # with a GPU's wider limits
+    assert check_logits(copy, "trt", CpuModel(copy)).result == "failed"  # with a GPU's wider limits
 
 
 def test_a_manifest_without_a_type_means_float32(llama_copy):

@@ -15,7 +15,7 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
 from kvplug.dtypes import BFLOAT16
 from kvplug.model.folder import MODEL, read_manifest
@@ -112,10 +112,10 @@ def step_of(shares):
 
 
 def logits_of(folder, change=lambda step: step):
-    pool = OrtModel(folder, threads=1).pool(18)
-    for array in pool.caches.values():
+    runner = CpuModel(folder, threads=1).runner(18)
+    for array in runner.caches.values():
         array[...] = np.nan
-    return {kind: pool.run(change(step_of(shares))) for kind, shares in STEPS.items()}
+    return {kind: runner.run(change(step_of(shares))) for kind, shares in STEPS.items()}
 
 
 def feed_of(folder, step):
@@ -155,7 +155,7 @@ def test_prefill_and_decode_both_have_the_scale_that_yarn_gives_the_source(made,
 
 def test_the_cache_holds_576_values_a_token_a_layer(made):
     folder = made("lite").folder
-    manifest, caches = read_manifest(folder), OrtModel(folder).pool(3).caches
+    manifest, caches = read_manifest(folder), CpuModel(folder).runner(3).caches
     assert {name: array.shape for name, array in caches.items()} == {"latent_cache.0": (3, 16, 1, 576)}
     assert manifest.cache_bytes_per_token == 576 * 4 * manifest.layers
 
@@ -166,7 +166,7 @@ def test_a_prompt_runs_through_mla_prefill_and_only_a_context_through_mla_decode
     set_attribute(copy := shutil.copytree(folder, tmp_path / "copy"), "scale", 0.1, op)
     before, after = logits_of(folder), logits_of(copy)
     assert [kind for kind in STEPS if not np.array_equal(before[kind], after[kind])] == changed
-    error = logit_error(folder, OrtModel(copy, threads=1))
+    error = logit_error(folder, CpuModel(copy, threads=1))
     assert error.value > 100 * error.limit
 
 
@@ -298,7 +298,7 @@ def test_onnx_runtime_never_casts_a_float16_latent_cache(made, tmp_path):
 def test_a_float16_export_runs_on_the_cuda_provider(made, cuda, monkeypatch):
     folder = made("v2, one layer", "float16").folder
     with cuda_provider(monkeypatch):
-        found = open_model(folder, "cuda").pool(18)
+        found = open_model(folder, "cuda").runner(18)
         logits = {kind: found.run(step_of(shares)) for kind, shares in STEPS.items()}
     for kind, wanted in logits_of(folder).items():
         assert np.median(np.abs(logits[kind] - wanted).max(axis=1)) < 0.01 * np.abs(wanted).max()

@@ -15,7 +15,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
 from kvplug.ort.passes import routed
@@ -116,10 +116,10 @@ def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, m
 
     monkeypatch.setattr(tracing, "trace", tipped)
     export(model, folder)
-    check = check_logits(folder, "cpu", OrtModel(folder))
+    check = check_logits(folder, "cpu", CpuModel(folder))
     assert (check.result, check.largest_error > 0.1) == ("passed", True)
     set_attribute(folder, "scale", 8**-0.5 * 1.01)
-    assert check_logits(folder, "cpu", OrtModel(folder)).result == "failed"
+    assert check_logits(folder, "cpu", CpuModel(folder)).result == "failed"
 
 
 def test_experts_that_were_edited_are_refused(layer, tmp_path):

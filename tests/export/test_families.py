@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.folder import read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
@@ -109,7 +109,7 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
     sequences = [np.random.default_rng(0).integers(3, 259, length).tolist() for length in (40, 13)]
     segments = [Segment(tokens, 0, range(3 * i, 3 * i + 3), len(tokens)) for i, tokens in enumerate(sequences)]
     expected = np.concatenate([all_logits(source, tokens) for tokens in sequences])
-    np.testing.assert_allclose(OrtModel(folder).pool(6).run(pack_step(segments, 16)), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(CpuModel(folder).runner(6).run(pack_step(segments, 16)), expected, rtol=0, atol=1e-4)
     answers = kvplug.LLM(folder).generate(sequences, max_new_tokens=16, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(source, tokens, 16)[0] for tokens in sequences]
 
@@ -142,7 +142,7 @@ def test_gpt_oss_is_read_in_its_published_mxfp4_form(tmp_path):
     (packed / "config.json").write_text(json.dumps(config))
 
     export(packed, tmp_path / "out")
-    found = OrtModel(tmp_path / "out").pool(1).run(pack_step([Segment([5, 6, 7], 0, [0], 3)], 16))
+    found = CpuModel(tmp_path / "out").runner(1).run(pack_step([Segment([5, 6, 7], 0, [0], 3)], 16))
     np.testing.assert_allclose(found, all_logits(load_source(plain), [5, 6, 7]), rtol=0, atol=1e-4)
 
 
@@ -154,8 +154,8 @@ def test_the_docs_list_these_families():
 
 def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypatch):
     source, folder, _ = exported("Phi-3")
-    limits = OrtModel(folder).limits._replace(max_tokens=SWITCH + 1)
-    monkeypatch.setattr(OrtModel, "limits", limits)
+    limits = CpuModel(folder).limits._replace(max_tokens=SWITCH + 1)
+    monkeypatch.setattr(CpuModel, "limits", limits)
     prompts = [list(range(3, 3 + length)) for length in (10, 70, SWITCH, SWITCH + 1)]
     answers = kvplug.LLM(folder).generate(prompts, max_new_tokens=20, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(source, prompt, 20)[0] for prompt in prompts]
@@ -163,8 +163,8 @@ def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypa
 
 def test_a_long_sequence_is_not_compared_with_a_model_that_stops_before_the_switch(exported, monkeypatch):
     folder = exported("Phi-3")[1]
-    monkeypatch.setattr(OrtModel, "limits", OrtModel(folder).limits._replace(max_context=SWITCH))
-    assert logit_error(folder, OrtModel(folder)).value <= 1e-4
+    monkeypatch.setattr(CpuModel, "limits", CpuModel(folder).limits._replace(max_context=SWITCH))
+    assert logit_error(folder, CpuModel(folder)).value <= 1e-4
 
 
 def test_an_engine_must_have_room_for_the_first_step_of_a_long_sequence(exported):

@@ -12,7 +12,7 @@ import torch
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug.model.step import Segment, pack_step
@@ -38,11 +38,11 @@ def text(tmp_path_factory):
 
 
 def logits(model):
-    return model.pool(3).run(pack_step([Segment(TOKENS, 0, range(3), len(TOKENS))], 16))
+    return model.runner(3).run(pack_step([Segment(TOKENS, 0, range(3), len(TOKENS))], 16))
 
 
 def distance(folder, original):
-    found, expected = logits(OrtModel(folder)), logits(OrtModel(original))
+    found, expected = logits(CpuModel(folder)), logits(CpuModel(original))
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
@@ -93,10 +93,10 @@ def test_the_reported_loss_is_the_kl_divergence_and_agreement_on_held_out_text(l
     manifest = read_manifest(quantise(llama_copy, text, weights="int4"))
     rows = []
     for folder in (llama, llama_copy):
-        pool = OrtModel(folder).pool(13)
+        runner = CpuModel(folder).runner(13)
         held_out = cut_into_passages(read_text(text), folder, manifest).held_out
         steps = [pack_step([Segment(tokens[:-1], 0, range(13), len(tokens) - 1)], 16) for tokens in held_out]
-        rows.append(torch.from_numpy(np.concatenate([*map(pool.run, steps)])).log_softmax(1))
+        rows.append(torch.from_numpy(np.concatenate([*map(runner.run, steps)])).log_softmax(1))
     exact, quantised = rows
     assert manifest.quantisation_loss["weights"] == {
         "kl_divergence": pytest.approx(float((exact.exp() * (exact - quantised)).sum(1).mean()), rel=0.01),
@@ -111,9 +111,9 @@ def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
     write, attend = read_manifest(tmp_path / "out").node_attributes[:2]
     assert (write["k_scales"], write["v_scales"]) == (attend["k_scales"], attend["v_scales"])
     assert 50 < write["v_scales"][0] / write["v_scales"][1] < 200
-    pool = OrtModel(tmp_path / "out").pool(3)
-    pool.run(pack_step([Segment(TOKENS, 0, range(3))], 16))
-    assert all((np.abs(cache.astype(int)).max(axis=(0, 1, 3)) > 64).all() for cache in pool.caches.values())
+    runner = CpuModel(tmp_path / "out").runner(3)
+    runner.run(pack_step([Segment(TOKENS, 0, range(3))], 16))
+    assert all((np.abs(cache.astype(int)).max(axis=(0, 1, 3)) > 64).all() for cache in runner.caches.values())
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_the_command_reports_each_change_in_a_float16_model(llama_source, text, 
 
 
 def test_a_quantised_cache_runs_on_the_gpu_back_ends(llama_copy, text, tensorrt, monkeypatch):
-    expected = logits(OrtModel(quantise(llama_copy, text, "int8")))
+    expected = logits(CpuModel(quantise(llama_copy, text, "int8")))
     assert run("build", llama_copy, "--max-context", 64, "--max-tokens", 64, "--max-batch", 2).exit_code == 0
     with cuda_provider(monkeypatch):
         for backend in ("trt", "cuda"):

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import kvplug
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug_export import export
 from kvplug_export.io.onnx_files import load_model
 from support import faults
@@ -91,7 +91,7 @@ def logit_errors(name, folder, expected):
             self.errors.append(np.abs(logits - wanted).max())
             super().take(wanted)
 
-    requests = run_to_the_end(Runner(OrtModel(folder)), *(Following(*known) for known in expected))
+    requests = run_to_the_end(Engine(CpuModel(folder)), *(Following(*known) for known in expected))
     errors = np.array([request.errors for request in requests])
     assert errors.shape == (len(PROMPTS), 64)
     figures = {"After the prompts": errors[:, 0].max(), "Median step": np.median(errors), "Worst step": errors.max()}

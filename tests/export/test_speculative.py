@@ -9,11 +9,11 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
 from kvplug.model.folder import MANIFEST, MODEL
 from kvplug.model.step import Segment, pack_step, padded
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug_export import export, lower
 from kvplug_export.io.onnx_files import load_model, our_nodes, save_in_folder
 from support.commands import run_json
@@ -52,10 +52,10 @@ def branch(index):
 
 def assert_verifies_a_tree_and_generates(model, folder, backend):
     """The tree shares its step with a prefill that is too long for the mask."""
-    pool = (opened := open_model(folder, backend)).pool(8)
-    pool.run(pack_step([Segment(PROMPT, 0, [5])], 16))
+    runner = (opened := open_model(folder, backend)).runner(8)
+    runner.run(pack_step([Segment(PROMPT, 0, [5])], 16))
     tree = Segment(DRAFTS, len(PROMPT), [5, 0, 7], len(DRAFTS), PARENTS)
-    found = pool.run(pack_step([tree, Segment(OTHER, 0, [1, 2, 3, 4, 6])], 16))
+    found = runner.run(pack_step([tree, Segment(OTHER, 0, [1, 2, 3, 4, 6])], 16))
     np.testing.assert_allclose(found, model.logits, rtol=0, atol=1e-4)
     llm = kvplug.LLM(folder, backend=backend, draft=folder)
     answers = llm.generate([PROMPT, [7]], max_new_tokens=4, stop_tokens=[])
@@ -64,7 +64,7 @@ def assert_verifies_a_tree_and_generates(model, folder, backend):
     # The accepted rows move across the end of a block, and the last steps read them.
     whole = PROMPT + model.answers[0]
     oracle = Oracle(lambda tokens, count: whole[len(tokens) :][:count])
-    (request,) = run_to_the_end(Runner(opened, 32, oracle, draft_tokens=5), Greedy(PROMPT, 8))
+    (request,) = run_to_the_end(Engine(opened, 32, oracle, draft_tokens=5), Greedy(PROMPT, 8))
     assert (request.tokens, request.accepted, request.error) == (whole, 4, None)
 
 
@@ -96,7 +96,7 @@ def test_on_tensorrt(model, tensorrt, tmp_path):
     assert run_json("compare", copy, "--backend", "trt")["passed"]
     wide = pack_step([Segment([1], 0, [0])], 16)._replace(tree_mask=np.ones((1, 9), np.int32))
     with pytest.raises(KvplugError, match="9 words, but an engine takes 8"):
-        open_model(copy, "trt").pool(1).run(wide)
+        open_model(copy, "trt").runner(1).run(wide)
 
 
 def test_the_self_check_fails_a_model_that_ignores_the_mask(model, tmp_path):
@@ -105,7 +105,7 @@ def test_the_self_check_fails_a_model_that_ignores_the_mask(model, tmp_path):
     attention.resize_inputs(len(attention.inputs) - 1)
     save_in_folder(loaded, tmp_path)
     shutil.copy(model.folder / MANIFEST, tmp_path)
-    error = logit_error(model.folder, OrtModel(tmp_path))
+    error = logit_error(model.folder, CpuModel(tmp_path))
     assert error.value > 100 * error.limit
 
 
@@ -113,10 +113,10 @@ def test_the_self_check_fails_a_model_that_ignores_the_mask(model, tmp_path):
     "mask", [np.ones((3, 1), np.int32), np.ones((2, 0), np.int32), np.ones((2, 1)), np.ones(2, np.int32)]
 )
 def test_a_bad_mask_changes_no_cache(model, mask):
-    pool = OrtModel(model.folder).pool(1)
+    runner = CpuModel(model.folder).runner(1)
     with pytest.raises(KvplugError, match=r"tree_mask is .*must be int32 \[2, 1\]"):
-        pool.run(pack_step([Segment([1, 2], 0, [0])], 16)._replace(tree_mask=mask))
-    assert not any(cache.any() for cache in pool.caches.values())
+        runner.run(pack_step([Segment([1, 2], 0, [0])], 16)._replace(tree_mask=mask))
+    assert not any(cache.any() for cache in runner.caches.values())
 
 
 @pytest.mark.exhaustive
@@ -130,7 +130,7 @@ def test_in_16_bits(tmp_path, op, dtype):
 
 def test_a_plain_model_refuses_a_tree(llama):
     with pytest.raises(KvplugError, match="--speculative"):
-        OrtModel(llama).pool(1).run(pack_step([Segment([1, 2], 0, [0], parents=[-1, -1])], 16))
+        CpuModel(llama).runner(1).run(pack_step([Segment([1, 2], 0, [0], parents=[-1, -1])], 16))
 
 
 def test_a_draft_is_stored_in_its_turn_at_the_position_of_its_depth():

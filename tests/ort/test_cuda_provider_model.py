@@ -12,12 +12,12 @@ import pytest
 
 import emulator
 from kvplug import KvplugError
-from kvplug.backends.cuda import CudaModel, CudaPool
+from kvplug.backends.cuda import CudaModel, CudaRunner
 from kvplug.backends.device_memory import free_bytes
 from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN
 from kvplug.ort import planner_callback
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.testing.inputs import ints
 from kvplug_export import export
 from support.cuda_provider import cuda_provider, emulated_cuda_provider
@@ -42,15 +42,15 @@ def expected(llama_source):
 
 
 def generate(model, prompts):
-    requests = run_to_the_end(Runner(model), *(Greedy(prompt, NEW_TOKENS) for prompt in prompts))
+    requests = run_to_the_end(Engine(model), *(Greedy(prompt, NEW_TOKENS) for prompt in prompts))
     return [request.answer for request in requests]
 
 
 def zeroed_pool(folder):
-    pool = CudaPool(CudaModel(folder), 3, 4)
-    for cache in pool.caches.values():
+    runner = CudaRunner(CudaModel(folder), 3, 4)
+    for cache in runner.caches.values():
         cache.upload(np.zeros(cache.shape))
-    return pool
+    return runner
 
 
 def test_greedy_tokens_equal_the_sources_with_every_node_in_the_emulator(emulated, monkeypatch, llama, expected):
@@ -67,42 +67,42 @@ def test_greedy_tokens_equal_the_sources_with_every_node_in_the_emulator(emulate
 
 def test_threads_share_the_weights_and_the_plans(provider, llama, expected, monkeypatch):
     model = CudaModel(llama)
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda prompt: generate(model, [prompt])[0], PROMPTS)) == expected
+    with ThreadPoolExecutor(2) as runner:
+        assert list(runner.map(lambda prompt: generate(model, [prompt])[0], PROMPTS)) == expected
     monkeypatch.setattr(planner_callback, "_answer", None)
     assert generate(model, PROMPTS[:1]) == expected[:1]
 
 
 def test_a_step_writes_its_slots_of_every_cache_in_place(provider, llama):
-    pool = zeroed_pool(llama)
-    assert pool.run(STEP).shape == (3, 259)
-    assert len(pool.caches) == 4
-    for cache in pool.caches.values():
+    runner = zeroed_pool(llama)
+    assert runner.run(STEP).shape == (3, 259)
+    assert len(runner.caches) == 4
+    for cache in runner.caches.values():
         assert np.flatnonzero(cache.download().any(axis=(2, 3))).tolist() == [4, 8, 9, 10]
 
 
 def test_a_step_whose_arrays_change_in_place_is_read_again(provider, llama):
-    pool, fresh = zeroed_pool(llama), zeroed_pool(llama)
+    runner, fresh = zeroed_pool(llama), zeroed_pool(llama)
     reused = pack_step([Segment([5], 0, [2])], block_size=4)
     for position in range(3):
         step = pack_step([Segment([5 + position], position, [2])], block_size=4)
         for name, array in reused.inputs().items():
             array[...] = step.inputs()[name]
-        np.testing.assert_array_equal(pool.run(reused), fresh.run(step))
+        np.testing.assert_array_equal(runner.run(reused), fresh.run(step))
 
 
 def test_a_float16_model_gives_float32_logits_close_to_its_sources(provider, llama, llama_source, tmp_path):
     export(llama_source, tmp_path / "half", dtype="float16")
-    pool, wanted = zeroed_pool(tmp_path / "half"), zeroed_pool(llama).run(STEP)
-    assert {cache.dtype.name for cache in pool.caches.values()} == {"float16"}
-    np.testing.assert_allclose(pool.run(STEP), wanted, atol=0.01 * np.abs(wanted).max(), strict=True)
+    runner, wanted = zeroed_pool(tmp_path / "half"), zeroed_pool(llama).run(STEP)
+    assert {cache.dtype.name for cache in runner.caches.values()} == {"float16"}
+    np.testing.assert_allclose(runner.run(STEP), wanted, atol=0.01 * np.abs(wanted).max(), strict=True)
 
 
 def test_a_bad_step_changes_no_cache(provider, llama):
-    pool = zeroed_pool(llama)
+    runner = zeroed_pool(llama)
     with pytest.raises(KvplugError, match=r"block_table.*3 blocks"):
-        pool.run(STEP._replace(block_table=ints([[3], [1]])))
-    assert not any(cache.download().any() for cache in pool.caches.values())
+        runner.run(STEP._replace(block_table=ints([[3], [1]])))
+    assert not any(cache.download().any() for cache in runner.caches.values())
 
 
 def test_a_model_that_copies_its_cache_is_an_error(provider, llama_copy):

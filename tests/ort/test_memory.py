@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak 
 SCRIPT = """
 import re
 from pathlib import Path
-from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.backends.cpu import CpuModel, CpuRunner
 from kvplug.model.step import Segment, pack_step
 from kvplug.testing.backends import OnCpu
 from kvplug.testing.inputs import attention_inputs
@@ -43,5 +43,5 @@ def test_prefill_memory_does_not_grow_with_the_square_of_the_length():
 
 def test_a_step_does_not_touch_the_rest_of_the_pool(llama):
     # The pool is 4 GiB, and none of it is in memory before the step.
-    setup = f"pool = OrtPool(OrtModel(Path({str(llama)!r})), 2**20, 16)"
+    setup = f"pool = CpuRunner(CpuModel(Path({str(llama)!r})), 2**20, 16)"
     assert extra_megabytes(setup, "pool.run(pack_step([Segment([1], 0, [777])], 16))") < 30

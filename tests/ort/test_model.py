@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.backends.cpu import CpuModel, CpuRunner
 from kvplug.model.step import Segment, pack_step
 from kvplug.testing.inputs import ints
 
@@ -25,10 +25,10 @@ def test_a_step_is_packed_as_the_ops_define_it():
 
 
 def test_a_step_writes_its_slots_of_every_cache_in_place(llama):
-    pool = OrtPool(OrtModel(llama), 3, 4)
-    assert pool.run(STEP).shape == (3, 259)
-    assert len(pool.caches) == 4
-    for cache in pool.caches.values():
+    runner = CpuRunner(CpuModel(llama), 3, 4)
+    assert runner.run(STEP).shape == (3, 259)
+    assert len(runner.caches) == 4
+    for cache in runner.caches.values():
         assert np.flatnonzero(cache.any(axis=(2, 3))).tolist() == [0, 1, 4, 11]
 
 
@@ -50,10 +50,10 @@ def test_a_step_writes_its_slots_of_every_cache_in_place(llama):
     ],
 )
 def test_a_bad_step_changes_no_cache(llama, name, wrong, words):
-    pool = OrtPool(OrtModel(llama), 3, 4)
+    runner = CpuRunner(CpuModel(llama), 3, 4)
     with pytest.raises(KvplugError, match=f"{name}.*{words}"):
-        pool.run(STEP._replace(**{name: wrong}))
-    assert not any(cache.any() for cache in pool.caches.values())
+        runner.run(STEP._replace(**{name: wrong}))
+    assert not any(cache.any() for cache in runner.caches.values())
 
 
 def test_a_model_that_copies_its_cache_is_an_error(llama_copy):
@@ -62,7 +62,7 @@ def test_a_model_that_copies_its_cache_is_an_error(llama_copy):
     model.graph.node.insert(0, onnx.helper.make_node("Relu", ["key_cache.0"], ["detour"]))
     (llama_copy / "model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(KvplugError, match="copies a whole cache"):
-        OrtPool(OrtModel(llama_copy), 3, 4).run(STEP)
+        CpuRunner(CpuModel(llama_copy), 3, 4).run(STEP)
 
 
 @pytest.mark.parametrize(
@@ -80,14 +80,14 @@ def test_a_wrong_manifest_is_explained(llama_copy, changes, words):
     path = llama_copy / "kvplug.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(KvplugError, match=words):
-        OrtModel(llama_copy)
+        CpuModel(llama_copy)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_saved_by_an_editor_is_read(llama, llama_copy, encoding):
     path = llama_copy / "kvplug.json"
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert OrtModel(llama_copy).manifest == OrtModel(llama).manifest
+    assert CpuModel(llama_copy).manifest == CpuModel(llama).manifest
 
 
 @pytest.mark.parametrize("name", ["kvplug.json", "model.onnx", "model.onnx.data"])
@@ -95,4 +95,4 @@ def test_a_file_cut_short_is_refused(llama_copy, name):
     path = llama_copy / name
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(KvplugError, match="cannot"):
-        OrtModel(llama_copy)
+        CpuModel(llama_copy)

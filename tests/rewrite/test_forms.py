@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug.model.step import Segment, pack_step
@@ -164,9 +164,9 @@ def test_attention_is_read_from_the_graph(form, tmp_path):
 def test_a_speculative_rewrite_gives_each_draft_the_logits_of_its_own_branch(form, tmp_path):
     file, prompt = save(Decoder(**FORMS[form][0]).model(), tmp_path), SEQUENCES[1]
     assert run_json("rewrite", file, "-o", tmp_path / "out", "--speculative")["checked"]
-    pool = OrtModel(tmp_path / "out").pool(1)
-    pool.run(pack_step([Segment(prompt, 0, [0])], 16))
-    found = pool.run(pack_step([Segment([1, 2, 3, 4], len(prompt), [0], 4, parents=[-1, 0, 0, 2])], 16))
+    runner = CpuModel(tmp_path / "out").runner(1)
+    runner.run(pack_step([Segment(prompt, 0, [0])], 16))
+    found = runner.run(pack_step([Segment([1, 2, 3, 4], len(prompt), [0], 4, parents=[-1, 0, 0, 2])], 16))
     expected = [source_logits(file, prompt + branch)[-1] for branch in ([1], [1, 2], [1, 3], [1, 3, 4])]
     np.testing.assert_allclose(found, expected, atol=2e-5, rtol=0)
 

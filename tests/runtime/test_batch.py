@@ -11,7 +11,7 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError, RequestError
-from kvplug.backends.cpu import OrtPool
+from kvplug.backends.cpu import CpuRunner
 from kvplug.runtime.answer import Answer
 from kvplug.runtime.speculative.lookup import PromptLookup
 
@@ -71,11 +71,11 @@ def test_a_bad_request_is_refused_at_once_and_disturbs_none(llm, prompt, options
 
 
 def test_a_request_that_fails_raises_once_and_the_others_go_on(llm, monkeypatch):
-    batch, run = llm.batch(), OrtPool.run
+    batch, run = llm.batch(), CpuRunner.run
     for prompt in (PROMPT, [5], OTHER):
         batch.add(prompt, **FREE)
     with monkeypatch.context() as patch:
-        patch.setattr(OrtPool, "run", lambda *given: run(*given) * np.float32([[1], [np.nan], [1]]))
+        patch.setattr(CpuRunner, "run", lambda *given: run(*given) * np.float32([[1], [np.nan], [1]]))
         assert [chunk.index for chunk in batch.step()] == [0]
     with pytest.raises(RequestError, match="logit of nan") as caught:
         batch.step()
@@ -102,7 +102,7 @@ def test_what_is_abandoned_stops_running(llm, kind):
     else:
         (abandoned := llm.batch()).add(PROMPT, **FREE)
         abandoned.step()
-    (request,) = llm._runner.scheduler.running
+    (request,) = llm._engine.scheduler.running
     del abandoned
     gc.collect(0)
     alone(llm, OTHER)

@@ -16,7 +16,7 @@ PROGRAM = """
 import os, signal, sys, threading
 import numpy as np
 import kvplug
-from kvplug.backends.cpu import OrtPool
+from kvplug.backends.cpu import CpuRunner
 
 def tokens():
     return llm.generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])[0].tokens
@@ -33,12 +33,12 @@ qkv = np.random.default_rng(0).standard_normal((2, 64, 128), np.float32)
 expected = tokens(), attended()
 (batch := llm.batch()).add([5, 6])
 
-run, in_step, forked = OrtPool.run, threading.Event(), threading.Event()
+run, in_step, forked = CpuRunner.run, threading.Event(), threading.Event()
 if sys.argv[2] == "in a step":
-    OrtPool.run = lambda *given: (in_step.set(), forked.wait(), run(*given))[-1]
+    CpuRunner.run = lambda *given: (in_step.set(), forked.wait(), run(*given))[-1]
     threading.Thread(target=tokens).start()
     in_step.wait()
-    OrtPool.run = run
+    CpuRunner.run = run
 
 if os.fork() == 0:
     signal.alarm(120)  # a hang must not outlive the test

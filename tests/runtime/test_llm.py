@@ -35,7 +35,7 @@ def test_greedy_tokens_equal_the_sources_alone_and_in_a_batch(llm, expected):
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 7}, {"max_batch": 2}, {"usual_blocks": 1}], ids=str)
 def test_chunking_queueing_and_reusing_blocks_change_nothing(llama, expected, monkeypatch, limit):
-    monkeypatch.setattr(cpu.OrtModel, "limits", cpu.OrtModel(llama).limits._replace(**limit))
+    monkeypatch.setattr(cpu.CpuModel, "limits", cpu.CpuModel(llama).limits._replace(**limit))
     assert tokens(kvplug.LLM(llama).generate(PROMPTS, **FREE)) == expected
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvplug
-from kvplug.backends.cpu import OrtPool
+from kvplug.backends.cpu import CpuRunner
 from kvplug.runtime.answer import Answer
 
 MODEL = Path(__file__).parent.parent / "stored/format1"
@@ -72,7 +72,7 @@ def test_ten_thousand_decode_steps_leave_memory_flat():
 @pytest.mark.exhaustive
 def test_the_smallest_leaks_would_show(monkeypatch):
     """One byte a step from malloc, and one Python object an answer."""
-    run, start, kept = OrtPool.run, Answer.__init__, []
-    monkeypatch.setattr(OrtPool, "run", lambda *given: (LIBC.malloc(1), run(*given))[1])
+    run, start, kept = CpuRunner.run, Answer.__init__, []
+    monkeypatch.setattr(CpuRunner, "run", lambda *given: (LIBC.malloc(1), run(*given))[1])
     monkeypatch.setattr(Answer, "__init__", lambda *given, **named: kept.append(object()) or start(*given, **named))
     assert (growth() > FLAT).all()

@@ -6,7 +6,7 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.runtime.batch import Batch
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.runtime.prompts import PromptReader
 from kvplug.runtime.sampling import Sampling
 from kvplug.runtime.speculative.draft_model import DraftModel
@@ -52,7 +52,7 @@ def test_answers_sampled_with_drafts_have_the_models_own_distribution(tmp_path, 
     """Pearson's test of whole answers, against probabilities that are worked out with no cache and no sampler."""
     model, prompt, length, temperature, samples = ToyModel(max_batch=12), [0, 1, 2], 4, 4.0, 1000
     drafter = DraftModel(ToyModel(noise=2), VOCAB_SIZE) if draft == "another model" else Oracle(model.alone)
-    batch = Batch(PromptReader(tmp_path, model.manifest, CONTEXT), Runner(model, 256, drafter, 4), Turns())
+    batch = Batch(PromptReader(tmp_path, model.manifest, CONTEXT), Engine(model, 256, drafter, 4), Turns())
     batch.add(prompt, max_new_tokens=length, temperature=temperature, seed=0, samples=samples)
     answers, drafts = [()] * samples, Counter()
     while batch:

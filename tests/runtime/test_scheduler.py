@@ -7,11 +7,11 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.runtime.cache.blocks import BlockPool
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.drafts import Tree
 from kvplug.runtime.speculative.lookup import PromptLookup
-from support.toy_model import VOCAB_SIZE, Greedy, Oracle, ToyModel, ToyPool, run_to_the_end
+from support.toy_model import VOCAB_SIZE, Greedy, Oracle, ToyModel, ToyRunner, run_to_the_end
 
 TEXT, OTHER, THIRD = np.random.default_rng(1).integers(VOCAB_SIZE, size=(3, 64)).tolist()
 
@@ -26,74 +26,74 @@ def assert_right(model, *requests):
 
 
 def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
-    pool = BlockPool(4)
+    runner = BlockPool(4)
     for keys in ([b"a", b"ab"], [b"c", b"cd"]):
-        blocks = [pool.allocate(), pool.allocate()]
+        blocks = [runner.allocate(), runner.allocate()]
         for block, key in zip(blocks, keys, strict=True):
-            pool.publish(block, key)
-        pool.release(blocks)
-    pool.share(found := pool.find([b"a", b"ab"]))
-    pool.release(found)
+            runner.publish(block, key)
+        runner.release(blocks)
+    runner.share(found := runner.find([b"a", b"ab"]))
+    runner.release(found)
     left = []
     for _ in range(4):
-        pool.allocate()
-        left.append([len(pool.find(keys)) for keys in ([b"a", b"ab"], [b"c", b"cd"])])
+        runner.allocate()
+        left.append([len(runner.find(keys)) for keys in ([b"a", b"ab"], [b"c", b"cd"])])
     assert left == [[2, 1], [2, 0], [1, 0], [0, 0]]
 
 
 def test_a_prompt_of_whole_blocks_sent_twice_leaves_them_all_to_a_longer_one():
-    runner = Runner(model := ToyModel(block_size=16))
-    requests = [run_to_the_end(runner, Greedy(TEXT[:length], 3))[0] for length in (32, 32, 40)]
+    engine = Engine(model := ToyModel(block_size=16))
+    requests = [run_to_the_end(engine, Greedy(TEXT[:length], 3))[0] for length in (32, 32, 40)]
     assert [request.hits for request in requests] == [0, 16, 32]
     assert [first for first, *_ in counts(model)][::3] == [32, 16, 8]
     assert_right(model, *requests)
 
 
 def test_the_same_tokens_after_another_start_are_no_hit():
-    runner = Runner(model := ToyModel())
-    run_to_the_end(runner, Greedy([0] * 4 + [1] * 4 + [0], 1), Greedy([2] * 5, 1))
-    (request,) = run_to_the_end(runner, Greedy([2] * 4 + [1] * 4 + [0], 2))
+    engine = Engine(model := ToyModel())
+    run_to_the_end(engine, Greedy([0] * 4 + [1] * 4 + [0], 1), Greedy([2] * 5, 1))
+    (request,) = run_to_the_end(engine, Greedy([2] * 4 + [1] * 4 + [0], 2))
     assert request.hits == 4
     assert_right(model, request)
 
 
 @pytest.mark.parametrize("how", ["cancelled", "pre-empted"])
 def test_a_prompt_that_was_stopped_after_one_chunk_left_only_that_chunk(how):
-    runner = Runner(model := ToyModel(block_size=16, max_tokens=16, max_context=70))
-    runner.add(first := Greedy(TEXT, 3))
-    runner.step()
+    engine = Engine(model := ToyModel(block_size=16, max_tokens=16, max_context=70))
+    engine.add(first := Greedy(TEXT, 3))
+    engine.step()
     if how == "pre-empted":
-        runner.scheduler.preempt(first)
+        engine.scheduler.preempt(first)
     first.finished = True
-    (again,) = run_to_the_end(runner, Greedy(TEXT, 3))
+    (again,) = run_to_the_end(engine, Greedy(TEXT, 3))
     assert again.hits == 16
     assert_right(model, again)
 
 
 def test_a_prompt_that_was_preempted_after_one_chunk_resumes_behind_it():
-    runner = Runner(model := ToyModel(block_size=16, max_tokens=16, max_context=70))
-    runner.add(request := Greedy(TEXT, 3))
-    runner.step()
-    runner.scheduler.preempt(request)
+    engine = Engine(model := ToyModel(block_size=16, max_tokens=16, max_context=70))
+    engine.add(request := Greedy(TEXT, 3))
+    engine.step()
+    engine.scheduler.preempt(request)
     while not request.finished:
-        runner.step()
+        engine.step()
     assert [step.position_ids[0] for step in model.steps] == [0, 16, 32, 48, 64, 65]
     assert_right(model, request)
 
 
 def test_samples_share_their_prompts_blocks_from_the_first_step():
-    runner, samples = Runner(model := ToyModel()), [Greedy(TEXT[:18], 2) for _ in range(3)]
-    run_to_the_end(runner, *samples)
+    engine, samples = Engine(model := ToyModel()), [Greedy(TEXT[:18], 2) for _ in range(3)]
+    run_to_the_end(engine, *samples)
     assert counts(model) == [[18, 2, 2], [1, 1, 1]]
     assert len(np.unique(model.steps[-1].block_table)) == 4 + 3
     assert_right(model, *samples)
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_sequence_that_decodes():
-    runner = Runner(model := ToyModel(max_tokens=8))
-    runner.add(first := Greedy(OTHER[:3], 6))
-    runner.step()
-    run_to_the_end(runner, second := Greedy(TEXT[:17], 2))
+    engine = Engine(model := ToyModel(max_tokens=8))
+    engine.add(first := Greedy(OTHER[:3], 6))
+    engine.step()
+    run_to_the_end(engine, second := Greedy(TEXT[:17], 2))
     assert counts(model) == [[3], [1, 7], [1, 7], [1, 3], [1, 1]]
     assert [len(step.logit_rows) for step in model.steps] == [1, 1, 1, 2, 2]
     assert second.answer == model.alone(second.prompt, 2)
@@ -101,8 +101,8 @@ def test_a_long_prompt_runs_in_chunks_beside_a_sequence_that_decodes():
 
 
 def test_a_full_pool_preempts_the_youngest_which_resumes_from_what_was_kept():
-    runner = Runner(model := ToyModel(), cache_tokens=28)
-    old, young = run_to_the_end(runner, Greedy(TEXT[:8], 9), Greedy(OTHER[:8], 9))
+    engine = Engine(model := ToyModel(), cache_tokens=28)
+    old, young = run_to_the_end(engine, Greedy(TEXT[:8], 9), Greedy(OTHER[:8], 9))
     # At 13 tokens the old one takes the last free block. The young one then waits with its three whole blocks kept.
     assert counts(model) == [[8, 8], *[[1, 1]] * 4, *[[1]] * 8]
     assert_right(model, old, young)
@@ -110,51 +110,51 @@ def test_a_full_pool_preempts_the_youngest_which_resumes_from_what_was_kept():
 
 def test_the_pool_doubles_with_demand_up_to_its_usual_size_or_one_sequences_need(monkeypatch):
     monkeypatch.setattr("kvplug.runtime.engine.LEAST_CACHE_BYTES", 2 * 4 * 12)
-    runner = Runner(model := ToyModel(usual_blocks=10))
+    engine = Engine(model := ToyModel(usual_blocks=10))
     for lengths in ([5], [8], [9], [16, 8], [16, 16, 16], [4], [50]):
-        assert_right(model, *run_to_the_end(runner, *(Greedy(TEXT[:length], 1) for length in lengths)))
-    assert [pool.num_blocks for pool in model.pools] == [2, 4, 8, 10, 13]
+        assert_right(model, *run_to_the_end(engine, *(Greedy(TEXT[:length], 1) for length in lengths)))
+    assert [runner.num_blocks for runner in model.pools] == [2, 4, 8, 10, 13]
 
 
 @pytest.mark.parametrize("error", [KvplugError("No."), KeyboardInterrupt()], ids=repr)
 def test_after_a_step_that_did_not_end_nothing_unwritten_is_a_hit(monkeypatch, error):
-    runner = Runner(model := ToyModel(max_batch=1))
-    runner.add(first := Greedy(TEXT[:20], 2))
-    runner.add(second := Greedy(TEXT[:21], 2))
+    engine = Engine(model := ToyModel(max_batch=1))
+    engine.add(first := Greedy(TEXT[:20], 2))
+    engine.add(second := Greedy(TEXT[:21], 2))
 
     def fail(*_):
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(ToyPool, "run", fail)
+        patch.setattr(ToyRunner, "run", fail)
         try:
-            runner.step()
+            engine.step()
         except KeyboardInterrupt:
             assert not first.finished
         else:
             assert first.error is error
     while not second.finished:
-        runner.step()
+        engine.step()
     assert_right(model, second, *[first] * (not first.error))
     assert len(model.pools) == 1  # the error's traceback holds it, so another would double the memory
 
 
 def test_a_pool_that_cannot_grow_fails_its_requests_and_not_the_later_ones(monkeypatch):
     monkeypatch.setattr("kvplug.runtime.engine.LEAST_CACHE_BYTES", 2 * 4 * 12)
-    runner = Runner(model := ToyModel())
-    run_to_the_end(runner, Greedy(TEXT[:5], 1))
+    engine = Engine(model := ToyModel())
+    run_to_the_end(engine, Greedy(TEXT[:5], 1))
     with monkeypatch.context() as patch:
         patch.setattr(model, "pool", Mock(side_effect=MemoryError))
-        (large,) = run_to_the_end(runner, Greedy(TEXT[:40], 1))
-    (small,) = run_to_the_end(runner, Greedy(TEXT[:5], 2))
+        (large,) = run_to_the_end(engine, Greedy(TEXT[:40], 1))
+    (small,) = run_to_the_end(engine, Greedy(TEXT[:5], 2))
     assert (type(large.error), small.hits) == (MemoryError, 0)
     assert_right(model, small)
 
 
 def test_the_accepted_branch_is_moved_into_place_and_the_rest_rewound():
     model = ToyModel()
-    runner = Runner(model, drafter=Oracle(model.alone), draft_tokens=5)
-    (request,) = run_to_the_end(runner, Greedy(TEXT[:6], 13))
+    engine = Engine(model, drafter=Oracle(model.alone), draft_tokens=5)
+    (request,) = run_to_the_end(engine, Greedy(TEXT[:6], 13))
     assert counts(model) == [[6], [6], [6], [2], [1]]
     assert model.moves[:4] == [(8, 7), (9, 8), (10, 9), (11, 10)]
     assert (request.drafted, request.accepted) == (11, 8)
@@ -163,15 +163,15 @@ def test_the_accepted_branch_is_moved_into_place_and_the_rest_rewound():
 
 def test_nothing_follows_a_stop_among_accepted_drafts():
     model = ToyModel()
-    runner = Runner(model, drafter=Oracle(model.alone), draft_tokens=6)
-    (request,) = run_to_the_end(runner, Greedy(TEXT[:6], 20, stop_after=3))
+    engine = Engine(model, drafter=Oracle(model.alone), draft_tokens=6)
+    (request,) = run_to_the_end(engine, Greedy(TEXT[:6], 20, stop_after=3))
     assert (request.answer, request.error) == (model.alone(request.prompt, 3), None)
 
 
 def test_with_no_free_block_a_sequence_drafts_less():
     model = ToyModel(block_size=16)
-    runner = Runner(model, 48, Oracle(model.alone), draft_tokens=5)
-    requests = run_to_the_end(runner, Greedy(TEXT[:13], 12), Greedy(OTHER[:13], 12))
+    engine = Engine(model, 48, Oracle(model.alone), draft_tokens=5)
+    requests = run_to_the_end(engine, Greedy(TEXT[:13], 12), Greedy(OTHER[:13], 12))
     assert counts(model)[:2] == [[13, 13], [6, 3]]
     assert_right(model, *requests)
 
@@ -179,7 +179,7 @@ def test_with_no_free_block_a_sequence_drafts_less():
 def test_a_crowded_step_has_no_drafts():
     model = ToyModel()
     run_to_the_end(
-        Runner(model, drafter=Oracle(model.alone), draft_tokens=8), *(Greedy(TEXT[:2], 9) for _ in range(33))
+        Engine(model, drafter=Oracle(model.alone), draft_tokens=8), *(Greedy(TEXT[:2], 9) for _ in range(33))
     )
     assert counts(model)[1] == [1] * 33
 
@@ -188,34 +188,34 @@ def test_a_crowded_step_has_no_drafts():
 def test_a_draft_model_that_equals_the_model_is_never_wrong(step_tokens):
     """So its own cache is right, through chunks, hits, pre-emption and accepted drafts."""
     model, small = ToyModel(trees=False, max_tokens=9), ToyModel(max_tokens=step_tokens)
-    runner = Runner(model, 60, DraftModel(small, VOCAB_SIZE), draft_tokens=3)
-    requests = run_to_the_end(runner, *(Greedy(prompt, 30) for prompt in (TEXT[:11], TEXT[:14], OTHER[:5], THIRD[:1])))
+    engine = Engine(model, 60, DraftModel(small, VOCAB_SIZE), draft_tokens=3)
+    requests = run_to_the_end(engine, *(Greedy(prompt, 30) for prompt in (TEXT[:11], TEXT[:14], OTHER[:5], THIRD[:1])))
     assert all(request.accepted == request.drafted > 12 for request in requests)
     assert_right(model, *requests)
 
 
 def test_a_draft_model_may_take_shorter_steps_than_long_rope_needs():
     model, small = ToyModel(long_rope_after=20, max_tokens=30), ToyModel(max_tokens=8)
-    runner = Runner(model, drafter=DraftModel(small, VOCAB_SIZE), draft_tokens=3)
-    (request,) = run_to_the_end(runner, Greedy(TEXT[:25], 12))
+    engine = Engine(model, drafter=DraftModel(small, VOCAB_SIZE), draft_tokens=3)
+    (request,) = run_to_the_end(engine, Greedy(TEXT[:25], 12))
     assert request.drafted
     assert_right(model, request)
 
 
 def test_a_step_after_an_arrival_does_not_go_through_the_backlog():
-    runner = Runner(ToyModel(max_batch=2))
+    engine = Engine(ToyModel(max_batch=2))
     for _ in range(5):
-        runner.add(last := Greedy(TEXT[:5], 9))
-    runner.step()
+        engine.add(last := Greedy(TEXT[:5], 9))
+    engine.step()
     del last.finished, last.max_cached  # so that looking at it fails the step
-    runner.add(Greedy(TEXT[:5], 9))
-    runner.step()
-    assert [len(request.answer) for request in runner.scheduler.running] == [2, 2]
+    engine.add(Greedy(TEXT[:5], 9))
+    engine.step()
+    assert [len(request.answer) for request in engine.scheduler.running] == [2, 2]
 
 
 def test_a_draft_model_with_other_blocks_is_refused():
     with pytest.raises(KvplugError, match="same --block-size"):
-        Runner(ToyModel(), drafter=DraftModel(ToyModel(block_size=8), VOCAB_SIZE))
+        Engine(ToyModel(), drafter=DraftModel(ToyModel(block_size=8), VOCAB_SIZE))
 
 
 @pytest.mark.parametrize(

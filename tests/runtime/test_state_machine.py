@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.runtime.cache.blocks import BlockPool
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.runtime.scheduler import Scheduler
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
@@ -25,31 +25,31 @@ TEXTS[1][:17] = TEXTS[0][:17]
 
 
 class Machine(RuleBasedStateMachine):
-    def start(self, model, runner, alone):
-        self.model, self.runner, self.alone, self.requests, self.cancelled = model, runner, alone, [], set()
+    def start(self, model, engine, alone):
+        self.model, self.engine, self.alone, self.requests, self.cancelled = model, engine, alone, [], set()
 
     @rule(text=st.sampled_from(TEXTS), length=st.integers(1, 40), count=st.integers(1, 16), samples=st.integers(1, 3))
     def add(self, text, length, count, samples):
-        limits = self.runner.limits
+        limits = self.engine.limits
         length = min(length, limits.max_blocks * limits.block_size - count + 1)
         for _ in range(samples):
             self.requests.append(Greedy(text[:length], count))
-            self.runner.add(self.requests[-1])
+            self.engine.add(self.requests[-1])
 
     @rule(index=st.integers(0, 99), count=st.integers(1, 4))
     def go_on_from_an_answer(self, index, count):
         """As the next turn of a conversation does. Its hits are rows that drafts were moved into."""
-        limits = self.runner.limits
+        limits = self.engine.limits
         if self.requests:
             tokens = self.requests[index % len(self.requests)].tokens
             room = min(limits.max_blocks * limits.block_size, limits.max_context) - count
             self.requests.append(Greedy([*tokens[:room], 0], count))
-            self.runner.add(self.requests[-1])
+            self.engine.add(self.requests[-1])
 
     @rule(times=st.integers(1, 8))
     def step(self, times):
         for _ in range(times):
-            self.runner.step()
+            self.engine.step()
             self.blocks_are_held_rightly()
 
     @rule(index=st.integers(0, 99))
@@ -60,16 +60,16 @@ class Machine(RuleBasedStateMachine):
 
     @rule(index=st.integers(0, 99))
     def preempt(self, index):
-        if running := self.runner.scheduler.running:
-            self.runner.scheduler.preempt(running[index % len(running)])
+        if running := self.engine.scheduler.running:
+            self.engine.scheduler.preempt(running[index % len(running)])
 
     @rule()
     def evict(self):
-        self.runner.clear_cache()
+        self.engine.clear_cache()
 
     @invariant()
     def blocks_are_held_rightly(self):
-        scheduler, size = self.runner.scheduler, self.runner.limits.block_size
+        scheduler, size = self.engine.scheduler, self.engine.limits.block_size
         pool, uses = scheduler.blocks, {}
         for request in scheduler.running:
             for index, block in enumerate(request.blocks):
@@ -95,7 +95,7 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(
                 hit=bool(request.hits), accepted=request.accepted, rewound=request.drafted - request.accepted
             )
-        assert self.runner.scheduler.blocks.available == len(self.runner.scheduler.blocks.holders)
+        assert self.engine.scheduler.blocks.available == len(self.engine.scheduler.blocks.holders)
 
 
 @pytest.fixture
@@ -135,10 +135,10 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
                 drafter = PromptLookup()
             elif draft:
                 drafter = DraftModel(ToyModel(noise=2, max_context=64 if draft == "model" else 18), VOCAB_SIZE)
-            runner = Runner(model, blocks and 4 * blocks, drafter, draft_tokens=6)
+            engine = Engine(model, blocks and 4 * blocks, drafter, draft_tokens=6)
             if not blocks:
-                runner._least_blocks = 2  # so that it grows
-            self.start(model, runner, cache(model.alone))
+                engine._least_blocks = 2  # so that it grows
+            self.start(model, engine, cache(model.alone))
 
         def teardown(self):
             super().teardown()
@@ -150,16 +150,16 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
 
 def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
     export(llama_source, tmp_path / "model", speculative=True)
-    model, source = OrtModel(tmp_path / "model"), load_source(llama_source)
+    model, source = CpuModel(tmp_path / "model"), load_source(llama_source)
     monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
-    monkeypatch.setattr(OrtModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
+    monkeypatch.setattr(CpuModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
     alone = cache(lambda prompt, count: greedy(source, list(prompt), count)[0])
 
     class OnLlama(Machine):
         @initialize(by_lookup=st.booleans())
         def open(self, by_lookup):
             drafter = PromptLookup() if by_lookup else DraftModel(model, model.manifest.vocab_size)
-            self.start(model, Runner(model, 32, drafter, draft_tokens=4), alone)
+            self.start(model, Engine(model, 32, drafter, draft_tokens=4), alone)
 
     run_state_machine_as_test(OnLlama, settings=settings(max_examples=12, stateful_step_count=20))
     assert set(+seen) == EVENTS

@@ -8,7 +8,7 @@ import onnx
 import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.step import Segment, pack_step
 from kvplug_export import rewrite
 
@@ -178,14 +178,14 @@ def source_logits(file, tokens, chunk=CONTEXT):
 def batched_logits(folder, sequences, prompts):
     """Each sequence's logits at every position. One step holds all the prompts, and each later one a token of each."""
     width = max(map(len, sequences)) // 16 + 1
-    pool, rows = OrtModel(folder, threads=1).pool(width * len(sequences)), [[] for _ in sequences]
+    runner, rows = CpuModel(folder, threads=1).runner(width * len(sequences)), [[] for _ in sequences]
     while live := [index for index, tokens in enumerate(sequences) if len(rows[index]) < len(tokens)]:
         segments = []
         for index in live:
             start = len(rows[index])
             tokens = sequences[index][start : start + 1 if start else prompts[index]]
             segments.append(Segment(tokens, start, range(index * width, (index + 1) * width), len(tokens)))
-        found = iter(pool.run(pack_step(segments, pool.block_size)))
+        found = iter(runner.run(pack_step(segments, runner.block_size)))
         for index, segment in zip(live, segments, strict=True):
             rows[index] += [next(found) for _ in segment.tokens]
     return [np.array(one) for one in rows]

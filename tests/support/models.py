@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug_export.hf.reference import source_reference
 from kvplug_export.hf.source import Source
@@ -133,7 +133,7 @@ def plain_run(folder, output):
     output.mkdir()
     save_in_folder(model, output)
     replace(manifest, caches=[replace(cache, dtype="float32") for cache in manifest.caches]).write(output)
-    return OrtModel(output)
+    return CpuModel(output)
 
 
 def quantise(folder, text=None, kv_cache=None, weights=None):

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from kvplug.backends.base import Limits
-from kvplug.model.folder import CacheInfo, Manifest
+from kvplug.model.folder import Manifest, StateSpec
 from kvplug.model.step import checked_step
 from kvplug.runtime.request import Request
 from kvplug.runtime.speculative.drafts import Drafter
@@ -21,14 +21,14 @@ def _logits(rows, noise):
 class ToyModel:
     def __init__(self, trees=True, noise=0.0, **limits):
         self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
-        cache = CacheInfo("key_cache.0", "float32", 1, 3)
+        cache = StateSpec("key_cache.0", "float32", 1, 3)
         self.manifest = Manifest(
             "toy", 1, 1, VOCAB_SIZE, self.limits.max_context, [cache], [], [], {}, speculative=trees
         )
         self.noise, self.steps, self.moves, self.pools = noise, [], [], []
 
-    def pool(self, num_blocks):
-        self.pools.append(ToyPool(self, num_blocks))
+    def runner(self, num_blocks):
+        self.pools.append(ToyRunner(self, num_blocks))
         return self.pools[-1]
 
     def logits(self, tokens):
@@ -43,7 +43,7 @@ class ToyModel:
         return tokens[len(prompt) :]
 
 
-class ToyPool:
+class ToyRunner:
     def __init__(self, model, num_blocks):
         self.model, self.num_blocks, self.block_size = model, num_blocks, model.limits.block_size
         self.cache = np.full((num_blocks, self.block_size, 3), -1)

@@ -17,8 +17,8 @@ import pytest
 import emulator
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel, OrtPool
-from kvplug.backends.trt import TrtModel, TrtPool
+from kvplug.backends.cpu import CpuModel, CpuRunner
+from kvplug.backends.trt import TrtModel, TrtRunner
 from kvplug.files import cache_folder
 from kvplug.model.folder import read_manifest
 from kvplug.model.step import Segment, pack_step
@@ -56,8 +56,10 @@ def test_greedy_tokens_equal_the_sources_though_the_prompts_pass_every_limit(bui
 def test_prompts_that_together_pass_the_engines_tokens_are_split_over_steps(tensorrt, llama_copy, monkeypatch):
     run_json("build", llama_copy, "--max-tokens", 256)
     prompts, options = np.random.default_rng(0).integers(3, 259, (10, 100)).tolist(), FREE | {"max_new_tokens": 1}
-    sizes, run_step = [], TrtPool.run
-    monkeypatch.setattr(TrtPool, "run", lambda pool, step: sizes.append(len(step.input_ids)) or run_step(pool, step))
+    sizes, run_step = [], TrtRunner.run
+    monkeypatch.setattr(
+        TrtRunner, "run", lambda runner, step: sizes.append(len(step.input_ids)) or run_step(runner, step)
+    )
     ours, cpu = (kvplug.LLM(llama_copy, backend=name).generate(prompts, **options) for name in ("trt", "cpu"))
     assert [answer.tokens for answer in ours] == [answer.tokens for answer in cpu]
     assert sum(sizes) == 1000 and max(sizes) <= 256
@@ -92,10 +94,10 @@ def test_a_step_that_cannot_be_captured_still_runs(built, expected, monkeypatch)
 
 def test_one_captured_graph_serves_several_sets_of_lengths(built, monkeypatch):
     tables = np.arange(39).reshape(3, 13).tolist()
-    pools = [TrtModel(built).pool(39), OrtPool(OrtModel(built), 39, 8)]
+    pools = [TrtModel(built).runner(39), CpuRunner(CpuModel(built), 39, 8)]
 
     def logits(*segments):
-        ours, cpu = (pool.run(pack_step(segments, 8)) for pool in pools)
+        ours, cpu = (runner.run(pack_step(segments, 8)) for runner in pools)
         np.testing.assert_allclose(ours, cpu, atol=1e-4)
 
     for table in tables:
@@ -121,9 +123,9 @@ def test_a_step_or_a_prompt_outside_the_profile_names_the_flag(built):
         ([Segment([1], 100, table)], "101 tokens, but the engine takes 100. .* --max-context"),
     ]:
         with pytest.raises(KvplugError, match=words):
-            model.pool(14).run(pack_step(segments, 8))
+            model.runner(14).run(pack_step(segments, 8))
     with pytest.raises(KvplugError, match="--num-blocks"):
-        model.pool(40)
+        model.runner(40)
     llm = kvplug.LLM(built, backend="trt")
     with pytest.raises(KvplugError, match=r"prompt 0 has 101 tokens, but the engine takes 100\. .* --max-context"):
         llm.generate([[1] * 101])
@@ -193,7 +195,7 @@ def test_a_tensor_past_tensorrts_limit_names_a_flag_and_a_value_that_fit(llama, 
         choose_sizes(manifest, True, **given)
     lowered = given | {"num_blocks": None, flag: int(re.search(remedy, str(caught.value))[1])}
     for profile in profiles(manifest, sizes := choose_sizes(manifest, True, **lowered)):
-        assert max(math.prod(shapes.most) for shapes in profile.values()) < 2**31
+        assert max(math.prod(shapes.max) for shapes in profile.values()) < 2**31
     assert sizes.max_rows * manifest.vocab_size < 2**31
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug_export import export, rewrite
 from kvplug_export.verify.checks import check_logits
 from kvplug_export.verify.sequences import SAMPLE
@@ -103,4 +103,4 @@ def test_a_fault_fails_by_the_logits(made, tmp_path, name, fault):
 def test_every_matrix_of_every_expert_is_missed(made, tmp_path, name):
     for stack, expert in product(range(4), range(8)):
         faults.planted(partial(faults.zeroed_expert, stack=stack, expert=expert), made(name), tmp_path)
-        assert check_logits(tmp_path, "cpu", OrtModel(tmp_path)).result == "failed", (stack, expert)
+        assert check_logits(tmp_path, "cpu", CpuModel(tmp_path)).result == "failed", (stack, expert)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvplug import KvplugError
-from kvplug.backends.cpu import OrtModel, OrtPool
+from kvplug.backends.cpu import CpuModel, CpuRunner
 from kvplug.model.folder import REFERENCE_LOGITS
 from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.reference import Reference
@@ -17,14 +17,14 @@ class Limited:
     """Takes no more than its limits, as an engine does."""
 
     def __init__(self, folder, **limits):
-        self.model = OrtModel(folder)
+        self.model = CpuModel(folder)
         self.manifest, self.limits = self.model.manifest, self.model.limits._replace(**limits)
 
-    def pool(self, num_blocks):
+    def runner(self, num_blocks):
         limits = self.limits
         assert num_blocks <= limits.max_blocks
 
-        class Pool(OrtPool):
+        class ModelRunner(CpuRunner):
             def run(self, step):
                 assert len(step.seq_lens) <= limits.max_batch
                 assert len(step.input_ids) <= limits.max_tokens
@@ -33,7 +33,7 @@ class Limited:
                 assert step.seq_lens.max() <= limits.max_context
                 return super().run(step)
 
-        return Pool(self.model, num_blocks, limits.block_size)
+        return ModelRunner(self.model, num_blocks, limits.block_size)
 
 
 @pytest.mark.parametrize(

@@ -44,14 +44,14 @@ def _steps(model: Model, context: int, prefill: int, batch: int) -> list[Callabl
     """Both write what the cache already holds, so they can be repeated."""
     limits, rng = model.limits, np.random.default_rng(0)
     tokens = rng.integers(model.manifest.vocab_size, size=(batch, context)).tolist()
-    pool = model.pool(batch * limits.blocks_for(context))
-    tables = rng.permutation(pool.num_blocks).reshape(batch, -1).tolist()
+    runner = model.runner(batch * limits.blocks_for(context))
+    tables = rng.permutation(runner.num_blocks).reshape(batch, -1).tolist()
     for sequence, table in zip(tokens, tables, strict=True):
         for start in range(0, context, prefill):
-            pool.run(pack_step([Segment(sequence[start : start + prefill], start, table)], pool.block_size))
+            runner.run(pack_step([Segment(sequence[start : start + prefill], start, table)], runner.block_size))
     decode = [Segment(sequence[-1:], context - 1, table) for sequence, table in zip(tokens, tables, strict=True)]
     prompt = [Segment(tokens[0][:prefill], 0, tables[0])]
-    return [partial(pool.run, pack_step(segments, pool.block_size)) for segments in (prompt, decode)]
+    return [partial(runner.run, pack_step(segments, runner.block_size)) for segments in (prompt, decode)]
 
 
 def _timed(title: str, runs: Mapping[str, Callable[[], Array]], tokens: int, repeats: int, rounds: int) -> StepTimes:

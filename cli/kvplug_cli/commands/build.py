@@ -12,7 +12,7 @@ from kvplug.model.folder import MODEL, read_manifest
 from kvplug.trt import register
 from kvplug.trt.builder import build_engine
 from kvplug.trt.library import is_rtx, product
-from kvplug.trt.metadata import ENGINE, Stamp, digests
+from kvplug.trt.metadata import ENGINE, EngineMetadata, digests
 from kvplug.trt.profiles import choose_sizes, profiles
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import JsonFlag
@@ -70,7 +70,7 @@ def build(
             lowered = stack.enter_context(temporary_folder()) / "lowered"
             kvplug_export.lower(source, lowered)
             source = lowered / MODEL
-        name = str(Stamp(sizes, plugins, digests(folder)))
+        name = str(EngineMetadata(sizes, plugins, digests(folder)))
         engine = build_engine(
             source, profiles(manifest, sizes), name=name, alias_caches=alias_caches, progress=progress
         )

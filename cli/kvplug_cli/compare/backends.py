@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvplug.backends.base import Limits, Model
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.backends.cuda import CudaModel
 from kvplug.backends.trt import TrtModel
 from kvplug.cuda import driver
@@ -41,7 +41,7 @@ def open_backends(file: Path, asked: Sequence[str]) -> tuple[dict[str, Compared]
 
 def _cpu(file: Path) -> Compared:
     description = f"ONNX Runtime, with the {selected_kernels()} kernels"
-    return Compared(description, KvplugOrtRunner(file, "cpu"), lambda: OrtModel(file.parent, file=file.name))
+    return Compared(description, KvplugOrtRunner(file, "cpu"), lambda: CpuModel(file.parent, file=file.name))
 
 
 def _cuda(file: Path) -> Compared:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.model.folder import CacheInfo, cache_output
+from kvplug.model.folder import StateSpec, cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug_export.hf.attention import Indices
 from kvplug_export.hf.rope import FixedRope
@@ -57,9 +57,9 @@ def survey_model(model: Any) -> Survey:
     return survey
 
 
-def cache_infos(survey: Survey, dtype: str = "float32") -> list[CacheInfo]:
+def cache_infos(survey: Survey, dtype: str = "float32") -> list[StateSpec]:
     return [
-        CacheInfo(f"{name}.{index}", dtype, *row)
+        StateSpec(f"{name}.{index}", dtype, *row)
         for index, layer in enumerate(survey.layers)
         for name, row in layer.cache_rows.items()
     ]

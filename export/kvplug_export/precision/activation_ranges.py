@@ -10,7 +10,7 @@ import tokenizers
 
 from kvplug.dtypes import Array
 from kvplug.graph.passes.upcast import FLOAT, append, values
-from kvplug.model.folder import MODEL, TOKENIZER, CacheInfo
+from kvplug.model.folder import MODEL, TOKENIZER, StateSpec
 from kvplug.model.step import Segment, Step, pack_step
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
@@ -36,7 +36,7 @@ def peak_sequences(folder: Path, vocab_size: int, max_context: int) -> list[Arra
 
 
 def measure_peaks(
-    model: ir.Model, caches: Sequence[CacheInfo], sequences: Sequence[Array], scratch: Path
+    model: ir.Model, caches: Sequence[StateSpec], sequences: Sequence[Array], scratch: Path
 ) -> dict[str, float]:
     """The largest magnitude in each float32 tensor, by name. The weights are written under `scratch` meanwhile."""
     watched, peaks, outputs = model.clone(), {}, {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
@@ -16,16 +16,16 @@ from kvplug_export.verify.perplexity import PASSAGE, run_passage
 HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
 
 
-def measure_caches(model: OrtModel, passages: list[list[int]]) -> dict[str, Array]:
+def measure_caches(model: CpuModel, passages: list[list[int]]) -> dict[str, Array]:
     """The largest magnitude in each head of each cache."""
-    pool = model.pool(model.limits.blocks_for(PASSAGE))
-    peaks = {name: np.zeros(cache.shape[2]) for name, cache in pool.caches.items()}
+    runner = model.runner(model.limits.blocks_for(PASSAGE))
+    peaks = {name: np.zeros(cache.shape[2]) for name, cache in runner.caches.items()}
     # Rotary keys turn with their position, so the passages are spread over the whole context.
     last_start = model.manifest.max_context - max(map(len, passages))
     for passage, first_position in zip(passages, np.linspace(last_start, 0, len(passages)).astype(int), strict=True):
-        for _ in run_passage(pool, passage, first_position):
+        for _ in run_passage(runner, passage, first_position):
             pass
-        for name, cache in pool.caches.items():
+        for name, cache in runner.caches.items():
             peaks[name] = np.maximum(peaks[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))
     return peaks
 

@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import Builder, Refusal, kind, operand
-from kvplug.model.folder import EXPERTS_KEY, PICK, CacheInfo
+from kvplug.model.folder import EXPERTS_KEY, PICK, StateSpec
 from kvplug_export.rewriting import paged, stacked_experts
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface
@@ -56,7 +56,7 @@ EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
 @dataclass(frozen=True)
 class Conversion:
     layers: list[LayerReport]
-    caches: list[CacheInfo]
+    caches: list[StateSpec]
     vocab_size: int
     max_context: int
     original: Original

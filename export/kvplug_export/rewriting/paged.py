@@ -7,7 +7,7 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import Builder, replace
-from kvplug.model.folder import CacheInfo, cache_output
+from kvplug.model.folder import StateSpec, cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
@@ -29,7 +29,7 @@ def step_inputs(speculative: bool) -> dict[str, ir.Value]:
 
 def connect(
     op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], logits: ir.Value, steps: Steps
-) -> list[CacheInfo]:
+) -> list[StateSpec]:
     """Put our ops in place of each layer's attention, and give the graph an exported model's inputs and outputs."""
     graph, source = op.graph, steps.first.spec(logits)
     graph.outputs.clear()
@@ -44,7 +44,7 @@ def connect(
         assert cache.dtype is not None and cache.shape is not None
         cache.name = f"{'value' if index % 2 else 'key'}_cache.{index // 2}"
         written.name, written.type, written.shape = cache_output(cache.name), cache.type, cache.shape
-        infos.append(CacheInfo(cache.name, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy()))
+        infos.append(StateSpec(cache.name, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy()))
     result = op.cast(op("Reshape", logits, [-1, source.shape[-1]]), source.dtype, FLOAT)
     result.name, result.type, result.shape = "logits", ir.TensorType(FLOAT), ir.Shape(["rows", source.shape[-1]])
     graph.inputs.clear()

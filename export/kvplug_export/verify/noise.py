@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
 from kvplug.graph.passes.experts import route_experts
@@ -27,10 +27,10 @@ VARIANT = "variant.onnx"
 Change = Callable[[ir.Model, dict[ir.Value, ir.DataType]], None]
 
 
-def open_folder(folder: Path, file: str = MODEL) -> OrtModel:
+def open_folder(folder: Path, file: str = MODEL) -> CpuModel:
     """Open it without the warning of an upcast, which is for those who go on to use the model."""
     with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-        return OrtModel(folder, file=file)
+        return CpuModel(folder, file=file)
 
 
 def rounds(model: ir.Model) -> bool:

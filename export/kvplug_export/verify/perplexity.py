@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvplug.backends.base import Model, Pool
+from kvplug.backends.base import Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
@@ -65,9 +65,9 @@ class HeldOutRun:
         self.passages = [Passage(np.array(tokens[:-1]), 0) for tokens in self._held_out]
 
     def __iter__(self) -> Iterator[Row]:
-        pool = self._model.pool(self._model.limits.blocks_for(PASSAGE))
+        runner = self._model.runner(self._model.limits.blocks_for(PASSAGE))
         for index, tokens in enumerate(self._held_out):
-            for position, logits in enumerate(chain.from_iterable(run_passage(pool, tokens[:-1], all_logits=True))):
+            for position, logits in enumerate(chain.from_iterable(run_passage(runner, tokens[:-1], all_logits=True))):
                 self._losses.append(log_sum_exp(logits) - logits[tokens[position + 1]])
                 yield Row(index, position, logits)
 
@@ -77,10 +77,12 @@ class HeldOutRun:
             return float(np.exp(np.mean(self._losses, dtype=np.float64)))
 
 
-def run_passage(pool: Pool, tokens: list[int], first_position: int = 0, all_logits: bool = False) -> Iterator[Array]:
+def run_passage(
+    runner: ModelRunner, tokens: list[int], first_position: int = 0, all_logits: bool = False
+) -> Iterator[Array]:
     """Yield the logits of each chunk."""
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
-        segment = Segment(chunk, start, range(pool.num_blocks), len(chunk) if all_logits else 1)
-        step = pack_step([segment], pool.block_size)
-        yield pool.run(step._replace(position_ids=step.position_ids + first_position))
+        segment = Segment(chunk, start, range(runner.num_blocks), len(chunk) if all_logits else 1)
+        step = pack_step([segment], runner.block_size)
+        yield runner.run(step._replace(position_ids=step.position_ids + first_position))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvplug.backends.base import Limits, Model, Pool
+from kvplug.backends.base import Limits, Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.step import Segment, pack_step
@@ -51,7 +51,7 @@ def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> 
     firsts = [passage.first for passage in passages]
     counts = [limits.blocks_for(length) for length in lengths]
     tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
-    pool = model.pool(sum(counts))
+    runner = model.runner(sum(counts))
     starts = [0] * len(passages)
     for planned in _schedule(lengths):
         ends = [0 if limits.hides_length(end, length) else end for end, length in zip(planned, lengths, strict=True)]
@@ -61,14 +61,14 @@ def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> 
                 for at, (end, rows) in shares.items()
             ]
             places = [(at, position) for at, (end, rows) in shares.items() for position in range(end - rows, end)]
-            for (at, position), logits in zip(places, pool.run(pack_step(segments, pool.block_size)), strict=True):
+            for (at, position), logits in zip(places, runner.run(pack_step(segments, runner.block_size)), strict=True):
                 if position >= firsts[at]:
                     yield Row(at, position, logits)
             for at, (end, _) in shares.items():
                 starts[at] = end
     if model.manifest.speculative:
         for at, passage in enumerate(passages):
-            for position, logits in _as_drafts(model, pool, passage, tables[at]):
+            for position, logits in _as_drafts(model, runner, passage, tables[at]):
                 yield Row(at, position, logits)
 
 
@@ -81,7 +81,7 @@ def _schedule(lengths: Sequence[int]) -> Iterator[list[int]]:
         yield ends
 
 
-def _as_drafts(model: Model, pool: Pool, passage: Passage, table: Array) -> Iterator[tuple[int, Array]]:
+def _as_drafts(model: Model, runner: ModelRunner, passage: Passage, table: Array) -> Iterator[tuple[int, Array]]:
     """Compute late rows again as a branch of a tree, in which each token comes after a wrong sibling."""
     size = min(TREE, passage.rows, model.limits.max_tokens, model.limits.max_rows) // 2 * 2
     if not size:
@@ -90,8 +90,8 @@ def _as_drafts(model: Model, pool: Pool, passage: Passage, table: Array) -> Iter
     tokens = passage.tokens[start : start + size // 2].repeat(2)
     tokens[::2] = (tokens[::2] + 1) % model.manifest.vocab_size
     parents = [index // 2 * 2 - 1 for index in range(size)]
-    step = pack_step([Segment(tokens.tolist(), start, table.tolist(), size, parents)], pool.block_size)
-    yield from enumerate(pool.run(step)[1::2], start)
+    step = pack_step([Segment(tokens.tolist(), start, table.tolist(), size, parents)], runner.block_size)
+    yield from enumerate(runner.run(step)[1::2], start)
 
 
 def _next_step(

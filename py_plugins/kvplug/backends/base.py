@@ -31,7 +31,7 @@ class Limits(NamedTuple):
         return -(-tokens // self.block_size)
 
 
-class Pool(Protocol):
+class ModelRunner(Protocol):
     """A model with caches of its own, for one thread at a time."""
 
     num_blocks: int
@@ -52,7 +52,7 @@ class Model(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def pool(self, num_blocks: int) -> Pool: ...
+    def runner(self, num_blocks: int) -> ModelRunner: ...
 
 
 def memory_limits(manifest: Manifest, available_bytes: int) -> Limits:

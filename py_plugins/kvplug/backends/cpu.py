@@ -17,7 +17,7 @@ from kvplug.ort.huge_pages import on_huge_pages
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 
 
-class OrtModel:
+class CpuModel:
     """The weights. Any number of pools, in any threads, can share them."""
 
     def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
@@ -30,14 +30,14 @@ class OrtModel:
     def limits(self) -> Limits:
         return memory_limits(self.manifest, physical_bytes())
 
-    def pool(self, num_blocks: int) -> "OrtPool":
-        return OrtPool(self, num_blocks, BLOCK_SIZE)
+    def runner(self, num_blocks: int) -> "CpuRunner":
+        return CpuRunner(self, num_blocks, BLOCK_SIZE)
 
 
-class OrtPool:
+class CpuRunner:
     """A model with caches of its own."""
 
-    def __init__(self, model: OrtModel, num_blocks: int, block_size: int) -> None:
+    def __init__(self, model: CpuModel, num_blocks: int, block_size: int) -> None:
         self.model, self.num_blocks, self.block_size = model, num_blocks, block_size
         with allocating_cache(num_blocks * block_size, model.manifest.cache_bytes_per_token):
             self.caches = {

@@ -32,11 +32,11 @@ class CudaModel:
         with driver.on_device(self.ordinal):
             return memory_limits(self.manifest, int(CACHE_SHARE * free_bytes()))
 
-    def pool(self, num_blocks: int) -> "CudaPool":
-        return CudaPool(self, num_blocks, BLOCK_SIZE)
+    def runner(self, num_blocks: int) -> "CudaRunner":
+        return CudaRunner(self, num_blocks, BLOCK_SIZE)
 
 
-class CudaPool:
+class CudaRunner:
     """A model with caches of its own."""
 
     def __init__(self, model: CudaModel, num_blocks: int, block_size: int) -> None:

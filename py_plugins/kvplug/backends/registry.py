@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kvplug.backends.base import Model
-from kvplug.backends.cpu import OrtModel
+from kvplug.backends.cpu import CpuModel
 from kvplug.backends.cuda import CudaModel
 from kvplug.backends.trt import TrtModel
 from kvplug.errors import KvplugError
@@ -15,7 +15,7 @@ def open_model(folder: Path, backend: str = "cpu", threads: int | None = None) -
     if backend not in BACKENDS:
         raise KvplugError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
     if backend == "cpu":
-        return OrtModel(folder, threads)
+        return CpuModel(folder, threads)
     if threads is not None:
         raise KvplugError(f"threads applies to the cpu back end, not to {backend}.")
     return CudaModel(folder) if backend == "cuda" else TrtModel(folder)

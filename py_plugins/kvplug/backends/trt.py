@@ -17,7 +17,7 @@ from kvplug.model.folder import cache_output, read_manifest
 from kvplug.model.step import Step, checked_step, padded
 from kvplug.trt.engine import Context, Engine
 from kvplug.trt.library import tensorrt
-from kvplug.trt.metadata import ENGINE, read_stamp
+from kvplug.trt.metadata import ENGINE, read_metadata
 from kvplug.trt.profiles import DECODE, PREFILL, TREE_WORDS
 
 
@@ -29,7 +29,7 @@ class TrtModel:
         if not path.is_file():
             raise KvplugError(f"{folder} has no {ENGINE}. Make it with: kvplug build {folder}")
         self.engine = Engine(path.read_bytes(), str(path))
-        stamp = read_stamp(self.engine.name, folder)
+        stamp = read_metadata(self.engine.name, folder)
         self.sizes, self.has_plugins = stamp.sizes, stamp.plugins
 
     @property
@@ -50,10 +50,10 @@ class TrtModel:
             long_rope_after=self.manifest.long_rope_after,
         )
 
-    def pool(self, num_blocks: int) -> "TrtPool":
+    def runner(self, num_blocks: int) -> "TrtRunner":
         _check_limit("A pool", num_blocks, "blocks", self.sizes.num_blocks, "--num-blocks")
         with driver.on_device(self.engine.ordinal):
-            return TrtPool(self, num_blocks)
+            return TrtRunner(self, num_blocks)
 
 
 class Lane:
@@ -64,7 +64,7 @@ class Lane:
         self.graph: Graph | None = None
 
 
-class TrtPool:
+class TrtRunner:
     def __init__(self, model: TrtModel, num_blocks: int) -> None:
         self.model, self.num_blocks, self.block_size = model, num_blocks, model.sizes.block_size
         self.caches = self._written = device_caches(model.manifest, num_blocks, self.block_size)

@@ -41,7 +41,7 @@ def cache_output(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class CacheInfo:
+class StateSpec:
     """A cache input of the model: `[num_blocks, block_size, kv_heads, head_size]`."""
 
     name: str
@@ -57,7 +57,7 @@ class Manifest:
     heads: int
     vocab_size: int
     max_context: int
-    caches: list[CacheInfo]
+    caches: list[StateSpec]
     stop_tokens: list[int]
     # The attributes of each node of ours, in the graph's order, as the export found them.
     node_attributes: list[dict[str, Any]]
@@ -186,6 +186,6 @@ def _type_name(what: str, name: str, known: Mapping[str, object]) -> str:
     return name
 
 
-def _cache_info(fields: Mapping[str, Any]) -> CacheInfo:
+def _cache_info(fields: Mapping[str, Any]) -> StateSpec:
     dtype = _type_name("a cache's dtype", fields["dtype"], CACHE_TYPES)
-    return CacheInfo(str(fields["name"]), dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))
+    return StateSpec(str(fields["name"]), dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))

@@ -8,7 +8,7 @@ from typing import Unpack
 
 from kvplug.errors import KvplugError, RequestError
 from kvplug.runtime.answer import Answer
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, Rules
 from kvplug.runtime.results import Chunk
 from kvplug.runtime.turns import Turns
@@ -17,8 +17,8 @@ from kvplug.runtime.turns import Turns
 class Batch:
     """Made by `LLM.batch()`. One thread calls `step`, and any may `add` and `cancel` meanwhile, without waiting."""
 
-    def __init__(self, reader: PromptReader, runner: Runner, turns: Turns) -> None:
-        self._reader, self._runner, self._turns = reader, runner, turns
+    def __init__(self, reader: PromptReader, engine: Engine, turns: Turns) -> None:
+        self._reader, self._engine, self._turns = reader, engine, turns
         self._indexes = count()
         self._open: dict[int, dict[int, Answer]] = {}  # by index and sample, until the caller has the last chunk
         self._mail: deque[Chunk | RequestError] = deque()
@@ -40,7 +40,7 @@ class Batch:
 
         A request that failed raises `RequestError`, once. The others go on at the next call.
         """
-        self._turns.take(self._runner.step, unless=lambda: self._mail or not self._open)
+        self._turns.take(self._engine.step, unless=lambda: self._mail or not self._open)
         chunks: list[Chunk] = []
         while self._mail and not (chunks and isinstance(self._mail[0], RequestError)):
             item = self._mail.popleft()
@@ -62,7 +62,7 @@ class Batch:
 
     def _encode(self, name: str, prompt: Prompt, rules: Rules) -> list[int]:
         tokens = self._reader.encode(name, prompt, rules.chat)
-        self._runner.check_fits(name, rules.max_cached(tokens))
+        self._engine.check_fits(name, rules.max_cached(tokens))
         return tokens
 
     def _stream(self, prompts: list[list[int]], rules: Rules) -> Iterator[Chunk]:
@@ -84,7 +84,7 @@ class Batch:
         ]
         self._open[index] = dict(enumerate(answers))
         for answer in answers:
-            self._runner.add(answer)
+            self._engine.add(answer)
         return index
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from numbers import Integral
 
-from kvplug.backends.base import Model, Pool
+from kvplug.backends.base import Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, NonFiniteLogitsError, check_number
 from kvplug.model.folder import Manifest
@@ -17,7 +17,7 @@ from kvplug.runtime.speculative.drafts import Drafter, Tree
 LEAST_CACHE_BYTES = 1 << 30  # room for prefixes, however little the requests need
 
 
-class Runner:
+class Engine:
     """Any thread may `add` at any time. The rest is for one thread at a time."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Runner:
             remedy = "Lower max_new_tokens, shorten the prompt, or raise cache_tokens."
             limits = limits._replace(max_blocks=blocks, usual_blocks=blocks, remedy=remedy)
         self.limits, self.scheduler = limits, Scheduler(limits, 0)
-        self._pool: Pool | None = None
+        self._runner: ModelRunner | None = None
         self._is_spoilt = False  # by a step that did not end: blocks that count as cached were not written
         self._arrivals: deque[Request] = deque()
         self._longest: list[int] = []  # a batch of the largest `max_cached`, of which some may have finished
@@ -52,9 +52,9 @@ class Runner:
     def step(self) -> None:
         """If the model fails, so do the requests that it was running. If it is interrupted, they start again."""
         try:
-            pool = self._ready_pool()
+            runner = self._ready_runner()
             if segments := self.scheduler.plan():
-                self._run(pool, segments)
+                self._run(runner, segments)
         except BaseException as error:
             # The pool stays. The traceback may hold it for long, and a GPU may have no room for another.
             self._is_spoilt = True
@@ -68,28 +68,28 @@ class Runner:
             self.scheduler.retire()
             self.scheduler.blocks.evict_all()
 
-    def _ready_pool(self) -> Pool:
-        if self._pool and not (self._arrivals or self._is_spoilt):
-            return self._pool
+    def _ready_runner(self) -> ModelRunner:
+        if self._runner and not (self._arrivals or self._is_spoilt):
+            return self._runner
         while self._arrivals:
             self.scheduler.waiting.append(self._arrivals[0])
             self._longest = heapq.nlargest(self.limits.max_batch, [*self._longest, self._arrivals.popleft().max_cached])
-        if self._pool and not self._is_spoilt and self._wanted_blocks() <= self._pool.num_blocks:
-            return self._pool
+        if self._runner and not self._is_spoilt and self._wanted_blocks() <= self._runner.num_blocks:
+            return self._runner
         requests = dict.fromkeys([*self.scheduler.running, *self.scheduler.waiting])
         unfinished = [request for request in requests if not request.finished]
         self._longest = heapq.nlargest(self.limits.max_batch, (request.max_cached for request in unfinished))
         blocks = self._wanted_blocks()
-        if self._pool and self._pool.num_blocks < blocks:
-            self._pool = None  # so that there are never two
-        if self._is_spoilt or not self._pool:
-            self.scheduler = Scheduler(self.limits, self._pool.num_blocks if self._pool else blocks, unfinished)
+        if self._runner and self._runner.num_blocks < blocks:
+            self._runner = None  # so that there are never two
+        if self._is_spoilt or not self._runner:
+            self.scheduler = Scheduler(self.limits, self._runner.num_blocks if self._runner else blocks, unfinished)
             self._is_spoilt = False
-        if not self._pool:
+        if not self._runner:
             if self._drafter:
                 self._drafter.resize(blocks)
-            self._pool = self._model.pool(blocks)
-        return self._pool
+            self._runner = self._model.runner(blocks)
+        return self._runner
 
     def _wanted_blocks(self) -> int:
         """Enough for the longest at once. It doubles, since what a smaller pool held is computed again."""
@@ -102,7 +102,7 @@ class Runner:
             return min(blocks, limits.usual_blocks)
         return needs[0]
 
-    def _run(self, pool: Pool, segments: dict[Request, Segment]) -> None:
+    def _run(self, runner: ModelRunner, segments: dict[Request, Segment]) -> None:
         trees = self._drafts(segments)
         for request, tree in trees.items():
             parents = None if tree.is_chain else tree.parents
@@ -110,15 +110,15 @@ class Runner:
         packed = list(segments.values())
         if not any(segment.logits for segment in packed):
             packed[0] = packed[0]._replace(logits=1)  # a model gives at least one row
-        rows = pool.run(pack_step(packed, pool.block_size))
+        rows = runner.run(pack_step(packed, runner.block_size))
 
         last_nodes = {}
         for request, segment in segments.items():
             own, rows = rows[: segment.logits], rows[segment.logits :]
             if segment.logits:
                 branch = _follow(request, trees.get(request) or Tree(request.tokens[-1]), own, self._model.manifest)
-                if moves := _moves(segment, branch, pool.block_size):
-                    pool.move_rows(moves)
+                if moves := _moves(segment, branch, runner.block_size):
+                    runner.move_rows(moves)
                 self.scheduler.advance(request, len(branch) - 1)
                 last_nodes[request] = branch[-1]
         if self._drafter:

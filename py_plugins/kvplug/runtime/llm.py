@@ -12,7 +12,7 @@ from kvplug.backends.registry import open_model
 from kvplug.errors import KvplugError, check_number
 from kvplug.model.folder import TOKENIZER, is_model_folder
 from kvplug.runtime.batch import Batch
-from kvplug.runtime.engine import Runner
+from kvplug.runtime.engine import Engine
 from kvplug.runtime.prompts import Options, Prompt, PromptReader, listed
 from kvplug.runtime.results import Chunk, Completion
 from kvplug.runtime.speculative.draft_model import DraftModel
@@ -99,12 +99,12 @@ class LLM:
     def batch(self) -> Batch:
         """For a loop of your own: add requests, step, and cancel."""
         self._reload_if_forked()
-        return Batch(self._reader, self._runner, self._turns)
+        return Batch(self._reader, self._engine, self._turns)
 
     def clear_cache(self) -> None:
         """Forget the prefixes that no running request uses."""
         self._reload_if_forked()
-        self._turns.take(self._runner.clear_cache)
+        self._turns.take(self._engine.clear_cache)
 
     def _start(self, target: Model) -> None:
         drafter: Drafter | None = None
@@ -113,7 +113,7 @@ class LLM:
         elif self._draft is not None:
             small = open_model(Path(self._draft), self._backend, self._threads)
             drafter = DraftModel(small, target.manifest.vocab_size)
-        self._runner = Runner(target, self._cache_tokens, drafter, self._draft_tokens)
+        self._engine = Engine(target, self._cache_tokens, drafter, self._draft_tokens)
         self._turns = Turns()
 
     def _reload_if_forked(self) -> None:

@@ -50,8 +50,8 @@ class Engine:
             (name, ranges) for name, ranges in self.profiles[0].items() if not ranges.holds(shapes[name])
         )
         raise KvplugError(
-            f"{name} has shape {list(shapes[name])}, but the engine takes from {list(ranges.least)} to "
-            f"{list(ranges.most)}. Build it again with limits that hold this."
+            f"{name} has shape {list(shapes[name])}, but the engine takes from {list(ranges.min)} to "
+            f"{list(ranges.max)}. Build it again with limits that hold this."
         )
 
     def activations(self) -> DeviceView:

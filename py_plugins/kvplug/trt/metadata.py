@@ -13,7 +13,7 @@ ENGINE = "model.engine"
 
 
 @dataclass(frozen=True)
-class Stamp:
+class EngineMetadata:
     sizes: EngineSizes
     plugins: bool
     digests: dict[str, str]
@@ -28,11 +28,11 @@ def digests(folder: Path) -> dict[str, str]:
     return {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
 
 
-def read_stamp(name: str, folder: Path) -> Stamp:
+def read_metadata(name: str, folder: Path) -> EngineMetadata:
     """Refuses an engine that was built from other files than the folder has now."""
     try:
         fields = json.loads(name)["kvplug"]
-        stamp = Stamp(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
+        stamp = EngineMetadata(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
     except (KeyError, TypeError, ValueError):
         raise KvplugError(f"{folder / ENGINE} was not made by this kvplug. Run `kvplug build`.") from None
     for file, digest in digests(folder).items():

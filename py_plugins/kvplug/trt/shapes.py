@@ -7,12 +7,14 @@ Shape = tuple[int, ...]
 
 
 class ShapeRange(NamedTuple):
-    least: Shape
-    usual: Shape
-    most: Shape
+    min: Shape
+    opt: Shape
+    max: Shape
 
     def holds(self, shape: Shape) -> bool:
-        return len(shape) == len(self.most) and all(map(int.__le__, self.least + shape, shape + self.most))
+        if len(shape) != len(self.max):
+            return False
+        return all(low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True))
 
 
 Profile = Mapping[str, ShapeRange]

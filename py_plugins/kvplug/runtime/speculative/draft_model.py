@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvplug.backends.base import Limits, Model, Pool
+from kvplug.backends.base import Limits, Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.step import Segment, pack_step
@@ -40,7 +40,7 @@ class DraftModel(Drafter):
     def __init__(self, model: Model, target_vocab_size: int) -> None:
         self._model, self._limits = model, model.limits
         self._vocab_size = min(model.manifest.vocab_size, target_vocab_size)  # they may be padded differently
-        self._pool: Pool | None = None
+        self._runner: ModelRunner | None = None
         self._guesses: dict[Request, _Guess] = {}
 
     def narrowed(self, limits: Limits) -> Limits:
@@ -57,8 +57,8 @@ class DraftModel(Drafter):
         )
 
     def resize(self, num_blocks: int) -> None:
-        self._pool = None  # so that there are never two
-        self._pool = self._model.pool(num_blocks)
+        self._runner = None  # so that there are never two
+        self._runner = self._model.runner(num_blocks)
 
     def propose(self, step: Mapping[Request, Segment], budgets: Mapping[Request, int]) -> Mapping[Request, Branches]:
         self._guesses = {request: _Guess() for request in budgets if request.cached <= self._limits.max_context}
@@ -90,11 +90,11 @@ class DraftModel(Drafter):
             for request, (tokens, start, blocks, *_) in step.items()
             if start < context
         }
-        if self._pool is None:
+        if self._runner is None:
             return {}
         logits: dict[Request, Array] = {}
         for piece in _pieces(segments, self._limits.max_tokens):
-            rows = self._pool.run(pack_step(list(piece.values()), self._pool.block_size))
+            rows = self._runner.run(pack_step(list(piece.values()), self._runner.block_size))
             logits.update(zip(piece, rows[:, : self._vocab_size], strict=True))
         return logits
 
