@@ -11,7 +11,7 @@ from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, DType, can_cache
 from kvplug.errors import KvplugError
-from kvplug.model.folder import CACHE_CHOICES, CACHE_TYPES, MODEL, MODEL_TYPES, onnx_file, read_manifest
+from kvplug.model.folder import CACHE_CHOICES, MODEL, MODEL_TYPES, onnx_file, read_manifest
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.onnx_schema import tensor_spec
@@ -20,13 +20,12 @@ from kvplug.ops.onnx_schema import tensor_spec
 def variants_of_model(folder: Path) -> set[Variant]:
     """Only the graph has a layer that attends in float32 among 16-bit ones, or the sizes of up-projected heads."""
     manifest = read_manifest(folder)
-    if manifest.is_latent or (folder / MODEL).exists():
+    keys, values = ([state for state in manifest.caches if state.kind == kind] for kind in ("key", "value"))
+    if not keys or (folder / MODEL).exists():
         return _of_graph(onnx_file(folder / MODEL))
-    activation, caches = MODEL_TYPES[manifest.dtype], {cache.name: cache for cache in manifest.caches}
-    pairs = [(key, caches.get(name.replace("key", "value"), key)) for name, key in caches.items() if "key" in name]
     return {
-        Variant("XQAAttention", activation, CACHE_TYPES[key.dtype], key.head_size, value.head_size)
-        for key, value in pairs
+        Variant("XQAAttention", MODEL_TYPES[manifest.dtype], key.element_type, key.head_size, value.head_size)
+        for key, value in zip(keys, values, strict=False)
     }
 
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 import kvplug
 from kvplug.errors import KvplugError
-from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, read_manifest
+from kvplug.graph.metadata import MAX_CONTEXT_KEY
+from kvplug.model.folder import Manifest, read_manifest
 from kvplug_export.io.onnx_files import save_in_folder
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.verify.policy import Verdict

@@ -15,6 +15,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 
 QUANTISED_RANGE = {INT8: (-128.0, 127.0), FLOAT8: (-448.0, 448.0)}
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 
-from kvplug.backends.base import BLOCK_SIZE
 from kvplug.errors import KvplugError, check_number
 from kvplug.memory import physical_bytes
 from kvplug.model.folder import read_manifest
+from kvplug.model.spec import BLOCK_SIZE
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 
@@ -61,7 +61,7 @@ class Settings:
         manifests = [read_manifest(Path(folder)) for folder in folders]
         if self.gpus:
             return self.cache_tokens
-        room = physical_bytes() // (neighbours * sum(manifest.cache_bytes_per_token for manifest in manifests))
+        room = physical_bytes() // (neighbours * sum(manifest.spec.bytes_per_token for manifest in manifests))
         if self.cache_tokens is None:
             return max(BLOCK_SIZE, min(room // 2, self.max_running * manifests[0].max_context))
         if self.cache_tokens > room:

@@ -157,7 +157,7 @@ def test_the_cache_holds_576_values_a_token_a_layer(made):
     folder = made("lite").folder
     manifest, caches = read_manifest(folder), CpuModel(folder).runner(3).caches
     assert {name: array.shape for name, array in caches.items()} == {"latent_cache.0": (3, 16, 1, 576)}
-    assert manifest.cache_bytes_per_token == 576 * 4 * manifest.layers
+    assert manifest.spec.bytes_per_token == 576 * 4 * manifest.layers
 
 
 @pytest.mark.parametrize("op, changed", [("MLAPrefill", [*STEPS]), ("MLADecode", [*STEPS][1:])])

@@ -16,7 +16,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from kvplug import KvplugError
 from kvplug.backends.cpu import CpuModel
-from kvplug.model.folder import EXPERTS_KEY, MODEL, REFERENCE_LOGITS, WEIGHTS
+from kvplug.graph.metadata import EXPERTS_KEY
+from kvplug.model.folder import MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
 from kvplug.ort.passes import routed
 from kvplug_export import export

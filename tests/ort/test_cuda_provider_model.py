@@ -117,7 +117,7 @@ def test_a_model_that_copies_its_cache_is_an_error(provider, llama_copy):
 def test_the_largest_pool_leaves_room_on_the_device(provider, llama):
     model = CudaModel(llama)
     limits = model.limits
-    assert 0.8 < limits.max_blocks * limits.block_size * model.manifest.cache_bytes_per_token / free_bytes() < 0.95
+    assert 0.8 < limits.max_blocks * limits.block_size * model.manifest.spec.bytes_per_token / free_bytes() < 0.95
 
 
 def test_the_sample(provider, llama, expected, monkeypatch, capsys):

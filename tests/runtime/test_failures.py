@@ -95,7 +95,7 @@ def memory_for(size):
 
 
 def test_no_memory_for_the_cache_is_named(llama_copy):
-    tokens = 2**31 // read_manifest(llama_copy).cache_bytes_per_token
+    tokens = 2**31 // read_manifest(llama_copy).spec.bytes_per_token
     pattern = rf"not enough memory for a cache of {tokens:,} tokens \(2,048 MiB\).*--cache-tokens"
     with memory_for(2**28):
         assert_both_say(llama_copy, pattern, cache_tokens=tokens, threads=1)

@@ -144,7 +144,7 @@ def test_a_pool_that_cannot_grow_fails_its_requests_and_not_the_later_ones(monke
     engine = Engine(model := ToyModel())
     run_to_the_end(engine, Greedy(TEXT[:5], 1))
     with monkeypatch.context() as patch:
-        patch.setattr(model, "pool", Mock(side_effect=MemoryError))
+        patch.setattr(model, "runner", Mock(side_effect=MemoryError))
         (large,) = run_to_the_end(engine, Greedy(TEXT[:40], 1))
     (small,) = run_to_the_end(engine, Greedy(TEXT[:5], 2))
     assert (type(large.error), small.hits) == (MemoryError, 0)

@@ -27,7 +27,7 @@ def started(monkeypatch):
 def test_replicas_share_the_cores_and_half_of_memory(endless, started, monkeypatch, replicas, threads):
     monkeypatch.setattr(server, "core_count", lambda: 16)
     monkeypatch.setattr(server.psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(settings, "physical_bytes", lambda: 18_000 * read_manifest(endless).cache_bytes_per_token)
+    monkeypatch.setattr(settings, "physical_bytes", lambda: 18_000 * read_manifest(endless).spec.bytes_per_token)
     assert run_json("serve", endless, "--port", 0, "--replicas", replicas)["base_url"].startswith("http://127.0.0.1:")
     (chosen,) = started
     assert (chosen.threads, chosen.gpus, chosen.cache_size(replicas)) == (threads, 0, 9000 // replicas)

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from kvplug.model.folder import CACHE_TYPES, MODEL, read_manifest
-from kvplug.model.step import Segment, pack_step
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.spec import CACHE_TYPES
+from kvplug.model.step import Segment, completed, pack_step
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.passes import for_cpu
@@ -46,7 +47,7 @@ def outputs(folder, fused):
     results = []
     for segments in STEPS:
         step = pack_step(segments, 16)
-        inputs = (step.with_causal_bits() if manifest.speculative else step).inputs()
+        inputs = completed(step, manifest.spec).inputs()
         results.append({name: array.astype(float) for name, array in run_in_place(session, inputs | caches).items()})
     return results
 

@@ -5,7 +5,8 @@ import platform
 
 import pytest
 
-from kvplug.model.folder import WEIGHTS, cache_output, read_manifest
+from kvplug.model.folder import WEIGHTS, read_manifest
+from kvplug.model.spec import cache_output
 from support.device import finished, python
 
 

@@ -5,7 +5,8 @@ import zlib
 import numpy as np
 
 from kvplug.backends.base import Limits
-from kvplug.model.folder import Manifest, StateSpec
+from kvplug.model.folder import Manifest
+from kvplug.model.spec import StateSpec
 from kvplug.model.step import checked_step
 from kvplug.runtime.request import Request
 from kvplug.runtime.speculative.drafts import Drafter
@@ -21,7 +22,7 @@ def _logits(rows, noise):
 class ToyModel:
     def __init__(self, trees=True, noise=0.0, **limits):
         self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
-        cache = StateSpec("key_cache.0", "float32", 1, 3)
+        cache = StateSpec("key", 0, "float32", 1, 3)
         self.manifest = Manifest(
             "toy", 1, 1, VOCAB_SIZE, self.limits.max_context, [cache], [], [], {}, speculative=trees
         )
@@ -50,7 +51,7 @@ class ToyRunner:
 
     def run(self, step):
         limits = self.model.limits
-        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
         assert len(step.input_ids) <= limits.max_tokens
         assert len(step.seq_lens) <= limits.max_batch
         assert len(step.logit_rows) <= limits.max_rows

@@ -194,7 +194,7 @@ def test_a_tensor_past_tensorrts_limit_names_a_flag_and_a_value_that_fit(llama, 
     with pytest.raises(KvplugError, match=remedy) as caught:
         choose_sizes(manifest, True, **given)
     lowered = given | {"num_blocks": None, flag: int(re.search(remedy, str(caught.value))[1])}
-    for profile in profiles(manifest, sizes := choose_sizes(manifest, True, **lowered)):
+    for profile in profiles(manifest.spec, sizes := choose_sizes(manifest, True, **lowered)):
         assert max(math.prod(shapes.max) for shapes in profile.values()) < 2**31
     assert sizes.max_rows * manifest.vocab_size < 2**31
 
@@ -210,7 +210,7 @@ def test_progress_is_reported_and_ctrl_c_stops_the_build(tensorrt, llama, reques
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     manifest, stages = read_manifest(llama), []
-    ranges = profiles(manifest, choose_sizes(manifest, True, max_tokens=8))
+    ranges = profiles(manifest.spec, choose_sizes(manifest, True, max_tokens=8))
 
     def progress(stage):
         stages.append(stage)

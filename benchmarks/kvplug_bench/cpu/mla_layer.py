@@ -12,7 +12,7 @@ from transformers.models.deepseek_v2.configuration_deepseek_v2 import DeepseekV2
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention, DeepseekV2RotaryEmbedding
 
 from kvplug.memory import aligned_zeros
-from kvplug.model.folder import cache_output
+from kvplug.model.spec import cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.binding import bind
 from kvplug.ort.session import create_cpu_session, quiet_options
@@ -20,7 +20,7 @@ from kvplug_bench.cpu.step_data import shuffled_blocks
 from kvplug_bench.cpu.workload import BLOCK_SIZE, LatentWorkload
 from kvplug_bench.timing import Contestant
 from kvplug_export.hf.quiet import quiet
-from kvplug_export.hf.tracing import cache_infos, survey_model, trace
+from kvplug_export.hf.tracing import states_of, survey_model, trace
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
 
@@ -86,7 +86,7 @@ class DecodeStep:
         survey = survey_model(self.model)
         with quiet():
             model = ir.to_proto(trace(self.model, survey)).SerializeToString()
-        (info,) = cache_infos(survey)
+        (info,) = states_of(survey)
         table, slots = shuffled_blocks(self.work.context)
         step = pack_step([Segment([0], len(self.past), table[0].tolist())], BLOCK_SIZE).inputs()
         output = np.empty((1, self.work.hidden_size), np.float32)

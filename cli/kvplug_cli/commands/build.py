@@ -72,7 +72,7 @@ def build(
             source = lowered / MODEL
         name = str(EngineMetadata(sizes, plugins, digests(folder)))
         engine = build_engine(
-            source, profiles(manifest, sizes), name=name, alias_caches=alias_caches, progress=progress
+            source, profiles(manifest.spec, sizes), name=name, alias_caches=alias_caches, progress=progress
         )
         with staged_file(output) as staged:
             staged.write_bytes(engine)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import MAX_CONTEXT_KEY, Manifest, is_model_folder, read_manifest
+from kvplug.graph.metadata import MAX_CONTEXT_KEY
+from kvplug.model.folder import Manifest, is_model_folder, read_manifest
 from kvplug_cli.compare.backends import Compared, open_backends
 from kvplug_cli.compare.steps import compare_with_lowered
 from kvplug_cli.output import Progress

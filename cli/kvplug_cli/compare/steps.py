@@ -1,7 +1,6 @@
 """Whether the kernels compute what the graph says: random steps on each back end, beside standard ONNX ops."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32, Array
 from kvplug.errors import KvplugError
+from kvplug.model.spec import decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, PerturbedRunner, PlainRunner, ReroutedRunner, UpcastRunner
@@ -29,8 +29,9 @@ Outputs = Mapping[str, Array]
 
 
 def layer_of(output: str) -> int | None:
-    match = re.fullmatch(r"\w+_cache\.(\d+)\.out", output)
-    return int(match[1]) if match else None
+    """Return the layer whose cache this output is, if it is one."""
+    place = decode_state_name(output)
+    return place[1] if place else None
 
 
 def compare_with_lowered(

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvplug.backends.base import Limits
 from kvplug.dtypes import INT8, Array, DType
-from kvplug.model.folder import MAX_CONTEXT_KEY
+from kvplug.graph.metadata import MAX_CONTEXT_KEY
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options

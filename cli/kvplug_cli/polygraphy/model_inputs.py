@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from kvplug.model.spec import STEP_INPUTS
 from kvplug.ops import DOMAIN, OPS
-from kvplug.ops.schema import TOKENS, Dim
+from kvplug.ops.schema import Dim
 
-BY_NAME = {tensor.name: tensor.dims for op in OPS.values() for tensor in op.inputs} | {
-    "input_ids": (TOKENS,),
-    "position_ids": (TOKENS,),
-    "logit_rows": (Dim("rows"),),
-}
+OP_INPUTS = {tensor.name: tensor.dims for op in OPS.values() for tensor in op.inputs}
+BY_NAME = {name: spec.dims for name, spec in STEP_INPUTS.items()} | OP_INPUTS
 
 
 class ModelInputs:

@@ -43,7 +43,7 @@ class KeyValueAttention(torch.nn.Module):
         if (size := max(key.shape[2], value.shape[2])) > MAX_HEAD_SIZE:
             raise KvplugError(f"its heads have {size} values, but the ops take at most {MAX_HEAD_SIZE}.")
         self.heads, self.attributes = query.shape[1], attributes
-        self.cache_rows = {"key_cache": key.shape[1:], "value_cache": value.shape[1:]}
+        self.cache_rows = {"key": key.shape[1:], "value": value.shape[1:]}
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, step: Indices, caches: Sequence[Tensor]
@@ -76,7 +76,7 @@ class LatentAttention(torch.nn.Module):
             raise KvplugError(f"its latent attention has {min(odd)}, which MLAPrefill and MLADecode do not.")
         _, self.heads, key_size = query.shape
         self.attributes = {"scale": key_size**-0.5} | attributes
-        self.cache_rows = {"latent_cache": (1, latent.shape[2] + rotary.shape[2])}
+        self.cache_rows = {"latent": (1, latent.shape[2] + rotary.shape[2])}
         key_up, value_up = _up_projections(expand, latent.shape[2], rotary.shape[2])
         self.register_buffer("key_up", key_up.mT.contiguous())
         self.register_buffer("value_up", value_up.contiguous())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
 
 
 class AllExperts(torch.nn.Module):

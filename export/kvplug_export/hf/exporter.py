@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kvplug.errors import KvplugError, first_line, require
 from kvplug.files import DISK_FULL
 from kvplug.model.folder import MODEL_TYPES, Manifest
+from kvplug.model.spec import ModelSpec
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.hf.quiet import quiet
@@ -111,8 +112,9 @@ def _write_model(
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                caches, samples = tracing.cache_infos(survey), peak_sequences(folder, vocab_size, source.max_context)
-                peaks = measure_peaks(traced, caches, samples, folder) if dtype == "float16" else {}
+                samples = peak_sequences(folder, vocab_size, source.max_context)
+                spec = ModelSpec(tracing.states_of(survey), speculative)
+                peaks = measure_peaks(traced, spec, samples, folder) if dtype == "float16" else {}
                 narrow(traced, MODEL_TYPES[dtype], peaks)
     except Exception as error:  # the model's own code runs here, and can raise anything
         if isinstance(error, OSError) and error.errno in DISK_FULL:
@@ -126,7 +128,7 @@ def _write_model(
         heads=survey.layers[0].heads,
         vocab_size=reference.vocab_size,
         max_context=source.max_context,
-        caches=tracing.cache_infos(survey, dtype),
+        caches=tracing.states_of(survey, dtype),
         stop_tokens=source.text.stop_tokens,
         node_attributes=node_attributes(traced),
         special_tokens=source.text.special_tokens,

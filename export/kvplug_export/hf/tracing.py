@@ -1,5 +1,6 @@
 """Tracing a transformers model into ONNX, with our ops in place of its attention."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,13 +13,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.model.folder import StateSpec, cache_output
-from kvplug.model.step import Segment, pack_step
+from kvplug.model.spec import ModelSpec, StateSpec
+from kvplug.model.step import Segment, completed, pack_step, padded
 from kvplug_export.hf.attention import Indices
 from kvplug_export.hf.rope import FixedRope
 from kvplug_export.hf.substitution import Emitter, Survey, handled_by
 from kvplug_export.hf.survey import check_survey, run_survey
-from kvplug_export.io.onnx_files import STEP_DIMS, clear_metadata
+from kvplug_export.io.onnx_files import clear_metadata
 
 ONNX_OPSET = 21
 
@@ -35,12 +36,15 @@ class ComplexAsPairs(TorchFunctionMode):
 class PagedModel(torch.nn.Module):
     """The exported model's interface. Its packed tokens pass through the source model as a batch of one."""
 
-    def __init__(self, model: Any, survey: Survey) -> None:
+    def __init__(self, model: Any, survey: Survey, spec: ModelSpec) -> None:
         super().__init__()
-        self.model, self.paged, self.rope = model, survey, FixedRope(model)
+        self.model = model
+        self.paged = survey
+        self.spec = spec
+        self.rope = FixedRope(model)
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
-        step = dict(zip(STEP_DIMS, inputs, strict=False))
+        step = dict(zip(self.spec.inputs, inputs, strict=True))
         tokens, positions, rows = (step.pop(name) for name in ("input_ids", "position_ids", "logit_rows"))
         emitter = Emitter(self.paged, Indices(**step), caches)
         with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
@@ -57,30 +61,31 @@ def survey_model(model: Any) -> Survey:
     return survey
 
 
-def cache_infos(survey: Survey, dtype: str = "float32") -> list[StateSpec]:
+def states_of(survey: Survey, dtype: str = "float32") -> list[StateSpec]:
     return [
-        StateSpec(f"{name}.{index}", dtype, *row)
+        StateSpec(kind, index, dtype, *row)
         for index, layer in enumerate(survey.layers)
-        for name, row in layer.cache_rows.items()
+        for kind, row in layer.cache_rows.items()
     ]
 
 
 def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
+    spec = ModelSpec(states_of(survey), speculative)
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
-    inputs = {name: torch.from_numpy(array) for name, array in example.inputs().items()}
-    if speculative:
-        inputs["tree_mask"] = torch.zeros(len(example.input_ids), 13, dtype=torch.int32)
-    caches = cache_infos(survey)
-    pools = [torch.zeros(6, 11, cache.kv_heads, cache.head_size, dtype=torch.float32) for cache in caches]
+    inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]
+    caches = [torch.zeros(state.shape(num_blocks=6, block_size=11), dtype=torch.float32) for state in spec.states]
     _keep_the_optimiser_linear()
     try:
         program = torch.onnx.export(
-            PagedModel(model, survey).eval(),
-            ([*inputs.values()], pools),
-            input_names=[*inputs, *(cache.name for cache in caches)],
-            output_names=["logits", *(cache_output(cache.name) for cache in caches)],
-            dynamic_shapes=([STEP_DIMS[name] for name in inputs], [{0: "num_blocks", 1: "block_size"}] * len(caches)),
+            PagedModel(model, survey, spec).eval(),
+            (inputs, caches),
+            input_names=spec.input_names,
+            output_names=spec.output_names,
+            dynamic_shapes=(
+                [_open_dims(step_input.symbols) for step_input in spec.inputs.values()],
+                [_open_dims(state.symbols) for state in spec.states],
+            ),
             opset_version=ONNX_OPSET,
             verbose=False,
         )
@@ -90,6 +95,10 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
     _make_the_optimiser_forget()
     clear_metadata(program.model)
     return program.model
+
+
+def _open_dims(symbols: Sequence[str | int]) -> dict[int, str]:
+    return {axis: symbol for axis, symbol in enumerate(symbols) if isinstance(symbol, str)}
 
 
 def _trace_failure(error: BaseException) -> str:

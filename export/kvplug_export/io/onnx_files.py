@@ -9,23 +9,13 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from kvplug.errors import KvplugError, incomplete_weights
-from kvplug.model.folder import EXPERTS_KEY, MODEL, WEIGHTS, onnx_file
+from kvplug.graph.metadata import EXPERTS_KEY
+from kvplug.model.folder import MODEL, WEIGHTS, onnx_file
 from kvplug.ops import DOMAIN
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES
 
 # Protobuf's limit is 2 GiB, and the graph needs some room beside the weights.
 MAX_SINGLE_FILE_WEIGHTS = 2**31 - 2**26
-# The names of the open sizes in the inputs of a step.
-STEP_DIMS = {
-    "input_ids": {0: "tokens"},
-    "position_ids": {0: "tokens"},
-    "slot_mapping": {0: "tokens"},
-    "block_table": {0: "batch", 1: "table_width"},
-    "seq_lens": {0: "batch"},
-    "cu_seqlens_q": {0: "bounds"},
-    "logit_rows": {0: "rows"},
-    "tree_mask": {0: "tokens", 1: "words"},
-}
 
 
 def model_file(path: Path) -> Path:

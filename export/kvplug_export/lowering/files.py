@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kvplug.errors import KvplugError
 from kvplug.files import staged_file
-from kvplug.model.folder import COMPANIONS, LOWERED_KEY, MODEL, WEIGHTS, is_model_folder, read_manifest
+from kvplug.graph.metadata import LOWERED_KEY
+from kvplug.model.folder import COMPANIONS, MODEL, WEIGHTS, is_model_folder, read_manifest
 from kvplug_export.io.atomic import FolderKind, staged_folder
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files

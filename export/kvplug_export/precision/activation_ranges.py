@@ -8,10 +8,12 @@ import numpy as np
 import onnx_ir as ir
 import tokenizers
 
+from kvplug.backends.base import allocate_caches
 from kvplug.dtypes import Array
 from kvplug.graph.passes.upcast import FLOAT, append, values
-from kvplug.model.folder import MODEL, TOKENIZER, StateSpec
-from kvplug.model.step import Segment, Step, pack_step
+from kvplug.model.folder import MODEL, TOKENIZER
+from kvplug.model.spec import ModelSpec, Step
+from kvplug.model.step import Segment, completed, pack_step
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug_export.io.onnx_files import save_in_folder
@@ -35,9 +37,7 @@ def peak_sequences(folder: Path, vocab_size: int, max_context: int) -> list[Arra
     return sequences
 
 
-def measure_peaks(
-    model: ir.Model, caches: Sequence[StateSpec], sequences: Sequence[Array], scratch: Path
-) -> dict[str, float]:
+def measure_peaks(model: ir.Model, spec: ModelSpec, sequences: Sequence[Array], scratch: Path) -> dict[str, float]:
     """The largest magnitude in each float32 tensor, by name. The weights are written under `scratch` meanwhile."""
     watched, peaks, outputs = model.clone(), {}, {}
     for value in list(values(watched)):
@@ -50,14 +50,13 @@ def measure_peaks(
             watched.graph.outputs.append(peak)
             outputs[value.name] = str(peak.name)
 
-    pool = {cache.name: np.zeros((1, LONGEST, cache.kv_heads, cache.head_size), np.float32) for cache in caches}
-    speculative = any(value.name == "tree_mask" for value in model.graph.inputs)
+    caches = allocate_caches(spec, 1, LONGEST, np.zeros)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_in_folder(watched, Path(folder))
         session = create_cpu_session(Path(folder, MODEL), quiet_options())
         for step in _steps(sequences):
             with plain_errors("it fails in float32"):
-                results = run_in_place(session, (step.with_causal_bits() if speculative else step).inputs() | pool)
+                results = run_in_place(session, completed(step, spec).inputs() | caches)
             peaks |= {name: max(peaks.get(name, 0), float(results[peak])) for name, peak in outputs.items()}
     return peaks
 

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT8, can_cache
 from kvplug.errors import KvplugError
-from kvplug.model.folder import CACHE_TYPES, MODEL, TOKENIZER, read_manifest
+from kvplug.model.folder import MODEL, TOKENIZER, read_manifest
+from kvplug.model.spec import CACHE_TYPES
 from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches

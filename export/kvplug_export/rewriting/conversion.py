@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
+from kvplug.graph.metadata import EXPERTS_KEY, PICK
 from kvplug.graph.nodes import Builder, Refusal, kind, operand
-from kvplug.model.folder import EXPERTS_KEY, PICK, StateSpec
+from kvplug.model.spec import StateSpec
 from kvplug_export.rewriting import paged, stacked_experts
 from kvplug_export.rewriting.context import table_limit
 from kvplug_export.rewriting.interface import Cache, Interface, read_interface

@@ -7,11 +7,10 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import Builder, replace
-from kvplug.model.folder import StateSpec, cache_output
-from kvplug.model.step import Segment, pack_step
+from kvplug.model.spec import ModelSpec, StateSpec, cache_output
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
-from kvplug_export.io.onnx_files import STEP_DIMS, clear_metadata
+from kvplug_export.io.onnx_files import clear_metadata
 from kvplug_export.rewriting.layer import Layer
 from kvplug_export.rewriting.steps import Steps
 
@@ -20,11 +19,8 @@ IR_VERSION = 10
 
 
 def step_inputs(speculative: bool) -> dict[str, ir.Value]:
-    step = pack_step([Segment([0], 0, [0])], block_size=1)
-    return {
-        name: ir.val(name, ir.DataType.from_numpy(array.dtype), [*STEP_DIMS[name].values()])
-        for name, array in (step.with_causal_bits() if speculative else step).inputs().items()
-    }
+    inputs = ModelSpec(speculative=speculative).inputs
+    return {name: ir.val(name, ir.DataType.from_numpy(spec.dtype), spec.symbols) for name, spec in inputs.items()}
 
 
 def connect(
@@ -39,19 +35,21 @@ def connect(
         if value.name in step or str(value.name).startswith(("logits", "key_cache.", "value_cache.")):
             value.name = f"source.{value.name}"
 
-    infos = []
+    states = []
     for index, (cache, written) in enumerate(caches):
         assert cache.dtype is not None and cache.shape is not None
-        cache.name = f"{'value' if index % 2 else 'key'}_cache.{index // 2}"
-        written.name, written.type, written.shape = cache_output(cache.name), cache.type, cache.shape
-        infos.append(StateSpec(cache.name, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy()))
+        kind = "value" if index % 2 else "key"
+        state = StateSpec(kind, index // 2, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy())
+        states.append(state)
+        cache.name = state.name
+        written.name, written.type, written.shape = cache_output(state.name), cache.type, cache.shape
     result = op.cast(op("Reshape", logits, [-1, source.shape[-1]]), source.dtype, FLOAT)
     result.name, result.type, result.shape = "logits", ir.TensorType(FLOAT), ir.Shape(["rows", source.shape[-1]])
     graph.inputs.clear()
     graph.inputs.extend([*step.values(), *(cache for cache, _ in caches)])
     graph.outputs.extend([result, *(written for _, written in caches)])
     graph.opset_imports[DOMAIN] = OPSET
-    return infos
+    return states
 
 
 def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Steps) -> list[tuple[ir.Value, ir.Value]]:

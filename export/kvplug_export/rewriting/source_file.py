@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import LOWERED_KEY
+from kvplug.graph.metadata import LOWERED_KEY
 from kvplug_export.io.external_data import check_not_pointer, locate_weights
 from kvplug_export.io.onnx_files import load_model, our_nodes
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
 from kvplug.graph.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
-from kvplug.model.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
 from kvplug_export.rewriting.mixing import ELEMENTWISE
 from kvplug_export.rewriting.rules import fused_activations
 

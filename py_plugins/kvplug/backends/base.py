@@ -1,21 +1,22 @@
-"""What the runtime needs of a model, on any back end."""
+"""What the runtime needs of a back end: a model that holds the weights, and runners that hold the caches."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
-from kvplug.dtypes import Array
+from kvplug.dtypes import Array, DType
+from kvplug.memory import allocating_cache
 from kvplug.model.folder import Manifest
-from kvplug.model.step import Step
+from kvplug.model.spec import BLOCK_SIZE, ModelSpec, Shape, Step
 
-BLOCK_SIZE = 16
+Buffer = TypeVar("Buffer")
 
 
 class Limits(NamedTuple):
-    """The most that a pool or a step should have. An engine can take no more."""
+    """The largest cache and the largest step that a model should be given."""
 
     max_context: int
     max_blocks: int
-    usual_blocks: int  # what a pool takes at most, unless one sequence needs more
+    usual_blocks: int  # what a cache takes at most, unless one sequence needs more
     remedy: str  # for a sequence that needs more than max_blocks
     block_size: int = BLOCK_SIZE
     max_batch: int = 64
@@ -32,31 +33,41 @@ class Limits(NamedTuple):
 
 
 class ModelRunner(Protocol):
-    """A model with caches of its own, for one thread at a time."""
+    """Runs a model's steps over caches of its own, for one thread at a time."""
 
     num_blocks: int
     block_size: int
 
     def run(self, step: Step) -> Array:
-        """The logits of the step's `logit_rows`. A bad step changes no cache."""
+        """Return the logits of the step's `logit_rows`. A bad step changes no cache."""
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         """In every cache, copy from the first slot of each pair to the second. No later pair reads what one wrote."""
 
 
 class Model(Protocol):
-    """The weights. Any number of pools, in any threads, can share them."""
+    """A model's loaded weights. Any number of runners, in any threads, can share them."""
 
     manifest: Manifest
 
     @property
     def limits(self) -> Limits: ...
 
-    def runner(self, num_blocks: int) -> ModelRunner: ...
+    def runner(self, num_blocks: int) -> ModelRunner:
+        """Allocate caches of `num_blocks` blocks, and return their runner."""
+
+
+def allocate_caches(
+    spec: ModelSpec, num_blocks: int, block_size: int, allocate: Callable[[Shape, DType], Buffer]
+) -> dict[str, Buffer]:
+    """Return a buffer for each of the model's states, by name. Nothing past a sequence's length is ever used."""
+    with allocating_cache(num_blocks * block_size, spec.bytes_per_token):
+        return {state.name: allocate(state.shape(num_blocks, block_size), state.element_type) for state in spec.states}
 
 
 def memory_limits(manifest: Manifest, available_bytes: int) -> Limits:
-    max_blocks = available_bytes // (manifest.cache_bytes_per_token * BLOCK_SIZE)
+    """Return the limits of a back end that only memory bounds."""
+    max_blocks = available_bytes // (manifest.spec.bytes_per_token * BLOCK_SIZE)
     remedy = "That is all that memory can hold. Lower max_new_tokens, or shorten the prompt."
     limits = Limits(manifest.max_context, max_blocks, max_blocks // 2, remedy, long_rope_after=manifest.long_rope_after)
     return limits._replace(max_tokens=max(limits.max_tokens, manifest.long_rope_after + limits.max_batch))

@@ -1,4 +1,4 @@
-"""An exported model on ONNX Runtime, run step by step over caches that stay in place."""
+"""The `cpu` back end: ONNX Runtime's CPU provider, over caches that are written in place."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.backends.base import BLOCK_SIZE, Limits, memory_limits
+from kvplug.backends.base import Limits, allocate_caches, memory_limits
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.memory import aligned_zeros, allocating_cache, physical_bytes
-from kvplug.model.folder import CACHE_TYPES, MANIFEST, MODEL, Manifest, cache_output, read_manifest
-from kvplug.model.step import Step, checked_step, input_names
+from kvplug.memory import aligned_zeros, physical_bytes
+from kvplug.model.folder import MANIFEST, MODEL, Manifest, read_manifest
+from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
+from kvplug.model.step import checked_step
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.huge_pages import on_huge_pages
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 
 
 class CpuModel:
-    """The weights. Any number of pools, in any threads, can share them."""
+    """A `Model` in a session on the CPU provider."""
 
     def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
@@ -35,26 +36,21 @@ class CpuModel:
 
 
 class CpuRunner:
-    """A model with caches of its own."""
+    """A `ModelRunner` whose caches are NumPy arrays."""
 
     def __init__(self, model: CpuModel, num_blocks: int, block_size: int) -> None:
-        self.model, self.num_blocks, self.block_size = model, num_blocks, block_size
-        with allocating_cache(num_blocks * block_size, model.manifest.cache_bytes_per_token):
-            self.caches = {
-                cache.name: aligned_zeros(
-                    (num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype]
-                )
-                for cache in model.manifest.caches
-            }
+        self.model = model
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.caches = allocate_caches(model.manifest.spec, num_blocks, block_size, aligned_zeros)
         self._binding = model.session.io_binding()
         bind(self._binding, self.caches, {cache_output(name): cache for name, cache in self.caches.items()})
 
     def run(self, step: Step) -> Array:
-        """The logits of the step's `logit_rows`. A bad step changes no cache."""
-        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
         with caches_in_place(), plain_errors("The model failed"):
-            bind(self._binding, step.inputs(), {"logits": logits})
+            bind(self._binding, step.inputs(), {LOGITS: logits})
             self.model.session.run_with_iobinding(self._binding)
         return logits
 
@@ -66,6 +62,6 @@ class CpuRunner:
 
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:
-    listed = {*input_names(manifest), *(cache.name for cache in manifest.caches)}
-    if odd := listed ^ {tensor.name for tensor in session.get_inputs()}:
+    """Refuse a session whose inputs are not those of the manifest."""
+    if odd := set(manifest.spec.input_names) ^ {tensor.name for tensor in session.get_inputs()}:
         raise KvplugError(f"{path.name} and {MANIFEST} in {path.parent} disagree about the input {min(odd)}.")

@@ -1,15 +1,17 @@
-"""An exported model on ONNX Runtime's CUDA provider, run step by step over caches that stay on the device."""
+"""The `cuda` back end: ONNX Runtime's CUDA provider, over caches that stay on the device."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvplug.backends.base import BLOCK_SIZE, Limits, memory_limits
+from kvplug.backends.base import Limits, allocate_caches, memory_limits
 from kvplug.backends.cpu import check_inputs
-from kvplug.backends.device_memory import StepMemory, device_caches, free_bytes, move_rows
+from kvplug.backends.device_memory import StepMemory, free_bytes, move_rows
 from kvplug.cuda import driver
+from kvplug.cuda.memory import empty
 from kvplug.dtypes import Array
-from kvplug.model.folder import MODEL, cache_output, read_manifest
-from kvplug.model.step import Step, checked_step
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
+from kvplug.model.step import checked_step
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
 from kvplug.ort.session import plain_errors, quiet_options
@@ -18,7 +20,7 @@ CACHE_SHARE = 0.9  # of the free memory: the provider takes a step's activations
 
 
 class CudaModel:
-    """The weights. Any number of pools, in any threads, can share them."""
+    """A `Model` in a session on the CUDA provider."""
 
     def __init__(self, folder: Path, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
@@ -37,24 +39,25 @@ class CudaModel:
 
 
 class CudaRunner:
-    """A model with caches of its own."""
+    """A `ModelRunner` whose caches are in device memory."""
 
     def __init__(self, model: CudaModel, num_blocks: int, block_size: int) -> None:
-        self.model, self.num_blocks, self.block_size = model, num_blocks, block_size
+        self.model = model
+        self.num_blocks = num_blocks
+        self.block_size = block_size
         self._binding = model.session.io_binding()
         with driver.on_device(model.ordinal):
-            self.caches = device_caches(model.manifest, num_blocks, block_size)
+            self.caches = allocate_caches(model.manifest.spec, num_blocks, block_size, empty)
             self._memory = StepMemory(model.manifest.vocab_size)
             updated = {cache_output(name): cache for name, cache in self.caches.items()}
             bind_views(self._binding, model.ordinal, self.caches, updated)
 
     def run(self, step: Step) -> Array:
-        """The logits of the step's `logit_rows`. A bad step changes no cache."""
-        step = checked_step(step, self.model.manifest, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
         with driver.on_device(self.model.ordinal), caches_in_place(), plain_errors("The model failed"):
             inputs = self._memory.upload(step, stream=0)
-            logits = inputs.pop("logits")
-            bind_views(self._binding, self.model.ordinal, inputs, {"logits": logits})
+            logits = inputs.pop(LOGITS)
+            bind_views(self._binding, self.model.ordinal, inputs, {LOGITS: logits})
             self.model.session.run_with_iobinding(self._binding)  # it waits for the provider's stream
             return logits.download()
 

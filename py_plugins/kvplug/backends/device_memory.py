@@ -8,9 +8,7 @@ import numpy as np
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.dtypes import FLOAT32, INT8
-from kvplug.memory import allocating_cache
-from kvplug.model.folder import CACHE_TYPES, Manifest
-from kvplug.model.step import Step
+from kvplug.model.spec import LOGITS, Step
 
 ALIGNMENT = 256  # TensorRT asks this of every address
 
@@ -19,17 +17,8 @@ def free_bytes() -> int:
     return int(driver.call("cuMemGetInfo")[0])
 
 
-def device_caches(manifest: Manifest, num_blocks: int, block_size: int) -> dict[str, DeviceView]:
-    """Not cleared: what lies past a sequence's length is never used."""
-    with allocating_cache(num_blocks * block_size, manifest.cache_bytes_per_token):
-        return {
-            cache.name: empty((num_blocks, block_size, cache.kv_heads, cache.head_size), CACHE_TYPES[cache.dtype])
-            for cache in manifest.caches
-        }
-
-
 def move_rows(caches: Mapping[str, DeviceView], moves: Sequence[tuple[int, int]], stream: int) -> None:
-    """It waits for the stream."""
+    """Copy rows within every cache, from the first slot of each pair to the second, and wait for the stream."""
     for cache in caches.values():
         row_bytes = cache.nbytes // (cache.shape[0] * cache.shape[1])
         for source, target in moves:
@@ -43,12 +32,14 @@ class StepMemory:
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._inputs, self._logits = empty((0,), INT8), empty((0,), FLOAT32)
+        self._inputs = empty((0,), INT8)
+        self._logits = empty((0,), FLOAT32)
 
     def upload(self, step: Step, stream: int) -> dict[str, DeviceView]:
-        """The step's inputs, which travel in one copy, and `logits`."""
+        """Upload the step's inputs in one copy. Return their views, and one for the logits."""
         inputs = step.inputs()
-        *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in inputs.values()), initial=0)
+        aligned = [-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in inputs.values()]
+        *starts, size = accumulate(aligned, initial=0)
         packed = np.zeros(size, INT8)
         for start, array in zip(starts, inputs.values(), strict=True):
             packed[start : start + array.nbytes] = array.ravel().view(INT8)
@@ -62,4 +53,4 @@ class StepMemory:
             name: DeviceView(self._inputs.address + start, array.dtype, array.shape, self._inputs)
             for start, (name, array) in zip(starts, inputs.items(), strict=True)
         }
-        return views | {"logits": self._logits.part(0, (rows, self._vocab_size))}
+        return views | {LOGITS: self._logits.part(0, (rows, self._vocab_size))}

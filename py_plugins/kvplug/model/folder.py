@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.ops.schema import ACTIVATION, CACHE
+from kvplug.model.spec import CACHE_TYPES, ModelSpec, StateSpec, decode_state_name
+from kvplug.ops.schema import ACTIVATION
 
 # Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
 # SOURCE_LOGITS.
@@ -24,34 +26,14 @@ REFERENCE_LOGITS = "reference_logits.npz"
 COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS, REFERENCE_LOGITS)
 EDITABLE = (CHAT_TEMPLATE,)  # a change to these is the user's choice, and no damage
 
-# Also in the ONNX file's metadata, for tools that are given that file alone.
-MAX_CONTEXT_KEY = "kvplug.max_context"
-# In the metadata of a model that `kvplug lower` wrote.
-LOWERED_KEY = "kvplug.lowered"
-# In the metadata of two nodes of a layer's experts: their first MatMul, and the Gather that picks among their results.
-EXPERTS_KEY, FIRST_PRODUCT, PICK = "kvplug.experts", "first_product", "pick"
-
-CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
 CACHE_CHOICES = CACHE_TYPES | {"fp8": CACHE_TYPES["float8_e4m3fn"]}  # what a user may type
 MODEL_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}
 
 
-def cache_output(name: str) -> str:
-    return f"{name}.out"
-
-
-@dataclass(frozen=True)
-class StateSpec:
-    """A cache input of the model: `[num_blocks, block_size, kv_heads, head_size]`."""
-
-    name: str
-    dtype: str
-    kv_heads: int
-    head_size: int
-
-
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of kvplug.json."""
+
     model_type: str
     layers: int
     heads: int
@@ -83,20 +65,17 @@ class Manifest:
     # The SHA-256 of each other file that kvplug wrote.
     checksums: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def is_latent(self) -> bool:
-        return any(cache.name.startswith("latent_cache.") for cache in self.caches)
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return sum(cache.kv_heads * cache.head_size * CACHE_TYPES[cache.dtype].itemsize for cache in self.caches)
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(self.caches, self.speculative, self.vocab_size, self.max_context)
 
     def with_checksums(self, folder: Path) -> "Manifest":
         return replace(self, checksums={name: checksum(folder / name) for name in _other_files(folder)})
 
     def write(self, folder: Path) -> None:
-        """Write it last: it notes the files beside it, which tells them from those that the user adds."""
+        """Write kvplug.json. Call it last: it lists the files beside it, to tell them from those that users add."""
         fields = {"format_version": FORMAT_VERSION, "files": _other_files(folder), **asdict(self)}
+        fields["caches"] = [_state_fields(state) for state in self.caches]
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
@@ -120,7 +99,7 @@ def is_model_folder(path: Path) -> bool:
 
 
 def written_files(folder: Path) -> set[str]:
-    """The files that kvplug is known to have put in a folder. Any others are the user's."""
+    """Return the files that kvplug is known to have put in a folder. Any others are the user's."""
     try:
         return {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
     except (OSError, KeyError, TypeError, ValueError):
@@ -141,7 +120,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest(
             model_type=str(fields["model_type"]),
             **{name: _count(fields, name) for name in ("layers", "heads", "vocab_size", "max_context")},
-            caches=[_cache_info(cache) for cache in fields["caches"]],
+            caches=[_read_state(cache) for cache in fields["caches"]],
             stop_tokens=[int(token) for token in fields["stop_tokens"]],
             node_attributes=[dict(node) for node in fields["node_attributes"]],
             special_tokens=dict(fields["special_tokens"]),
@@ -186,6 +165,12 @@ def _type_name(what: str, name: str, known: Mapping[str, object]) -> str:
     return name
 
 
-def _cache_info(fields: Mapping[str, Any]) -> StateSpec:
+def _state_fields(state: StateSpec) -> dict[str, Any]:
+    return {"name": state.name, "dtype": state.dtype, "kv_heads": state.kv_heads, "head_size": state.head_size}
+
+
+def _read_state(fields: Mapping[str, Any]) -> StateSpec:
     dtype = _type_name("a cache's dtype", fields["dtype"], CACHE_TYPES)
-    return StateSpec(str(fields["name"]), dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))
+    if (place := decode_state_name(fields["name"])) is None:
+        raise ValueError(f"{fields['name']!r} is not the name of a cache.")
+    return StateSpec(*place, dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))

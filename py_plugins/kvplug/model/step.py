@@ -1,4 +1,4 @@
-"""The inputs of one step of an exported model, its caches aside."""
+"""Packing sequences into a step, and padding and checking it by the model's spec."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.folder import Manifest
+from kvplug.model.spec import STEP_INPUTS, ModelSpec, Step
 from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
 
 
@@ -22,29 +22,8 @@ class Segment(NamedTuple):
     parents: Sequence[int] | None = None
 
 
-class Step(NamedTuple):
-    input_ids: Array
-    position_ids: Array
-    slot_mapping: Array
-    block_table: Array
-    seq_lens: Array
-    cu_seqlens_q: Array
-    logit_rows: Array
-    tree_mask: Array | None = None
-
-    def inputs(self) -> dict[str, Array]:
-        return {name: array for name, array in self._asdict().items() if array is not None}
-
-    def with_causal_bits(self) -> "Step":
-        """A plain step for a model that takes a tree mask. A token's bits past its own are ignored."""
-        return self._replace(tree_mask=np.full((self.input_ids.size, 1), -1, np.int32))
-
-
-def input_names(manifest: Manifest) -> list[str]:
-    return [name for name in Step._fields if name != "tree_mask" or manifest.speculative]
-
-
 def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
+    """Return the step that runs these segments, one after another."""
     counts = np.array([len(segment.tokens) for segment in segments])
     starts = np.array([segment.start for segment in segments])
     bounds = np.concatenate([[0], np.cumsum(counts)])
@@ -67,9 +46,10 @@ def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
 
 
 def _with_trees(step: Step, segments: Sequence[Segment]) -> Step:
-    """A draft is stored in its turn, but its position is that of its depth."""
+    """Add the tree mask. A draft's slot follows its order in the step, but its position follows its depth."""
     words = -(-max(len(segment.parents or ()) for segment in segments) // 32)
-    sees, positions = np.ones((len(step.input_ids), 32 * words), bool), step.position_ids.copy()
+    sees = np.ones((len(step.input_ids), 32 * words), bool)
+    positions = step.position_ids.copy()
     for segment, first in zip(segments, step.cu_seqlens_q, strict=False):
         if segment.parents and len(segment.parents) != len(segment.tokens):
             raise KvplugError(f"A tree has {len(segment.tokens)} tokens, but {len(segment.parents)} parents.")
@@ -82,55 +62,64 @@ def _with_trees(step: Step, segments: Sequence[Segment]) -> Step:
     return step._replace(position_ids=positions, tree_mask=np.packbits(sees, axis=1, bitorder="little").view("<i4"))
 
 
-def padded(step: Step, *, tokens: int, batch: int, table_width: int, rows: int) -> Step:
-    """The same step in larger shapes. The new tokens write nothing, and the new sequences are empty."""
-
-    def grown(array: Array, shape: tuple[int, ...], filler: int) -> Array:
-        result = np.full(shape, filler, array.dtype)
-        result[tuple(map(slice, array.shape))] = array
-        return result
-
-    return Step(
-        input_ids=grown(step.input_ids, (tokens,), 0),
-        position_ids=grown(step.position_ids, (tokens,), 0),
-        slot_mapping=grown(step.slot_mapping, (tokens,), -1),
-        block_table=grown(step.block_table, (batch, table_width), -1),
-        seq_lens=grown(step.seq_lens, (batch,), 0),
-        cu_seqlens_q=grown(step.cu_seqlens_q, (batch + 1,), step.cu_seqlens_q[-1]),
-        logit_rows=np.resize(step.logit_rows, rows),
-        tree_mask=None if step.tree_mask is None else grown(step.tree_mask, (tokens, step.tree_mask.shape[1]), -1),
-    )
+def step_sizes(step: Step) -> dict[str, int]:
+    """Return the step's sizes by name, each from the first input that has it."""
+    sizes: dict[str, int] = {}
+    for name, array in step.inputs().items():
+        for dim, size in zip(STEP_INPUTS[name].dims, array.shape, strict=False):
+            sizes.setdefault(dim.name, size - dim.plus)
+    return sizes
 
 
-def checked_step(step: Step, manifest: Manifest, num_blocks: int, block_size: int) -> Step:
-    """The step with all the inputs of the model.
+def padded(step: Step, **sizes: int) -> Step:
+    """Return the step padded, or cut, to the named sizes. New tokens write nothing, and new sequences are empty."""
+    sizes = step_sizes(step) | sizes
+    arrays = {}
+    for name, array in step.inputs().items():
+        spec = STEP_INPUTS[name]
+        filler = array[-1] if spec.padding is None else spec.padding
+        arrays[name] = np.full(spec.shape(sizes), filler, array.dtype)
+        shared = tuple(map(slice, map(min, array.shape, arrays[name].shape)))
+        arrays[name][shared] = array[shared]
+    return Step(**arrays)
+
+
+def completed(step: Step, model: ModelSpec) -> Step:
+    """Return the step with padding for each optional input that the model has and the step leaves out."""
+    missing = {name: spec for name, spec in model.inputs.items() if getattr(step, name) is None}
+    if not missing:
+        return step
+    sizes = step_sizes(step)
+    arrays = {name: np.full(spec.shape(sizes), spec.padding, spec.dtype) for name, spec in missing.items()}
+    return step._replace(**arrays)
+
+
+def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int) -> Step:
+    """Check a step, and return it with all the inputs of the model.
 
     A bad step is refused as a whole. Left to the ops, one layer's cache would be written before the next op refused.
     """
-    tokens, batch = step.input_ids.size, step.seq_lens.size
-    if step.tree_mask is not None and not manifest.speculative:
-        raise KvplugError(
-            "The step has a tree_mask, but the model takes none. Export or rewrite it with --speculative."
-        )
-    if step.tree_mask is None and manifest.speculative:
-        step = step.with_causal_bits()
-    shapes = {
-        "block_table": (batch, step.block_table.size // max(batch, 1)),
-        "seq_lens": (batch,),
-        "cu_seqlens_q": (batch + 1,),
-        "logit_rows": (step.logit_rows.size,),
-        "tree_mask": (tokens, 1 if step.tree_mask is None else max(step.tree_mask.size // max(tokens, 1), 1)),
-    }
-    limits = {"input_ids": manifest.vocab_size, "position_ids": manifest.max_context, "logit_rows": tokens}
+    step = completed(step, model)
+    sizes = step_sizes(step) | {"vocab_size": model.vocab_size, "max_context": model.max_context}
     for name, array in step.inputs().items():
-        dtype, shape = np.dtype(np.int64 if name in limits else np.int32), shapes.get(name, (tokens,))
-        if (array.dtype, array.shape) != (dtype, shape) or not array.size:
-            raise KvplugError(
-                f"{name} is {array.dtype} {list(array.shape)}, but must be {dtype} {list(shape)}, and not empty."
-            )
-        if name in limits and (wrong := array[(array < 0) | (array >= limits[name])]).size:
-            raise KvplugError(f"{name} holds {wrong[0]}, but must be from 0 to {limits[name] - 1}.")
+        if name not in model.inputs:
+            flag = STEP_INPUTS[name].only_if
+            raise KvplugError(f"The step has a {name}, but the model takes none. Export or rewrite it with --{flag}.")
+        _check_input(name, array, sizes)
     check_slots(step.slot_mapping, num_blocks * block_size)
-    check_bounds("cu_seqlens_q", step.cu_seqlens_q, tokens)
+    check_bounds("cu_seqlens_q", step.cu_seqlens_q, sizes["tokens"])
     check_sequences(BlockTable(step.block_table, num_blocks, block_size), step.seq_lens, step.cu_seqlens_q)
     return step
+
+
+def _check_input(name: str, array: Array, sizes: dict[str, int]) -> None:
+    spec = STEP_INPUTS[name]
+    shape = spec.shape(sizes)
+    if array.dtype != spec.dtype or array.shape != shape or not array.size:
+        raise KvplugError(
+            f"{name} is {array.dtype} {list(array.shape)}, but must be {spec.dtype} {list(shape)}, and not empty."
+        )
+    if spec.bound:
+        wrong = array[(array < 0) | (array >= sizes[spec.bound])]
+        if wrong.size:
+            raise KvplugError(f"{name} holds {wrong[0]}, but must be from 0 to {sizes[spec.bound] - 1}.")

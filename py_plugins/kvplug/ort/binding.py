@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError
-from kvplug.model.folder import cache_output
+from kvplug.model.spec import cache_output
 from kvplug.ort.library import cache_copies
 
 if TYPE_CHECKING:

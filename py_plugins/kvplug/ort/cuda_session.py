@@ -14,7 +14,8 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.folder import cache_output, onnx_file
+from kvplug.model.folder import onnx_file
+from kvplug.model.spec import cache_output
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
 from kvplug.ort.passes import routed

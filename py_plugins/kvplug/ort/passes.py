@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, DType
-from kvplug.model.folder import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
+from kvplug.graph.metadata import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
 from kvplug.ops.node_checks import check_nodes, walk
 
 if TYPE_CHECKING:

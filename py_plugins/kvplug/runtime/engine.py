@@ -26,7 +26,7 @@ class Engine:
         self._model, self._drafter, self._draft_tokens = model, drafter, draft_tokens
         # Read once, for the memory that is free later is less by the pool.
         limits = drafter.narrowed(model.limits) if drafter else model.limits
-        least = LEAST_CACHE_BYTES // (model.manifest.cache_bytes_per_token * limits.block_size)
+        least = LEAST_CACHE_BYTES // (model.manifest.spec.bytes_per_token * limits.block_size)
         self._least_blocks = min(least, limits.max_batch * limits.blocks_for(limits.max_context))
         if cache_tokens is not None:
             check_number("cache_tokens", cache_tokens, Integral, 1, limits.max_blocks * limits.block_size)

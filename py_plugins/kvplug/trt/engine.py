@@ -7,10 +7,10 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import NOWHERE, DeviceView, empty, uploaded
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
-from kvplug.model.folder import cache_output
+from kvplug.model.spec import Shape, cache_output
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, numpy_type, product, tensorrt
 from kvplug.trt.registry import register
-from kvplug.trt.shapes import Shape, ShapeRange
+from kvplug.trt.shapes import ShapeRange
 
 REBUILD = (
     "An engine loads only in the version of TensorRT, and on the kind of card, that built it, and needs all its "

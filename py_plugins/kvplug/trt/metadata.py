@@ -32,10 +32,10 @@ def read_metadata(name: str, folder: Path) -> EngineMetadata:
     """Refuses an engine that was built from other files than the folder has now."""
     try:
         fields = json.loads(name)["kvplug"]
-        stamp = EngineMetadata(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
+        metadata = EngineMetadata(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
     except (KeyError, TypeError, ValueError):
         raise KvplugError(f"{folder / ENGINE} was not made by this kvplug. Run `kvplug build`.") from None
     for file, digest in digests(folder).items():
-        if stamp.digests.get(file, digest) != digest:
+        if metadata.digests.get(file, digest) != digest:
             raise KvplugError(f"{folder / file} has changed since {ENGINE} was built. Run `kvplug build` again.")
-    return stamp
+    return metadata

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvplug.backends.base import BLOCK_SIZE
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
+from kvplug.model.spec import BLOCK_SIZE, ModelSpec
 from kvplug.ops.schema import INT32_MAX
-from kvplug.trt.shapes import Profile, Shape, ShapeRange
+from kvplug.trt.shapes import Profile, ShapeRange
 
 PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
@@ -76,7 +76,7 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
 
 def _most_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
     """A lowered write puts a spare row for each token in front of the cache."""
-    row = max(cache.kv_heads * cache.head_size for cache in manifest.caches)
+    row = max(cache.row_size for cache in manifest.caches)
     return max(INT32_MAX // row - (0 if plugins else max_tokens), 1)
 
 
@@ -97,27 +97,31 @@ def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> Non
         raise KvplugError(f"Without plugins, attention {TOO_LARGE} Lower --max-batch, --max-tokens or --max-context.")
 
 
-def profiles(manifest: Manifest, sizes: EngineSizes) -> list[Profile]:
-    """PREFILL takes every step. DECODE takes few tokens, so that TensorRT picks its matrix products for those."""
+def profiles(spec: ModelSpec, sizes: EngineSizes) -> list[Profile]:
+    """Return PREFILL, which takes every step, and DECODE, for whose few tokens TensorRT picks other matmul kernels."""
+    batch = sizes.max_batch
+    prefill = _profile(
+        spec,
+        sizes,
+        opt={"tokens": min(sizes.max_tokens, 1024)},
+        largest={"tokens": sizes.max_tokens, "batch": batch, "rows": sizes.max_rows, "words": TREE_WORDS},
+    )
+    decode = _profile(
+        spec,
+        sizes,
+        opt=dict.fromkeys(("tokens", "batch", "rows"), min(batch, 8)),
+        largest=dict.fromkeys(("tokens", "batch", "rows"), batch),
+    )
+    return [prefill, decode]
 
-    def shapes(tokens: int, batch: int, rows: int, words: int, width: int, blocks: int) -> dict[str, Shape]:
-        return {
-            **dict.fromkeys(("input_ids", "position_ids", "slot_mapping"), (tokens,)),
-            "block_table": (batch, width),
-            "seq_lens": (batch,),
-            "cu_seqlens_q": (batch + 1,),
-            "logit_rows": (rows,),
-            **({"tree_mask": (tokens, words)} if manifest.speculative else {}),
-            **{cache.name: (blocks, sizes.block_size, cache.kv_heads, cache.head_size) for cache in manifest.caches},
-        }
 
-    def profile(usual: tuple[int, int, int], most: tuple[int, int, int, int]) -> Profile:
-        width = sizes.table_width
-        corners = shapes(*[1] * 6), shapes(*usual, 1, width, width), shapes(*most, width, sizes.num_blocks)
-        return {name: ShapeRange(*(corner[name] for corner in corners)) for name in corners[0]}
-
-    batch, usual_batch = sizes.max_batch, min(sizes.max_batch, 8)
-    return [
-        profile((min(sizes.max_tokens, 1024), 1, 1), (sizes.max_tokens, batch, sizes.max_rows, TREE_WORDS)),
-        profile((usual_batch,) * 3, (batch, batch, batch, 1)),
+def _profile(spec: ModelSpec, sizes: EngineSizes, opt: dict[str, int], largest: dict[str, int]) -> Profile:
+    """Return the profile with these sizes of a step. One that is not named is 1."""
+    one_block = {"block_size": sizes.block_size, "num_blocks": 1}
+    one_sequence = one_block | {"table_width": sizes.table_width, "num_blocks": sizes.table_width}
+    corners = [
+        spec.shapes(one_block),
+        spec.shapes(one_sequence | opt),
+        spec.shapes(one_sequence | largest | {"num_blocks": sizes.num_blocks}),
     ]
+    return {name: ShapeRange(*(corner[name] for corner in corners)) for name in spec.input_names}

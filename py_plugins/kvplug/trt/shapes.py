@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-Shape = tuple[int, ...]
+from kvplug.model.spec import Shape
 
 
 class ShapeRange(NamedTuple):
+    """One input's entry in an optimisation profile."""
+
     min: Shape
     opt: Shape
     max: Shape

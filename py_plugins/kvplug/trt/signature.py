@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from kvplug.cuda.plans import STEP_SIZES
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
+from kvplug.model.spec import Shape
 from kvplug.ops.checks import bind_types, check_call, naming
 from kvplug.ops.schema import Call, Dim, Op, Tensor, TensorSpec
-from kvplug.trt.shapes import Shape
 
 Extent = TypeVar("Extent")
 

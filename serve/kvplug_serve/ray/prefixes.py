@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import Generic, TypeVar
 
-from kvplug.backends.base import BLOCK_SIZE
+from kvplug.model.spec import BLOCK_SIZE
 from kvplug.runtime.text.messages import as_string
 from kvplug_serve.jobs import Prompt
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.errors import KvplugError
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
 from kvplug.graph.nodes import Builder
-from kvplug.model.folder import EXPERTS_KEY, FIRST_PRODUCT, PICK
 
 
 def route_experts(model: ir.Model) -> None:

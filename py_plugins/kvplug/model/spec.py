@@ -1,0 +1,141 @@
+"""`ModelSpec`: the one definition of a model's inputs and states.
+
+The exporter's signature, the checks and padding of a step, the caches' allocation, TensorRT's profiles and Polygraphy's
+loader all derive from it.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, NamedTuple, get_type_hints
+
+from kvplug.dtypes import INT32, INT64, Array, DType
+from kvplug.ops.attention import BLOCK_TABLE, TREE_MASK
+from kvplug.ops.schema import BATCH, CACHE, INT32_MAX, TOKENS, Dim
+
+Shape = tuple[int, ...]
+
+BLOCK_SIZE = 16  # tokens in a block of the cache, unless an engine was built for another size
+CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
+LOGITS = "logits"
+
+ROWS = Dim("rows")
+
+
+class InputSpec(NamedTuple):
+    """One input of a step."""
+
+    dtype: DType
+    dims: tuple[Dim, ...]
+    padding: int | None  # a value that has no effect; None repeats the last one
+    bound: str | None = None  # every value is from 0 to below the size of this name
+    only_if: str | None = None  # the flag of ModelSpec without which a model lacks the input
+
+    @property
+    def symbols(self) -> list[str]:
+        """The names of its dimensions in the ONNX file."""
+        return ["bounds" if dim.plus else dim.name for dim in self.dims]
+
+    def shape(self, sizes: Mapping[str, int]) -> Shape:
+        """Return its shape for the named sizes. One that is not named is 1."""
+        return tuple([sizes.get(dim.name, 1) + dim.plus for dim in self.dims])
+
+
+class Step(NamedTuple):
+    """The inputs of one forward pass, in the graph's order. The tokens of all its sequences are packed end to end."""
+
+    input_ids: Annotated[Array, InputSpec(INT64, (TOKENS,), padding=0, bound="vocab_size")]
+    position_ids: Annotated[Array, InputSpec(INT64, (TOKENS,), padding=0, bound="max_context")]
+    slot_mapping: Annotated[Array, InputSpec(INT32, (TOKENS,), padding=-1)]
+    block_table: Annotated[Array, InputSpec(INT32, BLOCK_TABLE.dims, padding=-1)]
+    seq_lens: Annotated[Array, InputSpec(INT32, (BATCH,), padding=0)]
+    cu_seqlens_q: Annotated[Array, InputSpec(INT32, (BATCH + 1,), padding=None)]
+    logit_rows: Annotated[Array, InputSpec(INT64, (ROWS,), padding=0, bound="tokens")]
+    # With all bits set, attention is plainly causal.
+    tree_mask: Annotated[Array | None, InputSpec(INT32, TREE_MASK.dims, padding=-1, only_if="speculative")] = None
+
+    def inputs(self) -> dict[str, Array]:
+        """Return the arrays that it has, by name."""
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+
+STEP_INPUTS: dict[str, InputSpec] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Step, include_extras=True).items()
+}
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What one layer keeps between steps: a paged cache, which is an input and is written in place."""
+
+    kind: str  # "key", "value" or "latent"
+    layer: int
+    dtype: str
+    kv_heads: int
+    head_size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_cache.{self.layer}"
+
+    @property
+    def element_type(self) -> DType:
+        return CACHE_TYPES[self.dtype]
+
+    @property
+    def row_size(self) -> int:
+        """The elements that one token takes."""
+        return self.kv_heads * self.head_size
+
+    @property
+    def symbols(self) -> list[str | int]:
+        """Its shape in the ONNX file."""
+        return ["num_blocks", "block_size", self.kv_heads, self.head_size]
+
+    def shape(self, num_blocks: int, block_size: int) -> Shape:
+        return num_blocks, block_size, self.kv_heads, self.head_size
+
+
+def cache_output(name: str) -> str:
+    """Return the name of the output that is the cache `name` after a step."""
+    return f"{name}.out"
+
+
+def decode_state_name(name: str) -> tuple[str, int] | None:
+    """Return the kind and layer of a cache or its output. Files store only the name, and this is its one reader."""
+    match = re.fullmatch(r"(key|value|latent)_cache\.(0|[1-9][0-9]*)(\.out)?", name)
+    return (match[1], int(match[2])) if match else None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The interface of an exported model."""
+
+    states: Sequence[StateSpec] = ()
+    speculative: bool = False
+    vocab_size: int = INT32_MAX
+    max_context: int = INT32_MAX
+
+    @cached_property
+    def inputs(self) -> dict[str, InputSpec]:
+        """The step inputs that this model has."""
+        return {name: spec for name, spec in STEP_INPUTS.items() if not spec.only_if or getattr(self, spec.only_if)}
+
+    @property
+    def input_names(self) -> list[str]:
+        return [*self.inputs, *(state.name for state in self.states)]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [LOGITS, *(cache_output(state.name) for state in self.states)]
+
+    @property
+    def bytes_per_token(self) -> int:
+        """What one token takes in all the caches."""
+        return sum(state.row_size * state.element_type.itemsize for state in self.states)
+
+    def shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
+        """Return the shape of every input and state. `sizes` has `num_blocks`, `block_size` and those of a step."""
+        inputs = {name: spec.shape(sizes) for name, spec in self.inputs.items()}
+        return inputs | {state.name: state.shape(sizes["num_blocks"], sizes["block_size"]) for state in self.states}
