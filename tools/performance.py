@@ -16,9 +16,9 @@ from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.files import staged_file
+from kvplug.machine import core_count
 from kvplug_bench.cpu.grid import PARTS as OP_PARTS
 from kvplug_bench.cpu.race import Race
-from kvplug_bench.machine import core_count
 from kvplug_cli.text import write_json
 from performance_plots import batch_plot, op_plots
 from performance_tables import model_regions, op_regions, published_regions

@@ -11,7 +11,7 @@ import psutil
 import uvicorn
 
 from kvplug.errors import KvplugError
-from kvplug_bench.machine import core_count
+from kvplug.machine import core_count
 from kvplug_serve.api import Api
 from kvplug_serve.ray.local import deploy, local_ray
 from kvplug_serve.settings import Settings

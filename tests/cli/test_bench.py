@@ -11,6 +11,7 @@ import pytest
 
 import kvplug
 from kvplug.dtypes import INT8
+from kvplug.machine import core_count
 from kvplug.ort.library import multiply_add
 from kvplug_bench import machine, timing
 from kvplug_bench.cpu import contestants, race, suite
@@ -152,7 +153,7 @@ def test_a_busy_thread_is_seen():
     assert seen
 
 
-@pytest.mark.skipif(machine.core_count() < 2, reason="there is one core")
+@pytest.mark.skipif(core_count() < 2, reason="there is one core")
 def test_a_turn_has_its_own_core_and_then_frees_the_others():
     cores, during = os.sched_getaffinity(0), []
     with ThreadPoolExecutor(1) as pool:

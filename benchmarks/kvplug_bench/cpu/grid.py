@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from kvplug.errors import KvplugError
+from kvplug.machine import core_count
 from kvplug.memory import physical_bytes
 from kvplug_bench.cpu.workload import CACHE_TYPES, CONTEXT, PREFILL, SHAPES, CpuWorkload, LatentWorkload
-from kvplug_bench.machine import core_count
 
 PARTS = ("decode", "drafts", "prefill", "write", "mla", "pool")
 DRAFT_TOKENS = 8

@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from kvplug.errors import KvplugError
+from kvplug.machine import installed_version
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import plain_errors, runtime
 from kvplug_bench.cpu.grid import Grid, needed_bytes
@@ -15,7 +16,6 @@ from kvplug_bench.cpu.workload import LatentWorkload
 from kvplug_bench.machine import cpu_name, last_level_cache_bytes
 from kvplug_bench.peers.ggml import find_ggml
 from kvplug_cli.output import showing_progress
-from kvplug_cli.packages import installed_version
 from kvplug_cli.text import deliver_json, print_table
 
 

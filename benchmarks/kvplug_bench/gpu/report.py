@@ -8,13 +8,13 @@ import kvplug
 from kvplug.cuda import driver
 from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
+from kvplug.machine import installed_version
 from kvplug.testing.backends import OnGpu
 from kvplug.testing.gpu_suite import gpu_suite
 from kvplug.testing.suite import Outcome, run_cases
 from kvplug_bench.cpu.workload import ROUNDS
 from kvplug_bench.gpu.suite import OURS, Race, peak_gigabytes_per_second, races
 from kvplug_bench.gpu.workload import BatchWorkload
-from kvplug_cli.packages import installed_version
 from kvplug_cli.text import print_table, printable
 
 ORDINAL = 0  # CUDA_VISIBLE_DEVICES chooses another card

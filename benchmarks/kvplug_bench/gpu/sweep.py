@@ -18,12 +18,12 @@ from kvplug.cuda.plans.tiling import choices, choose_tiling
 from kvplug.cuda.tuning import Subject
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
+from kvplug.machine import core_count
 from kvplug.ops.schema import TensorSpec
 from kvplug_bench.gpu import ours
 from kvplug_bench.gpu.suite import rotation
 from kvplug_bench.gpu.timing import Contestant, captured, time_in_turns
 from kvplug_bench.gpu.workload import BatchWorkload
-from kvplug_bench.machine import core_count
 
 LEAST_GAIN = 1.02  # and the most that any one workload may lose
 FEWEST_FINAL_ROUNDS = 7  # an equal contestant wins them all once in 128 times

@@ -10,6 +10,7 @@ from kvplug.cuda import driver, tuning
 from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder
+from kvplug.machine import installed_version
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
 from kvplug.ort.session import plain_errors, runtime
@@ -18,7 +19,6 @@ from kvplug_bench.cpu.contestants import kvplug_ops
 from kvplug_bench.cpu.step_data import StepData
 from kvplug_bench.cpu.workload import CpuWorkload
 from kvplug_cli.options import JsonFlag
-from kvplug_cli.packages import installed_version
 from kvplug_cli.text import print_json, print_table, printable
 
 

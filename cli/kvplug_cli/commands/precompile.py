@@ -11,7 +11,7 @@ from kvplug.cuda.cubins import kernel_folder, precompile_kernel
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import reachable_kernels
 from kvplug.errors import KvplugError
-from kvplug_bench.machine import core_count
+from kvplug.machine import core_count
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_json, printable

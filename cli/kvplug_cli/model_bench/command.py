@@ -8,14 +8,14 @@ import typer
 
 from kvplug.errors import KvplugError
 from kvplug.files import check_writable
+from kvplug.machine import core_count, installed_version
 from kvplug.model.folder import read_manifest
-from kvplug_bench.machine import core_count, cpu_name
+from kvplug_bench.machine import cpu_name
 from kvplug_bench.model.engines import PEER
 from kvplug_bench.model.parts import ALONE, PARTS, WITH_PEER, Bench
 from kvplug_bench.model.workloads import SIZES
 from kvplug_cli.options import JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
-from kvplug_cli.packages import installed_version
 from kvplug_cli.text import deliver_json, print_table
 
 

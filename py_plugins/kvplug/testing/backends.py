@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-import kvplug
+from kvplug import ops, ort
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op
@@ -27,7 +27,7 @@ HUGE_BYTES, END_BYTES = 2**30, 2**24
 
 
 def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
-    return kvplug.ops.reference(op, *inputs.values(), **attributes)
+    return ops.reference(op, *inputs.values(), **attributes)
 
 
 def one_node_model(op: str, inputs: Inputs, **attributes: Any) -> onnx.ModelProto:
@@ -48,7 +48,7 @@ class OnCpu:
 
     def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
         options = quiet_options(self.threads)
-        kvplug.ort.register(options)
+        ort.register(options)
         return run_model(one_node_model(op, inputs, **attributes), inputs, options)
 
 
