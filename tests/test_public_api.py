@@ -25,6 +25,10 @@ MODULES = "kvplug kvplug.cuda kvplug.ops kvplug.ort kvplug.torch kvplug.trt kvpl
 NAMES = ("kvplug_export.precision.to_plain_run", "kvplug_cli.serving.deployments.application")
 
 
+# Only kvplug makes these, so their constructors are private.
+MADE_BY_US = ("kvplug.Batch",)
+
+
 def function_facts(function):
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         name = str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
@@ -47,7 +51,8 @@ def class_facts(name, kind):
     yield name, [*getattr(kind, "_fields", fields), *properties, *bases]
     for key, value in members.items():
         # The names that end in _impl are Polygraphy's.
-        if inspect.isfunction(value) and (key == "__init__" or not (key[0] == "_" or key.endswith("_impl"))):
+        is_private = name in MADE_BY_US if key == "__init__" else key[0] == "_" or key.endswith("_impl")
+        if inspect.isfunction(value) and not is_private:
             yield f"{name}.{key}", function_facts(value)
 
 
