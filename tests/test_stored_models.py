@@ -14,6 +14,7 @@ STORED = Path(__file__).parent / "stored"
 FORMAT_1 = STORED / "format1"  # a small random Llama
 QUANTISED_1 = STORED / "format1-int8"  # one with int8 weights and an int8 cache, and no logits of its own
 FORMAT_2 = STORED / "format2"  # a small random DeepSeek-V3, with experts
+FORMAT_3 = STORED / "format3"  # a small random Mixtral with an int8 cache, and so with its own logits
 
 
 def checks_of(folder, *options, status=0):
@@ -42,8 +43,14 @@ def test_format_2_gives_its_sources_logits_and_tokens():
     assert tokens_of(FORMAT_2) == [34, 34, 217, 217]
 
 
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
-def test_damage_fails_without_checksums(folder, tmp_path):
+def test_format_3_passes_by_its_own_logits_and_checksums():
+    checks = checks_of(FORMAT_3)
+    assert (checks["sequences"]["against"], checks["files"]["compared"]) == ("stored", 5)
+    assert tokens_of(FORMAT_3) == [103, 228, 252, 228]
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2, FORMAT_3], ids=lambda folder: folder.name)
+def test_damage_fails_by_the_logits(folder, tmp_path):
     assert checks_of(with_zero_weights(folder, tmp_path / "copy"), status=1)["sequences"]["result"] == "failed"
 
 
@@ -56,7 +63,7 @@ def test_a_quantised_folder_in_format_1_runs_is_not_checked_and_has_its_perplexi
     assert "Export or rewrite the model again" in result.stderr
 
 
-def test_its_perplexity_fails_with_zero_weights_or_another_text(tmp_path):
+def test_the_quantised_folders_perplexity_fails_with_zero_weights_or_another_text(tmp_path):
     assert checks_of(with_zero_weights(QUANTISED_1, tmp_path / "copy"), status=1)["perplexity"]["result"] == "failed"
     (text := tmp_path / "text").write_text("ab" * 200)
     assert checks_of(QUANTISED_1, "--text", text, status=1)["perplexity"]["result"] == "failed"
