@@ -103,7 +103,8 @@ def save_in_folder(model: ir.Model, folder: Path) -> None:
         value: value.const_value
         for graph in model.graphs()
         for value in graph.initializers.values()
-        if isinstance(value.const_value, ir.Tensor | ir.PackedTensor | ir.LazyTensor)
+        # A subclass of LazyTensor streams itself, and must not be made whole.
+        if isinstance(value.const_value, ir.Tensor | ir.PackedTensor) or type(value.const_value) is ir.LazyTensor
     }
     try:
         for value, tensor in in_memory.items():

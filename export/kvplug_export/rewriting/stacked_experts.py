@@ -28,7 +28,10 @@ class _Stack(ir.LazyTensor):
 
     def tofile(self, file: Any) -> None:
         for part in self._parts:
-            part.tofile(file)
+            if isinstance(part, ir.ExternalTensor):
+                part.tofile(file)
+            else:
+                file.write(part.tobytes())  # NumPy's tofile would hide a full disk
 
 
 def stack(op: Builder, bodies: Sequence[Sequence[ir.Node]], hidden: ir.Value) -> ir.Value:
