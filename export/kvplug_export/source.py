@@ -8,7 +8,7 @@ import transformers
 from kvplug.errors import KvplugError
 from kvplug_export.hf.adapters import refuse_adapter_files, refuse_adapter_tensors, refuse_loaded_adapters
 from kvplug_export.hf.architecture import config_obstacles, layer_configs, not_a_decoder
-from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.files import CheckpointListing
 from kvplug_export.hf.quantised import declared_quantisation, is_mxfp4
 from kvplug_export.hf.survey import survey_obstacle
 from kvplug_export.hf.tensors import broken_tie, missing_or_unused, tensor_mismatch
@@ -76,7 +76,7 @@ class Source:
         self._check_context()
 
     def _open_checkpoint(self) -> None:
-        self._files = CheckpointFiles(self.name)
+        self._files = CheckpointListing(self.name)
         refuse_adapter_files(self._files)
         whole = load_config(self.name, self._trusted)
         self._set_config(whole, load_architecture(self.name, whole, self._trusted), self._files)
@@ -92,7 +92,7 @@ class Source:
         self._checked: StoredTensors | None = None
         self._check_tensors()
 
-    def _set_config(self, whole: Any, architecture: Any, files: CheckpointFiles | None) -> None:
+    def _set_config(self, whole: Any, architecture: Any, files: CheckpointListing | None) -> None:
         self._whole = self.config = whole
         self._refuse(not_a_decoder(whole, architecture))
         self._refuse(declared_quantisation(whole, files))

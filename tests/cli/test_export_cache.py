@@ -3,21 +3,24 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from kvplug.files import cache_folder
+from kvplug.folder import read_manifest
 from kvplug_cli import models
 from kvplug_cli.models import model_folder
 
+STORED = Path(__file__).parents[1] / "stored"
 USER = "import sys; from kvplug_cli.models import model_folder; print(model_folder(sys.argv[1]), flush=True); input()"
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     def export(model, output):
-        output.mkdir(parents=True)
-        (output / "kvplug.json").touch()
+        output.mkdir(parents=True, exist_ok=True)
+        shutil.copy(STORED / "format3/kvplug.json", output)
 
     monkeypatch.setattr(models, "export_quietly", export)
     (folder := tmp_path / "source").mkdir()
@@ -70,6 +73,11 @@ def test_a_changed_model_is_exported_again_and_its_old_export_goes(source, name)
     second = model_folder(str(source))
     assert second != first
     assert cached() == {second}
+
+
+def test_an_export_from_before_checksums_is_made_again(source):
+    shutil.copy(STORED / "format1/kvplug.json", model_folder("someone/model"))
+    assert read_manifest(model_folder("someone/model")).checksums
 
 
 def test_other_models_keep_their_exports(source):

@@ -40,7 +40,7 @@ SMALL = [
 def run(*arguments, status=0):
     result = commands.run(*arguments)
     assert result.exit_code == status, result.output
-    return result.output
+    return result.stdout if "--json" in arguments else result.output
 
 
 def assert_attends(work, output):
@@ -182,7 +182,7 @@ def test_generate_and_compare_on_the_cuda_provider(llama, monkeypatch):
             result["stats"] = {name: value for name, value in result["stats"].items() if "second" not in name}
         assert answer == expected
         report = commands.run_json("compare", llama, "--backend", "cuda")
-    assert (list(report["backends"]), len(report["checks"])) == (["cuda"], 5)
+    assert (list(report["backends"]), len(report["checks"])) == (["cuda"], 6)
 
 
 @pytest.mark.parametrize("arguments", ["generate {} Hi", "compare {}", "bench {}"])

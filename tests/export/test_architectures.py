@@ -25,6 +25,8 @@ GEMMA_4 = GROUPED | {
     "vocab_size_per_layer_input": SMALL["vocab_size"],
     "hidden_size_per_layer_input": 4,
     "pad_token_id": 0,
+    # Its scores have no scale. With the usual weights, transformers' own float32 is 2e-4 from its float64.
+    "initializer_range": 0.05,
 }
 
 

@@ -268,7 +268,7 @@ def test_in_bfloat16_it_runs_upcast_over_its_own_cache_and_still_routed(made, tm
     folder = made("v3").folder
     narrow(model := load_model(folder / MODEL), BFLOAT16, {})
     save_in_folder(model, tmp_path)
-    assert run_json("compare", tmp_path / MODEL, "--backend", "cpu")["passed"]
+    assert run_json("compare", tmp_path / MODEL, "--reference", tmp_path / MODEL, "--backend", "cpu")["passed"]
     with pytest.warns(kvplug.ort.UpcastWarning):
         assert kvplug.ort.create_session(tmp_path / MODEL).get_inputs()[-1].type == "tensor(bfloat16)"
     feed = feed_of(folder, step_of([(0, 0, 10)]))

@@ -190,8 +190,9 @@ def test_bad_options_are_refused_before_the_model_is_looked_for(tmp_path, option
         export(tmp_path / "no model", tmp_path / "out", **options)
 
 
-def test_no_tokenizer_and_a_short_text_are_refused_before_the_weights_are_read(llama_copy, tmp_path):
-    (save_model(source := tmp_path / "source", "llama", **GROUPED) / "model.safetensors").unlink()
+def test_no_tokenizer_and_a_short_text_are_refused_before_the_weights_are_read(llama_copy, tmp_path, monkeypatch):
+    source = save_model(tmp_path / "source", "llama", **GROUPED)
+    monkeypatch.setattr("kvplug_export.source.Source.load_weights", lambda _: pytest.fail("The weights were read."))
     with pytest.raises(KvplugError, match=r"judged on text, but the model has no tokenizer\.json"):
         export(source, tmp_path / "out", kv_cache="int8")
     (short := tmp_path / "short.txt").write_text("\ufeffToo short.\r\n", encoding="utf-8")

@@ -38,5 +38,6 @@ def python_with_the_oldest(tmp_path_factory):
 
 @pytest.mark.parametrize("tests", [SAMPLE, pytest.param(WHOLE, marks=pytest.mark.exhaustive)], ids=["sample", "whole"])
 def test_the_cpu_tests_pass_on_it(python_with_the_oldest, tests):
-    others = "emulator or gpu or stand-in or tensorrt or portable or avx512 or lowered"
+    # It has no 8-bit MatMulNBits, which the quantised stored folder needs.
+    others = "emulator or gpu or stand-in or tensorrt or portable or avx512 or lowered or quantised_folder"
     python_with_the_oldest("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", f"not ({others})")

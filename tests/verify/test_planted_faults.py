@@ -100,7 +100,7 @@ def test_a_fault_fails_by_the_logits(made, tmp_path, name, fault):
 
 
 @pytest.mark.parametrize("name", ["experts", "bfloat16 experts"])
-def test_every_matrix_of_every_expert_is_missed(made, tmp_path, name):
+def test_zeroing_any_matrix_of_any_expert_fails(made, tmp_path, name):
     for stack, expert in product(range(4), range(8)):
         faults.planted(partial(faults.zeroed_expert, stack=stack, expert=expert), made(name), tmp_path)
         assert check_logits(tmp_path, "cpu", OrtModel(tmp_path)).result == "failed", (stack, expert)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvplug.errors import KvplugError
-from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.files import CheckpointListing
 
 # PEFT's and MLX's.
 ADAPTER_FILE = re.compile(r"adapter_config\.json|adapter_model\b.*|adapters\.(safetensors|npz)")
@@ -15,7 +15,7 @@ ADAPTER_TENSOR = re.compile(r"\.lora_(embedding_)?[ab]\b", re.IGNORECASE)
 REMEDY = "Adapters are not applied. Merge it into its base model with peft's merge_and_unload(), and export the result."
 
 
-def refuse_adapter_files(files: CheckpointFiles) -> None:
+def refuse_adapter_files(files: CheckpointListing) -> None:
     """Refuse an adapter, alone or beside a base model. transformers would apply it only if peft is installed."""
     found = ", ".join(filter(ADAPTER_FILE.fullmatch, files.names()))
     if not found:

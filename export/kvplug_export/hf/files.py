@@ -11,7 +11,7 @@ from kvplug.errors import KvplugError, first_line
 HUB_TIMEOUT = 10  # seconds
 
 
-class CheckpointFiles:
+class CheckpointListing:
     """Lists the files of the folder or hub id `name`. If the hub does not answer, those in its cache are all we see."""
 
     def __init__(self, name: str) -> None:

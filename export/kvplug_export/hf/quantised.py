@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.files import CheckpointListing
 
 REMEDY = "Export the unquantised model, with --weights int8 or int4 if it is to be small."
 CONFIG_FIELDS = ("quantization_config", "compression_config", "quantization")
@@ -25,7 +25,7 @@ def is_mxfp4(config: Any) -> bool:
     return _method(getattr(config, "quantization_config", None)) == "mxfp4"
 
 
-def declared_quantisation(config: Any, files: CheckpointFiles | None) -> str | None:
+def declared_quantisation(config: Any, files: CheckpointListing | None) -> str | None:
     """Return the reason to refuse a quantised checkpoint. `files` is None for a loaded model."""
     declarations = list(_in_config(config))
     if files is not None:
@@ -46,7 +46,7 @@ def _in_config(config: Any) -> Iterator[tuple[str | None, str]]:
                 yield _method(settings) or METHOD_OF_PLACE.get(field), f"{prefix}{field} in config.json"
 
 
-def _in_side_files(files: CheckpointFiles) -> Iterator[tuple[str | None, str]]:
+def _in_side_files(files: CheckpointListing) -> Iterator[tuple[str | None, str]]:
     for file in filter(SIDE_FILE.fullmatch, files.names()):
         content = files.read_json(file)
         settings = content.get("quantization", content)  # ModelOpt nests them

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from transformers.modeling_utils import load_state_dict
 
 from kvplug.errors import KvplugError, first_line
-from kvplug_export.hf.files import CheckpointFiles
+from kvplug_export.hf.files import CheckpointListing
 
 # In the order in which transformers looks for them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -29,7 +29,7 @@ class Header(NamedTuple):
 StoredTensors = dict[str, Header | None]
 
 
-def stored_tensors(files: CheckpointFiles, config: Any) -> StoredTensors | None:
+def stored_tensors(files: CheckpointListing, config: Any) -> StoredTensors | None:
     """Return every tensor that transformers would read, or None if their names cannot be had before the download.
 
     Raises KvplugError for a weight file that is missing or damaged.
@@ -49,7 +49,7 @@ def stored_tensors(files: CheckpointFiles, config: Any) -> StoredTensors | None:
     return {name: header for shard in headers if shard for name, header in shard.items()}
 
 
-def _entry_file(files: CheckpointFiles, config: Any) -> str | None:
+def _entry_file(files: CheckpointListing, config: Any) -> str | None:
     named = getattr(config, "transformers_weights", None)
     wanted = [named] if named else ENTRY_FILES
     entry = next(filter(files.has, wanted), None)
@@ -61,7 +61,7 @@ def _entry_file(files: CheckpointFiles, config: Any) -> str | None:
     return entry
 
 
-def _read_index(files: CheckpointFiles, file: str) -> dict[str, str]:
+def _read_index(files: CheckpointListing, file: str) -> dict[str, str]:
     """Return the shard of each tensor."""
     if path := files.on_disk(file):
         _refuse_lfs_pointer(files, path)
@@ -71,7 +71,7 @@ def _read_index(files: CheckpointFiles, file: str) -> dict[str, str]:
     return index
 
 
-def _read_shard(files: CheckpointFiles, shard: str) -> dict[str, Header] | None:
+def _read_shard(files: CheckpointListing, shard: str) -> dict[str, Header] | None:
     path = files.on_disk(shard)
     if path is None:
         return _read_hub_header(files.name, shard) if files.has(shard) and shard.endswith(".safetensors") else None
@@ -85,7 +85,7 @@ def _read_shard(files: CheckpointFiles, shard: str) -> dict[str, Header] | None:
         raise _unloadable(files, reason) from error
 
 
-def _refuse_lfs_pointer(files: CheckpointFiles, path: Path) -> None:
+def _refuse_lfs_pointer(files: CheckpointListing, path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(len(LFS_POINTER))
@@ -119,5 +119,5 @@ def _read_hub_header(name: str, shard: str) -> dict[str, Header] | None:
     return {tensor: Header(tuple(info.shape), info.dtype) for tensor, info in tensors.items()}
 
 
-def _unloadable(files: CheckpointFiles, reason: str) -> KvplugError:
+def _unloadable(files: CheckpointListing, reason: str) -> KvplugError:
     return KvplugError(f"The weights of {files.name} cannot be loaded: {reason}")
