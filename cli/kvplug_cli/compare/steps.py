@@ -17,12 +17,12 @@ from kvplug.model.spec import decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, PerturbedRunner, PlainRunner, ReroutedRunner, UpcastRunner
-from kvplug_cli.polygraphy.steps import KINDS
 from kvplug_export.io.onnx_files import load_model, our_nodes
 from kvplug_export.precision.baseline import precision_of
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step
+from kvplug_export.verify.random_steps import KINDS
 
 EXPECTED, PLAIN, PERTURBED, TIPPED, REROUTED = "expected", "plain", "perturbed", "tipped", "rerouted"
 Outputs = Mapping[str, Array]

@@ -16,9 +16,9 @@ from kvplug.ops.schema import INT32_MAX
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 from kvplug_cli.polygraphy.interop import exchange_type, reported
-from kvplug_cli.polygraphy.model_inputs import ModelInputs
-from kvplug_cli.polygraphy.steps import KINDS, RandomStep
 from kvplug_export.io.onnx_files import load_model, model_file
+from kvplug_export.verify.model_inputs import ModelInputs
+from kvplug_export.verify.random_steps import KINDS, RandomStep
 from kvplug_export.verify.sequences import sample_corpus
 
 if TYPE_CHECKING:

@@ -21,11 +21,11 @@ from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
 from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options, stock_session
 from kvplug_cli.polygraphy.interop import exchange_type, reported
-from kvplug_cli.polygraphy.model_inputs import ModelInputs
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder
 from kvplug_export.lowering.graph import lower_model
 from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_run
+from kvplug_export.verify.model_inputs import ModelInputs
 from kvplug_export.verify.perturbations import perturb, reroute
 
 ModelSource = str | os.PathLike[str] | bytes | Callable[[], Any]
