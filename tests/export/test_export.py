@@ -13,7 +13,7 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
 from kvplug_export import export
-from kvplug_export.hf import exporter, tracing
+from kvplug_export.hf import tracing
 from support.models import GROUPED, contents, greedy, save_model
 
 
@@ -93,7 +93,7 @@ def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tm
     torch.set_default_dtype(torch.bfloat16)
     copied, freed = [], {}
     model.lm_head.register_forward_pre_hook(lambda head, _: copied.append(weakref.ref(head.weight)))
-    monkeypatch.setattr(exporter, "LARGE", 0)
+    monkeypatch.setattr("kvplug_export.pipeline.LARGE", 0)
     export(model, tmp_path / "out", progress=lambda stage: copied and freed.update({stage: copied[0]() is None}))
     torch.set_default_dtype(torch.float32)
 

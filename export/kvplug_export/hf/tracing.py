@@ -61,9 +61,9 @@ def survey_model(model: Any) -> Survey:
     return survey
 
 
-def states_of(survey: Survey, dtype: str = "float32") -> list[StateSpec]:
+def states_of(survey: Survey) -> list[StateSpec]:
     return [
-        StateSpec(kind, index, dtype, *row)
+        StateSpec(kind, index, "float32", *row)
         for index, layer in enumerate(survey.layers)
         for kind, row in layer.cache_rows.items()
     ]

@@ -1,25 +1,23 @@
-"""From an ONNX language model to a model folder that has been checked against it."""
+"""`kvplug_export.rewrite`, and the pipeline's front end for ONNX files."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.model.folder import Manifest
+from kvplug.model.spec import ModelSpec
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
-from kvplug_export.io.atomic import staged_folder
-from kvplug_export.io.onnx_files import model_file, node_attributes
-from kvplug_export.io.sidecars import Sidecars
-from kvplug_export.pipeline import CheckFailed, finish, write_folder
+from kvplug_export.io.onnx_files import model_file
+from kvplug_export.io.sidecars import Sidecars, TextFiles
+from kvplug_export.pipeline import Converted, Progress, make_folder
 from kvplug_export.quantisation.stages import Quantisation
-from kvplug_export.rewriting.conversion import convert
+from kvplug_export.rewriting.conversion import Conversion, convert
 from kvplug_export.rewriting.layer import LayerReport
 from kvplug_export.rewriting.source_file import check_output, load_source
 from kvplug_export.rewriting.steps import SHORTEST_CONTEXT
-from kvplug_export.verify.policy import unstable_rows
+from kvplug_export.verify.policy import Verdict, unstable_rows
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import check_passages, sample_corpus
 
@@ -29,6 +27,8 @@ LONGEST_CONTEXT = 2**24  # past this, float32 cannot tell positions apart
 
 @dataclass(frozen=True)
 class Report:
+    """What a rewrite found, and how it fared in its check."""
+
     layers: list[LayerReport]
     max_context: int
     context_assumed: bool  # neither the graph nor a file beside it gave one
@@ -48,7 +48,7 @@ def rewrite(
     kv_cache: str | None = None,
     weights: str | None = None,
     text: str | os.PathLike[str] | None = None,
-    progress: Callable[[str], object] = lambda stage: None,
+    progress: Progress = lambda stage: None,
 ) -> Report:
     """Rewrite an ONNX decoder with a KV cache, given by its file or its folder, into the model folder `output`.
 
@@ -62,80 +62,82 @@ def rewrite(
     if check or quantisation:
         runtime()
         selected_kernels()
-    file, target = model_file(Path(model)), Path(output)
-    check_output(file, target)
-    with staged_folder(target) as folder:
-        report, reference = _write_model(file, folder, max_context, check, bool(speculative), quantisation, progress)
-        try:
-            verdict = finish(folder, reference, quantisation, progress)
-        except CheckFailed as error:
-            remedy = _likely_cause(report) if error.verdict.failed else "--no-check skips the check."
-            raise KvplugError(f"{file} cannot be rewritten: {error} {remedy}") from None
+    file = model_file(Path(model))
+    check_output(file, Path(output))
+    front_end = OnnxFrontEnd(file, max_context, bool(check), bool(speculative), progress)
+    verdict = make_folder(front_end, Path(output), quantisation, progress)
     if verdict is None:
-        return report
-    return replace(report, largest_logit_error=verdict.largest_error.value, tolerance=verdict.largest_error.limit)
+        return front_end.report
+    error = verdict.largest_error
+    return replace(front_end.report, largest_logit_error=error.value, tolerance=error.limit)
 
 
-def _write_model(
-    file: Path,
-    folder: Path,
-    max_context: int | None,
-    check: bool,
-    speculative: bool,
-    quantisation: Quantisation,
-    progress: Callable[[str], object],
-) -> tuple[Report, Reference | None]:
-    progress("Reading the model")
-    model, sidecars = load_source(file), Sidecars(file.parent)
-    sidecars.text.write(folder)
-    quantisation.check_text(folder)
-    stated = max_context or sidecars.max_context
-    progress("Rewriting its attention")
-    try:
-        found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), speculative)
-    except KvplugError as error:
-        raise KvplugError(f"{file} cannot be rewritten: {error}") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything
-        raise KvplugError(f"{file} is damaged, or has a form that kvplug cannot read: {error!r}") from error
-    quantisation.check_type(found.caches[0].dtype)
+@dataclass
+class OnnxFrontEnd:
+    """A `FrontEnd` that finds each layer's attention in a graph, and replaces it with our ops."""
 
-    reference = None
-    if check:
-        progress("Running the source model")
+    file: Path
+    max_context: int | None
+    check: bool
+    speculative: bool
+    progress: Progress
+
+    def read_text_files(self) -> TextFiles:
+        self.progress("Reading the model")
+        self._model = load_source(self.file)
+        self._sidecars = Sidecars(self.file.parent)
+        return self._sidecars.text
+
+    def convert(self, folder: Path) -> Converted:
+        self.progress("Rewriting its attention")
+        model = self._model
+        del self._model
+        stated = self.max_context or self._sidecars.max_context
+        try:
+            found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), self.speculative)
+        except KvplugError as error:
+            raise self.refusal(str(error)) from error
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything
+            raise KvplugError(f"{self.file} is damaged, or has a form that kvplug cannot read: {error!r}") from error
+
+        reference = self._run_source(found, folder) if self.check else None
+        self.report = Report(
+            found.layers,
+            found.max_context,
+            context_assumed=not stated and found.max_context == ASSUMED_CONTEXT,
+            unstable_positions=None if reference is None else unstable_rows(reference),
+        )
+        return Converted(
+            model,
+            ModelSpec(found.caches, self.speculative, found.vocab_size, found.max_context),
+            found.caches[0].dtype,
+            self._sidecars.model_type,
+            layers=len(found.layers),
+            heads=found.layers[0].heads,
+            reference=reference,
+        )
+
+    def refusal(self, reason: str) -> KvplugError:
+        return KvplugError(f"{self.file} cannot be rewritten: {reason}")
+
+    def remedy(self, verdict: Verdict) -> str:
+        if not verdict.failed:
+            return "--no-check skips the check."
+        version = runtime().__version__
+        is_old = tuple(map(int, version.split(".")[:2])) < (1, 24)
+        layers = self.report.layers
+        if is_old and any(layer.window and layer.found.startswith("GroupQueryAttention") for layer in layers):
+            return (
+                f"ONNX Runtime {version} may be the cause: older releases let GroupQueryAttention see one key more "
+                "than its local_window_size. Upgrade it."
+            )
+        return "It does something that kvplug does not reproduce."
+
+    def _run_source(self, found: Conversion, folder: Path) -> Reference:
+        self.progress("Running the source model")
         window = max(layer.window for layer in found.layers)
         passages = check_passages(sample_corpus(folder, found.vocab_size), found.max_context, window)
         try:
-            reference = found.original.reference(file, passages, found.caches[0].dtype)
+            return found.original.reference(self.file, passages, found.caches[0].dtype)
         except KvplugError as error:
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error
-
-    progress("Writing the model")
-    manifest = Manifest(
-        model_type=sidecars.model_type,
-        layers=len(found.layers),
-        heads=found.layers[0].heads,
-        vocab_size=found.vocab_size,
-        max_context=found.max_context,
-        caches=found.caches,
-        stop_tokens=sidecars.text.stop_tokens,
-        node_attributes=node_attributes(model),
-        special_tokens=sidecars.text.special_tokens,
-        dtype=found.caches[0].dtype,
-        speculative=speculative,
-        checked=bool(check),
-    )
-    write_folder(folder, model, manifest)
-    is_assumed = not stated and found.max_context == ASSUMED_CONTEXT
-    unstable = None if reference is None else unstable_rows(reference)
-    return Report(found.layers, found.max_context, is_assumed, unstable_positions=unstable), reference
-
-
-def _likely_cause(report: Report) -> str:
-    version = runtime().__version__
-    is_old = tuple(map(int, version.split(".")[:2])) < (1, 24)
-    if is_old and any(layer.window and layer.found.startswith("GroupQueryAttention") for layer in report.layers):
-        return (
-            f"ONNX Runtime {version} may be the cause: older releases let GroupQueryAttention see one key more than "
-            "its local_window_size. Upgrade it."
-        )
-    return "It does something that kvplug does not reproduce."

@@ -1,0 +1,69 @@
+"""The pipeline's front end for transformers models."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvplug.errors import KvplugError, first_line
+from kvplug.model.spec import ModelSpec
+from kvplug_export.hf import tracing
+from kvplug_export.hf.quiet import quiet
+from kvplug_export.hf.reference import source_reference
+from kvplug_export.hf.rope import long_rope_after
+from kvplug_export.hf.source import Source
+from kvplug_export.io.sidecars import TextFiles
+from kvplug_export.pipeline import Converted, Progress
+from kvplug_export.verify.policy import Verdict
+from kvplug_export.verify.sequences import check_passages, sample_corpus
+
+WIDER_TYPE = {"float16": "Try bfloat16.", "bfloat16": "Try float32."}
+
+
+@dataclass
+class TransformersFrontEnd:
+    """A `FrontEnd` that traces the model in float32, with our ops in place of its attention."""
+
+    model: Any
+    tokenizer: Any
+    trusted: bool
+    dtype: str
+    speculative: bool
+    progress: Progress
+
+    def read_text_files(self) -> TextFiles:
+        self._source = Source(self.model, self.tokenizer, self.trusted)
+        return self._source.text
+
+    def convert(self, folder: Path) -> Converted:
+        source = self._source
+        source.load_weights()
+        switch = long_rope_after(source.config)
+        corpus = sample_corpus(folder, source.config.vocab_size)
+        passages = check_passages(corpus, source.max_context, source.window, switch)
+        try:
+            with quiet():
+                survey = tracing.survey_model(source.model)
+                self.progress("Running the source model")
+                reference = source_reference(source, passages, self.dtype)
+                self.progress("Tracing it to ONNX")
+                traced = tracing.trace(source.model, survey, self.speculative)
+        except Exception as error:  # the model's own code runs here, and can raise anything
+            raise self.refusal(first_line(error.__cause__ or error)) from error
+        del source.model
+        return Converted(
+            traced,
+            ModelSpec(tracing.states_of(survey), self.speculative, reference.vocab_size, source.max_context),
+            self.dtype,
+            source.config.model_type,
+            layers=len(survey.layers),
+            heads=survey.layers[0].heads,
+            reference=reference,
+            long_rope_after=switch,
+        )
+
+    def refusal(self, reason: str) -> KvplugError:
+        return self._source.refusal(reason)
+
+    def remedy(self, verdict: Verdict) -> str:
+        wider = WIDER_TYPE.get(self.dtype, "")
+        return f"It does something that kvplug does not reproduce in {self.dtype}. {wider}" if verdict.failed else wider
