@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from kvplug.errors import KvplugError
 from kvplug_export.hf.attention import Indices, KeyValueAttention, LatentAttention
 from kvplug_export.hf.experts import AllExperts
 
+IMPLEMENTATION = "kvplug"  # our name in transformers' interfaces
 # What a model passes to attention and the export applies.
 APPLIED_ARGUMENTS = {"scaling", "sliding_window", "softcap", "s_aux", "is_causal"}
 # What a model hands down from its own call, or needs only in training. None of it changes the result.
@@ -88,32 +90,35 @@ class Emitter:
         return output
 
 
+# Not every model hands its keyword arguments down to attention, so the handler cannot travel as one.
+_handler: ContextVar[Survey | Emitter] = ContextVar("handler")
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    _check_arguments(attention_mask, options)
+    query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
+    return _handler.get().attend(module, query, key, value, options).unsqueeze(0), None
+
+
+def _experts(module: Any, *routed: Tensor, **named: Tensor) -> Tensor:
+    return _handler.get().route(module, *routed, *named.values())
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+ExpertsInterface.register(IMPLEMENTATION, _experts)
+
+
 @contextmanager
 def handled_by(model: Any, handler: Survey | Emitter) -> Iterator[None]:
-    """`model` is a whole model or any part of one that has its `config`, and takes a batch of one.
+    """In this block, send the model's calls of attention and experts to `handler`.
 
-    Not every model hands its keyword arguments down to attention, so the handler cannot travel as one.
+    `model` is a whole model or any part of one that has its `config`, and takes a batch of one.
     """
-
-    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        _check_arguments(attention_mask, options)
-        query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
-        return handler.attend(module, query, key, value, options).unsqueeze(0), None
-
-    def experts(module: Any, *routed: Tensor, **named: Tensor) -> Tensor:
-        return handler.route(module, *routed, *named.values())
-
-    # One name for each model, so that exports in other threads do not meet.
-    name, config = f"kvplug_{id(model)}", model.config
     with ExitStack() as undo:
-        for interface, setting, function in (
-            (AttentionInterface, "_attn_implementation", attention),
-            (ExpertsInterface, "_experts_implementation", experts),
-        ):
-            interface.register(name, function)
-            undo.callback(interface._global_mapping.pop, name)
-            undo.callback(setattr, config, setting, getattr(config, setting))
-            setattr(config, setting, name)
+        undo.callback(_handler.reset, _handler.set(handler))
+        for setting in ("_attn_implementation", "_experts_implementation"):
+            undo.callback(setattr, model.config, setting, getattr(model.config, setting))
+            setattr(model.config, setting, IMPLEMENTATION)
         # Attention then gets the latent as its key, and the rotary key as its value.
         for module in filter(_is_latent, model.modules()):
             module.expand_kv = lambda latent, rotary: (latent, rotary)

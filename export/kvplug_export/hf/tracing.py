@@ -1,7 +1,7 @@
 """Tracing a transformers model into ONNX, with our ops in place of its attention."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import onnx_ir as ir
@@ -25,7 +25,7 @@ ONNX_OPSET = 21
 
 
 class ComplexAsPairs(TorchFunctionMode):
-    """Some models rotate by complex numbers. The exporter turns those into pairs of reals, except in `unsqueeze`."""
+    """Unsqueezes complex tensors as pairs of reals. Some rotary embeddings need that, and torch's exporter cannot."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.unsqueeze and len(args) == 2 and args[0].is_complex():
@@ -62,6 +62,7 @@ def survey_model(model: Any) -> Survey:
 
 
 def states_of(survey: Survey) -> list[StateSpec]:
+    """Return the float32 caches of the layers that were found."""
     return [
         StateSpec(kind, index, "float32", *row)
         for index, layer in enumerate(survey.layers)
@@ -70,29 +71,30 @@ def states_of(survey: Survey) -> list[StateSpec]:
 
 
 def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
+    """Return the float32 ONNX graph of the model, with our ops and the inputs of a step."""
     spec = ModelSpec(states_of(survey), speculative)
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]
     caches = [torch.zeros(state.shape(num_blocks=6, block_size=11), dtype=torch.float32) for state in spec.states]
-    _keep_the_optimiser_linear()
     try:
-        program = torch.onnx.export(
-            PagedModel(model, survey, spec).eval(),
-            (inputs, caches),
-            input_names=spec.input_names,
-            output_names=spec.output_names,
-            dynamic_shapes=(
-                [_open_dims(step_input.symbols) for step_input in spec.inputs.values()],
-                [_open_dims(state.symbols) for state in spec.states],
-            ),
-            opset_version=ONNX_OPSET,
-            verbose=False,
-        )
+        with _linear_optimiser():
+            program = torch.onnx.export(
+                PagedModel(model, survey, spec).eval(),
+                (inputs, caches),
+                input_names=spec.input_names,
+                output_names=spec.output_names,
+                dynamic_shapes=(
+                    [_open_dims(step_input.symbols) for step_input in spec.inputs.values()],
+                    [_open_dims(state.symbols) for state in spec.states],
+                ),
+                opset_version=ONNX_OPSET,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise KvplugError(_trace_failure(error)) from None
     assert program is not None
-    _make_the_optimiser_forget()
+    _release_optimised_graph()
     clear_metadata(program.model)
     return program.model
 
@@ -112,19 +114,25 @@ def _trace_failure(error: BaseException) -> str:
     return f"torch cannot trace it to ONNX: {first_line(error)}"
 
 
-def _make_the_optimiser_forget() -> None:
-    """Its rules keep the last graph that they saw, and with it all the weights, for as long as the program runs."""
+def _release_optimised_graph() -> None:
+    """Optimise a tiny graph, since onnxscript's rules keep the last one that they saw, with all its weights."""
     graph = "g (float[n] x, int64[1] start, int64[1] end) => (float[m] y) { y = Slice(x, start, end) }"
     onnxscript.optimizer.optimize(ir.from_onnx_text(f'<ir_version: 10, opset_import: ["": {ONNX_OPSET}]> {graph}'))
 
 
-@cache
-def _keep_the_optimiser_linear() -> None:
-    """One of its rules walks the whole graph at every node, though it can only match at a Slice."""
+@contextmanager
+def _linear_optimiser() -> Iterator[None]:
+    """In this block, try onnxscript's rule for pairs of slices only at a Slice.
+
+    Otherwise it walks the whole graph at every node. The optimiser has no option to leave one of its rules out.
+    """
     rule: Any = slice_split_rule
-    try_anywhere = rule.try_rewrite
 
     def try_at_slices(model: ir.Model, graph: Any, node: ir.Node, **options: Any) -> Any:
-        return try_anywhere(model, graph, node, **options) if node.op_type == "Slice" else None
+        return type(rule).try_rewrite(rule, model, graph, node, **options) if node.op_type == "Slice" else None
 
     rule.try_rewrite = try_at_slices
+    try:
+        yield
+    finally:
+        vars(rule).pop("try_rewrite", None)  # an export in another thread may have removed it
