@@ -1,4 +1,3 @@
-from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -7,13 +6,11 @@ import typer
 
 from kvplug.cuda import driver
 from kvplug.errors import KvplugError
-from kvplug.files import check_writable, staged_file, temporary_folder
-from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.folder import read_manifest
 from kvplug.trt import register
-from kvplug.trt.builder import build_engine
 from kvplug.trt.library import is_rtx, product
-from kvplug.trt.metadata import ENGINE, EngineMetadata, digests
-from kvplug.trt.profiles import choose_sizes, profiles
+from kvplug.trt.metadata import ENGINE
+from kvplug.trt.profiles import choose_sizes
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
@@ -45,8 +42,7 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Build a TensorRT engine."""
-    import kvplug_export
-    from kvplug_export.io.onnx_files import load_model, weight_files
+    from kvplug_export.engine import write_engine
 
     if output and output.suffix not in SUFFIXES:
         raise KvplugError(f"--output is {output}, but must end in {' or '.join(SUFFIXES)}.")
@@ -59,34 +55,18 @@ def build(
         driver.bindings()
 
     folder = model_folder(model)
-    manifest, source, output = read_manifest(folder), folder / MODEL, output or folder / ENGINE
+    output = output or folder / ENGINE
     steps = {"max_batch": max_batch, "max_tokens": max_tokens, "max_context": max_context}
-    sizes = choose_sizes(manifest, plugins, **steps, block_size=block_size, num_blocks=num_blocks)
-    weight_files(load_model(source))
-    check_writable(output)
-    with showing_progress() as progress, ExitStack() as stack:
-        if not plugins:
-            progress("Lowering")
-            lowered = stack.enter_context(temporary_folder()) / "lowered"
-            kvplug_export.lower(source, lowered)
-            source = lowered / MODEL
-        name = str(EngineMetadata(sizes, plugins, digests(folder)))
-        engine = build_engine(
-            source, profiles(manifest.spec, sizes), name=name, alias_caches=alias_caches, progress=progress
-        )
-        with staged_file(output) as staged:
-            staged.write_bytes(engine)
+    sizes = choose_sizes(read_manifest(folder), plugins, **steps, block_size=block_size, num_blocks=num_blocks)
+    with showing_progress() as progress:
+        write_engine(folder, output, sizes, plugins=plugins, alias_caches=alias_caches, progress=progress)
 
+    size = output.stat().st_size
     if as_json:
-        print_json(
-            {"output": str(output), "bytes": len(engine), "builder": product(), "plugins": plugins, **asdict(sizes)}
-        )
+        print_json({"output": str(output), "bytes": size, "builder": product(), "plugins": plugins, **asdict(sizes)})
         return
-    print(
-        printable(
-            f"Built {output} ({len(engine) / 1e6:,.1f} MB) with {product()}{'' if plugins else ', without plugins'}."
-        )
-    )
+    without = "" if plugins else ", without plugins"
+    print(printable(f"Built {output} ({size / 1e6:,.1f} MB) with {product()}{without}."))
     print(
         f"It takes steps of up to {sizes.max_tokens} tokens and {sizes.max_batch} sequences, sequences of up to "
         f"{sizes.max_context} tokens, and pools of up to {sizes.num_blocks} blocks of {sizes.block_size}."

@@ -1,6 +1,6 @@
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -47,13 +47,22 @@ def rewrite(
 
     rows = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
     for index, layer in enumerate(report.layers):
-        became = [f"{layer.heads} heads over {layer.kv_heads} of size {layer.key_size}", f"scale {layer.scale:.4g}"]
-        became += [f"window {layer.window}"] * bool(layer.window) + [f"softcap {layer.softcap:g}"] * bool(layer.softcap)
-        rows.append([str(index), layer.found, printable(layer.node), ", ".join(became + ["sinks"] * bool(layer.sinks))])
+        rows.append([str(index), layer.found, printable(layer.node), _attributes(layer)])
     print_table(rows)
-    note = ", since nothing beside the model gives one. --max-context sets another" * report.context_assumed
+    note = ", since nothing beside the model gives one. --max-context sets another" if report.context_assumed else ""
     print(f"The context is {report.max_context} tokens{note}.")
     if not (output / TOKENIZER).exists():
         print(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
     print(printable(f"Rewrote {model} to {output}."))
     print_report(output)
+
+
+def _attributes(layer: Any) -> str:
+    parts = [f"{layer.heads} heads over {layer.kv_heads} of size {layer.key_size}", f"scale {layer.scale:.4g}"]
+    if layer.window:
+        parts.append(f"window {layer.window}")
+    if layer.softcap:
+        parts.append(f"softcap {layer.softcap:g}")
+    if layer.sinks:
+        parts.append("sinks")
+    return ", ".join(parts)

@@ -1,0 +1,33 @@
+"""Building the TensorRT engine of a model folder."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from kvplug.files import check_writable, staged_file, temporary_folder
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.trt.builder import build_engine
+from kvplug.trt.metadata import EngineMetadata, digests
+from kvplug.trt.profiles import EngineSizes, profiles
+from kvplug_export.io.onnx_files import load_model, weight_files
+from kvplug_export.lowering.files import lower
+from kvplug_export.pipeline import Progress
+
+
+def write_engine(
+    folder: Path, output: Path, sizes: EngineSizes, *, plugins: bool, alias_caches: bool, progress: Progress
+) -> None:
+    """Build the folder's model, or without `plugins` its lowered form, and write the engine to `output`."""
+    source = folder / MODEL
+    weight_files(load_model(source))
+    check_writable(output)
+    with ExitStack() as stack:
+        if not plugins:
+            progress("Lowering")
+            lowered = stack.enter_context(temporary_folder()) / "lowered"
+            lower(source, lowered)
+            source = lowered / MODEL
+        ranges = profiles(read_manifest(folder).spec, sizes)
+        name = str(EngineMetadata(sizes, plugins, digests(folder)))
+        engine = build_engine(source, ranges, name=name, alias_caches=alias_caches, progress=progress)
+    with staged_file(output) as staged:
+        staged.write_bytes(engine)
