@@ -32,7 +32,9 @@ emulator = importlib.import_module("emulator")
 QUESTION = "Why is the sky blue?"
 NEW_TOKENS = 16
 # The stand-in runs the whole graph at each profile's largest shapes as it builds.
-MAX_BATCH, MAX_TOKENS, MAX_CONTEXT = 4, 256, 1024
+MAX_BATCH = 4
+MAX_TOKENS = 256
+MAX_CONTEXT = 1024
 EMULATED = (
     "There is no GPU with TensorRT here, so this run is emulated. The plugins and the compiled CUDA kernels are the\n"
     "real ones, but a PTX emulator runs the kernels on the CPU, and a stand-in replaces TensorRT's builder and\n"

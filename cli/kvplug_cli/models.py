@@ -16,7 +16,7 @@ HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def export_quietly(model: str, output: Path, **options: Any) -> float:
-    """With our progress line in place of the libraries' own bars and notices."""
+    """Export with our progress line in place of the libraries' own bars and notices."""
     from kvplug_export import export
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -27,7 +27,7 @@ def export_quietly(model: str, output: Path, **options: Any) -> float:
 
 
 def model_folder(model: str) -> Path:
-    """A model folder as it is. A transformers model is exported into the cache on first use."""
+    """Return the model folder that an argument stands for. A transformers model is exported on first use."""
     path = Path(model)
     if is_model_folder(path):
         return path

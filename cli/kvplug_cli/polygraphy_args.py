@@ -45,7 +45,8 @@ class _RunnerArgs(BaseRunnerArgs):
         return {}
 
     def _add_step_loader(self, script: Script) -> Any:
-        model, data = self.arg_groups[ModelArgs], self.arg_groups[DataLoaderArgs]
+        model = self.arg_groups[ModelArgs]
+        data = self.arg_groups[DataLoaderArgs]
         if data.val_range:
             G_LOGGER.warning("--val-range is ignored: kvplug's runners need inputs that make a valid step.")
         shapes = {name: list(entry.shape) for name, entry in model.input_shapes.items()}
@@ -68,7 +69,8 @@ class OrtRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner, flag = "KvplugOrtRunner", "kvplug-ort"
+    runner = "KvplugOrtRunner"
+    flag = "kvplug-ort"
     title = "ONNX Runtime with kvplug's kernels"
 
 
@@ -83,7 +85,8 @@ class CudaRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner, flag = "KvplugCudaRunner", "kvplug-cuda"
+    runner = "KvplugCudaRunner"
+    flag = "kvplug-cuda"
     title = "ONNX Runtime's CUDA provider with kvplug's kernels"
 
 
@@ -98,7 +101,8 @@ class TrtRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner, flag = "KvplugTrtRunner", "kvplug-trt"
+    runner = "KvplugTrtRunner"
+    flag = "kvplug-trt"
     title = "TensorRT with kvplug's plugins"
 
     def parse_impl(self, args: Any) -> None:
@@ -129,7 +133,8 @@ class LoweredRunnerArgs(_RunnerArgs):
         - DataLoaderArgs
     """
 
-    runner, flag = "KvplugLoweredRunner", "kvplug-lowered"
+    runner = "KvplugLoweredRunner"
+    flag = "kvplug-lowered"
     title = "ONNX Runtime with kvplug's ops lowered to standard ones"
 
 

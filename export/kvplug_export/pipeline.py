@@ -11,7 +11,7 @@ import onnx_ir as ir
 import kvplug
 from kvplug.errors import KvplugError
 from kvplug.graph.metadata import MAX_CONTEXT_KEY
-from kvplug.model.folder import MODEL_TYPES, WEIGHTS, Manifest, read_manifest
+from kvplug.model.folder import MODEL_TYPES, Manifest, read_manifest
 from kvplug.model.spec import ModelSpec
 from kvplug_export.io.atomic import staged_folder
 from kvplug_export.io.onnx_files import node_attributes, save_in_folder
@@ -62,7 +62,7 @@ def make_folder(front_end: FrontEnd, output: Path, quantisation: Quantisation, p
     """Make the model folder `output`, which appears only if every stage succeeds. Return the self-check's verdict."""
     with staged_folder(output) as folder:
         reference = _write_model(front_end, folder, quantisation, progress)
-        if (folder / WEIGHTS).stat().st_size > LARGE:
+        if sum(file.stat().st_size for file in folder.iterdir()) > LARGE:
             gc.collect()  # so that the source is gone before the new model is loaded
 
         verdict = None

@@ -25,12 +25,12 @@ def can_cache(activation: DType, cache: DType) -> bool:
 
 
 def real_values(stored: Array, scales: ArrayLike = 1.0) -> Array:
-    """`[..., heads, size]` as float64. `scales` is one value, or one a head."""
+    """Dequantise `[..., heads, size]` to float64. `scales` is one value, or one for each head."""
     return stored.astype(np.float64) * np.asarray(scales, np.float32)[..., None]
 
 
 def stored_values(real: Array, dtype: DType, scales: ArrayLike = 1.0) -> Array:
-    """`[..., heads, size]` as a cache of type `dtype` holds it."""
+    """Return `[..., heads, size]` as a cache of type `dtype` holds it."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = real.astype(np.float32)
         if dtype in QUANTISED_RANGE:

@@ -21,7 +21,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def staged_file(target: Path) -> Iterator[Path]:
-    """A path to write. It becomes `target` if the block ends well."""
+    """Yield a path to write. It becomes `target` if the block ends well."""
     target = _file_target(target)
     with staging(target) as staged:
         yield staged

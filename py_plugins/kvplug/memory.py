@@ -15,7 +15,7 @@ CACHE_REMEDY = "Set a smaller cache_tokens (--cache-tokens), or free some memory
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Zeros that start on a page. NumPy's own start mid-line, so that a kernel's loads would straddle lines."""
+    """Return zeros that start on a page. NumPy's own start mid-line, so a kernel's loads would straddle lines."""
     size = math.prod(shape) * dtype.itemsize
     buffer = np.zeros(size + PAGE_BYTES, np.uint8)
     start = -buffer.ctypes.data % PAGE_BYTES

@@ -27,8 +27,9 @@ class Compared(NamedTuple):
 
 
 def open_backends(file: Path, asked: Sequence[str]) -> tuple[dict[str, Compared], dict[str, str]]:
-    """Those asked for, which must all open; or else those that do, and the reason for each of the others."""
-    opened, left_out = {}, {}
+    """Open the back ends that were asked for, or else all that can run. Also return why the others cannot."""
+    opened = {}
+    left_out = {}
     for name in asked or OPENERS:
         try:
             opened[name] = OPENERS[name](file)

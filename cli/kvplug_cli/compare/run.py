@@ -40,7 +40,8 @@ def run_checks(
     text: Path | None,
     progress: Progress,
 ) -> Report:
-    report, files = Report(), None
+    report = Report()
+    files = None
     manifest = read_manifest(file.parent) if is_model_folder(file.parent) else None
     if text and not (manifest and _has_only_perplexity(manifest)):
         raise KvplugError("--text applies only to a quantised folder in format 1 or 2.")
@@ -72,7 +73,7 @@ def run_checks(
 def _folder_checks(
     file: Path, manifest: Manifest, backends: Mapping[str, Compared], text: Path | None, has_reference: bool
 ) -> list[Check]:
-    """A wrong weight or attribute is lowered faithfully, so only these checks, or another reference, can see it."""
+    """Check the model against its folder's records. The lowered model repeats a wrong weight or attribute."""
     found = []
     if manifest.checked:
         found += [checks.check_logits(file.parent, name, backend.model()) for name, backend in backends.items()]
@@ -91,7 +92,7 @@ def _has_only_perplexity(manifest: Manifest) -> bool:
 
 
 def _note_unchecked_weights(file: Path, report: Report) -> None:
-    """An exported model has right weights, which a graph of the user's own need not have."""
+    """Report that the weights were not checked. That fails an exported model, and not a graph of the user's own."""
     reason = "The attributes and weights were not checked: that needs an export's folder, or a --reference."
     if MAX_CONTEXT_KEY in load_model(file).metadata_props:
         report.checks.append(checks.logits_not_checked(reason))

@@ -16,7 +16,7 @@ from kvplug.errors import KvplugError
 from kvplug.model.spec import decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
-from kvplug_cli.polygraphy.runners import InPlaceRunner, PerturbedRunner, PlainRunner, ReroutedRunner, UpcastRunner
+from kvplug_cli.polygraphy.runners import BaselineRunner, InPlaceRunner, PerturbedRunner, ReroutedRunner, UpcastRunner
 from kvplug_export.io.onnx_files import load_model, our_nodes
 from kvplug_export.precision.baseline import precision_of
 from kvplug_export.verify import perturbations
@@ -24,7 +24,12 @@ from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step
 from kvplug_export.verify.random_steps import KINDS
 
-EXPECTED, PLAIN, PERTURBED, TIPPED, REROUTED = "expected", "plain", "perturbed", "tipped", "rerouted"
+# The reference runs: the expected outputs, then those that show how far rounding moves them.
+EXPECTED = "expected"
+BASELINE = "low-precision baseline"
+PERTURBED = "perturbed"
+FLIPPED = "near ties flipped"
+REROUTED = "rerouted"
 Outputs = Mapping[str, Array]
 
 
@@ -59,8 +64,8 @@ def compare_with_lowered(
     for name in sorted(results[EXPECTED][0], key=_order):
         absolute, relative = flips.get(name, (0, 0))
         output = ExpectedOutput(name, _steps(results[EXPECTED], name), tokens, atol + absolute, max(rtol, relative))
-        noise = [_steps(results[run], name) for run in (PLAIN, PERTURBED, TIPPED) if run in results]
-        rerouted = [_steps(results[run], name) for run in (REROUTED, TIPPED) if run in results]
+        noise = [_steps(results[run], name) for run in (BASELINE, PERTURBED, FLIPPED) if run in results]
+        rerouted = [_steps(results[run], name) for run in (REROUTED, FLIPPED) if run in results]
         expected.append(output.allowing_for(noise, rerouted))
 
     against = "lowered" if precision_of(loaded) == FLOAT32 else "upcast"
@@ -75,11 +80,11 @@ def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:
     """Return the runner of the expected outputs, and those that show how far rounding moves them."""
     runners: list[InPlaceRunner] = [KvplugLoweredRunner(reference, EXPECTED)]
     if precision_of(model) != FLOAT32:
-        runners = [UpcastRunner(reference, EXPECTED), PlainRunner(reference, PLAIN)]
+        runners = [UpcastRunner(reference, EXPECTED), BaselineRunner(reference, BASELINE)]
     if perturbations.rounds_coarsely(model):
         runners.append(PerturbedRunner(reference, PERTURBED))
     if perturbations.has_experts(model):
-        name, lead = (REROUTED, perturbations.ANY_LEAD) if len(runners) > 1 else (TIPPED, perturbations.NEAR_TIE)
+        name, lead = (REROUTED, perturbations.ANY_LEAD) if len(runners) > 1 else (FLIPPED, perturbations.NEAR_TIE)
         runners.append(ReroutedRunner(reference, name, lead))
     return runners
 

@@ -77,7 +77,8 @@ class StepLoader:
     def _feed(self, index: int, session: InferenceSession | None) -> dict[str, Array]:
         generator = np.random.default_rng([self.seed, index])
         step = RandomStep(list(KINDS)[index % len(KINDS)], self._fixed, self._corpus, generator)
-        indices, sizes = self._by_name(step.inputs()), FALLBACK_SIZES | step.sizes
+        indices = self._by_name(step.inputs())
+        sizes = FALLBACK_SIZES | step.sizes
         symbols = {size: sizes.get(dim.name, 1) + dim.plus for dim, size in self._inputs.named_sizes()}
         others = {
             name: _random(

@@ -47,7 +47,7 @@ class KvplugTrtRunner(InPlaceRunner):
         self._engine = Engine(serialised)
 
     def _profile(self, inputs: Arrays) -> Profile:
-        """A size that changes from step to step gets a range. Any other is fixed as it is in `inputs`."""
+        """Return a profile with a range for each size that changes between steps, and the others as in `inputs`."""
         free = {
             size: dim for dim, size in self._inputs.named_sizes() if isinstance(size, str) and dim.name in USUAL_SIZES
         }

@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 def exchange_type(dtype: DType) -> DType:
-    """Polygraphy takes no NumPy bfloat16 or float8, so those travel as float32, which holds them exactly."""
+    """Return the type that Polygraphy gets. It takes no bfloat16 or float8, and float32 holds both exactly."""
     return FLOAT32 if dtype in (BFLOAT16, FLOAT8) else dtype
 
 

@@ -34,10 +34,12 @@ Run = Callable[[Arrays], Arrays]
 
 
 class InPlaceRunner(BaseRunner):
+    """A Polygraphy runner that gives the model its own copy of each cache, to write in place."""
+
     prefix: str
 
     def __init__(self, model: ModelSource, name: str | None = None) -> None:
-        """`model` is a model folder, an ONNX file, a serialised model, or a Polygraphy loader of one."""
+        """Take a model folder, an ONNX file, a serialised model, or a Polygraphy loader of one."""
         super().__init__(name=name, prefix=self.prefix)
         self._model = model
 
@@ -45,7 +47,7 @@ class InPlaceRunner(BaseRunner):
         raise NotImplementedError
 
     def _prepare(self, inputs: Arrays) -> None:
-        """Work that is not part of the inference time."""
+        """Do any work that is not part of the inference time."""
 
     @reported
     def activate_impl(self) -> None:
@@ -104,7 +106,10 @@ class KvplugLoweredRunner(InPlaceRunner):
 
     def _lower(self, model: ir.Model) -> None:
         # The CPU provider cannot compute in bfloat16, but it can round to it.
-        to_plain_run(model) if precision_of(model) == BFLOAT16 else lower_model(model)
+        if precision_of(model) == BFLOAT16:
+            to_plain_run(model)
+        else:
+            lower_model(model)
 
     def _open(self, model: Path | bytes) -> Run:
         lowered = _loaded(model)
@@ -118,22 +123,22 @@ class KvplugLoweredRunner(InPlaceRunner):
 
 
 class UpcastRunner(KvplugLoweredRunner):
-    """What a 16-bit model should give."""
+    """Runs a 16-bit model in float32, which gives its expected outputs."""
 
     def _lower(self, model: ir.Model) -> None:
         to_float32(model)
         lower_model(model)
 
 
-class PlainRunner(KvplugLoweredRunner):
-    """What a 16-bit model gives if every op rounds its result."""
+class BaselineRunner(KvplugLoweredRunner):
+    """Runs a 16-bit model with the result of every op rounded."""
 
     def _lower(self, model: ir.Model) -> None:
         to_plain_run(model)
 
 
 class PerturbedRunner(KvplugLoweredRunner):
-    """What a quantised model gives if many of its roundings go the other way."""
+    """Runs a quantised model with many of its roundings going the other way."""
 
     def _lower(self, model: ir.Model) -> None:
         if precision_of(model) != FLOAT32:
@@ -143,7 +148,7 @@ class PerturbedRunner(KvplugLoweredRunner):
 
 
 class ReroutedRunner(KvplugLoweredRunner):
-    """What a model gives if each token loses its last choice of expert to a runner-up that is within `lead` of it."""
+    """Runs a model in which a runner-up within `lead` of a token's last choice of expert replaces it."""
 
     def __init__(self, model: ModelSource, name: str, lead: float) -> None:
         super().__init__(model, name)

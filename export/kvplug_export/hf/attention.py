@@ -35,20 +35,21 @@ class Indices:
 
 
 class KeyValueAttention(torch.nn.Module):
-    """Over a cache of keys and one of values."""
+    """Attention over a cache of keys and a cache of values."""
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any]) -> None:
-        """The tensors are samples, which give the sizes."""
+        """Take the sizes from sample tensors."""
         super().__init__()
         if (size := max(key.shape[2], value.shape[2])) > MAX_HEAD_SIZE:
             raise KvplugError(f"its heads have {size} values, but the ops take at most {MAX_HEAD_SIZE}.")
-        self.heads, self.attributes = query.shape[1], attributes
+        self.heads = query.shape[1]
+        self.attributes = attributes
         self.cache_rows = {"key": key.shape[1:], "value": value.shape[1:]}
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, step: Indices, caches: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The output, and the written caches."""
+        """Return the output and the written caches."""
         written = reshape_and_cache(key, caches[0], step.slot_mapping, value, caches[1])
         return xqa_attention(query, *written, *step.paged, **self.attributes), written
 
@@ -70,7 +71,7 @@ class LatentAttention(torch.nn.Module):
     def __init__(
         self, query: Tensor, latent: Tensor, rotary: Tensor, attributes: dict[str, Any], expand: Expand
     ) -> None:
-        """The tensors are samples, which give the sizes. `expand` is the model's own up-projection."""
+        """Take the sizes from sample tensors, and the weights from `expand`, the model's own up-projection."""
         super().__init__()
         if odd := attributes.keys() - {"scale", "window"}:
             raise KvplugError(f"its latent attention has {min(odd)}, which MLAPrefill and MLADecode do not.")
@@ -84,7 +85,7 @@ class LatentAttention(torch.nn.Module):
     def forward(
         self, query: Tensor, latent: Tensor, rotary: Tensor, step: Indices, caches: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The output, and the written cache."""
+        """Return the output and the written cache."""
         row = torch.cat([latent, rotary], dim=2)
         cache = reshape_and_cache(row, caches[0], step.slot_mapping)
         if step.tree_mask is not None or "window" in self.attributes:
@@ -93,7 +94,8 @@ class LatentAttention(torch.nn.Module):
 
         # Each weight is used as it is stored, here and in `_absorbed`, so that there is only one copy of it.
         latent = latent.squeeze(1)
-        k_nope, v = (self.key_up @ latent.T).permute(2, 0, 1), (latent @ self.value_up).transpose(0, 1)
+        k_nope = (self.key_up @ latent.T).permute(2, 0, 1)
+        v = (latent @ self.value_up).transpose(0, 1)
         indices = step.block_table, step.cu_seqlens_q, step.cu_seqlens_q, step.prefix_lens
         own = mla_prefill(query, k_nope, v, cache, *indices, return_lse=1, **self.attributes)
         prefix = self._absorbed(
@@ -102,6 +104,7 @@ class LatentAttention(torch.nn.Module):
         return merge_attention(*own, *prefix)[0], [cache]
 
     def _absorbed(self, query: Tensor, paged: Sequence[Tensor], **attributes: int) -> list[Tensor]:
+        """Attend through MLADecode, with the up-projections absorbed into the query and the output."""
         _, nope_size, latent_size = self.key_up.shape
         nope, rotary = query.split([nope_size, query.shape[2] - nope_size], dim=2)
         query = torch.cat([_by_head(nope, self.key_up), rotary], dim=2)
@@ -112,17 +115,18 @@ class LatentAttention(torch.nn.Module):
 
 
 def _by_head(rows: Tensor, weights: Tensor) -> Tensor:
-    """The heads are the product's batch. With the tokens in front, it would broadcast the weights to each."""
+    """Multiply each head's rows by its matrix. Heads are the matmul's batch, so that no weight is broadcast."""
     return (rows.transpose(0, 1) @ weights).transpose(0, 1)
 
 
 @torch.no_grad()
 def _up_projections(expand: Expand, latent_size: int, rotary_size: int) -> tuple[Tensor, Tensor]:
-    """The matrices behind `expand`, each `[heads, latent_size, size]`. One more row shows that they are all of it."""
+    """Recover the matrices behind `expand`, each `[heads, latent_size, size]`, and check that it is linear."""
     trial = torch.randn(1, latent_size + rotary_size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     rows = torch.cat([torch.eye(latent_size, latent_size + rotary_size), trial])
     keys, values = (part[0] for part in expand(*rows[None, None].split([latent_size, rotary_size], dim=3)))
-    key_up, value_up = keys[:, :-1, :-rotary_size], values[:, :-1]
+    key_up = keys[:, :-1, :-rotary_size]
+    value_up = values[:, :-1]
     if keys.is_meta:  # there are no values to check
         return key_up, value_up
     latent, rotary = trial[0].split([latent_size, rotary_size])

@@ -22,7 +22,7 @@ class AllExperts(torch.nn.Module):
     down_bias: Tensor | None
 
     def __init__(self, source: Any) -> None:
-        """`source` is a module of transformers' experts interface."""
+        """Take the weights of `source`, a module of transformers' experts interface."""
         super().__init__()
         if source.has_post_expert_norm:
             raise KvplugError("its experts have norms of their own.")
@@ -37,8 +37,9 @@ class AllExperts(torch.nn.Module):
             self.register_buffer(f"{ours}_bias", bias)
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """`hidden` is `[tokens, hidden size]`. The others are `[tokens, experts of a token]`."""
-        (tokens, size), (experts, _, width) = hidden.shape, self.up.shape
+        """Mix the chosen experts' results. `hidden` is `[tokens, size]`, and the others are `[tokens, top_k]`."""
+        tokens, size = hidden.shape
+        experts, _, width = self.up.shape
         inner = _biased(_marked(FIRST_PRODUCT, "MatMul", hidden, self.up, (experts, tokens, width)), self.up_bias)
         results = _biased(self.activate(inner) @ self.down, self.down_bias)
         rows = chosen * tokens + torch.arange(tokens)[:, None]

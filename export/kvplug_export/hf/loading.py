@@ -43,7 +43,7 @@ def load_config(name: str, trusted: bool) -> Any:
 
 
 def load_architecture(name: str, config: Any, trusted: bool) -> Any:
-    """The class that `read_model` would make, or None if this is no language model."""
+    """Return the class that `read_model` would make, or None if this is no language model."""
     own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
     if own and trusted:
         try:
@@ -88,7 +88,7 @@ def wants_trust(error: Exception) -> bool:
 
 
 def copy_model(loaded: Any, dtype: str) -> Any:
-    """The user's own model stays as it is: on its device, in its type and in its mode."""
+    """Return a copy on the CPU, in `dtype` and with eager attention. The user's own model is not changed."""
     if any(weight.is_meta for weight in loaded.parameters()):
         raise KvplugError("Some of the model's weights are offloaded or were never loaded. Export its folder.")
     # Given the converted weights beforehand, the copy makes no others on the way.

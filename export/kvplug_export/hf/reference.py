@@ -15,7 +15,7 @@ from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import CHUNK, Passage
 
-PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
+MATMULS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.addmm, torch.bmm)
 FLOAT16_GAIN = 2**3  # it has three more bits than bfloat16
 
 
@@ -42,7 +42,7 @@ class _Float32Sums(TorchFunctionMode):
     """16-bit matrix products as a GPU does them: summed in float32, and rounded once. Most CPUs' own are very slow."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in PRODUCTS or not args:
+        if func not in MATMULS or not args:
             return func(*args, **kwargs or {})
         return func(*(arg.float() if torch.is_tensor(arg) else arg for arg in args), **kwargs or {}).to(args[0].dtype)
 

@@ -15,7 +15,7 @@ ADAPTIVE_ROPE = ("dynamic", "longrope")
 
 
 def long_rope_after(config: Any) -> int:
-    """The length past which LongRoPE takes its long factors. 0 if that never happens."""
+    """Return the length past which LongRoPE takes its long factors, or 0 if that never happens."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
@@ -23,7 +23,7 @@ def long_rope_after(config: Any) -> int:
 
 
 class FixedRope(torch.nn.Module):
-    """Changes the model: each of its adaptive rotary modules keeps the factors of a short sequence."""
+    """Fixes a model's adaptive rotary modules, in place, at the factors of a short sequence."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class FixedRope(torch.nn.Module):
             yield
 
     def _are_long(self, step: Indices) -> Tensor:
-        """`[tokens, 1]`."""
+        """Return whether each token belongs to a long sequence, as `[tokens, 1]`."""
         tokens = torch.arange(step.slot_mapping.shape[0], dtype=torch.int32)[:, None]
         is_own = (step.cu_seqlens_q[:-1] <= tokens) & (tokens < step.cu_seqlens_q[1:])
         return (is_own * step.seq_lens).amax(dim=1, keepdim=True) > self._switch

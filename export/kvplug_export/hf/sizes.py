@@ -12,7 +12,7 @@ from kvplug_export.hf.quantised import is_mxfp4
 
 
 def oversized_weights(config: Any, skeleton: Any) -> str | None:
-    """Weights that must be widened need memory of their own. float32 ones can stay mapped from their files."""
+    """Return the reason if the weights would not fit memory in float32. Those stored so can stay mapped."""
     if not is_mxfp4(config) and config.dtype not in (torch.float16, torch.bfloat16):
         return None
     needed = 4 * skeleton.num_parameters()
@@ -25,7 +25,7 @@ def oversized_weights(config: Any, skeleton: Any) -> str | None:
 
 
 def _swap_bytes() -> float:
-    """Other systems than Linux add swap as they need it."""
+    """Return the size of swap. Other systems than Linux add it as they need it."""
     report = Path("/proc/meminfo")
     found = report.is_file() and re.search(r"SwapTotal:\s*(\d+) kB", report.read_text())
     return 1024 * int(found[1]) if found else math.inf

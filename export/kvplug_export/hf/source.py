@@ -19,6 +19,8 @@ from kvplug_export.hf.weight_files import StoredTensors, stored_tensors
 
 
 class Source:
+    """A checkpoint or a loaded model, with all the checks of whether it can be exported."""
+
     def __init__(self, model: Any, tokenizer: Any = None, trusted: bool = False) -> None:
         """Refuse all that can be seen before any weights are downloaded."""
         self._trusted = trusted

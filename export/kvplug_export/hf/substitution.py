@@ -75,7 +75,8 @@ class Emitter:
     written: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._layers, self._experts = iter(self.survey.layers), iter(self.survey.experts)
+        self._layers = iter(self.survey.layers)
+        self._experts = iter(self.survey.experts)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)

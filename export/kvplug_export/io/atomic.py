@@ -14,7 +14,8 @@ from kvplug.files import flush, staging
 from kvplug.model.folder import is_model_folder, written_files
 from kvplug_export.io.user_edits import keep_edits
 
-AT_FDCWD, RENAME_EXCHANGE = -100, 2
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
 
 
 class FolderKind(NamedTuple):
@@ -29,7 +30,7 @@ EXPORT = FolderKind("an earlier export", is_model_folder)
 
 @contextmanager
 def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
-    """An empty folder to fill. It becomes `target` if the block ends well, and inherits the user's own files there."""
+    """Yield an empty folder to fill. It becomes `target` if the block ends well, and inherits the user's files."""
     target = target.resolve()
     _check_replaceable(target, kind)
     with staging(target) as staged:

@@ -14,7 +14,7 @@ LARGEST_LOADED = 1024
 
 
 def locate_weights(model: ir.Model, folder: Path) -> None:
-    """Before the weights of a user's model are read. They are checked, and the large ones stay on disk."""
+    """Check where a user's model keeps its weights, before any are read. The large ones stay on disk."""
     for value in _initializers(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = _located(value.const_value, folder)
@@ -36,8 +36,9 @@ def _initializers(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.TensorProtocol:
-    """The same tensor under its file's real path. A model must not be able to name any file and have it copied."""
-    location, folder = Path(os.fsdecode(tensor.location)), folder.resolve()
+    """Return the tensor under its file's real path. A model must not be able to name any file and have it copied."""
+    location = Path(os.fsdecode(tensor.location))
+    folder = folder.resolve()
     file = (folder / location).resolve()
     home = next((home for home in _homes(folder) if file.is_relative_to(home)), None)
     if home is None or location.is_absolute() or ".." in location.parts:
@@ -66,6 +67,6 @@ def _located(tensor: ir.ExternalTensor, folder: Path) -> ir.TensorProtocol:
 
 
 def _homes(folder: Path) -> list[Path]:
-    """In the Hugging Face cache, the files under `snapshots/<commit>` are links into `blobs`."""
+    """Return the folders that may hold the weights. The Hugging Face cache links `snapshots/<commit>` to `blobs`."""
     repositories = [path.parent for path in folder.parents if path.name == "snapshots"]
     return [folder, *(path / "blobs" for path in repositories if path.name.startswith("models--"))]

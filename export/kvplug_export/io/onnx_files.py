@@ -19,12 +19,12 @@ MAX_SINGLE_FILE_WEIGHTS = 2**31 - 2**26
 
 
 def model_file(path: Path) -> Path:
-    """The ONNX file that a folder or a file stands for."""
+    """Return the ONNX file that a folder or a file stands for."""
     return onnx_file(path / MODEL if path.is_dir() else path)
 
 
 def load_model(path: Path) -> ir.Model:
-    """External weights stay on disk until they are used."""
+    """Load an ONNX file. External weights stay on disk until they are used."""
     try:
         model = ir.load(path, format="protobuf")
     except (OSError, DecodeError, ir.serde.SerdeError) as error:
@@ -35,7 +35,7 @@ def load_model(path: Path) -> ir.Model:
 
 
 def weight_files(model: ir.Model) -> set[Path]:
-    """The files that hold the model's external weights. Each is checked to be all there."""
+    """Return the files that hold the model's external weights, and refuse one that is missing or short."""
     files = set()
     for value in model.graph.initializers.values():
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
@@ -47,7 +47,7 @@ def weight_files(model: ir.Model) -> set[Path]:
 
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:
-    """In the graph, its subgraphs and the model's functions."""
+    """Return the nodes of the graph, its subgraphs and the model's functions."""
     bodies: tuple[ir.Graph | ir.Function, ...] = (model.graph, *model.functions.values())
     return [node for body in bodies for node in body.all_nodes()]
 
@@ -57,7 +57,7 @@ def our_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
-    """Those of each node of ours, as the file stores them and as JSON gives them back."""
+    """Return the attributes of each node of ours, as the file stores them and as JSON gives them back."""
 
     def stored(attribute: ir.Attr) -> Any:
         is_float = attribute.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
@@ -70,7 +70,7 @@ def node_attributes(model: ir.Model) -> list[dict[str, Any]]:
 
 
 def clear_metadata(model: ir.Model) -> None:
-    """It holds stack traces, with local paths. The marks of experts stay."""
+    """Remove metadata, which holds stack traces with local paths. The marks of experts stay."""
     marks = {node: node.metadata_props[EXPERTS_KEY] for node in model.graph if EXPERTS_KEY in node.metadata_props}
     ClearMetadataAndDocStringPass()(model)
     for node, mark in marks.items():

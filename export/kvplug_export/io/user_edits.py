@@ -15,7 +15,8 @@ def keep_edits(old: Path, new: Path) -> list[str]:
     An edited template stays in use if the new export has the one that the edit started from. Any other version could
     be wrong for the new model, so it gets another name.
     """
-    checksums, written = _stored_checksums(old), written_files(old)
+    checksums = _stored_checksums(old)
+    written = written_files(old)
     notices = []
     for name in (CHAT_TEMPLATE, TOKENIZER):
         if not (old / name).is_file() or not (name in written or (new / name).exists()):

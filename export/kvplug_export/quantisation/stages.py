@@ -26,7 +26,7 @@ WEIGHT_BITS = {"int8": 8, "int4": 4}
 
 
 class Quantisation:
-    """Made before the long work starts, so that bad options are refused at once."""
+    """The quantisation options. Make it before the long work starts, so that bad ones are refused at once."""
 
     def __init__(self, kv_cache: str | None, weights: str | None, text: str | os.PathLike[str] | None) -> None:
         for name, value, known in (("kv_cache", kv_cache, KV_CACHE_TYPES), ("weights", weights, WEIGHT_BITS)):
@@ -34,7 +34,8 @@ class Quantisation:
                 raise KvplugError(f"{name} is {value!r}, but must be one of {', '.join(known)}.")
         if text is not None and not (kv_cache or weights):
             raise KvplugError("A text is for calibrating and judging kv_cache or weights, but neither is given.")
-        self._cache, self._weights = KV_CACHE_TYPES[kv_cache] if kv_cache else None, weights
+        self._cache = KV_CACHE_TYPES[kv_cache] if kv_cache else None
+        self._weights = weights
         self._text = read_text(SAMPLE if text is None else Path(text)) if self else ""
         if weights:
             quantiser(WEIGHT_BITS[weights])
@@ -43,7 +44,7 @@ class Quantisation:
         return self._cache is not None or self._weights is not None
 
     def check_text(self, folder: Path) -> None:
-        """The tokenizer must be in `folder`, if the model has one."""
+        """Refuse a model without a tokenizer in `folder`, and a text that is too short."""
         if not self:
             return
         if not (folder / TOKENIZER).exists():
@@ -57,10 +58,11 @@ class Quantisation:
             raise KvplugError("The weights of a bfloat16 model cannot be quantised. Use float32 or float16.")
 
     def apply(self, folder: Path, progress: Callable[[str], object]) -> None:
-        """`folder` is not the user's yet, and is left in pieces if this fails."""
+        """Quantise the model in `folder`, which must be a staged one: a failure leaves it in pieces."""
         if not self:
             return
-        manifest, graph = read_manifest(folder), load_model(folder / MODEL)
+        manifest = read_manifest(folder)
+        graph = load_model(folder / MODEL)
         passages = cut_into_passages(self._text, folder, manifest)
         progress("Measuring its perplexity")
         model = open_folder(folder)
@@ -70,7 +72,8 @@ class Quantisation:
             del model
             quantise_weights(graph, folder, WEIGHT_BITS[self._weights])
             _save_over(graph, folder)
-            graph, model = load_model(folder / MODEL), open_folder(folder)
+            graph = load_model(folder / MODEL)
+            model = open_folder(folder)
             progress("Measuring the loss from its weights")
             meter.measure("weights", model)
         if self._cache is not None:
@@ -92,7 +95,7 @@ class Quantisation:
 
 
 def _save_over(model: ir.Model, folder: Path) -> None:
-    """The old weights are read while the new ones are written."""
+    """Replace the model in `folder`. The old weights are read while the new ones are written."""
     with tempfile.TemporaryDirectory(dir=folder) as aside:
         save_in_folder(model, Path(aside))
         for file in Path(aside).iterdir():

@@ -14,8 +14,10 @@ BY_NAME = {name: spec.dims for name, spec in STEP_INPUTS.items()} | OP_INPUTS
 
 
 class ModelInputs:
+    """The types, shapes and roles of any graph's inputs."""
+
     def __init__(self, graph: ir.Graph, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
-        """`shapes` replace the graph's own."""
+        """Read them from the graph. `shapes` replace its own."""
         inputs = {value.name: value for value in graph.inputs if value.name and not value.is_initializer()}
         self.types = {name: (value.dtype or ir.DataType.FLOAT).numpy() for name, value in inputs.items()}
         self.roles = {name: _role(value) for name, value in inputs.items()}
@@ -23,7 +25,7 @@ class ModelInputs:
         self.shapes |= {name: list(shape) for name, shape in (shapes or {}).items() if name in inputs}
 
     def named_sizes(self) -> Iterator[tuple[Dim, int | str]]:
-        """The inputs' sizes, each with the schema's name for it."""
+        """Yield the inputs' sizes, each with the schema's name for it."""
         for name, shape in self.shapes.items():
             dims = BY_NAME.get(self.roles[name], ())
             # A packed buffer shares only its first dimension with the tensor inside it.
@@ -31,7 +33,7 @@ class ModelInputs:
 
 
 def _role(value: ir.Value) -> str:
-    """What the ops call this input, or else its own name without the layer."""
+    """Return what the ops call this input, or else its own name without the layer."""
     own = (value.name or "").partition(".")[0]
     roles = [
         OPS[node.op_type].inputs[index].name

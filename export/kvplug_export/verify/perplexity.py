@@ -19,7 +19,8 @@ from kvplug_export.verify.sequences import Passage, tokenize
 
 MOST_CHARACTERS = 2**16
 FEWEST_TOKENS = 128
-PASSAGE, CHUNK = 512, 128
+PASSAGE = 512
+CHUNK = 128
 
 
 class Passages(NamedTuple):
@@ -60,7 +61,8 @@ class HeldOutRun:
     """Iterate over it for a model's logits on the held-out passages. After that it has their perplexity."""
 
     def __init__(self, model: Model, passages: Passages) -> None:
-        self._model, self._held_out = model, passages.held_out
+        self._model = model
+        self._held_out = passages.held_out
         self._losses: list[float] = []
         self.passages = [Passage(np.array(tokens[:-1]), 0) for tokens in self._held_out]
 

@@ -19,17 +19,15 @@ KINDS = {
 
 
 class RandomStep:
-    """Cut or padded to fit the sizes in `fixed`, which are named as in the ops' schemas or as in Limits."""
+    """A step of one kind, cut or padded to the sizes in `fixed`, named as in the ops' schemas or in Limits."""
 
     def __init__(self, kind: str, fixed: Mapping[str, int], corpus: Corpus, generator: np.random.Generator) -> None:
         def size(name: str, wanted: int, limit: str) -> int:
             return fixed.get(name, max(1, min(int(wanted), fixed.get(limit, INT32_MAX))))
 
         blocks = size("num_blocks", INT32_MAX, "max_blocks")
-        block_size, batch = (
-            fixed.get("block_size", 16),
-            max(1, size("batch", min(len(KINDS[kind]), blocks), "max_batch")),
-        )
+        block_size = fixed.get("block_size", 16)
+        batch = max(1, size("batch", min(len(KINDS[kind]), blocks), "max_batch"))
         most_blocks = min(fixed.get("table_width", INT32_MAX), blocks // batch)
         room = min(fixed["max_context"], most_blocks * block_size)
 
@@ -54,7 +52,8 @@ class RandomStep:
         }
 
         tables = np.split(generator.permutation(self.sizes["num_blocks"]), np.cumsum(needs))
-        self._history, self._segments = [], []
+        self._history = []
+        self._segments = []
         for past, count, table in zip(pasts, counts, tables, strict=False):
             ids = corpus.cut(int(generator.integers(len(corpus.body))), past + count).tolist()
             self._history.append(Segment(ids[:past], 0, table.tolist(), 0))
@@ -66,7 +65,7 @@ class RandomStep:
         return self._padded(self._segments, self.sizes["tokens"]) | {"tree_mask": self._tree_mask}
 
     def history(self) -> dict[str, Array] | None:
-        """The inputs of a step before it, which writes all that it takes to be in the cache."""
+        """Return the inputs of an earlier step that writes all that this one takes to be cached, if there is any."""
         if not (tokens := sum(len(segment.tokens) for segment in self._history)):
             return None
         return self._padded(self._history, tokens) | {"tree_mask": np.full((tokens, self.sizes["words"]), -1)}

@@ -81,7 +81,8 @@ class Reference:
         return Distances(*np.transpose(found))
 
     def _distance(self, index: int, logits: Array) -> tuple[float, float, float]:
-        columns, expected = self.columns[index], self.logits[index]
+        columns = self.columns[index]
+        expected = self.logits[index]
         found = logits[columns]
         # The maximum is NaN if any logit is, even one that is not kept.
         highest = logits.max()

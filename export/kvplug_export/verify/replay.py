@@ -97,14 +97,16 @@ def _as_drafts(model: Model, runner: ModelRunner, passage: Passage, table: Array
 def _next_step(
     starts: Sequence[int], ends: Sequence[int], firsts: Sequence[int], limits: Limits
 ) -> dict[int, tuple[int, int]]:
-    """As much of the way to `ends` as one step can take: for each sequence in it, its end and its rows of logits."""
+    """Plan one step towards `ends`. Return, for each sequence in it, its end and its rows of logits."""
     shares: dict[int, tuple[int, int]] = {}
-    tokens, rows = limits.max_tokens, limits.max_rows
-    for index, (start, end, first) in enumerate(zip(starts, ends, firsts, strict=True)):
+    tokens = limits.max_tokens
+    rows = limits.max_rows
+    for index, (start, goal, first) in enumerate(zip(starts, ends, firsts, strict=True)):
         first = max(first, start)
-        end, goal = min(end, start + tokens, first + rows), end
+        end = min(goal, start + tokens, first + rows)
         if start < end and rows and len(shares) < limits.max_batch and not limits.hides_length(end, goal):
             wanted = max(1, end - first)
             shares[index] = end, wanted
-            tokens, rows = tokens - (end - start), rows - wanted
+            tokens -= end - start
+            rows -= wanted
     return shares

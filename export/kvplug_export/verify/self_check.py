@@ -32,8 +32,8 @@ def _allowing_for_experts(folder: Path, source: Reference, dtype: str) -> Refere
     if source.noise:
         return replace(source, rerouted=run_rerouted(folder, own, perturbations.ANY_LEAD))
     # In float32 too, rounding decides between experts that nearly tie, and a large model has a few in any text.
-    tipped = run_rerouted(folder, own, perturbations.NEAR_TIE)
-    return replace(source, noise={dtype: tipped}) if MARGIN * tipped.error.max() > float32_bound(source) else source
+    flipped = run_rerouted(folder, own, perturbations.NEAR_TIE)
+    return replace(source, noise={dtype: flipped}) if MARGIN * flipped.error.max() > float32_bound(source) else source
 
 
 def store_reference(folder: Path, source: Reference | None) -> None:

@@ -67,7 +67,8 @@ def check_passages(corpus: Corpus, max_context: int, window: int = 0, long_rope_
 
     A model that ignores its window is right until there, and so is one that takes a token's row for its position.
     """
-    passages, offset = [], 0
+    passages = []
+    offset = 0
     for wanted in (max(window, long_rope_after, CHUNK) + 100, *SHORT_LENGTHS):
         length = min(wanted, max_context)
         # A long sequence's first step must pass the switch, and an engine could not return so many rows for it.
