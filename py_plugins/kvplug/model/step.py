@@ -63,11 +63,11 @@ def _with_trees(step: Step, segments: Sequence[Segment]) -> Step:
 
 
 def step_sizes(step: Step) -> dict[str, int]:
-    """Return the step's sizes by name, each from the first input that has it."""
+    """Return the step's sizes by name, each from the first input that has it, and at least 1."""
     sizes: dict[str, int] = {}
     for name, array in step.inputs().items():
         for dim, size in zip(STEP_INPUTS[name].dims, array.shape, strict=False):
-            sizes.setdefault(dim.name, size - dim.plus)
+            sizes.setdefault(dim.name, max(size - dim.plus, 1))
     return sizes
 
 
