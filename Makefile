@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 # pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-trt test test-all sanitize sanitize-all lint format generate bench install clean
+.PHONY: demo demo-trt test test-fast test-all sanitize sanitize-all lint format generate bench install clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvplug doctor
@@ -23,6 +23,10 @@ demo-trt: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-fast: ARGS += -m "fast and not exhaustive"
+test-fast: export HF_HUB_OFFLINE = 1
+test-fast: test
 
 test-all: ARGS += -m ""
 test-all: test

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import platform
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -34,6 +35,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # A background job ignores SIGINT, and the tests' child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The workers fill the cores. A pool's threads would spin while they wait for one that has no core.
     if config.getoption("numprocesses", None):
         for library in ("OMP", "OPENBLAS", "ORT_INTRA_OP"):

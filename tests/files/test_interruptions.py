@@ -69,13 +69,11 @@ ON_A_SMALL_DISK = 'mount -t tmpfs -o size=64k none "$0" && "$@"; ls -A "$0"'
 
 
 @pytest.fixture(autouse=True)
-def usual_signals():
-    """A background job ignores SIGINT, and one under nohup SIGHUP. Child processes would inherit that."""
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
-    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+def usual_hangup():
+    """Under nohup SIGHUP is ignored, and child processes would inherit that."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
+    signal.signal(signal.SIGHUP, before)
 
 
 @contextmanager
