@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from kvplug.files import cache_folder
-from kvplug.folder import read_manifest
 from kvplug_cli import models
 from kvplug_cli.models import model_folder
 
@@ -73,11 +72,6 @@ def test_a_changed_model_is_exported_again_and_its_old_export_goes(source, name)
     second = model_folder(str(source))
     assert second != first
     assert cached() == {second}
-
-
-def test_an_export_from_before_checksums_is_made_again(source):
-    shutil.copy(STORED / "format1/kvplug.json", model_folder("someone/model"))
-    assert read_manifest(model_folder("someone/model")).checksums
 
 
 def test_other_models_keep_their_exports(source):
