@@ -116,11 +116,13 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.fast
 def test_links_lead_somewhere(page):
     for path, anchor in LINK.findall(prose(page)):
         assert (target := page.parent / path if path else page).exists()
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.fast
 def test_the_readme_lists_every_page():
     assert {ROOT / path for path, _ in LINK.findall(prose(PAGES[0]))} >= set(PAGES[1:])

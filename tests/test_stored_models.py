@@ -32,17 +32,20 @@ def with_zero_weights(folder, copy):
     return copy
 
 
+@pytest.mark.fast
 def test_format_1_gives_its_sources_logits_and_tokens():
     assert checks_of(FORMAT_1)["sequences"]["largest_error"] < 1e-5
     (answer,) = kvplug.LLM(FORMAT_1).generate("Hello", max_new_tokens=8)
     assert answer.tokens == [38, 170, 63, 38, 27, 38, 206, 27]
 
 
+@pytest.mark.fast
 def test_format_2_gives_its_sources_logits_and_tokens():
     assert checks_of(FORMAT_2)["sequences"]["largest_error"] < 1e-5
     assert tokens_of(FORMAT_2) == [34, 34, 217, 217]
 
 
+@pytest.mark.fast
 def test_format_3_passes_by_its_own_logits_and_checksums():
     checks = checks_of(FORMAT_3)
     assert (checks["sequences"]["against"], checks["files"]["compared"]) == ("stored", 5)

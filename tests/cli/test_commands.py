@@ -36,6 +36,7 @@ def test_export_lower_and_compare(llama_source, tmp_path):
 
 
 @pytest.mark.parametrize("name, value", [("scale", 0.35), ("window", 50), ("softcap", 30.0), ("causal", 0)])
+@pytest.mark.fast
 def test_a_wrong_attribute_fails_the_comparison(llama, llama_copy, name, value):
     set_attribute(llama_copy, name, value)
     result = run("compare", reseal(llama_copy))
@@ -78,6 +79,7 @@ def test_a_lowered_model_is_not_compared_with_itself(llama, tmp_path):
     assert "none of kvplug's ops" in run_json("compare", tmp_path / "plain", status=1)["error"]
 
 
+@pytest.mark.fast
 def test_generate_prints_the_answers_in_order(llama):
     prompts = ["[bold]one[/bold]", "two"]
     first, second = kvplug.LLM(llama).generate(prompts, max_new_tokens=9, temperature=1.0, seed=5)
@@ -125,6 +127,7 @@ def test_a_cached_export_from_before_checksums_is_made_again(llama, monkeypatch)
         (["bench", "--shape", "big"], "HEADS/KV_HEADS/SIZE"),
     ],
 )
+@pytest.mark.fast
 def test_a_failure_is_one_plain_line(llama, tmp_path, arguments, words):
     arguments = [argument.format(llama=llama, tmp=tmp_path) for argument in arguments]
     result = run(*arguments)

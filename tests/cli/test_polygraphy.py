@@ -105,6 +105,7 @@ def test_an_error_has_no_traceback(tmp_path):
     assert "Traceback" not in result.stdout
 
 
+@pytest.mark.fast
 def test_the_loader_makes_a_valid_prefill_decode_and_mixed_step(llama):
     kinds = []
     for feed in StepLoader(llama):

@@ -79,6 +79,7 @@ def assert_loads_as(model, expected):
         "v_head.weight",
     ],
 )
+@pytest.mark.fast
 def test_an_unused_tensor_is_refused(folder, name):
     edit_tensors(folder, {name: torch.ones(48)})
     assert f"would ignore 1 of its tensors, such as {name}." in refusal(folder)
@@ -211,6 +212,7 @@ def test_weights_in_another_format_are_named(folder):
         ("quantization_config.json", {"bits": 3}, ""),
     ],
 )
+@pytest.mark.fast
 def test_quantisation_in_a_side_file_is_refused(folder, file, content, method):
     (folder / file).write_text(json.dumps(content))
     assert f"it is quantised{method}, as {file} says." in refusal(folder)

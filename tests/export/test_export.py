@@ -17,6 +17,7 @@ from kvplug_export.hf import tracing
 from support.models import GROUPED, contents, greedy, save_model
 
 
+@pytest.mark.fast
 def test_the_graph_has_the_documented_interface(llama):
     onnx.checker.check_model(llama / "model.onnx", full_check=True)
     model = onnx.load(llama / "model.onnx", load_external_data=False)
@@ -40,6 +41,7 @@ def test_the_graph_has_the_documented_interface(llama):
     assert not model.functions
 
 
+@pytest.mark.fast
 def test_an_export_holds_no_local_path(llama, llama_source):
     for data in contents(llama).values():
         assert b"site-packages" not in data

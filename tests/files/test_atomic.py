@@ -6,6 +6,8 @@ from kvplug_export.io import atomic
 from kvplug_export.io.atomic import staged_folder
 from support.models import contents
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def earlier(tmp_path):

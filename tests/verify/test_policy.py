@@ -11,6 +11,8 @@ from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import Passage
 
+pytestmark = pytest.mark.fast
+
 ROWS, NOISE = 400, 0.01
 LOGITS = 2 * np.random.default_rng(0).standard_normal((ROWS, 100), np.float32)
 
