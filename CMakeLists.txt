@@ -17,7 +17,7 @@ include_directories(plugins)
 add_compile_options(-Wall -Wextra -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # False alarms in GCC 12's own string and AVX-512 headers.
-  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+  add_compile_options(-Wno-restrict -Wno-stringop-overflow -Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
 
 add_library(kvplug_ort MODULE

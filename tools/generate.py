@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvplug.ops import OPS
+from kvplug.ops import OPSET, REGISTRY
 from kvplug.ops.schema import INT32_MAX, Attribute, Dim, Op, Tensor
 
 ROOT = Path(__file__).parent.parent
@@ -48,14 +48,16 @@ def native_attribute(attribute: Attribute) -> str:
 def native_op(op: Op) -> str:
     tables = [map(native_tensor, op.inputs), map(native_tensor, op.outputs), map(native_attribute, op.attributes)]
     body = "".join("    {\n" + "".join(f"      {row},\n" for row in table) + "    },\n" for table in tables)
-    return f"inline OpSchema {op.name}() {{\n  return {{\n    {quoted(op.name)},\n{body}  }};\n}}\n"
+    identity = f"    {quoted(op.name)},\n    {op.since_version},\n"
+    return f"inline OpSchema {op.name}_v{op.since_version}() {{\n  return {{\n{identity}{body}  }};\n}}\n"
 
 
 def header() -> str:
     return (
         "// Written by tools/generate.py from py_plugins/kvplug/ops. Do not edit.\n// clang-format off\n"
         '#pragma once\n\n#include "ort/schema.h"\n\nnamespace kvplug::ort::schemas {\n\n'
-        + "\n".join(map(native_op, OPS.values()))
+        + f"constexpr int kOpset = {OPSET};\n\n"
+        + "\n".join(map(native_op, REGISTRY.values()))
         + "\n}  // namespace kvplug::ort::schemas\n"
     )
 
@@ -81,7 +83,7 @@ def attribute_row(attribute: Attribute) -> list[object]:
 def section(op: Op) -> str:
     limited = {dim: None for tensor in op.inputs for dim in tensor.dims if dim.minimum < dim.maximum < INT32_MAX}
     parts = [
-        f"## {op.name}\n",
+        f"## {op.name}{f' (since opset {op.since_version})' if op.since_version > 1 else ''}\n",
         " ".join([op.doc, *(f"`{dim}` is at most {dim.maximum:,}." for dim in limited)]) + "\n",
         table(["input", "type", "shape", "meaning"], map(tensor_row, op.inputs)),
         table(["output", "type", "shape", "meaning"], map(tensor_row, op.outputs)),
@@ -93,7 +95,7 @@ def section(op: Op) -> str:
 
 def page() -> str:
     introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    return introduction + MARK + "".join(f"\n{section(op)}" for op in OPS.values())
+    return introduction + MARK + "".join(f"\n{section(op)}" for op in REGISTRY.values())
 
 
 def generated() -> dict[Path, str]:

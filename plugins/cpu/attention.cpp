@@ -1,4 +1,4 @@
-// Runs an attention plan: feeds each task to its kernel, and joins a block's splits into its output rows.
+// Runs an attention plan: feeds each task to its kernel, and merges a block's split-K results into its output rows.
 #include "cpu/attention.h"
 
 #include <algorithm>
@@ -14,11 +14,10 @@ namespace {
 
 constexpr double kLog2E = 1.4426950408889634;
 
-// A KV head's query rows and output rows lie too far apart for the hardware to follow, so those this far ahead are
-// asked for.
+// A KV head's query rows and output rows lie too far apart for the hardware prefetcher, so we prefetch this far ahead.
 constexpr int64_t kRowsAhead = 8;
 
-// What one split of a block's keys gives, as in Pass.
+// The partial result of one split of a block's keys. Pass describes the arrays.
 struct Partial {
   float *maxima, *sums, *weighted;
 
@@ -41,7 +40,10 @@ void for_each_row(const Attention& attention, const RowBlock& block, Visit visit
     int64_t token = first_token + block.first_row / group, member = block.first_row % group;
     for (int row = 0; row < block.rows; ++row) {
       visit(index++, token, kv_head, kv_head * group + member);
-      if (++member == group) member = 0, ++token;
+      if (++member == group) {
+        member = 0;
+        ++token;
+      }
     }
   }
 }
@@ -57,15 +59,17 @@ PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowB
   static constexpr int32_t only_block = 0;
   if (!rows.size) return {};
   const bool paged = rows.block_size;
-  return {rows.data + block.first_head * rows.head_bytes,
-          rows.type,
-          paged ? sequences.blocks(block.sequence) : &only_block,
-          paged ? rows.block_size : INT64_MAX,
-          paged ? sequences.offset(block.sequence) : sequences.cu_seqlens_k[block.sequence],
-          rows.row_bytes,
-          rows.head_bytes,
-          int(rows.size),
-          padded(rows.size)};
+  return {
+      .base = rows.data + block.first_head * rows.head_bytes,
+      .type = rows.type,
+      .blocks = paged ? sequences.blocks(block.sequence) : &only_block,
+      .block_size = paged ? rows.block_size : INT64_MAX,
+      .offset = paged ? sequences.offset(block.sequence) : sequences.cu_seqlens_k[block.sequence],
+      .row_bytes = rows.row_bytes,
+      .head_bytes = rows.head_bytes,
+      .size = int(rows.size),
+      .padded_size = padded(rows.size),
+  };
 }
 
 // Products of bfloat16 values are exact in float32, so a CPU that forms them two at a time loses only subnormals.
@@ -73,7 +77,7 @@ bool can_pair(const Kernels& kernels, const Attention& attention) {
   const auto fits = [](const KeyRows& part) {
     return !part.size || (part.type == ElementType::bfloat16 && part.size % 2 == 0);
   };
-  return kernels.takes_pairs && attention.query.type == ElementType::bfloat16 && fits(attention.keys) &&
+  return kernels.has_bf16_dot && attention.query.type == ElementType::bfloat16 && fits(attention.keys) &&
          fits(attention.rotary);
 }
 
@@ -83,7 +87,7 @@ KeyRows as_pairs(KeyRows rows) {
   return rows;
 }
 
-// The same step, with two bfloat16 values of its keys for each element.
+// Returns the same call, with each two bfloat16 values of a key taken as one element.
 Attention with_paired_keys(Attention attention) {
   attention.keys = as_pairs(attention.keys);
   attention.rotary = as_pairs(attention.rotary);
@@ -91,8 +95,8 @@ Attention with_paired_keys(Attention attention) {
   return attention;
 }
 
-// Gives a query a padded part for each part of the keys. Unless it is paired, it is widened, with every factor of its
-// scores folded in.
+// Copies a query into a padded part for each part of the keys. Unless it is paired, it is upcast to float32, with every
+// scale of its scores folded in.
 void prepare_query(const Kernels& kernels, const Attention& attention, const char* stored, int64_t kv_head,
                    float* query) {
   const ElementType type = attention.paired ? ElementType::float32 : attention.query.type;
@@ -100,7 +104,7 @@ void prepare_query(const Kernels& kernels, const Attention& attention, const cha
     const int64_t size = part->size;
     if (!size) continue;
     const float factor = attention.paired ? 1 : float(kLog2E * attention.scale * part->scale(kv_head));
-    kernels.widen(type, stored, query, size, factor);
+    kernels.upcast(type, stored, query, size, factor);
     stored += size * element_bytes(type);
     query += padded(size);
   }
@@ -122,21 +126,23 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
   });
 
   const int64_t begin = block.begin + split * block.split_keys;
-  const Pass pass{queries,
-                  masks.data(),
-                  block.heads,
-                  block.rows,
-                  paged_rows(attention.keys, attention.sequences, block),
-                  paged_rows(attention.values, attention.sequences, block),
-                  paged_rows(attention.rotary, attention.sequences, block),
-                  begin,
-                  std::min(block.end, begin + block.split_keys),
-                  float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
-                  attention.paired,
-                  attention.paired ? float(kLog2E * attention.scale) : 1,
-                  partial.maxima,
-                  partial.sums,
-                  partial.weighted};
+  const Pass pass{
+      .queries = queries,
+      .masks = masks.data(),
+      .heads = block.heads,
+      .rows = block.rows,
+      .keys = paged_rows(attention.keys, attention.sequences, block),
+      .values = paged_rows(attention.values, attention.sequences, block),
+      .rotary = paged_rows(attention.rotary, attention.sequences, block),
+      .begin = begin,
+      .end = std::min(block.end, begin + block.split_keys),
+      .softcap = float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
+      .paired = attention.paired,
+      .score_scale = attention.paired ? float(kLog2E * attention.scale) : 1,
+      .maxima = partial.maxima,
+      .sums = partial.sums,
+      .weighted = partial.weighted,
+  };
   block.kernel->run(pass, scratch.reserve(block.kernel->scratch_floats(pass)));
 }
 
@@ -148,7 +154,7 @@ void clear_rows(const Attention& attention, int64_t first, int64_t end) {
   std::fill(output_row(attention, first), output_row(attention, end), 0);
 }
 
-void join_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
+void merge_splits(const Kernels& kernels, const Attention& attention, const RowBlock& block, float* partials) {
   const int64_t size = attention.values.size, split_floats = Partial::floats(attention, block);
   const int64_t ahead = tokens_ahead(attention), bytes = size * element_bytes(attention.output_type);
   const Partial first(attention, block, partials, 0);
@@ -173,8 +179,8 @@ void join_splits(const Kernels& kernels, const Attention& attention, const RowBl
     if (sum == 0 || !block.splits) return clear_rows(attention, row, row + 1);
     const double scale = attention.values.scale(kv_head) / sum;
     for (float& factor : factors) factor = float(factor * scale);
-    const Mixture mixture{first.weighted + index * padded(size), factors.data(), block.splits, split_floats};
-    kernels.mix(attention.output_type, mixture, output_row(attention, row), size);
+    const WeightedRows terms{first.weighted + index * padded(size), factors.data(), block.splits, split_floats};
+    kernels.weighted_sum(attention.output_type, terms, output_row(attention, row), size);
   });
 }
 
@@ -187,12 +193,13 @@ void clear_padding(const Attention& attention) {
 
 }  // namespace
 
-void attend(const Runner& runner, const Attention& attention) {
-  if (can_pair(runner.kernels, attention)) return attend(runner, with_paired_keys(attention));
+void attend(const Executor& executor, const Attention& attention) {
+  if (can_pair(executor.kernels, attention)) return attend(executor, with_paired_keys(attention));
   const Visibility visibility(attention);
-  const AttentionPlan plan = plan_attention(attention, visibility, runner.kernels);
+  const AttentionPlan plan = plan_attention(attention, visibility, executor.kernels);
 
-  // The splits of a block meet in shared memory. A block of one split needs none.
+  // A block with several splits keeps their results in a buffer that all threads share. A block of one split needs
+  // none.
   std::vector<int64_t> offsets{0};
   for (const RowBlock& block : plan.blocks) {
     offsets.push_back(offsets.back() + (block.splits > 1 ? block.splits * Partial::floats(attention, block) : 0));
@@ -201,15 +208,16 @@ void attend(const Runner& runner, const Attention& attention) {
   float* shared = shared_buffer.reserve(offsets.back());
   std::vector<std::atomic<int64_t>> finished(plan.blocks.size());
 
-  runner.parallel_for(plan.tasks.size(), [&](int64_t index) {
+  executor.parallel_for(plan.tasks.size(), [&](int64_t index) {
     thread_local AlignedBuffer own;
     const Task& task = plan.tasks[index];
     const RowBlock& block = plan.blocks[task.block];
     float* partials = block.splits > 1 ? shared + offsets[task.block] : own.reserve(Partial::floats(attention, block));
-    if (!block.splits) return join_splits(runner.kernels, attention, block, partials);
-    run_split(runner.kernels, attention, visibility, block, task.split,
+    if (!block.splits) return merge_splits(executor.kernels, attention, block, partials);
+    run_split(executor.kernels, attention, visibility, block, task.split,
               Partial(attention, block, partials, task.split));
-    if (++finished[task.block] == block.splits) join_splits(runner.kernels, attention, block, partials);
+    // The thread that finishes a block's last split merges them all.
+    if (++finished[task.block] == block.splits) merge_splits(executor.kernels, attention, block, partials);
   });
   clear_padding(attention);
 }

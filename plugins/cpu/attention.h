@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/runner.h"
+#include "cpu/executor.h"
 #include "cpu/views.h"
 
 namespace kvplug::cpu {
@@ -27,6 +27,6 @@ struct Attention {
   int64_t group() const { return heads / kv_heads; }
 };
 
-void attend(const Runner& runner, const Attention& attention);
+void attend(const Executor& executor, const Attention& attention);
 
 }  // namespace kvplug::cpu

@@ -1,4 +1,4 @@
-// Cuts a step's attention into tasks for threads. The cut of a sequence depends on that sequence alone, so its
+// Divides a step's attention into tasks for threads. How a sequence is divided depends on that sequence alone, so its
 // result is the same bit for bit with any batch and any number of threads.
 #pragma once
 

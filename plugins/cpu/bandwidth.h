@@ -4,7 +4,7 @@
 
 namespace kvplug::cpu {
 
-// Brings every cache line of a buffer in as fast as one core can: the limit that decode is measured against.
+// Reads every cache line of a buffer as fast as one core can. Benchmarks compare decode with this bandwidth.
 inline uint64_t read_memory(const uint64_t* words, int64_t count) {
   constexpr int64_t streams = 8, line = 8;
   const int64_t part = count / streams;

@@ -1,5 +1,5 @@
-// What one instruction set's build of simd/ offers. Only plain data crosses this line: an inline function
-// used on both sides could be linked in its AVX-512 form and run on a CPU without it.
+// The interface to one instruction set's build of simd/. Only plain data crosses it: an inline function that both sides
+// used could be linked in its AVX-512 form, and then run on a CPU without AVX-512.
 #pragma once
 
 #include <cstdint>
@@ -24,12 +24,12 @@ struct PagedRows {
   int padded_size;
 };
 
-// The keys that a query row sees: all of [begin, solid_end), and of [solid_end, end) those that its tree shows.
+// The keys that a query row sees: all of [begin, dense_end), and of [dense_end, end) those that its tree shows.
 struct RowMask {
-  int64_t begin, solid_end, end;
-  const int32_t* tree_bits;  // bit j is key solid_end + j
+  int64_t begin, dense_end, end;
+  const int32_t* tree_bits;  // bit j is key dense_end + j
   const int32_t* depths;     // of those keys
-  int64_t least_depth;       // that the window reaches
+  int64_t min_depth;         // that the window reaches
 };
 
 // Attention of some query rows over the keys [begin, end) of one sequence. Scores are in log2 units.
@@ -41,13 +41,15 @@ struct Pass {
   PagedRows rotary;  // the end of each key, if its size is not 0
   int64_t begin, end;
   float softcap;
-  // Each float32 of the queries and keys is really two bfloat16 values. Scaling would round those, so scores take it.
+  // If `paired`, each float32 of the queries and keys holds two bfloat16 values. Scaling the queries would round those,
+  // so the scores are multiplied by `score_scale` instead.
   bool paired;
   float score_scale;
 
+  // The results: the state of the online softmax after the last key.
   float* maxima;    // [heads][rows]: near the largest score
   float* sums;      // [heads][rows]: of 2^(score - maximum)
-  float* weighted;  // [heads][rows][values.padded_size]: the values under those weights
+  float* weighted;  // [heads][rows][values.padded_size]: the sum of weight * value
 };
 
 struct PassKernel {
@@ -55,30 +57,31 @@ struct PassKernel {
   void (*run)(const Pass&, float* scratch);
 };
 
-// The sum of some padded rows, each under a factor.
-struct Mixture {
+// Padded rows to be summed, each multiplied by its factor.
+struct WeightedRows {
   const float *rows, *factors;
   int64_t count, stride;
 };
 
 struct Kernels {
   const char* name;
-  bool takes_pairs;    // see Pass::paired
+  bool has_bf16_dot;   // see Pass::paired
   PassKernel decode;   // few rows, any number of heads
   PassKernel prefill;  // many rows, one head
-  // Gives a padded row of stored * factor.
-  void (*widen)(ElementType type, const void* stored, float* values, int64_t count, float factor);
+  // Converts a row to float32, multiplies it by `factor`, and pads it.
+  void (*upcast)(ElementType type, const void* stored, float* values, int64_t count, float factor);
   // Rounds to nearest even. Quantised types store values / scale, saturated.
-  void (*narrow)(ElementType type, const float* values, void* stored, int64_t count, float scale);
-  void (*mix)(ElementType type, const Mixture& mixture, void* stored, int64_t count);  // to an unquantised type
+  void (*downcast)(ElementType type, const float* values, void* stored, int64_t count, float scale);
+  // Stores the sum in an unquantised type.
+  void (*weighted_sum)(ElementType type, const WeightedRows& terms, void* stored, int64_t count);
   // Does at least `flops` float32 operations at the core's peak rate, and returns their number.
   int64_t (*multiply_add)(int64_t flops);
 };
 
-// The best kernels that this CPU runs, or those that KVPLUG_CPU_ISA names. Throws if it cannot run those.
+// Returns the best kernels that this CPU runs, or those that KVPLUG_CPU_ISA names. Throws if it cannot run those.
 const Kernels& select_kernels();
 
-// The names of those that this CPU runs, best first, separated by spaces.
+// Returns the names of the kernels that this CPU runs, best first, separated by spaces.
 const char* available_kernels();
 
 }  // namespace kvplug::cpu

@@ -8,9 +8,9 @@
 
 namespace kvplug::cpu {
 
-void merge_attention(const Runner& runner, const Merge& merge) {
+void merge_attention(const Executor& executor, const Merge& merge) {
   const int64_t row_bytes = merge.size * element_bytes(merge.type);
-  runner.for_rows(merge.rows, merge.size, [&](int64_t first, int64_t end) {
+  executor.for_rows(merge.rows, merge.size, [&](int64_t first, int64_t end) {
     const int64_t stride = padded(merge.size);
     std::vector<float> parts(2 * stride);
     for (int64_t row = first; row < end; ++row) {
@@ -21,15 +21,16 @@ void merge_attention(const Runner& runner, const Merge& merge) {
         const Merge::Side& side = merge.sides[i];
         float* part = parts.data() + i * stride;
         if (side.lse[row] == -INFINITY) {  // its output may be NaN, which a zero weight would not stop
-          std::fill_n(part, stride, weights[i] = 0);
+          weights[i] = 0;
+          std::fill_n(part, stride, weights[i]);
         } else {
           weights[i] = float(std::exp(side.lse[row] - lse));
-          runner.kernels.widen(merge.type, static_cast<const char*>(side.output) + row * row_bytes, part, merge.size,
-                               1);
+          executor.kernels.upcast(merge.type, static_cast<const char*>(side.output) + row * row_bytes, part, merge.size,
+                                  1);
         }
       }
-      runner.kernels.mix(merge.type, {parts.data(), weights, 2, stride},
-                         static_cast<char*>(merge.output) + row * row_bytes, merge.size);
+      executor.kernels.weighted_sum(merge.type, {parts.data(), weights, 2, stride},
+                                    static_cast<char*>(merge.output) + row * row_bytes, merge.size);
       merge.lse[row] = float(lse);
     }
   });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/runner.h"
+#include "cpu/executor.h"
 
 namespace kvplug::cpu {
 
@@ -15,6 +15,6 @@ struct Merge {
   float* lse;
 };
 
-void merge_attention(const Runner& runner, const Merge& merge);
+void merge_attention(const Executor& executor, const Merge& merge);
 
 }  // namespace kvplug::cpu

@@ -28,7 +28,14 @@ Visibility::Visibility(const Attention& attention)
         const int32_t* bits = attention.tree_mask + (first + i) * attention.tree_words;
         depths_[first + i] = bits_below(bits, i);
         const int64_t edge = left_edge(depths_[first + i]);
-        masks_[first + i] = {std::min(edge, past), past, past + i + 1, bits, &depths_[first], edge - past};
+        masks_[first + i] = {
+            .begin = std::min(edge, past),
+            .dense_end = past,
+            .end = past + i + 1,
+            .tree_bits = bits,
+            .depths = &depths_[first],
+            .min_depth = edge - past,
+        };
       } else {
         const int64_t end = attention.causal ? std::max<int64_t>(0, past + i + 1) : length;
         masks_[first + i] = {left_edge(i), end, end, nullptr, nullptr, 0};

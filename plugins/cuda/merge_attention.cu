@@ -23,11 +23,13 @@ INLINE void merge(const Params& p) {
   for (u64 i = u64{blockIdx.x} * blockDim.x + threadIdx.x; i < p.rows * row_vectors; i += threads) {
     const u64 row = i / row_vectors;
     const Elements a = Elements::load(p.output_a + i * kCount), b = Elements::load(p.output_b + i * kCount);
-    const float lse_a = p.lse_a[row], lse_b = p.lse_b[row], top = fmaxf(lse_a, lse_b);
+    const float lse_a = p.lse_a[row], lse_b = p.lse_b[row];
+    const float max_lse = fmaxf(lse_a, lse_b);
     // An empty side is left out, not weighted by 0: its output may hold NaN.
     const bool has_a = lse_a != minus_infinity(), has_b = lse_b != minus_infinity();
-    const float weight_a = has_a ? expf(lse_a - top) : 0, weight_b = has_b ? expf(lse_b - top) : 0;
-    const float sum = weight_a + weight_b, share_a = weight_a / sum, share_b = weight_b / sum;
+    const float weight_a = has_a ? expf(lse_a - max_lse) : 0, weight_b = has_b ? expf(lse_b - max_lse) : 0;
+    const float sum = weight_a + weight_b;
+    const float share_a = weight_a / sum, share_b = weight_b / sum;
     Elements merged;
 #pragma unroll
     for (int j = 0; j < kCount; ++j) {
@@ -35,7 +37,7 @@ INLINE void merge(const Params& p) {
           from_float<Activation>((has_a ? share_a * to_float(a[j]) : 0) + (has_b ? share_b * to_float(b[j]) : 0));
     }
     merged.store(p.output + i * kCount);
-    if (i == row * row_vectors) p.lse[row] = top + logf(sum);
+    if (i == row * row_vectors) p.lse[row] = max_lse + logf(sum);
   }
 }
 

@@ -1,4 +1,4 @@
-// The PTX that CUDA C++ has no spelling for. No CUDA header is included anywhere, so NVRTC alone can compile us.
+// Wrappers for the PTX that CUDA C++ cannot express. No kernel includes a CUDA header, so NVRTC needs no toolkit.
 #pragma once
 
 using u8 = unsigned char;
@@ -11,7 +11,7 @@ using i64 = long long;
 
 constexpr u32 kAllLanes = 0xffffffff;
 
-// Volatile, so that what follows from it is worked out where it is used. Hoisted out of a loop, it would spill.
+// Volatile, so that values derived from it are computed where they are used. Hoisted out of a loop, they would spill.
 INLINE u32 thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -31,7 +31,7 @@ INLINE float fast_exp2(float x) {
 
 // If `present` is false, the source is not touched and zeros are written.
 template <int kBytes>
-INLINE void copy_async(u32 to, const void* from, bool present) {
+INLINE void cp_async(u32 to, const void* from, bool present) {
   const int read = present ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
@@ -41,14 +41,14 @@ INLINE void copy_async(u32 to, const void* from, bool present) {
   }
 }
 
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroupsLeft>
-INLINE void await_copies() {
+INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-// Left to itself the compiler breaks some of these up, and the pieces meet in the same banks.
+// In assembly, because the compiler splits some vector stores, and the pieces then have bank conflicts.
 INLINE void store_shared(u32 to, float a, float b) {
   asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(to), "f"(a), "f"(b) : "memory");
 }
@@ -71,27 +71,29 @@ INLINE void store_shared(u32 to, float a, float b, float c, float d) {
 LOAD_MATRICES(load_matrices, "")
 LOAD_MATRICES(load_matrices_transposed, ".trans")
 
-// Among the warps that name the same barrier, from 1 to 15.
+// A named barrier, from 1 to 15, for kWarps warps.
 template <int kWarps>
 INLINE void sync_warps(u32 barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(32 * kWarps) : "memory");
 }
 
-// Publishes what the block wrote before its last barrier, and takes in what earlier arrivals published.
+// Increments a semaphore and returns its old value. It releases what the block wrote before its last barrier, and
+// acquires what earlier arrivals released.
 INLINE u32 arrive(u32* semaphore) {
   u32 earlier;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(semaphore) : "memory");
   return earlier;
 }
 
-// From sm_90 a kernel can start while the one before it still runs, which hides the time that a launch takes.
-INLINE void let_next_kernel_start() {
+// Programmatic dependent launch: from sm_90 a kernel can start while the previous one runs, which hides the launch
+// latency.
+INLINE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-INLINE void await_previous_kernel() {
+INLINE void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

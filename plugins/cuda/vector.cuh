@@ -1,4 +1,4 @@
-// Neighbouring elements that move in the widest accesses that there are.
+// A short array of elements that is loaded and stored with the widest possible accesses.
 #pragma once
 
 #include "ptx.cuh"

@@ -50,7 +50,10 @@ struct CustomOp {
   int (*last_opset)(const CustomOp*);
 };
 
-constexpr int kAnyType = 0, kFail = 1, kInvalidArgument = 2, kWarning = 2, kIntAttribute = 1;
+constexpr int kAnyType = 0;                             // ONNXTensorElementDataType
+constexpr int kFail = 1, kInvalidArgument = 2;          // OrtErrorCode
+constexpr int kWarning = 2;                             // OrtLoggingLevel
+constexpr int kIntAttribute = 1, kStringAttribute = 5;  // OrtOpAttrType
 
 inline const void* const* api_table = nullptr;
 

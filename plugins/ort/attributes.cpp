@@ -52,8 +52,8 @@ Attributes::Attributes(const OpSchema& schema, const KernelInfo* info) {
              attribute.is_list() ? "s, and not empty." : ".");
     }
     if (attribute.required) refuse("attribute ", attribute.name, " is missing, but the op needs it.");
-    if (attribute.fallback && attribute.is_float) values.floats = {float(*attribute.fallback)};
-    if (attribute.fallback && !attribute.is_float) values.ints = {int64_t(*attribute.fallback)};
+    if (attribute.default_value && attribute.is_float) values.floats = {float(*attribute.default_value)};
+    if (attribute.default_value && !attribute.is_float) values.ints = {int64_t(*attribute.default_value)};
   }
 }
 

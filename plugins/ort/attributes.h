@@ -12,9 +12,9 @@ class Attributes {
  public:
   Attributes(const OpSchema& schema, const KernelInfo* info);
 
-  bool declares(std::string_view name) const { return place(name) < values_.size(); }
-  const std::vector<int64_t>& ints(std::string_view name) const { return values_.at(place(name)).ints; }
-  const std::vector<float>& floats(std::string_view name) const { return values_.at(place(name)).floats; }
+  bool declares(std::string_view name) const { return index_of(name) < values_.size(); }
+  const std::vector<int64_t>& ints(std::string_view name) const { return values_.at(index_of(name)).ints; }
+  const std::vector<float>& floats(std::string_view name) const { return values_.at(index_of(name)).floats; }
   size_t length(std::string_view name) const { return ints(name).size() + floats(name).size(); }
   int64_t integer(std::string_view name) const { return ints(name).at(0); }
 
@@ -25,8 +25,8 @@ class Attributes {
     std::vector<float> floats;
   };
 
-  // Faster than a map, since most names differ in length. Every run asks many times.
-  size_t place(std::string_view name) const {
+  // A linear search beats a map here, since most names differ in length. Every run looks up many.
+  size_t index_of(std::string_view name) const {
     size_t i = 0;
     while (i < values_.size() && values_[i].name != name) ++i;
     return i;

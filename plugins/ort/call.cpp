@@ -49,6 +49,10 @@ bool Call::is_strided(const TensorSchema& tensor) const {
 void Call::read_inputs() {
   size_t count;
   expect(KernelContext_GetInputCount(context_, &count));
+  // ONNX Runtime has checked the counts only against the op's latest version.
+  if (count > schema_.inputs.size()) {
+    refuse("there are ", count, " inputs, but the op takes at most ", schema_.inputs.size(), ".");
+  }
   inputs_.reserve(count);
   for (size_t i = 0; i < schema_.inputs.size(); ++i) {
     const TensorSchema& tensor = schema_.inputs[i];
@@ -65,6 +69,9 @@ void Call::read_inputs() {
 void Call::check_output_count() const {
   size_t count;
   expect(KernelContext_GetOutputCount(context_, &count));
+  if (count > schema_.outputs.size()) {
+    refuse("there are ", count, " outputs, but the op gives at most ", schema_.outputs.size(), ".");
+  }
   for (size_t i = 0; i < schema_.outputs.size(); ++i) {
     const TensorSchema& tensor = schema_.outputs[i];
     if (is_present(tensor) == (i < count)) continue;
@@ -94,13 +101,15 @@ void Call::check_types() const {
              schema_.inputs[first].name, ", ", type_name(inputs_[first].type), ".");
     }
   }
-  const size_t activation = first_of("activation"), cache = first_of("cache");
+  const size_t activation = first_of("activation");
+  const size_t cache = first_of("cache");
   if (cache == inputs_.size()) return;
-  const ElementType live = inputs_[activation].type, stored = inputs_[cache].type;
-  if (live != stored && live != ElementType::float32 && !is_quantised(stored)) {
-    refuse(schema_.inputs[cache].name, " is ", type_name(stored), ", but under a ", type_name(live), " ",
-           schema_.inputs[activation].name, " it must be ", is_quantised(live) ? "" : type_name(live) + ", ",
-           "int8 or float8_e4m3fn.");
+  const ElementType activation_type = inputs_[activation].type;
+  const ElementType stored = inputs_[cache].type;
+  if (activation_type != stored && activation_type != ElementType::float32 && !is_quantised(stored)) {
+    refuse(schema_.inputs[cache].name, " is ", type_name(stored), ", but under a ", type_name(activation_type), " ",
+           schema_.inputs[activation].name, " it must be ",
+           is_quantised(activation_type) ? "" : type_name(activation_type) + ", ", "int8 or float8_e4m3fn.");
   }
 }
 
@@ -205,15 +214,15 @@ cpu::Cache Call::cache(std::string_view name, std::string_view scales) const {
 
 ElementType Call::output_type() const { return schema_.outputs[0].output_type(inputs_[0].type); }
 
-// Indices that changed after their check could lead anywhere, and a cache's copy would destroy one that is yet to be
-// read.
+// Refuses an output that overlaps an index input, whose checked values it could change, or a cache that has yet to be
+// copied.
 void Call::check_overlaps(const TensorSchema& output, const Tensor& found) const {
   const size_t source = index_of(schema_.inputs, output.updates);
   const bool copies = source < inputs_.size() && found.data != inputs_[source].data;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const TensorSchema& input = schema_.inputs[i];
-    const bool must_last = input.group.name == "index" || (copies && input.group.name == "cache" && i > source);
-    if (must_last && found.overlaps(inputs_[i])) {
+    const bool must_survive = input.group.name == "index" || (copies && input.group.name == "cache" && i > source);
+    if (must_survive && found.overlaps(inputs_[i])) {
       refuse(output.name, " overlaps ", input.name, ", but must have memory of its own.");
     }
   }

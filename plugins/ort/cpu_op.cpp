@@ -13,7 +13,7 @@ void parallel_for(const KernelContext* context, int64_t count, const std::functi
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
   } shared{task};
-  // The pool deals its indices out in ranges. Drawing from one counter keeps the tasks' order.
+  // The thread pool hands out its indices in ranges. Taking them from one counter starts the tasks in order.
   const auto work = [](void* data, size_t) {
     Shared& shared = *static_cast<Shared*>(data);
     try {
@@ -41,13 +41,13 @@ class CpuNode : public Node {
 
 }  // namespace
 
-CpuOp::CpuOp(OpSchema schema, Compute body) : Op(std::move(schema)), body_(body) {
+CpuOp::CpuOp(std::vector<OpVersion> versions) : Op(std::move(versions)) {
   provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
 }
 
-Node* CpuOp::create_node(const KernelInfo* info) const {
+Node* CpuOp::create_node(const OpVersion& version, const KernelInfo* info) const {
   ++cpu_nodes;
-  return new CpuNode(schema, info, body_);
+  return new CpuNode(version.schema, info, version.on_cpu);
 }
 
 }  // namespace kvplug::ort

@@ -71,13 +71,13 @@ const Driver& driver() {
 }  // namespace
 
 void launch(const Launch& launch, void* params, void* stream) {
-  const LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
+  const LaunchAttribute programmatic{kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{.grid = {launch.grid_x, launch.grid_y, 1},
                             .block = {launch.threads, 1, 1},
                             .shared_bytes = launch.shared_bytes,
                             .stream = stream,
-                            .attributes = &early,
-                            .attribute_count = launch.starts_early};
+                            .attributes = &programmatic,
+                            .attribute_count = launch.programmatic_launch};
   driver().launch(&config, launch.function, &params, nullptr);
 }
 

@@ -1,5 +1,5 @@
-// The little of the CUDA driver that replaying a plan takes. It is loaded at the first use, so that the library needs
-// no CUDA to be built, or to run on the CPU. Failures are thrown.
+// The few CUDA driver calls that launching a plan needs. The driver is loaded at first use, so the library needs no
+// CUDA to build, or to run on the CPU. Failures are thrown.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@ namespace kvplug::cuda {
 struct Launch {
   void* function;
   uint32_t grid_x, grid_y, threads, shared_bytes;
-  bool starts_early;
+  bool programmatic_launch;  // programmatic dependent launch
 };
 
 void launch(const Launch& launch, void* params, void* stream);
@@ -23,7 +23,7 @@ class StreamContext {
   StreamContext(const StreamContext&) = delete;
   ~StreamContext();
 
-  // Unlike a context's handle, it is never used again for another.
+  // Unlike a handle, an id is never reused for another context.
   uint64_t id() const { return id_; }
 
  private:

@@ -9,8 +9,8 @@
 namespace kvplug::ort {
 namespace {
 
-// From the provider's arena, like its own kernels' scratch. The arena hands freed memory only to work that comes later
-// on the same stream or waits for it, so this can go as soon as the launches are queued.
+// Scratch memory from the provider's arena, as its own kernels use. The arena reuses freed memory only for work that
+// comes later on the same stream or waits for it, so this can be freed as soon as the launches are queued.
 class Workspace {
  public:
   Workspace(const KernelContext* context, size_t bytes) {
@@ -71,13 +71,13 @@ class CudaNode : public Node {
 
 }  // namespace
 
-CudaOp::CudaOp(OpSchema schema) : Op(std::move(schema)) {
+CudaOp::CudaOp(std::vector<OpVersion> versions) : Op(std::move(versions)) {
   provider = [](const CustomOp*) { return "CUDAExecutionProvider"; };
 }
 
-Node* CudaOp::create_node(const KernelInfo* info) const {
+Node* CudaOp::create_node(const OpVersion& version, const KernelInfo* info) const {
   require_planner();  // so that the session fails to load, and not its first run
-  return new CudaNode(schema, info);
+  return new CudaNode(version.schema, info);
 }
 
 }  // namespace kvplug::ort

@@ -4,10 +4,10 @@
 
 namespace kvplug::ort {
 
-// Any op on the CUDA provider. What to launch is the planner's business.
+// Any op on the CUDA provider. The planner callback decides what to launch.
 struct CudaOp : Op {
-  explicit CudaOp(OpSchema schema);
-  Node* create_node(const KernelInfo* info) const override;
+  explicit CudaOp(std::vector<OpVersion> versions);
+  Node* create_node(const OpVersion& version, const KernelInfo* info) const override;
 };
 
 }  // namespace kvplug::ort

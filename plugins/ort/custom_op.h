@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ort/call.h"
+#include "ort/ops.h"
 
 namespace kvplug::ort {
 
@@ -14,13 +14,22 @@ struct Node {
   const Attributes attributes;
 };
 
-// An op as ONNX Runtime sees it. Every answer but `provider` comes from the schema.
-struct Op : CustomOp {
-  explicit Op(OpSchema schema);
-  virtual ~Op() = default;
-  virtual Node* create_node(const KernelInfo* info) const = 0;
+struct OpVersion {
+  OpSchema schema;
+  Compute on_cpu;
+};
 
-  const OpSchema schema;
+// All the versions of an op, as ONNX Runtime sees them. Everything but `provider` comes from the schemas.
+//
+// ONNX Runtime keeps one schema for each name in a custom domain, and gives every node the same kernel, whatever the
+// model's opset is. So it is shown the latest signature, which includes the earlier ones, and a node selects its
+// version with the attribute plugin_version, as it does in TensorRT.
+struct Op : CustomOp {
+  explicit Op(std::vector<OpVersion> versions);
+  virtual ~Op() = default;
+  virtual Node* create_node(const OpVersion& version, const KernelInfo* info) const = 0;
+
+  const std::vector<OpVersion> versions;  // oldest first
 };
 
 }  // namespace kvplug::ort

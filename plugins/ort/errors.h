@@ -28,6 +28,7 @@ template <class... Parts>
   throw std::invalid_argument(text(parts...));
 }
 
+// Both release the status. `expect` throws if it is an error.
 inline bool succeeded(Status* status) {
   if (status) ReleaseStatus(status);
   return !status;

@@ -27,7 +27,7 @@ class BlockTable {
         block_size_(call.size("block_size")),
         window_(call.attributes.integer("window")) {}
 
-  int64_t room() const { return sequences_.table_width * block_size_; }
+  int64_t capacity() const { return sequences_.table_width * block_size_; }
 
   // The entries that the queries of sequence b will use.
   void check_used(int64_t b) const {
@@ -69,8 +69,8 @@ void check_paged_step(const Call& call, const cpu::Sequences& sequences) {
   const bool causal = call.attributes.integer("causal");
   for (int64_t b = 0; b < sequences.batch; ++b) {
     const int64_t length = sequences.keys(b), count = sequences.queries(b);
-    if (length < 0 || length > table.room()) {
-      refuse("seq_lens[", b, "] is ", length, ", but must be from 0 to ", table.room(),
+    if (length < 0 || length > table.capacity()) {
+      refuse("seq_lens[", b, "] is ", length, ", but must be from 0 to ", table.capacity(),
              ", all that block_table holds.");
     }
     if (causal && count > length) {
@@ -86,12 +86,12 @@ void check_packed_step(const Call& call, const cpu::Sequences& sequences) {
   check_bounds(call, "cu_seqlens_k", "keys");
   const BlockTable table(call, sequences);
   for (int64_t b = 0; b < sequences.batch; ++b) {
-    const int64_t length = sequences.keys(b), offset = sequences.offset(b), room = table.room();
-    if (length > room)
-      refuse("cu_seqlens_k gives sequence ", b, " ", length, " keys, but block_table holds ", room, ".");
-    if (offset < 0 || offset > room - length) {
-      refuse("cache_offsets[", b, "] is ", offset, ", but must be from 0 to ", room - length, ": the sequence has ",
-             length, " keys, and block_table holds ", room, ".");
+    const int64_t length = sequences.keys(b), offset = sequences.offset(b), capacity = table.capacity();
+    if (length > capacity)
+      refuse("cu_seqlens_k gives sequence ", b, " ", length, " keys, but block_table holds ", capacity, ".");
+    if (offset < 0 || offset > capacity - length) {
+      refuse("cache_offsets[", b, "] is ", offset, ", but must be from 0 to ", capacity - length, ": the sequence has ",
+             length, " keys, and block_table holds ", capacity, ".");
     }
     table.check_used(b);
   }

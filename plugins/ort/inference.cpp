@@ -27,8 +27,8 @@ std::map<std::string, int64_t> integer_attributes(const OpSchema& schema, const 
     size_t bytes;
     if (found && succeeded(ReadOpAttr(found, kIntAttribute, &value, sizeof value, &bytes))) {
       if (attribute.minimum <= double(value) && double(value) <= attribute.maximum) values[attribute.name] = value;
-    } else if (attribute.fallback) {
-      values[attribute.name] = int64_t(*attribute.fallback);
+    } else if (attribute.default_value) {
+      values[attribute.name] = int64_t(*attribute.default_value);
     }
   }
   return values;

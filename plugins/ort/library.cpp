@@ -15,15 +15,16 @@ namespace {
 Domain* create_domain() {
   Domain* domain;
   expect(CreateCustomOpDomain("kvplug", &domain));
-  const auto add = [&](const OpSchema& schema, Compute on_cpu) {
-    expect(CustomOpDomain_Add(domain, new CpuOp(schema, on_cpu)));
-    expect(CustomOpDomain_Add(domain, new CudaOp(schema)));
+  const auto add = [&](const std::vector<OpVersion>& versions) {
+    expect(CustomOpDomain_Add(domain, new CpuOp(versions)));
+    expect(CustomOpDomain_Add(domain, new CudaOp(versions)));
   };
-  add(schemas::ReshapeAndCache(), reshape_and_cache);
-  add(schemas::XQAAttention(), xqa_attention);
-  add(schemas::MLAPrefill(), mla_prefill);
-  add(schemas::MLADecode(), mla_decode);
-  add(schemas::MergeAttention(), merge_attention);
+  // Each line lists all the versions of one op, oldest first.
+  add({{schemas::ReshapeAndCache_v1(), reshape_and_cache}});
+  add({{schemas::XQAAttention_v1(), xqa_attention}});
+  add({{schemas::MLAPrefill_v1(), mla_prefill}});
+  add({{schemas::MLADecode_v1(), mla_decode}});
+  add({{schemas::MergeAttention_v1(), merge_attention}});
   return domain;
 }
 

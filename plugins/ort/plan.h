@@ -12,7 +12,7 @@ namespace kvplug::ort {
 // The Plan of py_plugins/kvplug/cuda/plan.py, with its kernels loaded. It never changes, so threads can share it.
 class Plan {
  public:
-  // From what py_plugins/kvplug/ort/planner_callback.py writes.
+  // Decodes what py_plugins/kvplug/ort/planner_callback.py has encoded.
   explicit Plan(std::string_view encoded);
 
   size_t workspace_bytes() const { return workspace_bytes_; }

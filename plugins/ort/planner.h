@@ -1,5 +1,5 @@
-// Asking py_plugins/kvplug/ort/planner_callback.py for plans, and keeping them: a call into Python can wait milliseconds for
-// the GIL.
+// The planner callback: plans come from py_plugins/kvplug/ort/planner_callback.py. They are cached, because a call into
+// Python can wait milliseconds for the GIL.
 #pragma once
 
 #include <atomic>
@@ -9,21 +9,23 @@
 
 namespace kvplug::ort {
 
-// The question is JSON. Before it returns, the planner calls `reply` with an encoded plan, or with why there is none.
-using Reply = void (*)(void* asker, bool planned, const char* bytes, size_t count);
-using Planner = void (*)(const char* question, Reply reply, void* asker);
+// The request is JSON. Before it returns, the planner calls `reply` with an encoded plan or an error message.
+using Reply = void (*)(void* caller, bool planned, const char* bytes, size_t count);
+using Planner = void (*)(const char* request, Reply reply, void* caller);
 
 inline std::atomic<Planner> planner{nullptr};
 
+// Returns the installed callback, or throws if there is none.
 Planner require_planner();
 
-// The part of a question that a node never changes.
+// Returns the part of a request that never changes for a node: its op, version and attributes.
 std::string describe(const OpSchema& schema, const Attributes& attributes);
 
-// For the current context, which has this id. Nodes with one description share their plans.
+// Returns the plan for a call in the current context, whose id is `context`. Nodes with the same description share
+// plans.
 std::shared_ptr<const Plan> find_plan(const std::string& description, const Call& call, uint64_t context);
 
-// The checking mode: the planner is asked every time, and looks at the index values too.
+// For KVPLUG_CUDA_CHECK: calls the planner every time, which also checks the index values.
 std::shared_ptr<const Plan> checked_plan(const std::string& description, const Call& call, void* stream);
 
 }  // namespace kvplug::ort

@@ -1,4 +1,4 @@
-// The terms of py_plugins/kvplug/ops/schema.py, in which schemas.gen.h declares each op.
+// The classes of py_plugins/kvplug/ops/schema.py, with which schemas.gen.h declares each op.
 #pragma once
 
 #include <algorithm>
@@ -38,9 +38,9 @@ struct TensorSchema {
 struct AttributeSchema {
   std::string name;
   bool is_float;
-  std::optional<double> fallback;
+  std::optional<double> default_value;
   double minimum, maximum;
-  // A list may have this many values, or as many as this dimension. Neither: it is no list.
+  // A list may have `fixed_length` values, or as many as the dimension `length_dim`. A scalar has neither.
   size_t fixed_length;
   std::string length_dim;
   std::string scales;
@@ -49,8 +49,10 @@ struct AttributeSchema {
   bool is_list() const { return fixed_length || !length_dim.empty(); }
 };
 
+// One version of an op.
 struct OpSchema {
   std::string name;
+  int since_version;
   std::vector<TensorSchema> inputs, outputs;
   std::vector<AttributeSchema> attributes;
 };

@@ -6,9 +6,12 @@
 
 namespace kvplug::ort::schemas {
 
-inline OpSchema ReshapeAndCache() {
+constexpr int kOpset = 1;
+
+inline OpSchema ReshapeAndCache_v1() {
   return {
     "ReshapeAndCache",
+    1,
     {
       {"key", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 2147483647, 0}}, true, "", "k_strides", "k_offset", ""},
       {"key_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 2147483647, 0}}, true, "", "", "", ""},
@@ -32,9 +35,10 @@ inline OpSchema ReshapeAndCache() {
   };
 }
 
-inline OpSchema XQAAttention() {
+inline OpSchema XQAAttention_v1() {
   return {
     "XQAAttention",
+    1,
     {
       {"query", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "q_strides", "q_offset", ""},
       {"key_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
@@ -64,9 +68,10 @@ inline OpSchema XQAAttention() {
   };
 }
 
-inline OpSchema MLAPrefill() {
+inline OpSchema MLAPrefill_v1() {
   return {
     "MLAPrefill",
+    1,
     {
       {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::float8_e4m3fn}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
       {"k_nope", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::float8_e4m3fn}}, {{"keys", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"nope_size", 1, 2147483647, 0}}, true, "", "", "", ""},
@@ -94,9 +99,10 @@ inline OpSchema MLAPrefill() {
   };
 }
 
-inline OpSchema MLADecode() {
+inline OpSchema MLADecode_v1() {
   return {
     "MLADecode",
+    1,
     {
       {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
       {"latent_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
@@ -120,9 +126,10 @@ inline OpSchema MLADecode() {
   };
 }
 
-inline OpSchema MergeAttention() {
+inline OpSchema MergeAttention_v1() {
   return {
     "MergeAttention",
+    1,
     {
       {"output_a", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 2147483647, 0}}, true, "", "", "", ""},
       {"lse_a", {"lse", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}}, true, "", "", "", ""},

@@ -77,7 +77,7 @@ def test_items_cover_each_tile_once_and_their_partial_results_have_room(seed):
         assert sorted(items[["sequence", "row_tile", "split"]].tolist()) == [
             (sequence, tile, split)
             for sequence, rows in enumerate(4 * counts)
-            if rule.fewest_rows <= rows <= rule.most_rows
+            if rule.min_rows <= rows <= rule.max_rows
             for tile, split in product(range(-(-rows // rule.tile_rows)), range(splits[sequence]))
         ]
         places = (items["first_partial"] + items["split"])[items["splits"] > 1]

@@ -90,7 +90,7 @@ def test_results_do_not_depend_on_the_order_of_blocks(emulated, dtype):
     [
         ("attention/tensor_attention.cu", "kWarps == kKeyWarps ? __syncwarp() : __syncthreads();", ""),
         ("ptx.cuh", "atom.acq_rel.gpu", "atom.relaxed.gpu"),
-        ("attention/tensor_attention.cu", "await_previous_kernel();", ""),
+        ("attention/tensor_attention.cu", "grid_dependency_wait();", ""),
     ],
     ids=["barrier", "fence", "wait"],
 )
@@ -98,7 +98,6 @@ def test_the_emulator_would_notice_a_mistake_in_the_real_kernel(emulated, monkey
     files = compiler.sources()
     assert right.encode() in files[file]
     monkeypatch.setitem(files, file, files[file].replace(right.encode(), wrong.encode()))
-    monkeypatch.setattr(launch, "cubin", cubins.stored_or_compiled)
-    monkeypatch.setattr(launch, "_function", launch._function.__wrapped__)
+    monkeypatch.setattr(launch, "cubin", cubins.cubin.__wrapped__)
     with pytest.raises(KvplugError, match="CUDA_ERROR_LAUNCH_FAILED"):
         attend(emulated, lengths=[20000])

@@ -59,15 +59,14 @@ def are_hoppers(launches):
 
 
 def exhaustive_if(condition, *values):
-    return pytest.param(*values, marks=[pytest.mark.exhaustive] * bool(condition))
+    return pytest.param(*values, marks=[pytest.mark.exhaustive] if condition else [])
 
 
 @pytest.fixture(autouse=True)
 def switched_on(monkeypatch):
     """The cache on disk keeps no logs, so these tests share their own."""
     monkeypatch.setenv(driver.HOPPER_SWITCH, "1")
-    usual = cubins.stored_or_compiled
-    monkeypatch.setattr(cubins, "stored_or_compiled", lambda k: compiled(k).cubin if k.target == "sm_90a" else usual(k))
+    monkeypatch.setattr(launch, "cubin", lambda k: compiled(k).cubin if k.target == "sm_90a" else cubins.cubin(k))
 
 
 @pytest.fixture
@@ -162,8 +161,7 @@ def test_the_emulator_would_notice_a_mistake_in_the_real_kernel(card, monkeypatc
     """It runs the PTX text in the cubin."""
     kernel = kernel_of(PREFILL)
     mutant = compiled(kernel).cubin.replace(right.encode(), wrong.ljust(len(right)).encode())
-    monkeypatch.setitem(cubins._in_memory, kernel, mutant)
-    monkeypatch.setattr(launch, "_function", launch._function.__wrapped__)
+    monkeypatch.setattr(launch, "cubin", lambda k: mutant if k == kernel else cubins.cubin(k))
     with pytest.raises(KvplugError, match=fault):
         attend(card, lengths=[300], counts=[20])
 
@@ -192,7 +190,7 @@ def test_the_assembler_neither_spills_nor_serialises_the_products(variant):
 
 def test_the_assembler_says_when_it_serialises(monkeypatch):
     files = cubins.sources()
-    name, wait = "attention/hopper/wgmma_latent.cu", b"await_products<0>(own.scores);"
+    name, wait = "attention/hopper/wgmma_latent.cu", b"wgmma_wait<0>(consumer.scores);"
     assert wait in files[name]
     monkeypatch.setitem(files, name, files[name].replace(wait, b""))
     assert re.search("serialized|injected", compile_kernel(kernel_of(MLA_DECODE)).log)

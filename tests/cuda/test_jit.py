@@ -14,7 +14,7 @@ from support.commands import run
 from support.device import ROOT, finished, python
 
 KERNEL = Kernel.of("merge_attention.cu", 90, activation=FLOAT16)
-in_a_new_process = cubins.stored_or_compiled
+in_a_new_process = cubins.cubin.__wrapped__  # without the cache in memory
 
 RUN_CASES = """
 import sys

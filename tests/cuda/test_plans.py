@@ -15,6 +15,8 @@ from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
 
+pytestmark = pytest.mark.fast
+
 H100 = Device(90, 132, 50 * 2**20)
 
 

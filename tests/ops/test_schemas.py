@@ -17,6 +17,8 @@ from kvplug.testing.inputs import (
 )
 from support.backends import described
 
+pytestmark = pytest.mark.fast
+
 
 def inferred_by_onnx(model):
     model = onnx.shape_inference.infer_shapes(model, strict_mode=True)

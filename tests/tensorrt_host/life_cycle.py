@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvplug.trt.field_data import field_data
+from kvplug.trt.fields import field_data
 from kvplug.trt.library import NUMPY_TYPES
 from tensorrt_host.bindings import real
 
@@ -44,10 +44,10 @@ def descriptor(dtype, shape, layout=real.TensorFormat.LINEAR):
     return described
 
 
-def dynamic_descriptor(dtype, least, usual, most, layout=real.TensorFormat.LINEAR):
+def dynamic_descriptor(dtype, min_shape, opt_shape, max_shape, layout=real.TensorFormat.LINEAR):
     described = real.DynamicPluginTensorDesc()
-    described.desc = descriptor(dtype, [a if a == b else -1 for a, b in zip(least, most, strict=True)], layout)
-    described.min, described.opt, described.max = map(real.Dims, (least, usual, most))
+    described.desc = descriptor(dtype, [a if a == b else -1 for a, b in zip(min_shape, max_shape, strict=True)], layout)
+    described.min, described.opt, described.max = map(real.Dims, (min_shape, opt_shape, max_shape))
     return described
 
 
@@ -102,7 +102,7 @@ class Layer:
         return [blank(shape, dtype) for shape, dtype in zip(shapes, self.output_types, strict=True)]
 
     def configure(self, plugin, corners, count):
-        """For one profile. `corners` has the inputs and outputs at its least, usual and most shapes."""
+        """For one profile. `corners` has the inputs and outputs at its min, opt and max shapes."""
         plugin = plugin.clone()
         tensors = [(arrays[0].dtype, *(array.shape for array in arrays)) for arrays in zip(*corners, strict=True)]
         junk = dynamic_descriptor(np.dtype(bool), (), (), (), real.TensorFormat.CHW32)

@@ -38,10 +38,10 @@ def _answer(answer):
 
 
 def _serve():
-    from kvplug.ops import OPS
+    from kvplug.ops import REGISTRY
     from kvplug.trt.library import logger, tensorrt
     from kvplug.trt.plugin import Creator
-    from kvplug.trt.registry import NAMESPACES, VERSION
+    from kvplug.trt.registry import NAMESPACES
 
     class Recorder(Creator):
         def create_plugin(self, name, collection, phase):
@@ -49,7 +49,7 @@ def _serve():
             _answer((self.name, self.plugin_version, self.plugin_namespace, fields))
 
     trt = tensorrt()
-    recorders = [Recorder(op, namespace, VERSION) for op in OPS.values() for namespace in NAMESPACES]
+    recorders = [Recorder(op, namespace) for op in REGISTRY.values() for namespace in NAMESPACES]
     assert all(trt.get_plugin_registry().register_creator(each, each.plugin_namespace) for each in recorders)
     builder = trt.Builder(logger())
     while sys.stdin.buffer.peek(1):

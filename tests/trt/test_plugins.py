@@ -15,16 +15,16 @@ import kvplug.cuda
 import kvplug.trt
 import tensorrt_host
 from kvplug import KvplugError
-from kvplug.cuda import driver
+from kvplug.cuda import compiler, cubins, driver
 from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.cuda.memory import empty, uploaded
 from kvplug.dtypes import FLOAT16, INT8
-from kvplug.ops import DOMAIN, OPS
+from kvplug.ops import DOMAIN, OPS, REGISTRY
 from kvplug.ops.checks import read_attributes
 from kvplug.testing import on_engine
-from kvplug.testing.backends import reference
+from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.cases import CASES
-from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.inputs import attention_inputs, merge_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug.testing.judge import assert_close, assert_same
 from kvplug.trt import plugin_state
 from kvplug.trt.builder import ShapeRange, build_engine
@@ -70,7 +70,7 @@ def wide_profile():
         "seq_lens": [(1,), (9,)],
         "cu_seqlens_q": [(2,), (10,)],
     } | {name: [(1, 16, 2, 64), (400, 16, 2, 64)] for name in ("key_cache", "value_cache")}
-    return {name: ShapeRange(least, least, most) for name, (least, most) in ranges.items()}
+    return {name: ShapeRange(low, low, high) for name, (low, high) in ranges.items()}
 
 
 def is_one_of_many(name):
@@ -80,9 +80,10 @@ def is_one_of_many(name):
 
 @pytest.mark.parametrize(
     "name, serialised",
-    [pytest.param(name, True, marks=[pytest.mark.exhaustive] * is_one_of_many(name)) for name in CASES]
+    [pytest.param(name, True, marks=[pytest.mark.exhaustive] if is_one_of_many(name) else []) for name in CASES]
     + [
-        pytest.param(name, False, marks=[pytest.mark.exhaustive] * bool(index % 12)) for index, name in enumerate(CASES)
+        pytest.param(name, False, marks=[pytest.mark.exhaustive] if index % 12 else [])
+        for index, name in enumerate(CASES)
     ],
 )
 def test_case(stand_in, name, serialised, request):
@@ -113,6 +114,7 @@ def test_the_check_for_copies_passes_and_can_fail(stand_in, monkeypatch):
         on_engine.step_in_place(stand_in)
 
 
+@pytest.mark.fast
 def test_registering_twice_is_harmless(tensorrt):
     import tensorrt as trt
 
@@ -201,7 +203,7 @@ def test_an_mla_engine_carries_the_kernels_of_its_whole_profile(tensorrt, op, tm
         attributes, make = {"latent_size": 512, "scale": 0.1}, partial(mla_decode_inputs, size=576, dtype=FLOAT16)
     steps = [make([1], [1]), make([400, 7], [1, 7]), make([90, 500, 5], [90, 1, 0])]
     dims = STEP_DIMS | {"q": "T..", "k_nope": "K..", "v": "K..", "latent_cache": "N...", "cu_seqlens_k": "C"}
-    profile = {name: ShapeRange(least.shape, least.shape, steps[-1][name].shape) for name, least in steps[0].items()}
+    profile = {name: ShapeRange(first.shape, first.shape, steps[-1][name].shape) for name, first in steps[0].items()}
     (tmp_path / "engine").write_bytes(build_engine(attention_model(steps[0], attributes, dims=dims, op=op), [profile]))
     for inputs, (output,) in zip(steps, served_without_a_compiler(tmp_path / "engine", steps), strict=True):
         assert_same([output], tensorrt(op, inputs, **attributes))
@@ -247,7 +249,8 @@ def test_caches_are_declared_as_aliases_only_on_request(stand_in, alias):
         ({}, {"window": 4.0}, "XQAAttention: attribute window is 4.0, but must be of type int"),
         ({}, {"scale": "large"}, "XQAAttention: attribute scale is of type CHAR"),
         ({}, {"sinks": [1.0]}, r"sinks has 1 values, but needs 4 \(num_heads\)"),
-        ({}, {"plugin_version": "2"}, "Plugin not found"),
+        ({}, {"plugin_version": "2"}, "XQAAttention: plugin_version is '2', but in opset 1 of kvplug it must be '1'"),
+        ({}, {"plugin_namespace": "other"}, "Plugin not found"),
         ({"seq_lens": np.array([30, 9])}, {}, "seq_lens is int64, but must be int32"),
         ({"query": np.zeros((2, 128), np.float32)}, {}, "query has 2 dimensions, but must be"),
         ({"query": np.zeros((2, 5, 32), np.float32)}, {}, "query has 5 heads, which is not a multiple"),
@@ -305,7 +308,7 @@ def test_a_plugin_outlives_its_last_reference_and_never_runs_a_stale_plan(stand_
         plugin.enqueue([], [], [256] * 6, [256], 256, 0)
 
 
-def test_an_engine_of_another_release_or_card_is_refused(stand_in, monkeypatch):
+def test_an_engine_of_another_plan_abi_or_card_is_refused(stand_in, monkeypatch):
     inputs = attention_inputs([30, 9])
     serialised = build_engine(attention_model(inputs), [])
     with (
@@ -314,6 +317,37 @@ def test_an_engine_of_another_release_or_card_is_refused(stand_in, monkeypatch):
     ):
         Engine(serialised).run(inputs)
     plugin_state.unpack.cache_clear()
-    monkeypatch.setattr(plugin_state, "_release", lambda: "later")
+    monkeypatch.setattr(plugin_state, "PLAN_ABI_VERSION", plugin_state.PLAN_ABI_VERSION + 1)
     with pytest.raises(KvplugError, match=r"built by another release of kvplug\. Build it again"):
         Engine(serialised)
+
+
+def test_an_engine_of_other_sources_loads_and_keeps_its_kernels_to_itself(stand_in, monkeypatch):
+    """The other release's kernel doubles its output, so each result shows whose kernel ran."""
+    from kvplug.trt import plugin
+
+    inputs = merge_inputs()
+    model = one_node_model("MergeAttention", inputs).SerializeToString()
+    with monkeypatch.context() as other_release:
+        source = compiler.sources()["merge_attention.cu"]
+        doubled = source.replace(b"sum = weight_a + weight_b", b"sum = (weight_a + weight_b) / 2")
+        other_release.setitem(compiler.sources(), "merge_attention.cu", doubled)
+        other_release.setattr(plugin, "cubin", cubins.cubin.__wrapped__)
+        theirs = build_engine(model, [])
+
+    expected = reference("MergeAttention", inputs)[0]
+    for _ in range(2):  # before this release's kernel is in use, and after
+        assert_close([Engine(theirs).run(inputs)["output"]], [2 * expected])
+        assert_close([stand_in("MergeAttention", inputs)[0]], [expected])
+        assert_close([Engine(build_engine(model, [])).run(inputs)["output"]], [expected])
+
+
+def test_each_version_of_an_op_has_a_creator(tensorrt, monkeypatch):
+    import tensorrt as trt
+
+    # TensorRT's registry lasts as long as the process, so the version is one that no other test names.
+    monkeypatch.setitem(REGISTRY, (OP, 99), replace(OPS[OP], since_version=99, attributes=OPS[OP].attributes[:1]))
+    kvplug.trt.register()
+    first, later = (trt.get_plugin_registry().get_creator(OP, version, "") for version in ("1", "99"))
+    assert len(first.field_names) == len(OPS[OP].attributes)
+    assert len(later.field_names) == 1

@@ -85,14 +85,14 @@ KVPLUG_INLINE Floats from_half(Shorts bits) {
 #endif
 }
 
-// A magnitude in a smaller float format, rounded to nearest even, without regard to overflow. Only the low 16 bits
+// Rounds a magnitude to nearest even in a smaller float format, ignoring overflow. Only the low 16 bits of the result
 // count.
 template <int Mantissa, int Bias>
-KVPLUG_INLINE Words shrink(Floats magnitude) {
-  constexpr uint32_t dropped = 23 - Mantissa, least_exponent = 128 - Bias;
-  const Words exponent = Words(larger(magnitude, Floats(Words{} + (least_exponent << 23)))) & 0x7F800000;
+KVPLUG_INLINE Words round_to_format(Floats magnitude) {
+  constexpr uint32_t dropped = 23 - Mantissa, min_exponent = 128 - Bias;
+  const Words exponent = Words(larger(magnitude, Floats(Words{} + (min_exponent << 23)))) & 0x7F800000;
   // The last bit of this float is worth the result's, so the addition does the rounding. Its low bits change the bias.
-  const Words aligner = exponent + ((dropped << 23) + uint16_t(-(least_exponent << Mantissa)));
+  const Words aligner = exponent + ((dropped << 23) + uint16_t(-(min_exponent << Mantissa)));
   return Words(magnitude + Floats(aligner)) + (exponent >> dropped);
 }
 
@@ -106,7 +106,7 @@ KVPLUG_INLINE Shorts to_half(Floats x) {
 #elif defined(KVPLUG_NEON)
   return Shorts(vcvt_f16_f32(float32x4_t(x)));
 #else
-  const Words magnitude = shrink<10, 15>(smaller(absolute(x), splat(65536)));
+  const Words magnitude = round_to_format<10, 15>(smaller(absolute(x), splat(65536)));
   return __builtin_convertvector((x == x ? magnitude : Words{} + 0x7E00) | (Words(x) >> 16 & 0x8000), Shorts);
 #endif
 }
@@ -142,11 +142,19 @@ KVPLUG_INLINE Vector small_halves(Vector sign_extended) {
 
 KVPLUG_INLINE Floats load(const Fp8* from) { return from_half(small_halves(bytes_as_shorts(from))) * kFp8OverHalf; }
 
-// `count` is a multiple of 16.
+// Converts fp8 to float16 values that are kFp8OverHalf times too small. `count` is a multiple of 16.
 KVPLUG_INLINE void to_small_halves(const Fp8* from, Half* to, int64_t count) {
   int64_t i = 0;
-  const auto convert = [&] { write(to + i, small_halves(bytes_as_twice_shorts(from + i))), i += 2 * kLanes; };
-  while (i + 8 * kLanes <= count) convert(), convert(), convert(), convert();
+  const auto convert = [&] {
+    write(to + i, small_halves(bytes_as_twice_shorts(from + i)));
+    i += 2 * kLanes;
+  };
+  while (i + 8 * kLanes <= count) {
+    convert();
+    convert();
+    convert();
+    convert();
+  }
   KVPLUG_ROLLED while (i + 2 * kLanes <= count) convert();
   if (kLanes == 16 && i < count) write(to + i, small_halves(bytes_as_shorts(from + i)));
 }
@@ -167,12 +175,12 @@ KVPLUG_INLINE void store(int8_t* to, Floats x) {
 }
 
 KVPLUG_INLINE void store(Fp8* to, Floats x) {
-  const Words magnitude = shrink<3, 7>(smaller(absolute(x), splat(448)));
+  const Words magnitude = round_to_format<3, 7>(smaller(absolute(x), splat(448)));
   // NaN has become 448, whose code is one less than its own.
   store_low_bytes(to, (magnitude - Words(x != x)) | (Words(x) >> 24 & 0x80));
 }
 
-// Fewer than kLanes elements; the other lanes are 0.
+// Loads fewer than kLanes elements. The other lanes are 0.
 template <class T>
 KVPLUG_INLINE Floats load_first(const T* from, int64_t count) {
   T padded[kLanes] = {};

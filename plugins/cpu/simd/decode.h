@@ -1,4 +1,5 @@
-// Attention for a few query rows. Each cache row comes from memory once for its whole head group.
+// Decode: attention for a few query rows, with an online softmax over tiles of keys. Each cache row is read from memory
+// once for its whole group of heads.
 #pragma once
 
 #include "cpu/simd/decode_few.h"
@@ -10,10 +11,10 @@ namespace {
 namespace decode {
 
 // A row's maximum may lag this far behind its scores, so that its sums are seldom rescaled.
-constexpr float kHeadroom = 8;
+constexpr float kRescaleThreshold = 8;
 
-// A tile's keys in the order of reading, which is also the order of their scores. It is read as streams through equal
-// parts of it, which memory serves faster than one.
+// The order in which a tile's keys are read, which is also the order of their scores. A tile is read as several
+// interleaved streams over equal parts of it, which memory serves faster than one stream.
 struct Order {
   int64_t first;
   int keys, slots, streams;
@@ -36,9 +37,9 @@ struct Order {
   }
 };
 
-bool has_few_rows(const Pass& pass) { return pass.rows <= few::kMostRows; }
+bool has_few_rows(const Pass& pass) { return pass.rows <= few::kMaxRows; }
 
-// Floats from the start of the scratch memory.
+// The layout of the scratch memory, as offsets in floats.
 struct Scratch {
   int64_t rows;
   int64_t scores = 0;     // [rows][kTileKeys], and then the weights
@@ -80,7 +81,8 @@ class Decoder {
     start();
     while (order.keys) {
       const Order next(pass_, order.first + order.keys, order.streams);
-      const char **values = slots + order.slots, **next_keys = values + order.slots;
+      const char** values = slots + order.slots;
+      const char** next_keys = values + order.slots;
       order.locate(pass_.values, values);
       next.locate(pass_.keys, next_keys);
       for (int slot = next.slots; slot < kTileKeys + kLongRun; ++slot) next_keys[slot] = values[0];
@@ -94,7 +96,7 @@ class Decoder {
       for (int head = 0; head < pass_.heads; ++head) {
         for (int row = 0; row < pass_.rows; ++row) softmax(head, row, order);
       }
-      values_.weigh(values, order.slots, scores_, pass_.weighted);
+      values_.multiply_values(values, order.slots, scores_, pass_.weighted);
       std::memmove(slots, next_keys, next.slots * sizeof *slots);
       order = next;
     }
@@ -111,8 +113,8 @@ class Decoder {
     fill(pass_.weighted, rows * pass_.values.padded_size, 0);
   }
 
-  // Of the part that starts at element `skipped`. A group's queries alternate by pieces, so that one pointer walks
-  // them.
+  // Copies the part of each query that starts at element `skipped`. The queries of a group are interleaved piece by
+  // piece, so that one pointer walks them all.
   void interleave_queries(int skipped, int size, float* to) {
     using Piece = typename Sweep::Piece;
     constexpr int piece = sizeof(Piece) / sizeof(float);
@@ -132,7 +134,7 @@ class Decoder {
     }
   }
 
-  // And adds the rotary part's.
+  // Scales the scores, and adds those of the rotary part.
   void scale_scores(int count) {
     const float factor = pass_.score_scale * keys_.scale(), rotary_factor = pass_.score_scale * rotary_.scale();
     const bool has_rotary = pass_.rotary.size;
@@ -145,25 +147,27 @@ class Decoder {
     }
   }
 
-  // Turns a row's scores into weights.
+  // One step of the online softmax: turns a row's scores into weights, and rescales its sums if its maximum has grown.
   KVPLUG_INLINE void softmax(int64_t head, int head_row, const Order& order) {
     float* scores = scores_ + (head * head_rows_ + head_row) * kTileKeys;
     const int64_t row = head * pass_.rows + head_row;
     const int count = order.slots;
     cap_scores(scores, count, pass_.softcap);
-    const auto hide = [&](int key) { scores[order.slot(key)] = kHidden; };
-    for_unseen_keys(pass_.masks[head_row], order.first, order.keys, hide);
-    for (int key = order.keys; key < count; ++key) hide(key);
+    const auto mask_key = [&](int key) { scores[order.slot(key)] = kMasked; };
+    for_masked_keys(pass_.masks[head_row], order.first, order.keys, mask_key);
+    for (int key = order.keys; key < count; ++key) mask_key(key);
 
-    Floats best = load(scores), sum = load(sums_ + row * kLanes);
+    Floats best = load(scores);
+    Floats sum = load(sums_ + row * kLanes);
     for (int k = kLanes; k < count; k += kLanes) best = larger(best, load(scores + k));
     float maximum = pass_.maxima[row];
-    if (const float found = lane_max(best); found > maximum + kHeadroom) {
-      const Floats shrink = exp2(splat(maximum - found));
+    if (const float found = lane_max(best); found > maximum + kRescaleThreshold) {
+      const Floats rescale = exp2(splat(maximum - found));
       float* weighted = pass_.weighted + row * pass_.values.padded_size;
-      for (int d = 0; d < pass_.values.size; d += kLanes) store(weighted + d, load(weighted + d) * shrink);
-      sum *= shrink;
-      pass_.maxima[row] = maximum = found;
+      for (int d = 0; d < pass_.values.size; d += kLanes) store(weighted + d, load(weighted + d) * rescale);
+      sum *= rescale;
+      maximum = found;
+      pass_.maxima[row] = maximum;
     }
     for (int k = 0; k < count; k += kLanes) {
       const Floats weight = exp2(load(scores + k) - maximum);

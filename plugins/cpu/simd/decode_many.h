@@ -1,8 +1,8 @@
-// The sweep for many query rows a KV head, where arithmetic costs more than reading does. They share one conversion of
-// each visit to floats.
+// The sweep for more than 8 query rows of a KV head, where the arithmetic costs more than reading. Each visit's cache
+// rows are converted to float32 once, for all the query rows.
 #pragma once
 
-#include "cpu/simd/decode_many_products.h"
+#include "cpu/simd/decode_many_matmul.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -15,18 +15,18 @@ class Sweep {
   using Piece = Quad;
   static constexpr int kRowsTogether = kQuads;
 
-  static Groups query_groups(int rows) { return {(rows + kQuads - 1) / kQuads, kMostScoreVectors}; }
+  static Groups query_groups(int rows) { return {(rows + kQuads - 1) / kQuads, kMaxScoreVectors}; }
 
-  // The hardware follows one stream in a page, so short rows make fewer.
+  // The hardware prefetcher follows one stream in each page of memory, so short rows get fewer streams.
   static int streams(const Pass& pass) { return pass.keys.row_bytes * (kTileKeys / 16) >= 4096 ? 16 : 8; }
 
   Sweep(const Pass& pass, const PagedRows& cache, float* staging)
       : pass_(pass),
         size_(cache.padded_size),
         route_(pass, cache, kLongRun, kAheadBytes),
-        stage_(cache, ElementType::float32, staging) {}
+        converter_(cache, ElementType::float32, staging) {}
 
-  float scale() const { return stage_.scale(); }
+  float scale() const { return converter_.scale(); }
 
   KVPLUG_INLINE void start(const char* const* slots, int count) const { route_.start(slots, count); }
 
@@ -34,20 +34,20 @@ class Sweep {
     const auto pick = [&]<int N>(Constant<N>) {
       return pass_.paired ? many::score<PairOr<float>, N> : many::score<float, N>;
     };
-    run<kMostScoreVectors>(slots, count, query_groups(pass_.rows), pick,
-                           [&](Product score, const Visit& visit, int64_t head, int vector, int64_t slot) {
-                             const int64_t row = head * padded_rows() + vector * kQuads;
-                             score(visit, queries + row * visit.size, scores + row * kTileKeys + slot);
-                           });
+    run<kMaxScoreVectors>(slots, count, query_groups(pass_.rows), pick,
+                          [&](Matmul score, const Visit& visit, int64_t head, int vector, int64_t slot) {
+                            const int64_t row = head * padded_rows() + vector * kQuads;
+                            score(visit, queries + row * visit.size, scores + row * kTileKeys + slot);
+                          });
   }
 
-  void weigh(const char* const* slots, int count, const float* weights, float* weighted) const {
-    const auto pick = []<int N>(Constant<N>) { return &many::weigh<N>; };
-    run<kMostWeighRows>(slots, count, {pass_.rows, kMostWeighRows}, pick,
-                        [&](Product weigh, const Visit& visit, int64_t head, int row, int64_t slot) {
-                          weigh(visit, weights + (head * padded_rows() + row) * kTileKeys + slot,
-                                weighted + (head * pass_.rows + row) * visit.size);
-                        });
+  void multiply_values(const char* const* slots, int count, const float* weights, float* weighted) const {
+    const auto pick = []<int N>(Constant<N>) { return &many::multiply_values<N>; };
+    run<kMaxValueRows>(slots, count, {pass_.rows, kMaxValueRows}, pick,
+                       [&](Matmul multiply_values, const Visit& visit, int64_t head, int row, int64_t slot) {
+                         multiply_values(visit, weights + (head * padded_rows() + row) * kTileKeys + slot,
+                                         weighted + (head * pass_.rows + row) * visit.size);
+                       });
   }
 
  private:
@@ -55,19 +55,19 @@ class Sweep {
 
   // Calls multiply(pick(constant size of a group), visit, KV head, start of the group, first slot) for each visit and
   // group.
-  template <int Most, class Pick, class Multiply>
+  template <int Max, class Pick, class Multiply>
   KVPLUG_INLINE void run(const char* const* slots, int count, Groups groups, Pick pick, Multiply multiply) const {
-    Product products[2];  // for the small groups, and the large
+    Matmul matmuls[2];  // for the small groups, and the large
     for (int large = 0; large < 2; ++large) {
-      with_constant<Most>(groups.small + large, [&](auto size) { products[large] = pick(size); });
+      with_constant<Max>(groups.small + large, [&](auto size) { matmuls[large] = pick(size); });
     }
     const int64_t vectors = size_ / kLanes;
     const int64_t pace = Lookahead::kLine * route_.bytes / (kLineBytes * vectors * groups.count);
     route_.follow(slots, count, [&](HeadRows rows, HeadRows later, int64_t head, int64_t slot) {
       const int64_t run = smaller<int64_t>(kLongRun, count - slot);
-      Visit visit{stage_(rows, run), {later, 0, pace}, run, size_};
+      Visit visit{converter_(rows, run), {later, 0, pace}, run, size_};
       for (int group = 0, first = 0; group < groups.count; first += groups.size(group++)) {
-        multiply(products[group >= groups.small_count], visit, head, first, slot);
+        multiply(matmuls[group >= groups.small_count], visit, head, first, slot);
         visit.later.advance(vectors);
       }
     });
@@ -76,7 +76,7 @@ class Sweep {
   const Pass& pass_;
   const int64_t size_;
   const Route route_;
-  const Stage stage_;
+  const Converter converter_;
 };
 
 }  // namespace decode::many

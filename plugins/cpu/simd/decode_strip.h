@@ -1,8 +1,8 @@
-// The register tile of decode's second product, which both kinds of sweep use.
+// The register tile of decode's second matmul, weights times values, which both kinds of sweep use.
 #pragma once
 
 #include "cpu/simd/decode_tile.h"
-#include "cpu/simd/products.h"
+#include "cpu/simd/matmul.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -11,10 +11,11 @@ namespace decode {
 // A register tile is a group of query rows by so many keys, or by as many vectors of a value.
 constexpr int width(int rows) { return 4 * rows <= kAccumulators ? 4 : 2; }
 
-// Adds Width vectors of `count` values under each row's weights. A turn calls fetch(its first slot), and takes Slots.
+// Adds Width vectors of each of `count` values, times each row's weights. An iteration calls fetch(its first slot), and
+// takes Slots values.
 template <class T, int Rows, int Width, int Slots, class Fetch>
-KVPLUG_INLINE void weigh_strip(HeadRows rows, int64_t count, int64_t size, const float* weights, float* weighted,
-                               Fetch fetch) {
+KVPLUG_INLINE void multiply_value_strip(HeadRows rows, int64_t count, int64_t size, const float* weights,
+                                        float* weighted, Fetch fetch) {
   Floats sums[Rows][Width];
   KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
     KVPLUG_UNROLL for (int i = 0; i < Width; ++i) sums[r][i] = load(weighted + r * size + i * kLanes);

@@ -1,8 +1,9 @@
 // What decode's two kinds of sweep share.
 //
-// A sweep takes one product through a tile of cache rows. It is made of visits: one KV head of a run of slots, then the
-// next head, as they are stored, and after the last head the next run. As it goes it asks for a later visit's rows, at
-// the pace at which it uses its own: requests in bursts stall the loads behind them, and memory idles in the gaps.
+// A sweep is one matmul (queries times keys, or weights times values) over a tile of cache rows. It is a series of
+// visits in storage order: a visit is one KV head of a run of slots, and after the last head comes the next run. Each
+// visit prefetches the rows of a later one at the pace at which it uses its own, because prefetches in bursts stall the
+// loads behind them, and leave memory idle in between.
 #pragma once
 
 #include "cpu/simd/pages.h"
@@ -26,12 +27,12 @@ struct HeadRows {
   }
 };
 
-// Cuts a count into the fewest groups of at most `most`, as evenly as it can. The small ones come first.
+// Cuts a count into the fewest groups of at most `limit`, as evenly as it can. The small ones come first.
 struct Groups {
   int count, small, small_count;
 
-  constexpr Groups(int total, int most)
-      : count((total + most - 1) / most), small(total / count), small_count(count - total % count) {}
+  constexpr Groups(int total, int limit)
+      : count((total + limit - 1) / limit), small(total / count), small_count(count - total % count) {}
 
   constexpr int size(int group) const { return small + (group >= small_count); }
 };
@@ -51,7 +52,7 @@ struct Route {
             int(smaller<int64_t>((ahead_bytes - 1) / (run * larger<int64_t>(bytes, 1)) + 1, kTileKeys / run * heads))) {
   }
 
-  // Asks for the first visits, which no earlier one does.
+  // Prefetches the first visits, since no earlier visit does.
   KVPLUG_INLINE void start(const char* const* slots, int count) const {
     for (int visit = 0; visit < ahead; ++visit) {
       const int first = visit / heads * run;
@@ -70,25 +71,28 @@ struct Route {
     for (int64_t slot = 0; slot < count; slot += run) {
       for (int64_t head = 0; head < heads; ++head) {
         visit(HeadRows{slots + slot, head * head_bytes}, HeadRows{later_slots, later_head * head_bytes}, head, slot);
-        if (++later_head == heads) later_head = 0, later_slots += run;
+        if (++later_head == heads) {
+          later_head = 0;
+          later_slots += run;
+        }
       }
     }
   }
 };
 
-// Gives a visit's rows as `type`: where they are, or converted. A head that ends inside a vector is padded, since what
-// follows it could be NaN, or not be memory.
-class Stage {
+// Provides a visit's rows as `type`, in place or converted into a buffer. A head that ends inside a vector is padded,
+// since what follows it could be NaN or unmapped memory.
+class Converter {
  public:
-  // `room` holds kLongRun padded heads. Only fp8 becomes float16, and all else float32.
-  Stage(const PagedRows& cache, ElementType type, float* room)
-      : cache_(cache), type_(type), converts_(type != cache.type || cache.size != cache.padded_size), room_(room) {
+  // `buffer` holds kLongRun padded heads. Only fp8 becomes float16, and all else float32.
+  Converter(const PagedRows& cache, ElementType type, float* buffer)
+      : cache_(cache), type_(type), converts_(type != cache.type || cache.size != cache.padded_size), buffer_(buffer) {
     for (int slot = 0; converts_ && slot < kLongRun; ++slot) {
-      slots_[slot] = reinterpret_cast<const char*>(room) + slot * cache.padded_size * element_bytes(type);
+      slots_[slot] = reinterpret_cast<const char*>(buffer) + slot * cache.padded_size * element_bytes(type);
     }
   }
 
-  // What the products must be multiplied by.
+  // The factor that results must be multiplied by, to undo the conversion's scaling.
   float scale() const { return converts_ && type_ == ElementType::float16 ? kFp8OverHalf : 1; }
 
   KVPLUG_INLINE HeadRows operator()(HeadRows stored, int64_t count) const {
@@ -101,12 +105,12 @@ class Stage {
   KVPLUG_KERNEL void convert(HeadRows stored, int64_t count) const {
     const int64_t size = cache_.size, stride = cache_.padded_size;
     if (type_ == ElementType::float16) {
-      Half* to = reinterpret_cast<Half*>(room_);
+      Half* to = reinterpret_cast<Half*>(buffer_);
       for (int slot = 0; slot < count; ++slot, to += stride) to_small_halves(stored.at<Fp8>(slot), to, size);
     } else {
       with_type(cache_.type, [&]<class T>(T) {
-        float* to = room_;
-        for (int slot = 0; slot < count; ++slot, to += stride) widen_row(stored.at<T>(slot), to, size);
+        float* to = buffer_;
+        for (int slot = 0; slot < count; ++slot, to += stride) upcast_row(stored.at<T>(slot), to, size);
       });
     }
   }
@@ -114,7 +118,7 @@ class Stage {
   const PagedRows& cache_;
   const ElementType type_;
   const bool converts_;
-  float* const room_;
+  float* const buffer_;
   const char* slots_[kLongRun];
 };
 

@@ -11,10 +11,17 @@
 
 namespace kvplug::cpu {
 
-static constexpr Kernels table(const char* name, bool takes_pairs) {
+static constexpr Kernels table(const char* name, bool has_bf16_dot) {
   return {
-      name, takes_pairs, {decode::scratch_floats, decode::run}, {prefill::scratch_floats, prefill::run}, widen, narrow,
-      mix,  multiply_add};
+      .name = name,
+      .has_bf16_dot = has_bf16_dot,
+      .decode = {decode::scratch_floats, decode::run},
+      .prefill = {prefill::scratch_floats, prefill::run},
+      .upcast = upcast,
+      .downcast = downcast,
+      .weighted_sum = weighted_sum,
+      .multiply_add = multiply_add,
+  };
 }
 
 #if defined(KVPLUG_WIDE)

@@ -31,11 +31,11 @@ struct RowTile {
   }
 };
 
-// Into the L2 cache, which can wait for more lines at once than L1: on Zen 4 decode is a quarter faster for it.
-// GCC drops a call that does nothing but prefetch, so such functions and lambdas must always be inlined.
+// Prefetches into L2, which can have more misses in flight than L1: on Zen 4 decode is a quarter faster for it. GCC
+// drops a call that only prefetches, so such functions and lambdas must always be inlined.
 KVPLUG_INLINE void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
 
-// On Zen 3, where the AVX2 kernels are tuned, that acts like a request into L1: a line asked for early is gone again.
+// On Zen 3, where the AVX2 kernels are tuned, that acts like a prefetch into L1: a line that comes early is evicted.
 #if defined(KVPLUG_AVX2)
 constexpr bool kPrefetchesToL1 = true;
 #else
@@ -46,13 +46,13 @@ KVPLUG_INLINE void prefetch_row(const char* row, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(row + at);
 }
 
-// Brings a tile's rows into the L2 cache, a few lines at a time. The hardware cannot guess the next block, and asking
-// for all of it at once would stall the arithmetic that should hide the wait.
+// Prefetches a tile's rows into L2, a few lines at a time. The hardware cannot predict the next block, and prefetching
+// all of it at once would stall the arithmetic that should hide the wait.
 class Prefetcher {
  public:
   Prefetcher() = default;
 
-  // The whole tile will have been asked for after `steps` calls of step().
+  // The whole tile will have been prefetched after `steps` calls of step().
   Prefetcher(const RowTile& tile, int64_t row_bytes, int64_t steps)
       : row_(tile.rows),
         end_(tile.rows + tile.count),
@@ -64,7 +64,10 @@ class Prefetcher {
       const int64_t start = offset_, stop = smaller(row_bytes_, offset_ + left);
       for (; offset_ < stop; offset_ += kLineBytes) prefetch(*row_ + offset_);
       left -= offset_ - start;
-      if (offset_ >= row_bytes_) ++row_, offset_ = 0;
+      if (offset_ >= row_bytes_) {
+        ++row_;
+        offset_ = 0;
+      }
     }
   }
 

@@ -1,4 +1,4 @@
-// The arithmetic limit that prefill is measured against.
+// The peak FMA rate, with which benchmarks compare prefill.
 #pragma once
 
 #include "cpu/simd/vector.h"

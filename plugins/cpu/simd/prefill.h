@@ -4,8 +4,8 @@
 // transposed, any head size works, and the online softmax needs no step across lanes.
 #pragma once
 
+#include "cpu/simd/matmul.h"
 #include "cpu/simd/pages.h"
-#include "cpu/simd/products.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/softmax.h"
 
@@ -17,9 +17,9 @@ constexpr int kRowsAhead = 4;
 constexpr int kVectors = 3;                // of query rows in a panel
 constexpr int kPanel = kVectors * kLanes;  // rows
 // Keys, or value elements, in a register tile. A panel of fewer vectors needs a longer strip to keep the core busy.
-constexpr int kMostStrip = 8;
+constexpr int kMaxStrip = 8;
 template <int Vectors>
-constexpr int kStrip = kAccumulators / Vectors < kMostStrip ? kAccumulators / Vectors : kMostStrip;
+constexpr int kStrip = kAccumulators / Vectors < kMaxStrip ? kAccumulators / Vectors : kMaxStrip;
 template <int Vectors>
 using Registers = Floats[kStrip<Vectors>][Vectors];
 
@@ -45,12 +45,12 @@ int tile_keys(const Pass& pass) { return key_stride(pass) > 384 ? kTileKeys / 2 
 struct Panel {
   float *queries, *weighted, *maxima, *sums;
 
-  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.size + kMostStrip + 2) * kPanel; }
+  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.size + kMaxStrip + 2) * kPanel; }
 
   Panel(const Pass& pass, float* panels, int row)
       : queries(panels + row / kPanel * floats(pass)),
         weighted(queries + depth(pass) * kPanel),
-        maxima(weighted + (pass.values.size + kMostStrip) * kPanel),
+        maxima(weighted + (pass.values.size + kMaxStrip) * kPanel),
         sums(maxima + kPanel) {}
 };
 
@@ -86,9 +86,10 @@ KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys
   }
 }
 
-// Turns scores into weights under the new maxima, and gives the factor that brings earlier sums under them too.
+// One step of the online softmax: turns scores into weights, and returns the factors by which earlier sums must be
+// rescaled to the new maxima.
 template <int Vectors>
-KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats (&shrink)[Vectors]) {
+KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats (&rescale)[Vectors]) {
   Floats maxima[Vectors], sums[Vectors] = {};
   KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) maxima[v] = load(panel.maxima + v * kLanes);
   for (const float* at = scores; at < scores + count * kPanel; at += kPanel) {
@@ -102,22 +103,23 @@ KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats 
     }
   }
   KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-    shrink[v] = exp2(load(panel.maxima + v * kLanes) - maxima[v]);
+    rescale[v] = exp2(load(panel.maxima + v * kLanes) - maxima[v]);
     store(panel.maxima + v * kLanes, maxima[v]);
-    store(panel.sums + v * kLanes, load(panel.sums + v * kLanes) * shrink[v] + sums[v]);
+    store(panel.sums + v * kLanes, load(panel.sums + v * kLanes) * rescale[v] + sums[v]);
   }
 }
 
 template <int Vectors>
-KVPLUG_KERNEL void weigh(const Pass& pass, const Panel& panel, const float* values, int count, const float* weights,
-                         const Floats (&shrink)[Vectors], Prefetcher& ahead) {
+KVPLUG_KERNEL void multiply_values(const Pass& pass, const Panel& panel, const float* values, int count,
+                                   const float* weights, const Floats (&rescale)[Vectors], Prefetcher& ahead) {
   const int stride = value_stride(pass);
   for (int d = 0; d < pass.values.size; d += kStrip<Vectors>) {
     ahead.step();
     float* weighted = panel.weighted + d * kPanel;
     Registers<Vectors> tile;
     KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
-      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] = load(weighted + s * kPanel + v * kLanes) * shrink[v];
+      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] =
+          load(weighted + s * kPanel + v * kLanes) * rescale[v];
     }
     multiply<float, Vectors>(tile, values + d, 1, stride, weights, count);
     store_tile<Vectors>(weighted, tile);
@@ -136,9 +138,9 @@ class Loader {
     if (!rows_.count) locate(first);
     with_type(cache_.type, [&]<class T>(T) {
       for (int k = 0; k < rows_.count; ++k) {
-        // Rows a power of two apart push each other out of the L2 cache, so they are asked for again.
+        // Rows a power of two apart push each other out of the L2 cache, so they are prefetched again.
         if (k + kRowsAhead < rows_.count) prefetch_row(rows_.rows[k + kRowsAhead], bytes);
-        widen_row(reinterpret_cast<const T*>(rows_.rows[k]), tile_ + k * stride_, cache_.size);
+        upcast_row(reinterpret_cast<const T*>(rows_.rows[k]), tile_ + k * stride_, cache_.size);
       }
     });
     locate(first + rows_.count);
@@ -185,7 +187,7 @@ struct Scratch {
   int64_t rows, keys = 0, values, scores, panels, end;
 
   explicit Scratch(const Pass& pass)
-      : rows(smaller<int64_t>(tile_keys(pass), pass.end - pass.begin) + kMostStrip),
+      : rows(smaller<int64_t>(tile_keys(pass), pass.end - pass.begin) + kMaxStrip),
         values(values_are_keys(pass) ? keys : rows * key_stride(pass)),
         scores(values + rows * value_stride(pass)),
         panels(scores + round_up(rows * kPanel, kRowPadding)),
@@ -200,15 +202,18 @@ void run(const Pass& pass, float* scratch) {
   fill(scratch, at.panels, 0);  // padding is computed on and dropped; stale bits there could be slow subnormals
   start_panels(pass, scratch + at.panels);
 
-  const int panels = (pass.rows + kPanel - 1) / kPanel, tile = tile_keys(pass);
-  const int strip = smaller(kMostStrip, kAccumulators / smaller(kVectors, (pass.rows + kLanes - 1) / kLanes));
-  const int score_steps = panels * (tile / strip), weigh_steps = panels * larger(1, pass.values.size / strip);
-  // Where one tile serves as both, the next is fetched through both products.
+  const int panels = (pass.rows + kPanel - 1) / kPanel;
+  const int tile = tile_keys(pass);
+  const int strip = smaller(kMaxStrip, kAccumulators / smaller(kVectors, (pass.rows + kLanes - 1) / kLanes));
+  const int score_steps = panels * (tile / strip);
+  const int value_steps = panels * larger(1, pass.values.size / strip);
+  // Where one tile serves as both, the next is fetched during both matmuls.
   const bool shared = values_are_keys(pass);
-  Loader key_loader(pass, pass.keys, keys, key_stride(pass), shared ? weigh_steps : score_steps);
+  Loader key_loader(pass, pass.keys, keys, key_stride(pass), shared ? value_steps : score_steps);
   Loader rotary_loader(pass, pass.rotary, keys + pass.keys.padded_size, key_stride(pass), panels);
-  Loader value_loader(pass, pass.values, values, value_stride(pass), weigh_steps);
-  Prefetcher &next_keys = key_loader.ahead, &next_values = shared ? next_keys : value_loader.ahead;
+  Loader value_loader(pass, pass.values, values, value_stride(pass), value_steps);
+  Prefetcher& next_keys = key_loader.ahead;
+  Prefetcher& next_values = shared ? next_keys : value_loader.ahead;
   for (int64_t first = pass.begin; first < pass.end; first += tile) {
     const int64_t end = smaller(first + tile, pass.end);
     key_loader.load(first);
@@ -221,9 +226,13 @@ void run(const Pass& pass, float* scratch) {
       rotary_loader.ahead.step();
       // Keys that no row of the panel sees are skipped.
       int64_t from = end, to = first;
-      for (int r = 0; r < rows; ++r) from = smaller(from, masks[r].begin), to = larger(to, masks[r].end);
+      for (int r = 0; r < rows; ++r) {
+        from = smaller(from, masks[r].begin);
+        to = larger(to, masks[r].end);
+      }
       from = larger(from, first);
-      const int count = int(smaller(to, end) - from), skipped = int(from - first);
+      const int count = int(smaller(to, end) - from);
+      const int skipped = int(from - first);
       if (count <= 0) continue;
 
       const Panel panel(pass, scratch + at.panels, row);
@@ -232,11 +241,12 @@ void run(const Pass& pass, float* scratch) {
         scorer(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
         for (int r = 0; r < rows; ++r) {
-          for_unseen_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kHidden; });
+          for_masked_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kMasked; });
         }
-        Floats shrink[Vectors];
-        softmax<Vectors>(panel, count, scores, shrink);
-        weigh<Vectors>(pass, panel, values + skipped * value_stride(pass), count, scores, shrink, next_values);
+        Floats rescale[Vectors];
+        softmax<Vectors>(panel, count, scores, rescale);
+        multiply_values<Vectors>(pass, panel, values + skipped * value_stride(pass), count, scores, rescale,
+                                 next_values);
       });
     }
   }

@@ -7,11 +7,11 @@
 namespace kvplug::cpu {
 namespace {
 
-constexpr float kHidden = -__builtin_inff();
-// A running maximum starts finite, so that a hidden score minus it is -inf and not NaN.
+constexpr float kMasked = -__builtin_inff();
+// A running maximum starts finite, so that a masked score minus it is -inf and not NaN.
 constexpr float kNoMaximum = -__FLT_MAX__;
 
-// 2^x, to 2e-7, for x up to 127. Tiny results become 0, which keeps slow subnormals out of the products after it.
+// 2^x, to 2e-7, for x up to 127. Tiny results become 0, which keeps slow subnormals out of the next matmul.
 KVPLUG_INLINE Floats exp2(Floats x) {
 #if defined(KVPLUG_AVX512)
   const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);  // x - floor(x); scalef takes the floor itself
@@ -42,15 +42,15 @@ KVPLUG_INLINE void cap_scores(float* scores, int count, float cap) {
   for (int i = 0; i < count; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
 }
 
-// Calls hide(key - first) for those of the keys [first, first + count) that a row does not see.
+// Calls mask_key(key - first) for those of the keys [first, first + count) that a row does not see.
 template <class Hide>
-KVPLUG_INLINE void for_unseen_keys(const RowMask& mask, int64_t first, int count, Hide hide) {
+KVPLUG_INLINE void for_masked_keys(const RowMask& mask, int64_t first, int count, Hide mask_key) {
   const int64_t end = first + count;
-  for (int64_t key = first; key < smaller(mask.begin, end); ++key) hide(int(key - first));
-  for (int64_t key = larger(first, mask.solid_end); key < end; ++key) {
-    const int64_t j = key - mask.solid_end;
-    const bool shown = key < mask.end && (mask.tree_bits[j / 32] >> j % 32 & 1) && mask.depths[j] >= mask.least_depth;
-    if (!shown) hide(int(key - first));
+  for (int64_t key = first; key < smaller(mask.begin, end); ++key) mask_key(int(key - first));
+  for (int64_t key = larger(first, mask.dense_end); key < end; ++key) {
+    const int64_t j = key - mask.dense_end;
+    const bool shown = key < mask.end && (mask.tree_bits[j / 32] >> j % 32 & 1) && mask.depths[j] >= mask.min_depth;
+    if (!shown) mask_key(int(key - first));
   }
 }
 

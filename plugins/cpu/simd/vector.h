@@ -79,7 +79,7 @@ KVPLUG_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
-// Beside a constant, GCC would compare and blend.
+// With a constant operand, GCC would compile the generic forms to a compare and a blend.
 #if defined(KVPLUG_AVX512)
 KVPLUG_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 KVPLUG_INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
@@ -183,12 +183,12 @@ template <int N>
 using Constant = std::integral_constant<int, N>;
 
 // Calls visit with `count`, which is from 1 to Most, as a compile-time constant.
-template <int Most, class Visit>
+template <int Max, class Visit>
 KVPLUG_INLINE void with_constant(int count, Visit&& visit) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, visit);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, visit);
   }
-  visit(Constant<Most>{});
+  visit(Constant<Max>{});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// From partial softmax results to the output: first across a block's warps, then across a tile's splits.
+// Merging partial softmax results into the output: first across a block's warps, then across a tile's split-K results.
 #pragma once
 
 #include "attention/params.cuh"
@@ -7,20 +7,21 @@
 // The running maximum starts here and not at -inf, so that a row that has seen no key needs no special case.
 constexpr float kLowestScore = -3.402823466e38f;
 
-// A barrier. If any thread has found a bad index, the sums start as NaN, which goes through every merge.
-INLINE float first_sum(bool found_bad_index) { return __syncthreads_or(found_bad_index) ? not_a_number() : 0; }
+// Returns the value that the softmax sums start from, and acts as a barrier. If any thread has found a bad index it is
+// NaN, which survives every merge.
+INLINE float initial_sum(bool found_bad_index) { return __syncthreads_or(found_bad_index) ? not_a_number() : 0; }
 
 // Some columns of a row, before the division by the sum of the weights.
 template <int kCount>
 struct Partial {
-  float top = kLowestScore, sum = 0;
+  float row_max = kLowestScore, sum = 0;
   Vector<float, kCount> output{};
 
-  INLINE void add(float2 top_and_sum, const Vector<float, kCount>& other) {
-    const float new_top = fmaxf(top, top_and_sum.x);
-    const float own_weight = fast_exp2(top - new_top), other_weight = fast_exp2(top_and_sum.x - new_top);
-    top = new_top;
-    sum = sum * own_weight + top_and_sum.y * other_weight;
+  INLINE void add(float2 max_and_sum, const Vector<float, kCount>& other) {
+    const float new_max = fmaxf(row_max, max_and_sum.x);
+    const float own_weight = fast_exp2(row_max - new_max), other_weight = fast_exp2(max_and_sum.x - new_max);
+    row_max = new_max;
+    sum = sum * own_weight + max_and_sum.y * other_weight;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) output[i] = output[i] * own_weight + other[i] * other_weight;
   }
@@ -32,7 +33,7 @@ struct Partials {
   float* outputs;  // [count][rows][pitch]
   int count, rows, pitch;
 
-  // Always in the same order, so that results repeat bit for bit.
+  // Merges a row's results, always in the same order, so that the output repeats bit for bit.
   template <int kCount>
   INLINE Partial<kCount> merged(int row, int column, int first = 0, int stride = 1) const {
     Partial<kCount> whole;
@@ -44,17 +45,17 @@ struct Partials {
     return whole;
   }
 
-  // The row's last columns bring its sums, since by then no merge into the same place still needs the old ones.
+  // Only the row's last columns store its sums, since by then no merge into the same place still needs the old ones.
   template <int kCount>
   INLINE void store(int i, int row, int column, const Partial<kCount>& partial) const {
     const int at = i * rows + row;
     partial.output.store(outputs + at * pitch + column);
-    if (column + kCount == pitch) sums[at] = {partial.top, partial.sum};
+    if (column + kCount == pitch) sums[at] = {partial.row_max, partial.sum};
   }
 
-  // Up to `most` of them, from `first` on.
-  INLINE Partials every(int stride, int first, int most) const {
-    const int members = min(most, ceil_div(count - first, stride));
+  // Returns every `stride`-th result from `first` on, up to `limit` of them.
+  INLINE Partials every(int stride, int first, int limit) const {
+    const int members = min(limit, ceil_div(count - first, stride));
     return {sums + first * rows, outputs + first * rows * pitch, members, stride * rows, pitch};
   }
 };
@@ -74,16 +75,16 @@ struct OutputRow {
   float factor;
   bool is_empty;
 
-  INLINE OutputRow(const Params& p, const Tile& tile, int row, float top, float sum, bool writes_lse) {
+  INLINE OutputRow(const Params& p, const Tile& tile, int row, float row_max, float sum, bool writes_lse) {
     const int head = tile.head(p.step, row);
-    Partial<1> whole{top, sum, {1}};
+    Partial<1> whole{row_max, sum, {1}};
     // The sink joins here, after the merge: inside a split it would be counted once for each split.
     if (p.has_sinks && tile.kind == Kind::kSequence) whole.add({p.head_values.at(p.head_values.sinks, head), 1}, {});
     factor = p.head_values.at(p.head_values.v_scales, tile.kv_head) / whole.sum * whole.output[0];
     is_empty = whole.sum == 0;
     const i64 at = i64{tile.token(p.step, row)} * p.step.kv_heads * p.step.group + head;
     to = p.output + at * p.value_size;
-    if (p.lse && writes_lse) p.lse[at] = (whole.top + log2f(whole.sum)) * 0.6931471805599453f;
+    if (p.lse && writes_lse) p.lse[at] = (whole.row_max + log2f(whole.sum)) * 0.6931471805599453f;
   }
 
   template <int kCount>
@@ -97,22 +98,24 @@ struct OutputRow {
 
 template <int kCount>
 INLINE void write_output(const Params& p, const Tile& tile, int row, int column, const Partial<kCount>& whole) {
-  OutputRow(p, tile, row, whole.top, whole.sum, column == 0).write(column, whole.output);
+  OutputRow(p, tile, row, whole.row_max, whole.sum, column == 0).write(column, whole.output);
 }
 
-// The last block of a group to arrive merges it, so none ever waits for another. It goes on to stand for that group in
-// a group of groups: with few KV heads a long sequence has hundreds of splits, which would be too slow for one block.
+// Merges a tile's splits as a tree. The last block of a group to arrive merges that group, so no block waits for
+// another, and then represents it at the next level. With few KV heads a long sequence has hundreds of splits, which
+// one block would be too slow to merge.
 template <int kCount, class Team = WholeBlock>
 INLINE void merge_splits_in_groups(const Params& p, const Tile& tile, const Partials& splits) {
   if (kLatent) return;  // MLADecode's are left to merge_splits.cu
   const u32 row_vectors = splits.pitch / kCount, vectors = tile.rows * row_vectors;
 #pragma unroll 1
   for (int stride = 1; stride < tile.splits; stride *= kMergedTogether) {
-    const int span = stride * kMergedTogether, first = tile.split & -span;
+    const int span = stride * kMergedTogether;
+    const int first = tile.split & -span;
     const Partials group = splits.every(stride, first, kMergedTogether);
     if (group.count == 1) continue;
     Team::sync();
-    // That of the second member, which is second in no other group.
+    // A group uses the semaphore of its second member, which is second in no other group.
     u32* semaphore = p.counters->semaphores() + first_split(p, tile) + first + stride;
     if (!Team::sync_any(Team::thread() == 0 && arrive(semaphore) == group.count - 1)) return;
     for (u32 i = Team::thread(); i - Team::thread() < vectors; i += Team::size()) {
@@ -129,7 +132,8 @@ INLINE void merge_splits_in_groups(const Params& p, const Tile& tile, const Part
   }
 }
 
-// The whole block calls it, after a barrier that makes `own` visible.
+// Merges the warps' results, and writes the output or this split's result. The whole block calls it, after a barrier
+// that makes `own` visible.
 template <int kCount>
 INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int value_size) {
   const u32 row_vectors = value_size / kCount, vectors = tile.rows * row_vectors;
@@ -138,7 +142,11 @@ INLINE void finish(const Params& p, const Tile& tile, const Partials& own, int v
   for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
     const int row = i / row_vectors, column = i % row_vectors * kCount;
     const Partial<kCount> partial = own.merged<kCount>(row, column);
-    tile.splits == 1 ? write_output(p, tile, row, column, partial) : splits.store(tile.split, row, column, partial);
+    if (tile.splits == 1) {
+      write_output(p, tile, row, column, partial);
+    } else {
+      splits.store(tile.split, row, column, partial);
+    }
   }
   merge_splits_in_groups<kCount>(p, tile, splits);
 }

@@ -1,4 +1,4 @@
-// Tensor-core products of 16 x 16 blocks.
+// Tensor-core matmuls (mma.sync) of 16 x 16 blocks.
 //
 // In every fragment, lane l holds parts of rows l / 4 and l / 4 + 8, and of columns 2 * (l % 4) and the one after it,
 // in each half of the block.
@@ -37,9 +37,9 @@ INLINE void multiply_add(Sums& sums, const u32 (&a)[4], const u32 (&b)[4]) {
 
 // A warp's view of rows of T in shared memory, as a source of fragments. Rows are padded to whole blocks.
 //
-// ldmatrix knows only 16-bit elements, so a lane gets four neighbouring 8-bit ones where the product expects two pairs.
-// No data moves to mend that. Instead the query is stored in the matching order (query_pair), and the output's columns
-// are sorted as they are written (store_outputs).
+// ldmatrix knows only 16-bit elements, so a lane gets four neighbouring 8-bit ones where mma expects two pairs. Instead
+// of shuffling them, we store the query in the matching order (query_pair), and sort the output's columns as they are
+// written (store_outputs).
 template <class T, int kSize>
 struct Fragments {
   static constexpr int kBlocks = (kSize + 15) / 16, kBlockBytes = 16 * sizeof(T), kRowBytes = kBlocks * kBlockBytes;
@@ -70,18 +70,22 @@ struct Fragments {
     if constexpr (kQuantised<T>) {
       u32 bytes[2];
       load_matrices(bytes, address(tile, row_block, column_block));
-      to[0] = widen_pair<T, 0, 1>(bytes[0]), to[1] = widen_pair<T, 2, 3>(bytes[0]);
-      to[2] = widen_pair<T, 0, 1>(bytes[1]), to[3] = widen_pair<T, 2, 3>(bytes[1]);
+      to[0] = widen_pair<T, 0, 1>(bytes[0]);
+      to[1] = widen_pair<T, 2, 3>(bytes[0]);
+      to[2] = widen_pair<T, 0, 1>(bytes[1]);
+      to[3] = widen_pair<T, 2, 3>(bytes[1]);
     } else {
       load_matrices(to, address(tile, row_block, column_block));
     }
   }
 
-  // An 8-bit query is out of order just as its keys are, so the two meet as they are.
+  // An 8-bit query is permuted just as its keys are, so the two match without reordering.
   INLINE void load_queries(u32 (&to)[4], u32 tile, int row_block, int column_block) const {
     u32 as_keys[4];
     load_keys(as_keys, tile, row_block, column_block);
-    to[0] = as_keys[0], to[1] = as_keys[kQuantised<T> ? 2 : 1], to[2] = as_keys[kQuantised<T> ? 1 : 2],
+    to[0] = as_keys[0];
+    to[1] = as_keys[kQuantised<T> ? 2 : 1];
+    to[2] = as_keys[kQuantised<T> ? 1 : 2];
     to[3] = as_keys[3];
   }
 
@@ -89,8 +93,10 @@ struct Fragments {
     if constexpr (kQuantised<T>) {
       u32 bytes[2];
       load_matrices_transposed(bytes, address(tile, row_block, column_block));
-      to[0] = widen_pair<T, 0, 2>(bytes[0]), to[1] = widen_pair<T, 0, 2>(bytes[1]);
-      to[2] = widen_pair<T, 1, 3>(bytes[0]), to[3] = widen_pair<T, 1, 3>(bytes[1]);
+      to[0] = widen_pair<T, 0, 2>(bytes[0]);
+      to[1] = widen_pair<T, 0, 2>(bytes[1]);
+      to[2] = widen_pair<T, 1, 3>(bytes[0]);
+      to[3] = widen_pair<T, 1, 3>(bytes[1]);
     } else {
       load_matrices_transposed(to, address(tile, row_block, column_block));
     }

@@ -24,7 +24,8 @@ struct Pages {
     return {u32(key < tile.keys.end ? table[page] : -1), position - page * step.block_size};
   }
 
-  // This thread's share of the check. A tile's splits cover the whole sequence, so a bad block spoils all its rows.
+  // Checks this thread's share of the block table. A tile's splits cover the whole sequence, so a bad block makes all
+  // of its rows NaN.
   template <class Team = WholeBlock>
   INLINE bool has_bad_index(const Step& step, const Tile& tile) const {
     if (tile.kind != Kind::kSequence) return tile.kind == Kind::kBadIndex;

@@ -6,9 +6,9 @@
 #include "elements.cuh"
 
 enum class Op { XQAAttention, MLAPrefill, MLADecode };
-// Keys and values are packed like the queries, and only the keys' rotary part is in the cache.
+// MLAPrefill: keys and values are packed like the queries, and only the keys' rotary part is in the cache.
 constexpr bool kPacked = Op::OP == Op::MLAPrefill;
-// A value is the start of its key.
+// MLADecode: a value is the start of its key.
 constexpr bool kLatent = Op::OP == Op::MLADecode;
 
 using Activation = ACTIVATION;
@@ -16,7 +16,8 @@ using Cache = CACHE;
 using Stored = If<kPacked, Activation, Cache>;
 using Output = If<kQuantised<Activation>, bfloat16, Activation>;
 
-// Scores are in units of log 2 throughout: the host folds log2(e) into `scale`, `softcap` and the sinks.
+// The layout matches plans/attention.py and plans/attention_constants.py, and is part of the plan ABI. Scores are in
+// base 2 throughout: the host folds log2(e) into `scale`, `softcap` and the sinks.
 struct Params {
   const Activation* query;
   const Stored* keys;

@@ -30,7 +30,7 @@ struct Rows {
   }
 };
 
-// Each lane gets the product of the query with the row whose index it holds.
+// Each lane gets the dot product of the query with the row whose index it holds.
 template <class T>
 INLINE float dot_products(const Activation* query, int size, const T* keys, u32 pitch, u32 own_index) {
   float terms[32] = {};
@@ -52,17 +52,20 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
   const Step& step = p.step;
   const int lane = lane_index();
   const Activation* query = p.query_placement.row(p.query, tile.token(step, row), tile.head(step, row));
-  const Stored *keys = p.keys + i64{tile.kv_head} * p.key_size, *values = p.values + i64{tile.kv_head} * p.value_size;
-  const u32 key_pitch = step.kv_heads * p.key_size, value_pitch = kLatent ? key_pitch : step.kv_heads * p.value_size;
-  float top = kLowestScore;
+  const Stored* keys = p.keys + i64{tile.kv_head} * p.key_size;
+  const Stored* values = p.values + i64{tile.kv_head} * p.value_size;
+  const u32 key_pitch = step.kv_heads * p.key_size;
+  const u32 value_pitch = kLatent ? key_pitch : step.kv_heads * p.value_size;
+  float row_max = kLowestScore;
   for (int column = lane; column < p.value_size; column += 32) output[column] = 0;
 
   for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kTileKeys) {
     const int own_slot = pages.find(step, tile, first_key + lane).slot(step);
     const u32 seen = tile.visible(step, p.tree_mask, row, first_key) & __ballot_sync(kAllLanes, own_slot >= 0);
     if (!seen) continue;
-    // A hidden key reads a visible one's row with weight 0, which keeps branches out of the loops.
-    const int read_lane = seen >> lane & 1 ? lane : __ffs(seen) - 1, slot = __shfl_sync(kAllLanes, own_slot, read_lane);
+    // A masked key reads a visible one's row with weight 0, which keeps branches out of the loops.
+    const int read_lane = seen >> lane & 1 ? lane : __ffs(seen) - 1;
+    const int slot = __shfl_sync(kAllLanes, own_slot, read_lane);
     const u32 index = kPacked ? tile.first_packed_key + first_key + read_lane : slot;
 
     float score = dot_products(query, p.key_size, keys, key_pitch, index);
@@ -73,12 +76,13 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
     if (p.softcap) score = p.capped(score);
     if (!(seen >> lane & 1)) score = minus_infinity();
 
-    float new_top = fmaxf(top, score);
+    float new_max = fmaxf(row_max, score);
 #pragma unroll
-    for (int half = 16; half; half /= 2) new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, half));
-    const float decay = fast_exp2(top - new_top), weight = fast_exp2(score - new_top);
-    top = new_top;
-    sum = sum * decay + weight;
+    for (int half = 16; half; half /= 2) new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, half));
+    const float correction = fast_exp2(row_max - new_max);
+    const float weight = fast_exp2(score - new_max);
+    row_max = new_max;
+    sum = sum * correction + weight;
 
 #pragma unroll 1
     for (int first = 0; first < 32; first += kRowsAtOnce) {
@@ -91,31 +95,31 @@ INLINE float2 attend(const Params& p, const Tile& tile, const Pages& pages, int 
         float added = 0;
 #pragma unroll
         for (int i = 0; i < kRowsAtOnce; ++i) added += weights[i] * to_float(rows.at[i][column]);
-        output[column] = output[column] * (first ? 1 : decay) + added;
+        output[column] = output[column] * (first ? 1 : correction) + added;
       }
     }
   }
 #pragma unroll
   for (int half = 16; half; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
-  return {top, sum};
+  return {row_max, sum};
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(const __grid_constant__ Params p) {
   extern __shared__ float outputs[];
   __shared__ float2 sums[kTileRows];
-  __shared__ u32 drawn;
-  await_previous_kernel();
+  __shared__ u32 fetched_work;
+  grid_dependency_wait();
   u32 work = blockIdx.x;
   do {
     const Tile tile = p.tile(work, kTileRows, kTileKeys);
     if (tile.kind == Kind::kUnused) return;
     const Pages pages(p.block_table, p.step, tile);
-    const float sum = first_sum(pages.has_bad_index(p.step, tile));
+    const float sum = initial_sum(pages.has_bad_index(p.step, tile));
     if (const int row = warp_index(); row < tile.rows) {
-      const float2 top_and_sum = attend(p, tile, pages, row, sum, outputs + row * p.value_size);
-      if (lane_index() == 0) sums[row] = top_and_sum;
+      const float2 max_and_sum = attend(p, tile, pages, row, sum, outputs + row * p.value_size);
+      if (lane_index() == 0) sums[row] = max_and_sum;
     }
     __syncthreads();
     finish<1>(p, tile, {sums, outputs, 1, kTileRows, p.value_size}, p.value_size);
-  } while ((work = draw_work(p.counters, drawn)));
+  } while ((work = fetch_work(p.counters, fetched_work)));
 }

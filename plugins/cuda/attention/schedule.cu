@@ -1,23 +1,26 @@
-// Turns a step's lengths, which the host never sees, into work items that end together. A block fills one queue.
+// The split-K scheduler. It reads a step's lengths, which the host never sees, and writes work items sized so that all
+// attention blocks finish together. Each block of this kernel fills one queue.
 //
-// Costs are in key tiles, and a share is the step's cost over the items that fill the card once. The first wave takes
-// items of up to a share, those of sequences over two shares first. Later items shrink with the work left behind them.
+// Costs are counted in key tiles. A wave is the number of items that fill the GPU once, and a share is the step's cost
+// divided by that number. Items of the first wave cost up to a share, and sequences of more than two shares go first.
+// Later items get smaller as less work is left after them.
 #include "attention/tile.cuh"
 
-constexpr int kThreads = 256, kMostSplits = 32767;
+constexpr int kThreads = 256, kMaxSplits = 32767;
 
+// The planner's settings for one queue: QueueRule in plans/schedule.py.
 struct QueueRule {
-  int fewest_rows, most_rows;  // of the sequences that the queue takes
+  int min_rows, max_rows;  // of the sequences that the queue takes
   int tile_rows, tile_keys;
   int first_wave;    // the items that blocks read without knowing whether they are used
   int wave;          // the items that fill the card once
   int split_budget;  // split tiles make no more items than this
-  int least_keys;    // of a split, once there are too many for one block to merge
+  int min_keys;      // of a split, once there are too many for one block to merge
   float key_cost;
   float split_cost;    // of starting one more item
   float partial_cost;  // of writing and merging a split's result
-  float least_slack;
-  int sorts;  // the items of all sequences by their keys, which is worth its time for prefills
+  float min_slack;
+  int sorts;  // whether to sort the items by their number of keys, which pays for prefills
 };
 
 struct Params {
@@ -38,6 +41,7 @@ struct Sums {
   u64 before, total;
 };
 
+// A prefix sum over the block: returns the sum of the earlier threads' values, and that of all.
 INLINE Sums block_sums(u64 value) {
   __shared__ u64 warp_totals[kThreads / 32];
   u64 through = value;
@@ -58,7 +62,7 @@ INLINE Sums block_sums(u64 value) {
   return sums;
 }
 
-// How many of cu_seqlens_q's values come before the first bad one.
+// Returns how many of cu_seqlens_q's values come before the first bad one.
 INLINE int count_good_bounds(const Params& p) {
   __shared__ int good;
   if (threadIdx.x == 0) good = p.step.batch + 1;
@@ -73,35 +77,38 @@ INLINE int count_good_bounds(const Params& p) {
 
 struct Sequence {
   WorkItem item;
-  u32 row_tiles, key_tiles, most_splits;
+  u32 row_tiles, key_tiles, max_splits;
 
   // Starting an item takes about as long as a key tile.
   INLINE u64 cost() const { return u64{row_tiles} * (key_tiles + 1); }
 
-  // Splits of no more than `size`, as far as that is worthwhile.
+  // Returns the number of splits of at most `size`, or of at least `size`, limited to what is worthwhile.
   INLINE u32 splits_within(float size) const { return clamped(ceil_div<u32>(key_tiles, fminf(size, 1 << 30))); }
   INLINE u32 splits_of_at_least(float size) const { return clamped(__fdividef(key_tiles + 1, size)); }
-  INLINE u32 clamped(u32 splits) const { return max(min(splits, most_splits), 1u); }
+  INLINE u32 clamped(u32 splits) const { return max(min(splits, max_splits), 1u); }
 
-  // Its items (low word), and those of them that leave a partial result (high word). The cap is past any budget.
+  // Returns two counts in one word, so that one prefix sum adds both: all items (low half), and those that leave a
+  // partial result (high half). The cap is larger than any split budget.
   INLINE u64 items() const {
     const u64 partials = min(u64{row_tiles} * item.splits, 1ull << 20);
     return item.splits > 1 ? partials << 32 | partials : row_tiles;
   }
 };
 
-// A sequence's keys. Negative if its indices are bad.
+// Returns a sequence's number of keys, or -1 if its indices are bad.
 INLINE int count_keys(const Params& p, int b, int queries) {
   if (!p.cu_seqlens_k) {
     const int length = p.seq_lens[b];
     return length >= (p.step.causal ? queries : 0) && length <= p.max_length ? length : -1;
   }
-  const int first = p.cu_seqlens_k[b], end = p.cu_seqlens_k[b + 1], offset = p.cache_offsets ? p.cache_offsets[b] : 0;
+  const int first = p.cu_seqlens_k[b], end = p.cu_seqlens_k[b + 1];
+  const int offset = p.cache_offsets ? p.cache_offsets[b] : 0;
   if ((b ? first < 0 : first != 0) || end < first || end > p.packed_keys) return -1;
   return offset >= 0 && offset <= p.max_length - (end - first) ? end - first : -1;
 }
 
-// The tokens after the last good bound count as one more sequence, so that every row of the output is written once.
+// Describes sequence `b`, or returns an empty one if it belongs to the other queue. The tokens after the last good
+// bound count as one more sequence, so that every row of the output is written once.
 INLINE Sequence describe(const Params& p, int good_bounds, int b) {
   const Step& step = p.step;
   const int rest = max(good_bounds - 1, 0);
@@ -115,15 +122,16 @@ INLINE Sequence describe(const Params& p, int good_bounds, int b) {
     item.length = max(length, 0);
   }
   const QueueRule& rule = p.rule();
-  const u32 rows = item.count * step.group, tile_rows = min(rows, u32(rule.tile_rows));
-  if (rows < rule.fewest_rows || rows > rule.most_rows) return {};
+  const u32 rows = item.count * step.group;
+  const u32 tile_rows = min(rows, u32(rule.tile_rows));
+  if (rows < rule.min_rows || rows > rule.max_rows) return {};
   const u32 keys = step.window ? min(u32(item.length), step.window + (tile_rows - 1) / step.group) : item.length;
   const u32 key_tiles = ceil_div<u32>(keys, rule.tile_keys);
-  // Past this many, merging them takes longer than splitting saves. Once it is done in groups, it hardly grows.
+  // Past this many splits, the merge takes longer than splitting saves. Once it is a tree, its time hardly grows.
   const u32 worthwhile = sqrtf(__fdividef(keys * rule.key_cost, tile_rows));
-  const u32 in_groups = min(max(keys / rule.least_keys, kMergedTogether), min(rule.split_budget, kMostSplits));
-  const u32 most_splits = worthwhile < kMergedTogether ? worthwhile : in_groups;
-  return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, most_splits)};
+  const u32 in_groups = min(max(keys / rule.min_keys, kMergedTogether), min(rule.split_budget, kMaxSplits));
+  const u32 max_splits = worthwhile < kMergedTogether ? worthwhile : in_groups;
+  return {item, ceil_div<u32>(rows, rule.tile_rows), key_tiles, min(key_tiles, max_splits)};
 }
 
 // A thread takes every kThreads-th sequence. Most steps have no more, so it keeps its first.
@@ -143,7 +151,8 @@ struct Sequences {
   }
 };
 
-// One of kThreads classes, eight to a doubling of the keys that the tile sees. The longest tiles have the lowest.
+// Returns an item's bucket for the counting sort, from the exponent and top three mantissa bits of its number of keys.
+// So there are eight buckets to a doubling, and the longest items have the lowest.
 INLINE u32 length_class(const Params& p, const WorkItem& item) {
   const Tile tile(&item, 0, p.step, p.rule().tile_rows, p.rule().tile_keys);
   const float keys = max(tile.keys.end - tile.keys.begin, 1);
@@ -176,7 +185,8 @@ INLINE void visit_items(const Sequence& own, Sums items, u64 earlier, Visit visi
   }
 }
 
-struct Dealer {
+// Chooses each sequence's number of splits.
+struct Splitter {
   const Sequences& sequences;
   const QueueRule& rule;
   u64 cost;
@@ -186,11 +196,11 @@ struct Dealer {
   float first_size;
   bool is_one_wave;
 
-  INLINE Dealer(const Sequences& sequences, const QueueRule& rule) : sequences(sequences), rule(rule) {
+  INLINE Splitter(const Sequences& sequences, const QueueRule& rule) : sequences(sequences), rule(rule) {
     cost = sequences.total([](const Sequence& sequence) { return sequence.cost(); });
     wave = min(rule.wave, rule.split_budget);
     share = __fdividef(cost, rule.wave);
-    slack = fmaxf(sqrtf(share * rule.split_cost / 2), rule.least_slack);
+    slack = fmaxf(sqrtf(share * rule.split_cost / 2), rule.min_slack);
     first_size = fmaxf(share + slack / 2, 1);
     // Items a little too long are better than a second wave.
     is_one_wave = wave >= sequences.total([&](const Sequence& sequence) {
@@ -202,8 +212,8 @@ struct Dealer {
 
   // Visits the items and returns their number, or -1 if the partial results have no room.
   template <class Visit>
-  INLINE int deal(Visit visit) const {
-    u64 cost_left = cost, first_items = 0, dealt = 0;
+  INLINE int make_items(Visit visit) const {
+    u64 cost_left = cost, first_items = 0, made = 0;
 #pragma unroll 1
     for (int takes_long = !is_one_wave; takes_long >= 0; --takes_long) {
 #pragma unroll 1
@@ -217,27 +227,30 @@ struct Dealer {
           own.item.splits = tapered_splits(own, cost_left, first_items);
         }
         const Sums items = block_sums(own.items());
-        if ((dealt + items.total) >> 32 > rule.split_budget) return -1;
-        visit_items(own, items, dealt, visit);
-        dealt += items.total;
+        if ((made + items.total) >> 32 > rule.split_budget) return -1;
+        visit_items(own, items, made, visit);
+        made += items.total;
       }
     }
-    return u32(dealt);
+    return u32(made);
   }
 
-  // Blocks draw items in order, so one that is no larger than each block's part of what follows it is not the last.
+  // Returns a sequence's splits in a step of several waves. Blocks fetch items in order, so an item will not finish
+  // last if it is no larger than each block's part of the work after it.
   INLINE u32 tapered_splits(const Sequence& own, u64& cost_left, u64& first_items) const {
     const u32 if_first = min(own.splits_within(first_size), max(wave / max(own.row_tiles, 1u), 1u));
-    const Sums costs = block_sums(own.cost()), items = block_sums(own.row_tiles * if_first);
+    const Sums costs = block_sums(own.cost());
+    const Sums items = block_sums(own.row_tiles * if_first);
     const bool is_first = first_items + items.before + own.row_tiles * if_first <= wave;
     const float behind = __fdividef(cost_left - costs.before - own.cost(), rule.wave);
-    cost_left -= costs.total, first_items += items.total;
+    cost_left -= costs.total;
+    first_items += items.total;
     return is_first ? if_first : own.splits_within(behind + slack + 0.5f);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_constant__ Params p) {
-  let_next_kernel_start();
+  launch_dependents();
   const QueueRule& rule = p.rule();
   Counters& counters = *p.counters[blockIdx.x];
   for (int i = threadIdx.x; i < rule.split_budget * p.step.kv_heads; i += kThreads) counters.semaphores()[i] = 0;
@@ -247,23 +260,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_
 
   const int good_bounds = count_good_bounds(p);
   const Sequences sequences{p, good_bounds, describe(p, good_bounds, threadIdx.x)};
-  Dealer dealer(sequences, rule);
+  Splitter splitter(sequences, rule);
 
   // A counting sort. The order within a class varies from run to run, but no result depends on it.
   __shared__ u32 class_places[kThreads];
   const auto take_place = [&](const WorkItem& item) { return atomicAdd(&class_places[length_class(p, item)], 1); };
   WorkItem* items = p.items[blockIdx.x];
   int count;
-  for (;; dealer.slack *= 2) {
+  // If the partial results do not fit in the workspace, try again with fewer, longer splits.
+  for (;; splitter.slack *= 2) {
     if (rule.sorts) {
       class_places[threadIdx.x] = 0;
-      if (dealer.deal([&](const WorkItem& item, u32) { take_place(item); }) < 0) continue;
+      if (splitter.make_items([&](const WorkItem& item, u32) { take_place(item); }) < 0) continue;
       __syncthreads();
       class_places[threadIdx.x] = block_sums(class_places[threadIdx.x]).before;
     }
-    count = dealer.deal([&](const WorkItem& item, u32 place) { items[rule.sorts ? take_place(item) : place] = item; });
+    count = splitter.make_items(
+        [&](const WorkItem& item, u32 place) { items[rule.sorts ? take_place(item) : place] = item; });
     if (count >= 0) break;
   }
   for (u32 i = count + threadIdx.x; i < rule.first_wave; i += kThreads) items[i] = {};
-  if (threadIdx.x == 0) counters.work = count * p.step.kv_heads, counters.taken = 0;
+  if (threadIdx.x == 0) {
+    counters.work = count * p.step.kv_heads;
+    counters.taken = 0;
+  }
 }

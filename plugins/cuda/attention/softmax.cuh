@@ -1,4 +1,4 @@
-// The running softmax of a warp's rows, in tensor-core fragments.
+// The online softmax of a warp's rows, in tensor-core fragments.
 #pragma once
 
 #include "attention/finish.cuh"
@@ -6,14 +6,14 @@
 
 // Calls visit(row block, lower or upper row) for each row that the lane has a part in.
 template <int kRowBlocks, class Visit>
-INLINE void each_row(Visit visit) {
+INLINE void for_each_row(Visit visit) {
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i) visit(i / 2, i % 2);
 }
 
 // Calls visit(element, column block, half of the block, which of the pair) for the lane's part of one row.
 template <int kBlocks, class Visit>
-INLINE void each_column(Sums (&blocks)[kBlocks], int lower, Visit visit) {
+INLINE void for_each_column(Sums (&blocks)[kBlocks], int lower, Visit visit) {
 #pragma unroll
   for (int i = 0; i < 4 * kBlocks; ++i) visit(blocks[i / 4][i / 2 % 2][2 * lower + i % 2], i / 4, i / 2 % 2, i % 2);
 }
@@ -22,15 +22,15 @@ INLINE int fragment_row(int block, int lower) { return 16 * block + 8 * lower + 
 
 template <int kKeyBlocks>
 INLINE void scale_row(Sums (&scores)[kKeyBlocks], int lower, float factor) {
-  // Fused into the subtraction of the maximum, the product of a huge score would leave a remainder that overflows.
-  each_column(scores, lower, [&](float& score, int, int, int) { score = __fmul_rn(score, factor); });
+  // __fmul_rn prevents an FMA with the subtraction of the maximum, whose remainder would overflow for a huge score.
+  for_each_column(scores, lower, [&](float& score, int, int, int) { score = __fmul_rn(score, factor); });
 }
 
 template <int kRowBlocks, int kKeyBlocks>
 INLINE void cap(Sums (&scores)[kRowBlocks][kKeyBlocks], const Params& p) {
   if (Op::OP != Op::XQAAttention || !p.softcap) return;
-  each_row<kRowBlocks>([&](int block, int lower) {
-    each_column(scores[block], lower, [&](float& score, int, int, int) { score = p.capped(score); });
+  for_each_row<kRowBlocks>([&](int block, int lower) {
+    for_each_column(scores[block], lower, [&](float& score, int, int, int) { score = p.capped(score); });
   });
 }
 
@@ -44,12 +44,12 @@ INLINE void mask_row(Sums (&scores)[kKeyBlocks], int lower, const u32 (&visible)
   u32 own[kWords];
 #pragma unroll
   for (int i = 0; i < kWords; ++i) own[i] = visible[i] >> lane_index() % 4 * 2;
-  each_column(scores, lower, [&](float& score, int key_block, int half, int i) {
+  for_each_column(scores, lower, [&](float& score, int key_block, int half, int i) {
     if (!(own[key_block / 2] >> (key_block % 2 * 16 + 8 * half + i) & 1)) score = minus_infinity();
   });
 }
 
-// From a product's sums to the next one's left operand.
+// Converts a row of one matmul's accumulators into the left operand of the next.
 template <class T>
 INLINE void pack_row(u32 (&to)[4], const Sums& from, int lower) {
 #pragma unroll
@@ -59,46 +59,48 @@ INLINE void pack_row(u32 (&to)[4], const Sums& from, int lower) {
 }
 
 template <int kRowBlocks, int kValueBlocks>
-struct RunningSoftmax {
-  using Decays = float[kRowBlocks][2];
+struct OnlineSoftmax {
+  using Corrections = float[kRowBlocks][2];
 
-  float tops[kRowBlocks][2];
+  float row_maxima[kRowBlocks][2];
   float sums[kRowBlocks][2];  // of this lane's columns only: lanes add theirs up once, at the end
   Sums outputs[kRowBlocks][kValueBlocks] = {};
 
-  INLINE explicit RunningSoftmax(float first_sum) {
-    each_row<kRowBlocks>(
-        [&](int block, int lower) { tops[block][lower] = kLowestScore, sums[block][lower] = first_sum; });
+  INLINE explicit OnlineSoftmax(float initial_sum) {
+    for_each_row<kRowBlocks>([&](int block, int lower) {
+      row_maxima[block][lower] = kLowestScore;
+      sums[block][lower] = initial_sum;
+    });
   }
 
   // Turns scores into weights of type T, and rescales what came before to match.
   template <class T, int kKeyBlocks>
-  INLINE void weigh(Sums (&scores)[kRowBlocks][kKeyBlocks], u32 (&weights)[kRowBlocks][kKeyBlocks][4]) {
-    Decays decays;
-    each_row<kRowBlocks>([&](int block, int lower) {
-      decays[block][lower] = raise_top<T>(scores[block], block, lower);
+  INLINE void update(Sums (&scores)[kRowBlocks][kKeyBlocks], u32 (&weights)[kRowBlocks][kKeyBlocks][4]) {
+    Corrections corrections;
+    for_each_row<kRowBlocks>([&](int block, int lower) {
+      corrections[block][lower] = update_max<T>(scores[block], block, lower);
 #pragma unroll
       for (int i = 0; i < kKeyBlocks; ++i) {
         exponentiate(scores[block][i], block, lower);
         pack_row<T>(weights[block][i], scores[block][i], lower);
       }
     });
-    rescale(decays);
+    rescale(corrections);
   }
 
-  // Takes in a row's new maximum, and returns the factor that its outputs now need.
+  // Updates a row's maximum, and returns the factor by which its outputs must be rescaled.
   template <class T, int kKeyBlocks>
-  INLINE float raise_top(Sums (&scores)[kKeyBlocks], int block, int lower) {
-    float top = kLowestScore;
-    each_column(scores, lower, [&](float score, int, int, int) { top = fmaxf(top, score); });
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+  INLINE float update_max(Sums (&scores)[kKeyBlocks], int block, int lower) {
+    float row_max = kLowestScore;
+    for_each_column(scores, lower, [&](float score, int, int, int) { row_max = fmaxf(row_max, score); });
+    row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1));
+    row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 2));
     // Weights that reach 2^15, not 1, use all of float16's range. The sum is scaled alike.
-    top = fmaxf(tops[block][lower], kSame<T, float16> ? __fadd_ru(top, -15) : top);
-    const float decay = fast_exp2(tops[block][lower] - top);
-    tops[block][lower] = top;
-    sums[block][lower] *= decay;
-    return decay;
+    row_max = fmaxf(row_maxima[block][lower], kSame<T, float16> ? __fadd_ru(row_max, -15) : row_max);
+    const float correction = fast_exp2(row_maxima[block][lower] - row_max);
+    row_maxima[block][lower] = row_max;
+    sums[block][lower] *= correction;
+    return correction;
   }
 
   // Turns a row of scores into weights, in place.
@@ -106,18 +108,20 @@ struct RunningSoftmax {
 #pragma unroll
     for (auto& half : scores) {
       float &first = half[2 * lower], &second = half[2 * lower + 1];
-      first = fast_exp2(first - tops[block][lower]), second = fast_exp2(second - tops[block][lower]);
+      first = fast_exp2(first - row_maxima[block][lower]);
+      second = fast_exp2(second - row_maxima[block][lower]);
       sums[block][lower] += first + second;
     }
   }
 
-  INLINE void rescale(const Decays& decays) {
-    bool rose = false;
-    each_row<kRowBlocks>([&](int block, int lower) { rose |= decays[block][lower] != 1; });
+  INLINE void rescale(const Corrections& corrections) {
+    bool has_grown = false;
+    for_each_row<kRowBlocks>([&](int block, int lower) { has_grown |= corrections[block][lower] != 1; });
     // Far into a sequence, a new maximum is rare.
-    if (!__any_sync(kAllLanes, rose)) return;
-    each_row<kRowBlocks>([&](int block, int lower) {
-      each_column(outputs[block], lower, [&](float& output, int, int, int) { output *= decays[block][lower]; });
+    if (!__any_sync(kAllLanes, has_grown)) return;
+    for_each_row<kRowBlocks>([&](int block, int lower) {
+      for_each_column(outputs[block], lower,
+                      [&](float& output, int, int, int) { output *= corrections[block][lower]; });
     });
   }
 
@@ -130,10 +134,10 @@ struct RunningSoftmax {
   // blocks are every kStride-th, from `first_block` on.
   template <class Values, int kStride>
   INLINE void store(const Partials& to, int first_row, int first_block) {
-    each_row<kRowBlocks>([&](int block, int lower) {
+    for_each_row<kRowBlocks>([&](int block, int lower) {
       const int row = first_row + fragment_row(block, lower);
       const float sum = row_sum(block, lower);
-      if (lane_index() % 4 == 0 && first_block == 0) to.sums[row] = {tops[block][lower], sum};
+      if (lane_index() % 4 == 0 && first_block == 0) to.sums[row] = {row_maxima[block][lower], sum};
       const u32 first_output = shared_address(to.outputs + row * to.pitch + 16 * first_block);
 #pragma unroll
       for (int i = 0; i < kValueBlocks; ++i) {

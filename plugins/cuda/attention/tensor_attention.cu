@@ -24,7 +24,7 @@ struct Mask {
   }
 
   INLINE void apply(Scores& scores) const {
-    each_row<kRowBlocks>([&](int block, int lower) {
+    for_each_row<kRowBlocks>([&](int block, int lower) {
       u32 visible[kWords];
 #pragma unroll
       for (int i = 0; i < kWords; ++i) visible[i] = __shfl_sync(kAllLanes, words[i], fragment_row(block, lower));
@@ -35,14 +35,14 @@ struct Mask {
 
 // One warp's rows, and its share of the keys and columns of every stage.
 struct WarpAttention {
-  RunningSoftmax<kRowBlocks, kWarpValueBlocks> softmax;
+  OnlineSoftmax<kRowBlocks, kWarpValueBlocks> softmax;
 
   static INLINE int first_block() { return warp_index() % kColumnWarps; }
   static INLINE int team() { return warp_index() / kColumnWarps; }  // the warps that differ only in their columns
   static INLINE int first_row() { return team() % kRowWarps * kWarpRows; }
   static INLINE int key_warp() { return kKeyWarps == 1 ? 0 : team() / kRowWarps; }
 
-  // Whether there is a block this far after the warp's first. Only the last turn has to ask at run time.
+  // Whether there is a block this far after the warp's first. Only the last iteration checks at run time.
   static INLINE bool has_block(int block, int blocks) {
     return block + kColumnWarps <= blocks || block + first_block() < blocks;
   }
@@ -65,7 +65,7 @@ struct WarpAttention {
     cap(scores, p);
     if (masked) mask.apply(scores);
     Weights weights;
-    softmax.weigh<Widened<Stored>>(scores, weights);
+    softmax.update<Widened<Stored>>(scores, weights);
     multiply_values(weights, shared_address(stage.bytes + kValueOffset));
   }
 
@@ -90,14 +90,15 @@ struct WarpAttention {
     }
   }
 
-  // Each warp adds in the same order, so that all of the team go on to the very same weights.
+  // Sums the partial scores of a team's warps. Each warp adds in the same order, so that all get identical weights.
   static INLINE void add_up_team(Scores& scores, float4* partial_scores) {
     constexpr int kQuads = kRowBlocks * kKeyBlocks * 2;
     const auto quad = [&](int i) { return scores[i / 2 / kKeyBlocks][i / 2 % kKeyBlocks][i % 2]; };
     float4* slots = partial_scores + team() * kColumnWarps * kQuads * 32 + lane_index();
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i)
+    for (int i = 0; i < kQuads; ++i) {
       slots[(first_block() * kQuads + i) * 32] = {quad(i)[0], quad(i)[1], quad(i)[2], quad(i)[3]};
+    }
     // A barrier chosen at run time reserves all 16, and sm_120 has too few for two such blocks.
     kWarps == kColumnWarps ? __syncthreads() : sync_warps<kColumnWarps>(1 + team());
 #pragma unroll
@@ -108,13 +109,16 @@ struct WarpAttention {
         const float4 term = slots[(warp * kQuads + i) * 32];
         sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
       }
-      quad(i)[0] = sum.x, quad(i)[1] = sum.y, quad(i)[2] = sum.z, quad(i)[3] = sum.w;
+      quad(i)[0] = sum.x;
+      quad(i)[1] = sum.y;
+      quad(i)[2] = sum.z;
+      quad(i)[3] = sum.w;
     }
   }
 
   template <class Part>
   static INLINE void scale(Scores& scores, float scale, const Shared& shared) {
-    each_row<kRowBlocks>([&](int block, int lower) {
+    for_each_row<kRowBlocks>([&](int block, int lower) {
       float factor = scale;
       if constexpr (Part::kRescalesQuery) factor *= shared.in.query_scales[first_row() + fragment_row(block, lower)];
       scale_row(scores[block], lower, factor);
@@ -139,7 +143,8 @@ struct WarpAttention {
   }
 };
 
-// The stages in flight. Keys are looked up a stage before they are copied, so that no copy waits for the table.
+// The multi-stage cp.async pipeline. Pages are looked up a stage before they are copied, so that no copy waits for the
+// block table.
 struct Pipeline {
   PagedKey next;
   int stage = 0;
@@ -158,19 +163,20 @@ struct Pipeline {
       const int tile_key = tile.keys.begin + i * kTileKeys;
       if (tile_key < tile.keys.end) copy_stage(p, tile, tile_key, found[i], shared.in.stages[i]);
       if (i == 0) load_queries(p, tile, shared);
-      commit_copies();
+      cp_async_commit();
     }
     next = found[kStages - 1];
   }
 
   // Returns the stage that starts at `tile_key`, and refills the one before it.
   INLINE const Stage& advance(const Params& p, const Tile& tile, Shared& shared, int tile_key) {
-    await_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     // Where no two warps share a key, each runs at its own pace.
     kWarps == kKeyWarps ? __syncwarp() : __syncthreads();
-    const int ready = stage, ahead = tile_key + (kStages - 1) * kTileKeys;
+    const int ready = stage;
+    const int ahead = tile_key + (kStages - 1) * kTileKeys;
     if (ahead < tile.keys.end) copy_stage(p, tile, ahead, next, shared.in.stages[ready ? ready - 1 : kStages - 1]);
-    commit_copies();
+    cp_async_commit();
     next = find(p, tile, ahead + kTileKeys);
     stage = ready + 1 < kStages ? ready + 1 : 0;
     return shared.in.stages[ready];
@@ -181,8 +187,8 @@ INLINE void attend(const Params& p, const Tile& assigned, Shared& shared) {
   if (threadIdx.x == 0) shared.tile = assigned;
   Pipeline pipeline(p, assigned, shared);
   const bool found_bad_index = Pages(p.block_table, p.step, assigned).has_bad_index(p.step, assigned);
-  await_copies<kStages - 2>();
-  WarpAttention warp{RunningSoftmax<kRowBlocks, kWarpValueBlocks>(first_sum(found_bad_index))};
+  cp_async_wait<kStages - 2>();
+  WarpAttention warp{OnlineSoftmax<kRowBlocks, kWarpValueBlocks>(initial_sum(found_bad_index))};
 
   const Tile& tile = shared.tile;
   for (int tile_key = tile.keys.begin; tile_key < tile.keys.end; tile_key += kTileKeys) {
@@ -201,11 +207,11 @@ INLINE void attend(const Params& p, const Tile& assigned, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, kWarps > 4 ? 1 : 2)
     tensor_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) Shared shared[];
-  await_previous_kernel();
+  grid_dependency_wait();
   u32 work = blockIdx.x;
   do {
     const Tile tile = p.tile(work, kTileRows, kTileKeys);
     if (tile.kind == Kind::kUnused) return;
     attend(p, tile, *shared);
-  } while ((work = draw_work(p.counters, shared->drawn)));
+  } while ((work = fetch_work(p.counters, shared->fetched_work)));
 }

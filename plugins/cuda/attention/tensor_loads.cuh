@@ -14,7 +14,7 @@ INLINE void copy_row(u8* tile, int row, const T* from, bool present) {
   for (int first = 0; first < Rows::kRowBytes; first += 8 * kPiece) {
     if (first + own >= Rows::kRowBytes) continue;
     const u8* source = reinterpret_cast<const u8*>(from) + own + first;
-    copy_async<kPiece>(shared_address(tile) + to.plus(0, first), source, present && first + own < kBytes);
+    cp_async<kPiece>(shared_address(tile) + to.plus(0, first), source, present && first + own < kBytes);
   }
 }
 
@@ -29,7 +29,8 @@ INLINE void copy_stage(const Params& p, const Tile& tile, int tile_key, PagedKey
   const int own_slot = own.slot(p.step), kv_head = tile.kv_head, first_packed = tile.first_packed_key;
 #pragma unroll
   for (int first = 0; first < kCopiedKeys; first += 4) {
-    const int key = first + lane_index() / 8, row = warp_index() * kCopiedKeys + key;
+    const int key = first + lane_index() / 8;
+    const int row = warp_index() * kCopiedKeys + key;
     const int slot = __shfl_sync(kAllLanes, own_slot, key);
     const bool present = slot >= 0;
     const u32 token = !present ? 0 : kPacked ? first_packed + tile_key + row : slot;
@@ -39,8 +40,9 @@ INLINE void copy_stage(const Params& p, const Tile& tile, int tile_key, PagedKey
       const Cache* rotary = p.rotary_keys + u64{u32(max(slot, 0))} * u32(p.rotary_pitch);
       copy_row<Rotary::Keys, kRotarySize>(stage.bytes + Rotary::kKeyOffset, row, rotary, present);
     }
-    if constexpr (!kLatent)
+    if constexpr (!kLatent) {
       copy_row<Values, kValueSize>(stage.bytes + kValueOffset, row, p.values + at * kValueSize, present);
+    }
   }
 }
 
@@ -60,7 +62,7 @@ INLINE float rescale_to_float16(u32 (&pairs)[kBlocks]) {
   return __uint_as_float((exponent - 14) << 23);
 }
 
-// Through registers, for a query that is off 16-byte bounds or must be rearranged for an 8-bit cache.
+// Loads a query through registers, where it is not aligned to 16 bytes or must be permuted for an 8-bit cache.
 template <class Part>
 INLINE void convert_query(const u16* from, bool present, int row, Shared& shared) {
   using Queries = Part::Queries;
@@ -96,7 +98,8 @@ INLINE void load_queries(const Params& p, const Tile& tile, Shared& shared) {
 #pragma unroll 1
   for (int group = warp_index(); group < kTileRows / 4; group += kWarps) {
     // Every other row, since the swizzle leaves neighbours' stores of 32 bytes in the same banks.
-    const int row = group / 2 * 8 + lane_index() / 8 * 2 + group % 2, source_row = min(row, tile.rows - 1);
+    const int row = group / 2 * 8 + lane_index() / 8 * 2 + group % 2;
+    const int source_row = min(row, tile.rows - 1);
     const bool present = row < tile.rows && tile.kind == Kind::kSequence;
     const Activation* from =
         p.query_placement.row(p.query, tile.token(p.step, source_row), tile.head(p.step, source_row));

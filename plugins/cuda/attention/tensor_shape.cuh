@@ -14,7 +14,7 @@ constexpr int kWarpRows = WARP_ROWS, kWarpKeys = WARP_KEYS;
 constexpr int kWarps = kRowWarps * kKeyWarps * kColumnWarps, kThreads = 32 * kWarps;
 constexpr int kTileRows = kRowWarps * kWarpRows, kTileKeys = kKeyWarps * kWarpKeys;
 
-// 8-bit values widen to float16 cheaply and exactly, so over them the products are float16 for any query.
+// 8-bit values widen to float16 cheaply and exactly, so over them the matmuls are float16 for any query.
 template <class T>
 using Widened = If<kQuantised<T>, float16, T>;
 
@@ -61,8 +61,8 @@ struct Shared {
       float2 sums[kKeyWarps * kTileRows];
     } out;
   };
-  // Read from here when needed, it leaves the registers to the accumulators.
+  // Kept here and not in registers, which the accumulators need.
   Tile tile;
-  u32 drawn;
+  u32 fetched_work;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

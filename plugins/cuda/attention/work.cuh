@@ -1,7 +1,7 @@
-// What the schedule kernel hands to an attention kernel.
+// What the schedule kernel passes to an attention kernel.
 //
-// A row is one query token and one head of a KV head's group. A sequence's rows are cut into tiles, and a tile's keys
-// into splits. One split of one tile is a work item, which is one block's work for each KV head.
+// A row is one query token and one head of a KV head's group. A sequence's rows are divided into tiles, and a tile's
+// keys into splits (split-K). One split of one tile is a work item, which one block computes for each KV head.
 #pragma once
 
 #include "team.cuh"
@@ -24,7 +24,7 @@ struct alignas(16) WorkItem {
   short split, splits;
   int first_partial;  // the place of the result of the tile's first split, if it has several
 
-  // In two loads. Left to itself, the compiler takes four.
+  // Reads an item in two 16-byte loads. The compiler would use four.
   static INLINE WorkItem load(const WorkItem* from) {
     const uint4 words[] = {reinterpret_cast<const uint4*>(from)[0], reinterpret_cast<const uint4*>(from)[1]};
     WorkItem item;
@@ -41,17 +41,18 @@ struct Counters {
   INLINE u32* semaphores() { return reinterpret_cast<u32*>(this + 1); }
 };
 
-// A block's first piece of work is that of its own index. It draws the others, so that none idles while work is left.
-// The whole team calls it. It returns 0 if none is left, and `drawn` is shared memory.
+// Returns a persistent block's next piece of work, or 0 if none is left. Its first piece has the block's own index, and
+// the others come from an atomic counter. The whole team calls this, and `fetched_work` is in shared memory.
 template <class Team = WholeBlock>
-INLINE u32 draw_work(Counters* counters, u32& drawn) {
+INLINE u32 fetch_work(Counters* counters, u32& fetched_work) {
   Team::sync();
   if (Team::thread() == 0) {
-    const u32 work = counters->work, next = work > gridDim.x ? gridDim.x + atomicAdd(&counters->taken, 1) : work;
-    drawn = next < work ? next : 0;
+    const u32 work = counters->work;
+    const u32 next = work > gridDim.x ? gridDim.x + atomicAdd(&counters->taken, 1) : work;
+    fetched_work = next < work ? next : 0;
   }
   Team::sync();
-  return drawn;
+  return fetched_work;
 }
 
 // Takes all items for a few KV heads before any for the next few, so that the keys and values in use fit in L2.

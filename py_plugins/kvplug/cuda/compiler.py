@@ -15,7 +15,7 @@ class Compiled(NamedTuple):
 
 @cache
 def sources() -> dict[str, bytes]:
-    """Every kernel file, by its path. A wheel has them beside this module, and a checkout in plugins/cuda."""
+    """Return every kernel file by its path. A wheel has them beside this module, and a checkout in plugins/cuda."""
     folder = Path(__file__).with_name("kernels")
     if not folder.is_dir():
         folder = Path(__file__).parents[3] / "plugins/cuda"
@@ -26,11 +26,15 @@ def sources() -> dict[str, bytes]:
 
 
 def options(kernel: Kernel) -> list[str]:
-    # Line information costs no speed, and lets profilers and sanitizers name the source.
-    common = ["--std=c++20", "--generate-line-info", "--ptxas-options=--verbose"]
-    common.append("--no-cache")  # we have our own, and a hit in NVRTC's would leave the log empty
-    common.append("--device-as-default-execution-space")  # NVRTC 13.0 takes some lambdas for the host's
-    return [f"--gpu-architecture={kernel.target}", *common, *(f"-D{n}={v}" for n, v in kernel.macros)]
+    return [
+        f"--gpu-architecture={kernel.target}",
+        "--std=c++20",
+        "--generate-line-info",  # costs no speed, and lets profilers and sanitizers name the source
+        "--ptxas-options=--verbose",
+        "--no-cache",  # we have our own, and a hit in NVRTC's would leave the log empty
+        "--device-as-default-execution-space",  # NVRTC 13.0 takes some lambdas for host functions
+        *(f"-D{name}={value}" for name, value in kernel.macros),
+    ]
 
 
 def compiler_version() -> str:
@@ -39,12 +43,16 @@ def compiler_version() -> str:
 
 
 def compile_kernel(kernel: Kernel) -> Compiled:
-    nvrtc, files = _nvrtc(), sources()
+    nvrtc = _nvrtc()
+    files = sources()
     if kernel.architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
         raise KvplugError(f"NVRTC {compiler_version()} cannot compile for sm_{kernel.architecture}.")
-    names = [name.encode() for name in files]
     _, program = nvrtc.nvrtcCreateProgram(
-        files[kernel.source], kernel.source.encode(), len(files), list(files.values()), names
+        files[kernel.source],
+        kernel.source.encode(),
+        len(files),
+        list(files.values()),
+        [name.encode() for name in files],
     )
     try:
         flags = [option.encode() for option in options(kernel)]

@@ -1,7 +1,8 @@
-"""Compiled kernels, kept in memory and on disk."""
+"""The cache of compiled kernels, in memory and on disk."""
 
 import hashlib
 import warnings
+from functools import cache
 from pathlib import Path
 
 from kvplug.cuda.compiler import compile_kernel, compiler_version, options, sources
@@ -11,25 +12,14 @@ from kvplug.files import cache_folder, staged_file
 
 DIGEST_BYTES = hashlib.sha256().digest_size
 
-_in_memory: dict[Kernel, bytes] = {}
-
 
 def kernel_folder() -> Path:
     return cache_folder() / "kernels"
 
 
+@cache
 def cubin(kernel: Kernel) -> bytes:
-    if kernel not in _in_memory:
-        _in_memory[kernel] = stored_or_compiled(kernel)
-    return _in_memory[kernel]
-
-
-def adopt(kernel: Kernel, image: bytes) -> None:
-    """One that came from elsewhere, such as an engine."""
-    _in_memory.setdefault(kernel, image)
-
-
-def stored_or_compiled(kernel: Kernel) -> bytes:
+    """Return a variant's cubin, from the disk cache or from NVRTC. It is always built from this release's sources."""
     try:
         path = _path(kernel, compiler_version())
     except KvplugError as no_compiler:
@@ -46,7 +36,7 @@ def stored_or_compiled(kernel: Kernel) -> bytes:
 
 
 def precompile_kernel(kernel: Kernel) -> Path:
-    """The variant's file, which is written unless it is there and whole."""
+    """Compile a variant into the disk cache, unless it is there and undamaged, and return its file."""
     path = _path(kernel, compiler_version())
     if not _read(path):
         _write(path, compile_kernel(kernel).cubin)
@@ -64,22 +54,22 @@ def _precompiled(kernel: Kernel, no_compiler: KvplugError) -> bytes:
 
 
 def _path(kernel: Kernel, compiler: str) -> Path:
-    """The compiler's version stays out of the hash, so that a host that has no compiler can find the file."""
+    """Return a variant's file. The compiler's version stays out of the hash, so that a host without one can find it."""
     key = hashlib.sha256(repr((kernel.source, options(kernel), sources())).encode()).hexdigest()[:24]
     return kernel_folder() / f"{kernel.name}-{kernel.target}-{key}-nvrtc{compiler}.kernel"
 
 
 def _read(path: Path) -> bytes | None:
-    """None for a file that is missing or damaged. The driver trusts a cubin, and a damaged one can crash it."""
+    """Return a stored cubin, or None if it is missing or damaged. A damaged cubin can crash the driver."""
     try:
         content = path.read_bytes()
     except OSError:
         return None
-    digest, image = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
-    return image if digest == hashlib.sha256(image).digest() else None
+    image = content[DIGEST_BYTES:]
+    return image if content[:DIGEST_BYTES] == hashlib.sha256(image).digest() else None
 
 
 def _write(path: Path, image: bytes) -> None:
-    """Processes that race each write a whole file, and either may win."""
+    """Store a cubin after its checksum. Processes that race each write a whole file, and either may win."""
     with staged_file(path) as staged:
         staged.write_bytes(hashlib.sha256(image).digest() + image)

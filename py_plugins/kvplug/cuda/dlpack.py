@@ -14,7 +14,7 @@ HOST_MEMORY = (1, 3)  # plain, and pinned
 DEVICE_MEMORY = (2, 13)  # CUDA, and CUDA's managed memory
 READ_ONLY, COPIED = 1, 2
 KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-NARROW_FLOATS = {(4, 16): BFLOAT16, (10, 8): FLOAT8}
+LOW_PRECISION_FLOATS = {(4, 16): BFLOAT16, (10, 8): FLOAT8}
 
 # Functions of our own, since setting the types on ctypes.pythonapi's would change them for every library.
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -39,8 +39,8 @@ class Tensor(Structure):
 
     @property
     def dtype(self) -> DType:
-        if self.lanes == 1 and (self.code, self.bits) in NARROW_FLOATS:
-            return NARROW_FLOATS[self.code, self.bits]
+        if self.lanes == 1 and (self.code, self.bits) in LOW_PRECISION_FLOATS:
+            return LOW_PRECISION_FLOATS[self.code, self.bits]
         if self.lanes == 1 and self.code in KINDS and self.bits % 8 == 0:
             return np.dtype(f"{KINDS[self.code]}{self.bits // 8}")
         raise KvplugError(f"has DLPack type {self.code} of {self.bits} bits, which no op takes.")
@@ -57,14 +57,18 @@ class Versioned(Structure):
 
 
 def export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
-    """The capsule, which keeps the tensor alive, the tensor, and whether writing to it changes the array."""
+    """Export a device array for use on `stream`.
+
+    Return the capsule, which keeps the memory alive, the tensor, and whether writing to that changes the array.
+    """
     if array.__dlpack_device__()[0] not in DEVICE_MEMORY:
         raise KvplugError("is not in a GPU's memory.")
-    return _export(array, -1 if stream is None else stream or 1)  # DLPack's names for no stream and the default one
+    # DLPack writes -1 for no stream, and 1 for the default stream.
+    return _export(array, -1 if stream is None else stream or 1)
 
 
 def host_array(array: Any) -> Array:
-    """The same memory. NumPy's own `from_dlpack` has no bfloat16."""
+    """View a host array as a NumPy array, without a copy. NumPy's own `from_dlpack` has no bfloat16."""
     if array.__dlpack_device__()[0] not in HOST_MEMORY:
         raise KvplugError("is not in the host's memory.")
     capsule, tensor, writable = _export(array, None)

@@ -17,7 +17,7 @@ NO_GPU = "This needs an NVIDIA GPU and its driver; on the CPU, use the cpu back 
 
 @cache
 def bindings() -> Any:
-    """`cuda.bindings.driver`, initialised."""
+    """Import and initialise `cuda.bindings.driver`."""
     driver = require("cuda.bindings.driver", "Running on a GPU", "cuda", package="cuda-bindings")
     try:
         (status,) = driver.cuInit(0)
@@ -29,7 +29,7 @@ def bindings() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """A driver function's result, or a tuple if it has several."""
+    """Call a driver function, and return its result, or a tuple if it has several. A failure raises KvplugError."""
     status, *results = getattr(bindings(), function)(*arguments)
     check(function, status)
     return results[0] if len(results) == 1 else tuple(results)
@@ -54,17 +54,13 @@ def device_facts(ordinal: int) -> Device:
     return as_switched(_card_facts(ordinal))
 
 
-def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
-
-
 def as_switched(device: Device) -> Device:
-    """With the Hopper kernels, if the card can run them and the environment asks for them."""
+    """Enable the Hopper kernels for a device, if it can run them and the environment asks for them."""
     return replace(device, hopper=True) if hopper_switch() and device.architecture == 90 else device
 
 
 def hopper_switch() -> bool | None:
-    """None if it is not set. It is strict, so that "off" cannot turn on kernels that no card has run."""
+    """Read KVPLUG_CUDA_HOPPER, or return None if it is not set. Only 0 and 1 pass, so that "off" cannot turn it on."""
     value = os.environ.get(HOPPER_SWITCH, "")
     if value not in ("", "0", "1"):
         raise KvplugError(f"{HOPPER_SWITCH} is {value!r}, but must be 1 for the Hopper kernels, or 0.")
@@ -80,7 +76,7 @@ def _card_facts(ordinal: int) -> Device:
 
 
 def current_device() -> int | None:
-    """That of this thread's context, if it has one."""
+    """Return the device of this thread's context, or None if it has no context."""
     return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else None
 
 
@@ -89,13 +85,13 @@ def default_device() -> int:
 
 
 def context_id() -> int:
-    """Unlike a context's handle, it is never used again for another."""
+    """Return the current context's id. Unlike a handle, an id is never reused for another context."""
     return int(call("cuCtxGetId", call("cuCtxGetCurrent")))
 
 
 @contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
-    """In the caller's context if it is that device's. Otherwise in the primary one, which torch and CuPy use."""
+    """Make a device's context current: the caller's if it is on that device, or else the primary one, as torch does."""
     if current_device() == ordinal:
         yield
         return

@@ -7,11 +7,7 @@ without waiting. `check=True` first waits, and names any bad index. Other keywor
 from typing import Any
 
 from kvplug.cuda.run import run_op, workspace_bytes
-from kvplug.ops.merge_attention import MERGE_ATTENTION
-from kvplug.ops.mla_decode import MLA_DECODE
-from kvplug.ops.mla_prefill import MLA_PREFILL
-from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE
-from kvplug.ops.xqa_attention import XQA_ATTENTION
+from kvplug.ops import OPS
 
 
 def reshape_and_cache(
@@ -28,7 +24,7 @@ def reshape_and_cache(
     """Write each token's key and value to its slot of the caches, in place."""
     attributes.setdefault("has_value", int(value is not None or value_cache is not None))
     inputs = (key, key_cache, slot_mapping, value, value_cache)
-    run_op(RESHAPE_AND_CACHE, inputs, (key_cache, value_cache), attributes, stream=stream, check=check)
+    run_op(OPS["ReshapeAndCache"], inputs, (key_cache, value_cache), attributes, stream=stream, check=check)
 
 
 def xqa_attention(
@@ -50,7 +46,7 @@ def xqa_attention(
     """Attend over the paged cache, into `output` and `lse`. Without a `workspace`, one is borrowed from a pool."""
     attributes.setdefault("return_lse", int(lse is not None))
     inputs = (query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
-    run_op(XQA_ATTENTION, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
+    run_op(OPS["XQAAttention"], inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
 
 
 def xqa_workspace_bytes(
@@ -63,9 +59,9 @@ def xqa_workspace_bytes(
     tree_mask: Any = None,
     **attributes: Any,
 ) -> int:
-    """What `xqa_attention` needs for inputs of these types and shapes, and for any with fewer tokens or sequences."""
+    """Return the workspace size that `xqa_attention` needs for these inputs, or for fewer tokens or sequences."""
     inputs = (query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
-    return workspace_bytes(XQA_ATTENTION, inputs, attributes)
+    return workspace_bytes(OPS["XQAAttention"], inputs, attributes)
 
 
 def mla_prefill(
@@ -88,12 +84,12 @@ def mla_prefill(
     """Attend over up-projected keys and the cache's rotary keys, into `output` and `lse`."""
     attributes.setdefault("return_lse", int(lse is not None))
     inputs = (q, k_nope, v, latent_cache, block_table, cu_seqlens_q, cu_seqlens_k, cache_offsets)
-    run_op(MLA_PREFILL, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
+    run_op(OPS["MLAPrefill"], inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
 
 
 def mla_prefill_workspace_bytes(*inputs: Any, **attributes: Any) -> int:
-    """As `xqa_workspace_bytes`, for the inputs of `mla_prefill` in their order."""
-    return workspace_bytes(MLA_PREFILL, inputs, attributes)
+    """Return the workspace size that `mla_prefill` needs for these inputs, or for fewer tokens or sequences."""
+    return workspace_bytes(OPS["MLAPrefill"], inputs, attributes)
 
 
 def mla_decode(
@@ -114,16 +110,16 @@ def mla_decode(
     """Attend over the latent cache with absorbed queries, into `output` and `lse`."""
     attributes.setdefault("return_lse", int(lse is not None))
     inputs = (q, latent_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
-    run_op(MLA_DECODE, inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
+    run_op(OPS["MLADecode"], inputs, (output, lse), attributes, workspace=workspace, stream=stream, check=check)
 
 
 def mla_decode_workspace_bytes(*inputs: Any, **attributes: Any) -> int:
-    """As `xqa_workspace_bytes`, for the inputs of `mla_decode` in their order."""
-    return workspace_bytes(MLA_DECODE, inputs, attributes)
+    """Return the workspace size that `mla_decode` needs for these inputs, or for fewer tokens or sequences."""
+    return workspace_bytes(OPS["MLADecode"], inputs, attributes)
 
 
 def merge_attention(
     output_a: Any, lse_a: Any, output_b: Any, lse_b: Any, *, output: Any, lse: Any, stream: Any = None
 ) -> None:
     """Join attention over two disjoint sets of keys, into `output` and `lse`."""
-    run_op(MERGE_ATTENTION, (output_a, lse_a, output_b, lse_b), (output, lse), {}, stream=stream)
+    run_op(OPS["MergeAttention"], (output_a, lse_a, output_b, lse_b), (output, lse), {}, stream=stream)

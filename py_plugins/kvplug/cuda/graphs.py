@@ -7,7 +7,7 @@ from kvplug.cuda import driver
 
 
 class Stream:
-    """In the current context. It does not wait for the default stream."""
+    """A non-blocking stream in the current context. It does not wait for the default stream."""
 
     def __init__(self) -> None:
         cuda = driver.bindings()
@@ -16,11 +16,12 @@ class Stream:
 
 
 class Graph:
-    """What `enqueue(stream)` puts on a stream, to be replayed. It keeps `enqueue` alive, and so whatever that holds."""
+    """A CUDA graph of the work that `enqueue(stream)` queues. It keeps `enqueue` alive, and so whatever that holds."""
 
     def __init__(self, enqueue: Callable[[int], object]) -> None:
         self._enqueue = enqueue
-        cuda, stream = driver.bindings(), Stream()
+        cuda = driver.bindings()
+        stream = Stream()
         driver.call("cuStreamBeginCapture", stream.handle, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             enqueue(stream.handle)

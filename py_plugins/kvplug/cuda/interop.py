@@ -27,13 +27,13 @@ def stream_handle(stream: Any) -> int:
 
 
 def stream_to_order(stream: int) -> int | None:
-    """A stream that is being captured cannot wait for work outside the capture."""
+    """Return the stream that must wait for the arrays' producers, or None during graph capture, when it cannot."""
     status, capturing = driver.bindings().cuStreamIsCapturing(stream)
     return None if not status and capturing else stream
 
 
 def view_of(name: str, array: Any, stream: int | None) -> DeviceView:
-    """Work that the array's library has pending on it comes before what is next put on `stream`, if there is one."""
+    """View another library's array. If there is a `stream`, it waits for the work that is pending on the array."""
     try:
         if isinstance(array, DeviceView):
             view = array
@@ -72,7 +72,8 @@ def _from_dlpack(array: Any, stream: int | None) -> DeviceView:
 
 def _from_interface(array: Any, stream: int | None) -> DeviceView:
     interface = array.__cuda_array_interface__
-    dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
+    dtype = np.dtype(interface["typestr"])
+    shape = tuple(map(int, interface["shape"]))
     # The interface cannot name bfloat16 or fp8, but an array that holds them through ml_dtypes can.
     if isinstance(own := getattr(array, "dtype", None), np.dtype) and own.itemsize == dtype.itemsize:
         dtype = own

@@ -20,18 +20,22 @@ class DeviceView:
     """A dense array in device memory that something else owns."""
 
     def __init__(self, address: int, dtype: DType, shape: tuple[int, ...], owner: Any = None, writable: bool = True):
-        self.address, self.dtype, self.shape, self.owner, self.writable = address, dtype, shape, owner, writable
+        self.address = address
+        self.dtype = dtype
+        self.shape = shape
+        self.owner = owner
+        self.writable = writable
         self.nbytes = math.prod(shape) * dtype.itemsize
 
     def part(self, start: int, shape: tuple[int, ...]) -> "DeviceView":
-        """From element `start` on."""
+        """Return a view with another shape, from element `start` on."""
         return DeviceView(self.address + start * self.dtype.itemsize, self.dtype, shape, self, self.writable)
 
     def overlaps(self, other: "DeviceView") -> bool:
         return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
 
     def download(self, stream: int = 0) -> Array:
-        """It waits for the stream."""
+        """Copy the array to the host, and wait for the stream."""
         array = np.empty(self.shape, self.dtype)
         if self.nbytes:
             driver.call("cuMemcpyDtoHAsync", array.ctypes.data, self.address, self.nbytes, stream)
@@ -39,14 +43,14 @@ class DeviceView:
         return array
 
     def upload(self, array: Array, stream: int = 0) -> None:
-        """It does not wait, but the driver has read `array` by the time that it returns."""
+        """Copy `array` to the device. This does not wait for the stream, but `array` may be reused once it returns."""
         array = np.ascontiguousarray(array, self.dtype).reshape(self.shape)
         if self.nbytes:
             driver.call("cuMemcpyHtoDAsync", self.address, array.ctypes.data, self.nbytes, stream)
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> DeviceView:
-    """In the current context. It is freed with the last view that names it as its owner."""
+    """Allocate an array in the current context. It is freed with the last view that names it as its owner."""
     view = DeviceView(0, dtype, shape)
     if view.nbytes:
         view.address = int(driver.call("cuMemAlloc", view.nbytes))
@@ -62,7 +66,7 @@ def uploaded(array: Array, stream: int = 0) -> DeviceView:
 
 @contextmanager
 def scratch(nbytes: int, ordinal: int, stream: int) -> Iterator[int]:
-    """The address of memory for the work that the block puts on the stream."""
+    """Borrow stream-ordered memory for the work that the block queues on `stream`, and yield its address."""
     address = driver.call("cuMemAllocFromPoolAsync", nbytes, _pool(ordinal), stream)
     try:
         yield int(address)
@@ -72,7 +76,7 @@ def scratch(nbytes: int, ordinal: int, stream: int) -> Iterator[int]:
 
 @cache
 def _pool(ordinal: int) -> Any:
-    """The device's default pool gives its memory back at every sync, and mapping it again is slow."""
+    """Create a memory pool that keeps its memory. The default one releases it at every sync, and remapping is slow."""
     if not driver.device_attribute(ordinal, "MEMORY_POOLS_SUPPORTED"):
         raise KvplugError("this device has no memory pools, so the call needs a workspace.")
     cuda = driver.bindings()

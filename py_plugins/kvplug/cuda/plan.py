@@ -7,12 +7,24 @@ from typing import NamedTuple
 
 from kvplug.dtypes import DType
 
+# A saved TensorRT engine holds cubins and a workspace size, and the release that loads it plans its launches again.
+# An engine loads only where this number is the one that it was built with. Raise it when a planner gives another
+# result for the same call and device:
+# - the layout or the meaning of a kernel's parameters
+# - a kernel's file name or macros
+# - a grid, a block size, shared memory, an alignment, or the order of launches
+# - the workspace's size or layout
+# - the fields of Device, the names of tuned choices, or the format of trt/plugin_state.py
+# An edit inside the kernels needs no new version, since an engine runs the cubins that it was built with.
+# tests/cuda/test_plan_abi.py notices changed values, but not a value that has only changed its meaning.
+PLAN_ABI_VERSION = 1
+
 WORKSPACE = "workspace"
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A variant: a source file, whose one kernel has the file's name, and the macros that specialise it."""
+    """A kernel variant: a source file, whose one kernel has the file's name, and the macros that specialise it."""
 
     source: str
     architecture: int
@@ -28,7 +40,7 @@ class Kernel:
 
     @property
     def target(self) -> str:
-        """The kernels in a `hopper` folder use instructions that later architectures lack."""
+        """The architecture to compile for. Kernels in a `hopper` folder need sm_90a, which later GPUs cannot run."""
         return f"sm_{self.architecture}" + ("a" if PurePosixPath(self.source).parent.name == "hopper" else "")
 
     def __str__(self) -> str:
@@ -37,7 +49,7 @@ class Kernel:
 
 
 class Pointer(NamedTuple):
-    """Into one of the op's tensors, or the workspace. It is null if the call has no such tensor."""
+    """A byte offset into one of the op's tensors, or into the workspace. It is null if the call has no such tensor."""
 
     tensor: str
     offset: int = 0
@@ -45,7 +57,7 @@ class Pointer(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel takes one struct, which is `pointers` followed by `constants`."""
+    """One kernel launch. The kernel takes one struct, which is `pointers` followed by `constants`."""
 
     kernel: Kernel
     grid: tuple[int, int]
@@ -53,12 +65,12 @@ class Launch:
     pointers: tuple[Pointer, ...]
     constants: bytes
     shared_bytes: int = 0
-    # It may start before the launch ahead of it ends, and waits for that itself.
-    starts_early: bool = False
+    # Programmatic dependent launch: the kernel may start before the previous one ends, and waits for it itself.
+    programmatic_launch: bool = False
 
 
 class Copy(NamedTuple):
-    """Kernels write through an output's pointer, so one that is not in its input's place starts as a copy of it."""
+    """A copy of an input cache to its output. Kernels write through the output, so it is needed if the two differ."""
 
     target: str
     source: str
@@ -78,3 +90,11 @@ class Plan:
     @property
     def kernels(self) -> set[Kernel]:
         return {launch.kernel for launch in self.launches}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

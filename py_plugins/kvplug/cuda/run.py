@@ -1,5 +1,6 @@
 """Running one op on arrays: checks, plan, launch."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
@@ -11,6 +12,7 @@ from kvplug.cuda.launch import PreparedPlan
 from kvplug.cuda.memory import DeviceView, scratch
 from kvplug.cuda.plan import WORKSPACE, Plan
 from kvplug.cuda.plans import planned
+from kvplug.dtypes import INT32
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming, read_attributes
 from kvplug.ops.schema import INDEX, Call, Op, Tensor, TensorSpec
@@ -28,11 +30,15 @@ def run_op(
     stream: Any = None,
     check: bool = False,
 ) -> None:
-    """`inputs` and `outputs` are in the op's order. Those at the end that the call lacks may be None."""
+    """Check, plan and launch an op.
+
+    `inputs` and `outputs` are in the op's order, and absent trailing ones may be None.
+    """
     with naming(op):
         stream = stream_handle(stream)
         ordered = stream_to_order(stream)
-        read, written = _views(op.inputs, inputs, ordered), _views(op.outputs, outputs, ordered)
+        read = _views(op.inputs, inputs, ordered)
+        written = _views(op.outputs, outputs, ordered)
         if workspace is not None:
             written[WORKSPACE] = view_of(WORKSPACE, workspace, ordered)
         ordinal = _common_device(read | written)
@@ -41,7 +47,7 @@ def run_op(
         _check_outputs(op, call, plan, written)
         _check_overlaps(op, read, written)
         if check or checking_asked():
-            check_indices(op, call, read, stream)
+            check_indices(op, call, [view.address for view in read.values()], stream)
         addresses = {name: view.address for name, view in (read | written).items()}
         with ExitStack() as borrowed:
             if workspace is None and plan.workspace_bytes:
@@ -57,17 +63,21 @@ def workspace_bytes(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]
 
 
 def checking_asked() -> bool:
-    return driver.is_switched_on("KVPLUG_CUDA_CHECK")
+    return os.environ.get("KVPLUG_CUDA_CHECK", "") not in ("", "0")
 
 
-def check_indices(op: Op, call: Call, inputs: Views, stream: int) -> None:
-    """The checking mode: fetch the index tensors, and refuse what the CPU would."""
+def check_indices(op: Op, call: Call, addresses: Sequence[int], stream: int) -> None:
+    """Download the index tensors, and refuse what the CPU would. `addresses` are the inputs', in the op's order."""
     if op.check_indices is None:
         return
     if driver.call("cuStreamIsCapturing", stream):
         raise KvplugError("the checking mode waits for the stream, so it cannot be captured in a graph.")
-    indices = [tensor.name for tensor in op.inputs if tensor.group is INDEX and tensor.name in inputs]
-    op.check_indices(call, {name: inputs[name].download(stream) for name in indices})
+    indices = {
+        tensor.name: DeviceView(address, INT32, call.shape(tensor)).download(stream)
+        for tensor, address in zip(op.inputs, addresses, strict=False)
+        if tensor.group is INDEX
+    }
+    op.check_indices(call, indices)
 
 
 def _views(tensors: Sequence[Tensor], arrays: Sequence[Any], stream: int | None) -> Views:
@@ -91,8 +101,9 @@ def _common_device(views: Views) -> int:
 def _planned(op: Op, inputs: Views, attributes: Mapping[str, Any], ordinal: int) -> tuple[Call, Plan]:
     specs = tuple(TensorSpec(view.dtype, view.shape) for view in inputs.values())
     with naming(op):
-        settings, device = tuple(read_attributes(op, attributes).items()), driver.device_facts(ordinal)
-    return planned(op.name, specs, settings, device)
+        settings = tuple(read_attributes(op, attributes).items())
+        device = driver.device_facts(ordinal)
+    return planned(op.name, specs, settings, device, op.since_version)
 
 
 def _check_outputs(op: Op, call: Call, plan: Plan, written: Views) -> None:

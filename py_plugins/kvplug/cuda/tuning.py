@@ -28,7 +28,7 @@ class TuningWarning(RuntimeWarning):
 
 
 class Subject(NamedTuple):
-    """What one choice is made for."""
+    """What one tuned choice applies to: a kernel variant and a tile height."""
 
     variant: Variant
     height: int
@@ -48,22 +48,24 @@ class Store(NamedTuple):
 
 
 def store_path(device: Device, card: str) -> Path:
-    """The count of multiprocessors tells a slice of a card from the whole."""
+    """Return a GPU's tuning file. The count of multiprocessors tells a MIG slice from the whole GPU."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", card).strip("_")
     return _folder() / f"{name}-{device.multiprocessors}-sm_{device.architecture}-{_sources_digest()}.json"
 
 
 def applied(device: Device, card: str) -> Device:
+    """Return `device` with the choices that were tuned for this GPU."""
     return _with_store(device, store_path(device, card))
 
 
 def with_each_store(device: Device) -> set[Device]:
-    """Untuned, and as any card of its architecture has been tuned: a host may get the kernels with or without those."""
+    """Return `device` untuned, and with each tuning file of its architecture, since a host may have any of them."""
     paths = _listed(f"*-sm_{device.architecture}-{_sources_digest()}.json")
     return {replace(device, tuned=()), *(_with_store(device, path) for path in paths)}
 
 
 def read_store(path: Path, device: Device) -> Store:
+    """Read a tuning file. Whatever cannot be used is left out, and described in `faults`."""
     try:
         entries = json.loads(path.read_bytes())
         if not isinstance(entries, list):
@@ -83,7 +85,10 @@ def read_store(path: Path, device: Device) -> Store:
 
 
 def update_store(path: Path, device: Device, winners: Mapping[Subject, str | None]) -> None:
-    """None stands for the default. Other subjects keep their choices, and whatever was at fault is dropped."""
+    """Store the winners, where None stands for the default.
+
+    Other subjects keep their choices, and faults are dropped.
+    """
     with _locked(path), staged_file(path) as staged:
         merged = {**read_store(path, device).choices, **winners}
         entries = [
@@ -103,7 +108,7 @@ def _with_store(device: Device, path: Path) -> Device:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Another process may be tuning other shapes, on a card of the same kind."""
+    """Lock the tuning folder, because another process may be tuning other shapes on a GPU of the same kind."""
     with staging(path), path.with_name("lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -111,7 +116,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _fitting_subject(entry: Any, device: Device) -> Subject | None:
     try:
-        fields, types = {**entry}, {dtype.name: dtype for dtype in CACHE.dtypes}
+        fields = {**entry}
+        types = {dtype.name: dtype for dtype in CACHE.dtypes}
         height, name = fields.pop("rows"), fields.pop("choice")
         variant = Variant(fields.pop("op"), types[fields.pop("activation")], types[fields.pop("cache")], **fields)
         # 64.0 would pass for 64 in the planner's caches, and then reach the compiler.

@@ -15,16 +15,33 @@ from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 __all__ = ["DOMAIN", "OPSET", "reference"]
 
-OPS = {op.name: op for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MLA_PREFILL, MLA_DECODE, MERGE_ATTENTION)}
+# Every version of every op, by name and since_version. A version is never removed, because stored models use it.
+REGISTRY = {
+    (op.name, op.since_version): op
+    for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MLA_PREFILL, MLA_DECODE, MERGE_ATTENTION)
+}
 
-for _op in OPS.values():
+
+def find_op(name: str, opset: int = OPSET) -> Op:
+    """Return the version of an op that a model with this opset of our domain uses: the newest that is not newer."""
+    if opset > OPSET:
+        raise KvplugError(
+            f"The model uses opset {opset} of {DOMAIN}, but this release has opset {OPSET}. Upgrade kvplug."
+        )
+    for version in range(opset, 0, -1):
+        if (name, version) in REGISTRY:
+            return REGISTRY[name, version]
+    known = dict.fromkeys(other for other, version in REGISTRY if version <= opset)
+    raise KvplugError(
+        f"This release of kvplug has no op {name} in opset {opset}. It has: {', '.join(known) or 'none'}."
+    )
+
+
+# The latest version of each op, for code that writes new nodes. Code that reads a stored model calls find_op.
+OPS = {name: find_op(name) for name, _ in REGISTRY}
+
+for _op in REGISTRY.values():
     register_with_onnx(_op)
-
-
-def find_op(name: str) -> Op:
-    if name not in OPS:
-        raise KvplugError(f"This release of kvplug has no op {name}. It has: {', '.join(OPS)}.")
-    return OPS[name]
 
 
 def reference(op_name: str, /, *inputs: Array, **attributes: Any) -> list[Array]:

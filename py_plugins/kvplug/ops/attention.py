@@ -49,6 +49,5 @@ def check_groups(call: Call, query: str, keys: str, advice: str = "") -> None:
 
 
 def check_masks(call: Call) -> None:
-    mask = "window" if call.attributes["window"] else "tree_mask" if "tree_mask" in call.inputs else None
-    if mask and not call.attributes["causal"]:
-        raise KvplugError(f"causal is 0, so there can be no {mask}.")
+    if not call.attributes["causal"] and (call.attributes["window"] or "tree_mask" in call.inputs):
+        raise KvplugError(f"causal is 0, so there can be no {'window' if call.attributes['window'] else 'tree_mask'}.")

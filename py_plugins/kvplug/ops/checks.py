@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from kvplug.ops.schema import ACTIVATION, CACHE, Attribute, Call, Dim, Op, Size,
 
 TENSORRT_ATTRIBUTES = ("plugin_namespace", "plugin_version")
 
+Extent = TypeVar("Extent")  # a size, a range of sizes, or one of TensorRT's expressions
+
 
 @contextmanager
 def naming(op: Op) -> Iterator[None]:
-    """Start the message of any refusal with the op's name."""
+    """Prefix the op's name to any KvplugError that the block raises."""
     try:
         yield
     except KvplugError as error:
@@ -28,7 +30,7 @@ def naming(op: Op) -> Iterator[None]:
 
 
 def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Call:
-    """Refuse a wrong use of `op`. Sizes that are symbolic or unknown pass."""
+    """Check a use of `op`, and infer its outputs. Sizes that are symbolic or unknown pass."""
     with naming(op):
         attributes = read_attributes(op, given)
         inputs = _name_inputs(op, specs, attributes)
@@ -62,24 +64,23 @@ def check_attribute_names(op: Op, given: Iterable[str]) -> None:
 
 
 def read_attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
-    """All of the op's attributes, with defaults, and with lists as tuples."""
+    """Check the given attributes, and return all of the op's, with defaults filled in and lists as tuples."""
     check_attribute_names(op, given)
     return {attribute.name: _read_attribute(attribute, given.get(attribute.name)) for attribute in op.attributes}
 
 
 def _read_attribute(attribute: Attribute, value: Any) -> Any:
-    name, kind = attribute.name, attribute.kind
     if value is None:
         if attribute.required:
-            raise KvplugError(f"attribute {name} is missing, but the op needs it.")
+            raise KvplugError(f"attribute {attribute.name} is missing, but the op needs it.")
         return (attribute.default,) if attribute.lengths and attribute.default is not None else attribute.default
     is_list = isinstance(value, list | tuple | np.ndarray)
     items = list(value) if is_list else [value]
-    number = Integral if kind is int else Real
+    number = Integral if attribute.kind is int else Real
     if is_list != bool(attribute.lengths) or not all(isinstance(item, number) for item in items):
-        raise KvplugError(f"attribute {name} is {value!r}, but must be of type {attribute.kind_name}.")
+        raise KvplugError(f"attribute {attribute.name} is {value!r}, but must be of type {attribute.kind_name}.")
     check_range(attribute, items)
-    return tuple(map(kind, items)) if is_list else kind(value)
+    return tuple(map(attribute.kind, items)) if is_list else attribute.kind(value)
 
 
 def check_range(attribute: Attribute, values: Iterable[float]) -> None:
@@ -103,6 +104,7 @@ def _name_inputs(op: Op, specs: Sequence[TensorSpec], attributes: Mapping[str, A
 
 
 def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> dict[str, DType]:
+    """Check the inputs' types, and return the type of each type group."""
     first: dict[str, str] = {}
     for tensor in tensors:
         dtype = inputs[tensor.name].dtype
@@ -113,8 +115,8 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
         if dtype != inputs[other].dtype:
             raise KvplugError(f"{tensor.name} is {dtype}, but must have the type of {other}, {inputs[other].dtype}.")
     types = {group: inputs[name].dtype for group, name in first.items()}
-    activation, cache = types[ACTIVATION.name], types.get(CACHE.name)
-    if cache is not None and not can_cache(activation, cache):
+    activation = types[ACTIVATION.name]
+    if (cache := types.get(CACHE.name)) is not None and not can_cache(activation, cache):
         own = "" if activation in QUANTISED_RANGE else f"{activation}, "
         raise KvplugError(
             f"{first[CACHE.name]} is {cache}, but under a {activation} {first[ACTIVATION.name]} "
@@ -124,7 +126,7 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
 
 
 def output_type(output: Tensor, types: Mapping[str, DType]) -> DType:
-    """`types` is what `bind_types` gave."""
+    """Return an output's type, from the groups' types that `bind_types` returned."""
     dtype = types.get(output.group.name, types[ACTIVATION.name])
     return dtype if dtype in output.group.dtypes else output.group.dtypes[0]
 
@@ -132,39 +134,45 @@ def output_type(output: Tensor, types: Mapping[str, DType]) -> DType:
 def _bind_sizes(
     tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec], attributes: Mapping[str, Any]
 ) -> dict[str, Size]:
+    """Check the inputs' shapes against each other, and return the size of each named dimension."""
     sizes: dict[str, Size] = {}
-    sources: dict[str, str] = {}
+    sources: dict[str, str] = {}  # the input that fixed a size, where no attribute did
     for tensor in tensors:
-        shape, dims = inputs[tensor.name].shape, tensor.dims
-        for dim in dims:
-            if attributes.get(dim.name) is not None:
-                sizes[dim.name], sources[dim.name] = attributes[dim.name], f"attribute {dim.name}"
-        if shape is None:
+        sizes |= {dim.name: attributes[dim.name] for dim in tensor.dims if attributes.get(dim.name) is not None}
+        if (shape := inputs[tensor.name].shape) is None:
             continue
-        found = f"{tensor.name} has shape {list(shape)}"
-        if tensor.is_strided(attributes) and shape:
-            shape, dims = shape[:1], dims[:1]
-        if len(shape) != len(dims):
-            raise KvplugError(f"{found}, but must be {tensor.layout}.")
-        for dim, extent in zip(dims, shape, strict=True):
+        wrong = f"{tensor.name} has shape {list(shape)}, but must be {tensor.layout}"
+        for dim, extent in match_dims(tensor, shape, attributes, f"{wrong}."):
             if not isinstance(extent, int):
                 if not dim.plus and sizes.get(dim.name) is None:
                     sizes[dim.name] = extent
                 continue
-            size, known = extent - dim.plus, sizes.get(dim.name)
+            size = extent - dim.plus
             if not dim.minimum <= size <= dim.maximum:
                 bounds = "" if dim.is_fixed else f" with {dim.name} from {dim.minimum} to {dim.maximum}"
-                raise KvplugError(f"{found}, but must be {tensor.layout}{bounds}.")
-            if isinstance(known, int) and known != size:
-                raise KvplugError(
-                    f"{found}, but must be {tensor.layout} with {dim.name} = {known}, as in {sources[dim.name]}."
-                )
-            if not isinstance(known, int):
-                sizes[dim.name], sources[dim.name] = size, tensor.name
+                raise KvplugError(f"{wrong}{bounds}.")
+            if not isinstance(sizes.get(dim.name), int):
+                sizes[dim.name] = size
+                sources[dim.name] = tensor.name
+            elif sizes[dim.name] != size:
+                source = sources.get(dim.name, f"attribute {dim.name}")
+                raise KvplugError(f"{wrong} with {dim.name} = {sizes[dim.name]}, as in {source}.")
     return sizes
 
 
+def match_dims(
+    tensor: Tensor, shape: Sequence[Extent], attributes: Mapping[str, Any], wrong_rank: str
+) -> list[tuple[Dim, Extent]]:
+    """Pair each of an input's declared dimensions with its extent. A strided input shows only its first."""
+    if tensor.is_strided(attributes) and len(shape):
+        return [(tensor.dims[0], shape[0])]
+    if len(shape) != len(tensor.dims):
+        raise KvplugError(wrong_rank)
+    return list(zip(tensor.dims, shape, strict=True))
+
+
 def _check_list(attribute: Attribute, values: Any, inputs: Mapping[str, TensorSpec], sizes: Mapping[str, Size]) -> None:
+    """Check the length of a list attribute, and the values of a quantisation scale."""
     if values is None:
         return
     lengths = [sizes.get(length.name) if isinstance(length, Dim) else length for length in attribute.lengths]
@@ -188,9 +196,10 @@ def _check_list(attribute: Attribute, values: Any, inputs: Mapping[str, TensorSp
 def _check_placement(
     tensor: Tensor, spec: TensorSpec, attributes: Mapping[str, Any], sizes: Mapping[str, Size]
 ) -> None:
+    """Check that a strided input's strides and offset stay inside its buffer."""
     strides_name, offset_name = f"{tensor.strided_by}_strides", f"{tensor.strided_by}_offset"
-    strides, offset = attributes[strides_name], attributes[offset_name]
-    if strides is None:
+    offset = attributes[offset_name]
+    if (strides := attributes[strides_name]) is None:
         if offset:
             raise KvplugError(f"attribute {offset_name} needs {strides_name}.")
         return

@@ -1,4 +1,4 @@
-"""Attention in float64, a token at a time: the body of each attention op's reference."""
+"""What the ops' NumPy references share: attention in float64, a token at a time, and reading strided inputs."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -23,7 +23,8 @@ def exact_attention(
     lse = np.full((tokens, heads), -np.inf)
 
     for b, (length, (first, end)) in enumerate(zip(lengths, pairwise(cu_seqlens_q.tolist()), strict=True)):
-        count, tree = end - first, None if tree_mask is None else tree_mask[first:end]
+        count = end - first
+        tree = None if tree_mask is None else tree_mask[first:end]
         visible = visibility(count, length, given["window"], tree) if given["causal"] else np.ones((count, length))
         for token, sees in enumerate(visible, first):
             keys, values = gather(b, np.flatnonzero(sees))
@@ -33,12 +34,19 @@ def exact_attention(
 
 def cache_rows(cache: Array, blocks: Array, positions: Array) -> Array:
     page, row = divmod(positions, cache.shape[1])
-    rows: Array = cache[blocks[page], row]
-    return rows
+    return np.asarray(cache[blocks[page], row])
+
+
+def strided_rows(buffer: Array, heads: int, size: int, strides: Sequence[int] | None, offset: int) -> Array:
+    """Read `[tokens, heads, size]` out of a larger buffer. Without strides, the buffer has that shape already."""
+    if strides is None:
+        return buffer
+    t, h, d = np.ogrid[: len(buffer), :heads, :size]
+    return np.asarray(buffer.reshape(-1)[offset + t * strides[0] + h * strides[1] + d])
 
 
 def visibility(count: int, length: int, window: int, tree_mask: Array | None) -> Array:
-    """`[count, length]`: which keys each of a causal sequence's query tokens sees."""
+    """Return the `[count, length]` mask of the keys that each query token of a causal sequence sees."""
     past = max(length - count, 0)
     sees = np.tri(count, dtype=bool)
     if tree_mask is not None and count <= 32 * tree_mask.shape[1]:
@@ -54,10 +62,10 @@ def visibility(count: int, length: int, window: int, tree_mask: Array | None) ->
 
 
 def attend(query: Array, keys: Array, values: Array, scale: float, softcap: float, sinks: Array) -> tuple[Array, Array]:
-    """One token's output and lse, from the `[seen, kv_heads, size]` rows that it sees."""
-    heads, kv_heads = len(query), keys.shape[1]
-    scores = scale * query.reshape(kv_heads, heads // kv_heads, -1) @ keys.transpose(1, 2, 0)
+    """Return one token's output and lse, from the `[seen, kv_heads, size]` rows that it sees."""
+    kv_heads = keys.shape[1]
+    scores = scale * query.reshape(kv_heads, len(query) // kv_heads, -1) @ keys.transpose(1, 2, 0)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     lse = np.logaddexp.reduce(np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=2), axis=2, keepdims=True)
-    return (np.exp(scores - lse) @ values.transpose(1, 0, 2)).reshape(heads, -1), lse.ravel()
+    return (np.exp(scores - lse) @ values.transpose(1, 0, 2)).reshape(len(query), -1), lse.ravel()

@@ -37,15 +37,16 @@ class BlockTable:
     block_size: int
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         return int(self.entries.shape[1]) * self.block_size
 
     def check_used(self, b: int, count: int, length: int, window: int, offset: int = 0) -> None:
-        """The entries that the `count` queries of sequence `b` will use."""
+        """Check the table entries that the `count` queries of sequence `b` will read."""
         if not (count and length):
             return
-        first = (offset + (max(0, length - count - window + 1) if window else 0)) // self.block_size
-        used = self.entries[b, first : -(-(offset + length) // self.block_size)]
+        first_key = max(0, length - count - window + 1) if window else 0
+        first = (offset + first_key) // self.block_size
+        used = self.entries[b, first : (offset + length - 1) // self.block_size + 1]
         if (wrong := np.flatnonzero((used < 0) | (used >= self.num_blocks))).size:
             raise KvplugError(
                 f"block_table[{b}, {first + wrong[0]}] is {used[wrong[0]]}, but the cache has {self.num_blocks} blocks."
@@ -56,9 +57,9 @@ def check_sequences(
     table: BlockTable, seq_lens: Array, cu_seqlens_q: Array, causal: bool = True, window: int = 0
 ) -> None:
     for b, (length, count) in enumerate(zip(seq_lens.tolist(), np.diff(cu_seqlens_q).tolist(), strict=True)):
-        if not 0 <= length <= table.room:
+        if not 0 <= length <= table.capacity:
             raise KvplugError(
-                f"seq_lens[{b}] is {length}, but must be from 0 to {table.room}, all that block_table holds."
+                f"seq_lens[{b}] is {length}, but must be from 0 to {table.capacity}, all that block_table holds."
             )
         if causal and count > length:
             raise KvplugError(
@@ -68,26 +69,28 @@ def check_sequences(
 
 
 def check_paged_step(call: Call, indices: Mapping[str, Array]) -> None:
-    """For the ops whose keys are each sequence's first `seq_lens` positions."""
-    given, bounds = call.attributes, indices["cu_seqlens_q"]
+    """Check the indices of an op whose keys are each sequence's first `seq_lens` positions."""
+    bounds = indices["cu_seqlens_q"]
     check_bounds("cu_seqlens_q", bounds, call.known_sizes["tokens"])
-    check_sequences(_table(call, indices), indices["seq_lens"], bounds, given["causal"], given["window"])
+    check_sequences(
+        _table(call, indices), indices["seq_lens"], bounds, call.attributes["causal"], call.attributes["window"]
+    )
 
 
 def check_packed_step(call: Call, indices: Mapping[str, Array]) -> None:
-    """For MLAPrefill, whose keys are packed, and lie in the cache from `cache_offsets` on."""
+    """Check the indices of MLAPrefill, whose keys are packed, and lie in the cache from `cache_offsets` on."""
     check_bounds("cu_seqlens_q", indices["cu_seqlens_q"], call.known_sizes["tokens"])
     check_bounds("cu_seqlens_k", indices["cu_seqlens_k"], call.known_sizes["keys"], "keys")
     table = _table(call, indices)
     counts, lengths = (np.diff(indices[name]).tolist() for name in ("cu_seqlens_q", "cu_seqlens_k"))
     offsets = indices["cache_offsets"].tolist() if "cache_offsets" in indices else [0] * len(counts)
     for b, (count, length, offset) in enumerate(zip(counts, lengths, offsets, strict=True)):
-        if length > table.room:
-            raise KvplugError(f"cu_seqlens_k gives sequence {b} {length} keys, but block_table holds {table.room}.")
-        if not 0 <= offset <= table.room - length:
+        if length > table.capacity:
+            raise KvplugError(f"cu_seqlens_k gives sequence {b} {length} keys, but block_table holds {table.capacity}.")
+        if not 0 <= offset <= table.capacity - length:
             raise KvplugError(
-                f"cache_offsets[{b}] is {offset}, but must be from 0 to {table.room - length}: "
-                f"the sequence has {length} keys, and block_table holds {table.room}."
+                f"cache_offsets[{b}] is {offset}, but must be from 0 to {table.capacity - length}: "
+                f"the sequence has {length} keys, and block_table holds {table.capacity}."
             )
         table.check_used(b, count, length, call.attributes["window"], offset)
 

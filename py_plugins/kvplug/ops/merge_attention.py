@@ -13,8 +13,8 @@ def reference(call: Call, output_a: Array, lse_a: Array, output_b: Array, lse_b:
     lse = np.logaddexp(real_values(lse_a), real_values(lse_b))
     output = np.zeros(output_a.shape)
     for side, side_lse in ((output_a, lse_a), (output_b, lse_b)):
-        counts = side_lse != -np.inf
-        output[counts] += np.exp(side_lse[counts] - lse[counts])[:, None] * real_values(side[counts])
+        has_keys = side_lse != -np.inf
+        output[has_keys] += np.exp(side_lse[has_keys] - lse[has_keys])[:, None] * real_values(side[has_keys])
     return [output, lse]
 
 

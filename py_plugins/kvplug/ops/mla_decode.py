@@ -22,8 +22,8 @@ from kvplug.ops.schema import ACTIVATION, CACHE, NUM_HEADS, TOKENS, Attribute, C
 
 
 def extra_check(call: Call) -> None:
-    key_size, latent_size = call.known_sizes.get("key_size"), call.attributes["latent_size"]
-    if key_size and latent_size > key_size:
+    latent_size = call.attributes["latent_size"]
+    if (key_size := call.known_sizes.get("key_size")) and latent_size > key_size:
         raise KvplugError(f"attribute latent_size is {latent_size}, but a row of latent_cache has {key_size} values.")
     check_masks(call)
 

@@ -69,7 +69,8 @@ def reference(
     rotary_keys = latent_cache[..., k_nope.shape[2] - q.shape[2] :]
 
     def gather(b: int, seen: Array) -> tuple[Array, Array]:
-        positions, packed = seen + (0 if cache_offsets is None else cache_offsets[b]), seen + cu_seqlens_k[b]
+        positions = seen + (0 if cache_offsets is None else cache_offsets[b])
+        packed = seen + cu_seqlens_k[b]
         rotary = real_values(cache_rows(rotary_keys, block_table[b], positions), given["cache_scale"])
         keys = np.concatenate([real_values(k_nope[packed], given["k_scale"]), rotary.repeat(v.shape[1], 1)], axis=2)
         return keys, real_values(v[packed], given["v_scale"])

@@ -10,19 +10,20 @@ from onnx.shape_inference import InferenceContext, InferenceError
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import TENSORRT_ATTRIBUTES, check_call
-from kvplug.ops.schema import DOMAIN, OPSET, Op, Tensor, TensorSpec
+from kvplug.ops.schema import DOMAIN, Op, Tensor, TensorSpec
 
 
 def register_with_onnx(op: Op) -> None:
-    if onnx.defs.has(op.name, DOMAIN):
+    key = (op.name, op.since_version, DOMAIN)
+    if onnx.defs.has(*key) and onnx.defs.get_schema(*key).since_version == op.since_version:
         return
     groups = {tensor.group for tensor in op.inputs + op.outputs}
     attributes = [(item.name, item.kind_name.upper(), item.doc, item.required) for item in op.attributes]
-    attributes += [(name, "STRING", "Read by TensorRT alone.", False) for name in TENSORRT_ATTRIBUTES]
+    attributes += [(name, "STRING", "Selects the plugin.", False) for name in TENSORRT_ATTRIBUTES]
     schema = OpSchema(
         op.name,
         DOMAIN,
-        OPSET,
+        op.since_version,
         op.doc,
         inputs=[_parameter(tensor) for tensor in op.inputs],
         outputs=[_parameter(tensor) for tensor in op.outputs],

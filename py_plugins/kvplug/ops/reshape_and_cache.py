@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from kvplug.dtypes import Array, stored_values
+from kvplug.ops.exact import strided_rows
 from kvplug.ops.indices import check_slots
-from kvplug.ops.placement import placed
 from kvplug.ops.schema import (
     ACTIVATION,
     CACHE,
@@ -42,7 +42,7 @@ def reference(
 
     def written(side: str, new: Array, cache: Array) -> Array:
         strides, offset, scales = (call.attributes[f"{side}_{name}"] for name in ("strides", "offset", "scales"))
-        new = placed(new, cache.shape[2], cache.shape[3], strides, offset)
+        new = strided_rows(new, cache.shape[2], cache.shape[3], strides, offset)
         cache = cache.copy()
         cache[block, row] = stored_values(new[kept], cache.dtype, scales)
         return cache

@@ -1,17 +1,18 @@
-"""The terms in which an op is declared.
+"""The classes with which an op is declared.
 
-One declaration gives the ONNX schema, shape inference, the checks in Python and in the native
-library, and the reference page.
+One declaration gives the ONNX schema, shape inference, the checks in Python and in the native library, and the
+reference page.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, Array, DType
 
 DOMAIN = "kvplug"
-OPSET = 1
+OPSET = 1  # the newest opset of the domain, which is the highest since_version of any op
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = (2 - 2**-23) * 2**127
 
@@ -47,7 +48,10 @@ class Dim:
 
 @dataclass(frozen=True)
 class TypeGroup:
-    """Tensors of one group share a type. A group of outputs alone has the activations' type, or else its first."""
+    """Tensors that share one type, like an ONNX type constraint.
+
+    A group that has only outputs takes the activations' type if it allows it, and otherwise its own first type.
+    """
 
     name: str
     dtypes: tuple[DType, ...]
@@ -83,7 +87,7 @@ class Tensor:
     def is_strided(self, attributes: Mapping[str, Any]) -> bool:
         return bool(self.strided_by and attributes[f"{self.strided_by}_strides"])
 
-    @property
+    @cached_property
     def layout(self) -> str:
         return f"[{', '.join(map(str, self.dims))}]"
 
@@ -96,9 +100,9 @@ class Attribute:
     default: float | None = None
     minimum: float | None = None
     maximum: float | None = None
-    # Makes the attribute a list: the lengths that it may have.
+    # For a list attribute, the lengths that it may have.
     lengths: tuple[int | Dim, ...] = ()
-    # The input whose stored values it scales: it is positive, and 1 unless that input is quantised.
+    # For a quantisation scale, the input that it applies to. It is positive, and 1 unless that input is quantised.
     scales: str = ""
     required: bool = False
 
@@ -126,23 +130,36 @@ class Call:
         return {name: size for name, size in self.sizes.items() if isinstance(size, int)}
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """In a call whose sizes are all known."""
+        """Return a tensor's shape. All of its sizes must be known."""
         return tuple(self.known_sizes[dim.name] + dim.plus for dim in tensor.dims)
 
 
 @dataclass(frozen=True)
 class Op:
+    """One version of an op.
+
+    A later version may add attributes, and optional inputs and outputs at the end. It cannot change the others, because
+    ONNX Runtime keeps one signature for each name.
+    """
+
     name: str
     doc: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    # (call, *inputs) -> outputs
+    # The NumPy definition: (call, *inputs) -> outputs
     reference: Callable[..., list[Array]]
     attributes: tuple[Attribute, ...] = ()
-    # What the declaration cannot express.
+    # Checks of shapes and attributes that the declaration cannot express.
     extra_check: Callable[[Call], None] | None = None
     # Refuses bad values in the index inputs, which it gets by name.
     check_indices: Callable[[Call, Mapping[str, Array]], None] | None = None
+    # The first opset that has this version. It applies until the op's next version.
+    since_version: int = 1
+
+    @property
+    def version_attributes(self) -> dict[str, str]:
+        """The attributes with which a node names this version. Neither runtime shows a plugin the model's opset."""
+        return {"plugin_version": str(self.since_version)} if self.since_version > 1 else {}
 
     def outputs_with(self, attributes: Mapping[str, Any]) -> list[Tensor]:
         return [tensor for tensor in self.outputs if tensor.is_present(attributes)]

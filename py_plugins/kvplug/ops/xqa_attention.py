@@ -16,9 +16,8 @@ from kvplug.ops.attention import (
     check_masks,
     lse_output,
 )
-from kvplug.ops.exact import cache_rows, exact_attention
+from kvplug.ops.exact import cache_rows, exact_attention, strided_rows
 from kvplug.ops.indices import check_paged_step
-from kvplug.ops.placement import placed
 from kvplug.ops.schema import (
     ACTIVATION,
     CACHE,
@@ -50,13 +49,13 @@ def reference(
     tree_mask: Array | None = None,
 ) -> list[Array]:
     given = call.attributes
-    queries = real_values(placed(query, given["num_heads"], key_cache.shape[3], given["q_strides"], given["q_offset"]))
+    queries = strided_rows(query, given["num_heads"], key_cache.shape[3], given["q_strides"], given["q_offset"])
 
     def gather(b: int, seen: Array) -> tuple[Array, Array]:
         keys, values = (cache_rows(cache, block_table[b], seen) for cache in (key_cache, value_cache))
         return real_values(keys, given["k_scales"]), real_values(values, given["v_scales"])
 
-    return exact_attention(call, queries, gather, seq_lens.tolist(), cu_seqlens_q, tree_mask)
+    return exact_attention(call, real_values(queries), gather, seq_lens.tolist(), cu_seqlens_q, tree_mask)
 
 
 XQA_ATTENTION = Op(

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, DType
+from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import check_call, naming
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ops.schema import Tensor as Declared
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT32)}
-NUMPY_TYPES = {ours: theirs for theirs, ours in TORCH_TYPES.items()}
+NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
 
 
 class TorchCall:
-    """While a model is traced, its sizes may be symbols."""
+    """A checked use of an op, with its outputs' types and shapes. While a model is traced, sizes may be symbols."""
 
     def __init__(self, op: Op, tensors: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> None:
         count = max((index + 1 for index, tensor in enumerate(tensors) if tensor is not None), default=0)
@@ -37,12 +37,12 @@ class TorchCall:
             for tensor, (dtype, shape) in zip(op.outputs, call.outputs, strict=False)
         }
         self.written = {tensor.updates: self.inputs[tensor.updates] for tensor in self.outputs if tensor.updates}
-        if len({*map(place, self.written.values())}) < len(self.written):
+        if len({*map(storage_location, self.written.values())}) < len(self.written):
             raise KvplugError(f"{op.name}: {' and '.join(self.written)} are the same memory, but must be two caches.")
 
 
-def place(tensor: Tensor) -> tuple[torch.UntypedStorage, str]:
-    """Where it starts. A traced tensor has no address, and its offset may be a symbol."""
+def storage_location(tensor: Tensor) -> tuple[torch.UntypedStorage, str]:
+    """Return a tensor's storage and offset. A traced tensor has no address, and its offset may be a symbol."""
     return tensor.untyped_storage(), str(tensor.storage_offset())
 
 
@@ -55,5 +55,6 @@ def _tensor(name: str, given: object) -> Tensor:
 
 
 def _spec(tensor: Tensor) -> TensorSpec:
-    dtype: DType = NUMPY_TYPES[tensor.dtype]
-    return TensorSpec(dtype, tuple(size if isinstance(size, int) else str(size) for size in tensor.shape))
+    return TensorSpec(
+        NUMPY_TYPES[tensor.dtype], tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
+    )

@@ -1,4 +1,4 @@
-"""Running a call now: on the CUDA kernels for tensors on a GPU, and otherwise through ONNX Runtime."""
+"""Eager mode: run a call on the CUDA kernels for tensors on a GPU, and otherwise through ONNX Runtime."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from kvplug.torch.calls import NUMPY_TYPES, TorchCall
 
 def run(call: TorchCall) -> list[Tensor]:
     with naming(call.op):
-        device, inputs = _device(call), _dense_inputs(call)
+        device = _device(call)
+        inputs = _dense_inputs(call)
     outputs = {
         tensor.name: call.inputs[tensor.updates] if tensor.updates else torch.empty(shape, dtype=dtype, device=device)
         for tensor, (dtype, shape) in call.outputs.items()
@@ -49,6 +50,6 @@ def _dense_inputs(call: TorchCall) -> dict[str, Tensor]:
 
 
 def _array(tensor: Tensor) -> Array:
-    """The same memory. torch gives NumPy no bfloat16 or fp8, so it goes as integers."""
+    """View a tensor as a NumPy array. torch cannot convert bfloat16 or fp8, so the view goes through integers."""
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
     return tensor.detach().view(integers).numpy().view(NUMPY_TYPES[tensor.dtype])

@@ -37,7 +37,7 @@ def xqa_attention(
     tree_mask: Tensor | None = None,
     **attributes: Any,
 ) -> Any:
-    """The output, or with `return_lse` the output and `lse`."""
+    """Return the output, or with `return_lse` the output and `lse`."""
     inputs = (query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, tree_mask)
     return _call("XQAAttention", inputs, attributes)
 
@@ -53,7 +53,7 @@ def mla_prefill(
     cache_offsets: Tensor | None = None,
     **attributes: Any,
 ) -> Any:
-    """The output, or with `return_lse` the output and `lse`."""
+    """Return the output, or with `return_lse` the output and `lse`."""
     inputs = (q, k_nope, v, latent_cache, block_table, cu_seqlens_q, cu_seqlens_k, cache_offsets)
     return _call("MLAPrefill", inputs, attributes)
 
@@ -67,12 +67,12 @@ def mla_decode(
     tree_mask: Tensor | None = None,
     **attributes: Any,
 ) -> Any:
-    """The output, or with `return_lse` the output and `lse`."""
+    """Return the output, or with `return_lse` the output and `lse`."""
     return _call("MLADecode", (q, latent_cache, block_table, seq_lens, cu_seqlens_q, tree_mask), attributes)
 
 
 def merge_attention(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor) -> Any:
-    """The output and `lse`."""
+    """Return the output and `lse`."""
     return _call("MergeAttention", (output_a, lse_a, output_b, lse_b), {})
 
 

@@ -1,9 +1,9 @@
-"""From an ONNX file to a serialised engine."""
+"""Building a serialised engine from an ONNX model."""
 
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ from kvplug.cuda import driver
 from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staged_file
+from kvplug.signals import deferring_signals
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
-from kvplug.trt.monitor import monitor
 from kvplug.trt.parsing import check_model
 from kvplug.trt.registry import register
 from kvplug.trt.shapes import Profile, ShapeRange
@@ -28,11 +28,13 @@ def build_engine(
     alias_caches: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> bytes:
-    """Strongly typed, with float32 kept exact. `name` is the engine's."""
-    trt, checked = tensorrt(), check_model(model)
+    """Build a strongly typed engine, with TF32 off so that float32 stays exact. `name` becomes the engine's name."""
+    trt = tensorrt()
+    checked = check_model(model)
     if checked.has_plugins:
         register()
-    with _on_card(), ExitStack() as stack:
+    # TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none.
+    with nullcontext() if is_rtx() else driver.on_device(driver.default_device()), ExitStack() as stack:
         forget_causes()
         builder = trt.Builder(logger())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -54,7 +56,7 @@ def build_engine(
                 profile.set_shape(tensor, *shapes)
             config.add_optimization_profile(profile)
 
-        config.progress_monitor = stack.enter_context(monitor(progress))
+        config.progress_monitor = stack.enter_context(_monitor(progress))
         # If the builder times a plugin, it gives every tensor a buffer of its own.
         stack.enter_context(warnings.catch_warnings(action="ignore", category=CacheCopyWarning))
         with nullcontext() if is_rtx() else _timing_cache(config):
@@ -64,22 +66,40 @@ def build_engine(
     return bytes(serialised)
 
 
-def _on_card() -> AbstractContextManager[None]:
-    """TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none."""
-    return nullcontext() if is_rtx() else driver.on_device(driver.default_device())
-
-
 @contextmanager
 def _timing_cache(config: Any) -> Iterator[None]:
-    """It only saves time, so one that cannot be read or written is done without."""
+    """Load the timing cache for a build, and save it afterwards. It only saves time, so failures are ignored."""
     key = re.sub(r"\W+", "-", f"{product()} {driver.device_name(driver.default_device())}")
-    path, stored = cache_folder() / "timings" / f"{key}.cache", b""
+    path = cache_folder() / "timings" / f"{key}.cache"
+    stored = b""
     with suppress(OSError):
         stored = path.read_bytes()
-    for content in dict.fromkeys([stored, b""]):
+    for content in dict.fromkeys([stored, b""]):  # an empty cache, if TensorRT rejects the stored one
         if (timings := config.create_timing_cache(content)) and config.set_timing_cache(timings, False):
             break
     forget_causes()
     yield
     with suppress(KvplugError), staged_file(path) as staged:
         staged.write_bytes(bytes(config.get_timing_cache().serialize()))
+
+
+@contextmanager
+def _monitor(progress: Callable[[str], object]) -> Iterator[Any]:
+    """Yield a progress monitor for TensorRT, which also stops the build on Ctrl-C, SIGTERM or SIGHUP."""
+    steps = {}
+
+    class Monitor(tensorrt().IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            steps[phase_name] = num_steps
+            progress(phase_name)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            progress(f"{phase_name}: {step + 1} of {steps.get(phase_name, step + 1)}")
+            return not signals
+
+        def phase_finish(self, phase_name: str) -> None:
+            steps.pop(phase_name, None)
+
+    # TensorRT would swallow an exception that a signal raised inside a callback.
+    with deferring_signals() as signals:
+        yield Monitor()

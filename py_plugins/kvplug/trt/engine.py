@@ -19,7 +19,7 @@ REBUILD = (
 
 
 class Engine:
-    """It belongs to the device that is current when it is loaded."""
+    """A deserialised engine. It belongs to the device that is current when it is loaded."""
 
     def __init__(self, serialised: bytes, what: str = "the engine") -> None:
         trt = tensorrt()
@@ -55,11 +55,11 @@ class Engine:
         )
 
     def activations(self) -> DeviceView:
-        """Scratch memory for contexts that do not run at the same time."""
+        """Allocate the engine's scratch memory. Contexts that never run at the same time can share it."""
         return empty((self.native.device_memory_size_v2,), INT8)
 
     def run(self, inputs: Mapping[str, Array], in_place: bool = True) -> dict[str, Array]:
-        """Once, on arrays of the host. With `in_place`, an output named `X.out` is bound to the input `X`."""
+        """Run once on host arrays. With `in_place`, an output named `X.out` is bound to the input `X`."""
         with driver.on_device(self.ordinal):
             views = {name: uploaded(inputs[name]) for name in self.inputs}
             context = Context(self, self.profile_for({name: view.shape for name, view in views.items()}))
@@ -72,10 +72,11 @@ class Engine:
 
 
 class Context:
-    """For one profile, and one thread at a time. It keeps what it is bound to alive."""
+    """An execution context for one profile, and one thread at a time. It keeps the arrays that it is bound to alive."""
 
     def __init__(self, engine: Engine, profile: int, activations: DeviceView | None = None, stream: int = 0) -> None:
-        self._engine, self._activations = engine, activations or engine.activations()
+        self._engine = engine
+        self._activations = activations or engine.activations()
         self._bound: dict[str, DeviceView] = {}
         forget_causes()
         strategy = tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
@@ -89,7 +90,10 @@ class Context:
         self._native.set_device_memory(self._activations.address, self._activations.nbytes)
 
     def bind(self, views: Mapping[str, DeviceView]) -> None:
-        """Only what has changed is set, since any change makes every plugin look at its shapes again."""
+        """Set the tensors' shapes and addresses.
+
+        Only changes are passed on, since each makes every plugin look again.
+        """
         for name, view in views.items():
             before = self._bound.pop(name, None)
             if view.dtype != self._engine.types[name]:

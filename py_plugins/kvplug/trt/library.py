@@ -31,7 +31,10 @@ _this_thread = threading.local()
 
 @cache
 def tensorrt() -> Any:
-    """TensorRT, or TensorRT-RTX if that is all there is or KVPLUG_TENSORRT_RTX is 1. A process uses only one."""
+    """Import TensorRT, or TensorRT-RTX if only that is installed or KVPLUG_TENSORRT_RTX is 1.
+
+    A process uses only one.
+    """
     wants_rtx = os.environ.get("KVPLUG_TENSORRT_RTX") == "1"
     name = RTX if wants_rtx or (not _is_installed(FULL) and _is_installed(RTX)) else FULL
     try:
@@ -53,7 +56,7 @@ def product() -> str:
 
 
 def numpy_type(given: Any) -> DType:
-    """`trt.nptype` has no bfloat16 or fp8. A type that NumPy lacks, such as INT4, is void, which no op takes."""
+    """Convert a TensorRT type, bfloat16 and fp8 included. One that NumPy lacks becomes void, which no op takes."""
     return NUMPY_TYPES.get(given.name, np.dtype("V1"))
 
 
@@ -63,7 +66,7 @@ def data_type(dtype: DType) -> Any:
 
 @cache
 def logger() -> Any:
-    """One for the process, as TensorRT asks. Its messages go to the Python logger of this module."""
+    """Return the process's one TensorRT logger. Its messages go to the Python logger of this module."""
     trt = tensorrt()
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
@@ -79,7 +82,7 @@ def logger() -> Any:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Around what TensorRT calls in a plugin, since it keeps an exception from its own caller."""
+    """Record a plugin's error for `failure`, because TensorRT does not pass an exception on to its caller."""
     try:
         yield
     except KvplugError as error:
@@ -88,12 +91,15 @@ def reporting() -> Iterator[None]:
 
 
 def forget_causes() -> None:
-    """For this thread only. All threads' causes are kept together, since TensorRT may log from one of its own."""
+    """Make this thread's next `failure` ignore earlier errors.
+
+    All threads' errors are kept in one list, since TensorRT may log from a thread of its own.
+    """
     _this_thread.since = time.monotonic()
 
 
 def failure(what: str, remedy: str = "") -> KvplugError:
-    """With the first causes since `forget_causes`: the later ones follow from them."""
+    """Make an error from the first causes recorded since `forget_causes`. Later ones only follow from those."""
     recent = dict.fromkeys(cause for when, cause in _causes.copy() if when >= getattr(_this_thread, "since", 0))
     causes = " ".join(cause.strip().rstrip(".") + "." for cause in list(recent)[:3])
     return KvplugError(f"{what}. {causes or 'TensorRT gave no reason.'} {remedy}".strip())

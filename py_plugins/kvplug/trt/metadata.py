@@ -1,4 +1,4 @@
-"""What an engine knows of how it was built. It travels as the engine's name, so the file stays a plain engine."""
+"""Engine metadata: how an engine was built. It is stored as the engine's name, so the file stays a plain engine."""
 
 import hashlib
 import json
@@ -23,13 +23,13 @@ class EngineMetadata:
 
 
 def digests(folder: Path) -> dict[str, str]:
-    """Of those that are there. The kept logits stand in for the weights, which would take long to read."""
+    """Hash the model's files that exist. The reference logits stand in for the weights, which are slow to read."""
     files = [folder / name for name in (MANIFEST, MODEL, SOURCE_LOGITS)]
     return {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
 
 
 def read_metadata(name: str, folder: Path) -> EngineMetadata:
-    """Refuses an engine that was built from other files than the folder has now."""
+    """Parse an engine's name. Refuse an engine that was built from other files than the folder has now."""
     try:
         fields = json.loads(name)["kvplug"]
         metadata = EngineMetadata(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))

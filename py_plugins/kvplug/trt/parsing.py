@@ -29,12 +29,15 @@ def check_model(model: Path | bytes) -> CheckedModel:
     except (OSError, DecodeError) as error:
         raise KvplugError(f"The model is not a readable ONNX file: {error}") from error
     nodes = list(walk(proto))
-    for node in nodes:
+    for node, _ in nodes:
         if node.domain.startswith("com.microsoft"):
             raise KvplugError(f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.")
     check_nodes(nodes)
     # The parser wants every output's type, and those that Polygraphy marks can have none.
     if not all(output.type.tensor_type.elem_type for output in proto.graph.output):
         serialised = onnx.shape_inference.infer_shapes(proto).SerializeToString()
-    path = "" if isinstance(model, bytes) else str(model)
-    return CheckedModel(serialised, path, any(node.domain == DOMAIN for node in nodes))
+    return CheckedModel(
+        serialised,
+        path="" if isinstance(model, bytes) else str(model),
+        has_plugins=any(node.domain == DOMAIN for node, _ in nodes),
+    )

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvplug.cuda import driver
+from kvplug.cuda.cubins import cubin
 from kvplug.cuda.device import Device
 from kvplug.cuda.launch import PreparedPlan
-from kvplug.cuda.memory import DeviceView
 from kvplug.cuda.plan import WORKSPACE, Kernel
 from kvplug.cuda.plans import kernels_up_to, plan_call, planned
 from kvplug.cuda.run import check_indices, checking_asked
@@ -31,7 +31,7 @@ _aliasing = ContextVar("aliasing", default=False)
 
 @contextmanager
 def declaring_aliases(declare: bool) -> Iterator[None]:
-    """Plugins made in this block tell TensorRT that a cache's output is its input. That needs a preview feature."""
+    """Make plugins created in this block declare a cache's output an alias of its input, which is a preview feature."""
     token = _aliasing.set(declare)
     try:
         yield
@@ -41,7 +41,7 @@ def declaring_aliases(declare: bool) -> Iterator[None]:
 
 @dataclass
 class Node:
-    """What a plugin shares with its clones. TensorRT may configure one of them and serialise another."""
+    """The state that a plugin shares with its clones. TensorRT may configure one of them and serialise another."""
 
     op: Op
     attributes: Mapping[str, Any]
@@ -50,7 +50,16 @@ class Node:
     aliased: bool = False
     from_engine: bool = False
     device: Device | None = None
-    kernels: set[Kernel] = field(default_factory=set)
+    kernels: set[Kernel] = field(default_factory=set)  # all that the profiles can reach
+    saved_cubins: Mapping[Kernel, bytes] = field(default_factory=dict)  # those that came with the engine
+
+    def cubins(self, kernels: set[Kernel]) -> dict[Kernel, bytes]:
+        """Return the engine's own cubins if it has all of these kernels, and otherwise this release's.
+
+        The two are never mixed, because the kernels of one plan pass data to each other in the workspace.
+        """
+        is_saved = kernels <= self.saved_cubins.keys()
+        return {kernel: self.saved_cubins[kernel] if is_saved else cubin(kernel) for kernel in kernels}
 
 
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):
@@ -61,7 +70,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.node = node
         self._outputs = node.op.outputs_with(node.attributes)
-        self.plugin_name, self.plugin_namespace, self.plugin_version = node.op.name, node.namespace, node.version
+        self.plugin_name = node.op.name
+        self.plugin_namespace = node.namespace
+        self.plugin_version = node.version
         self.num_outputs = len(self._outputs)
         self._specs: tuple[TensorSpec, ...] = ()
         self._checked: Call | None = None
@@ -74,7 +85,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         return Plugin(self.node)
 
     def destroy(self) -> None:
-        """The object itself is never freed, so it lets go of all that it holds."""
+        """Release all that the plugin holds. The object itself is never freed."""
         self.__dict__.clear()
 
     def attach_to_context(self, resource_context: Any) -> "Plugin":
@@ -99,15 +110,15 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         return signature.types_fit(tensors, [numpy_type(tensor.desc.type) for tensor in in_out[: pos + 1]])
 
     def get_aliased_input(self, output_index: int) -> int:
-        names, updated = [tensor.name for tensor in self.node.op.inputs], self._outputs[output_index].updates
-        return names.index(updated) if self.node.aliased and updated else -1
+        updated = self._outputs[output_index].updates
+        return [tensor.name for tensor in self.node.op.inputs].index(updated) if self.node.aliased and updated else -1
 
     @reporting()
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        op, largest = self.node.op, self._largest_call(inputs)
-        self.node.kernels |= plan_call(op, largest, self._device()).kernels
+        largest = self._largest_call(inputs)
+        self.node.kernels |= plan_call(self.node.op, largest, self._device()).kernels
         if any(tuple(tensor.min) != tuple(tensor.max) for tensor in inputs):
-            self.node.kernels |= kernels_up_to(op, largest, self._device())
+            self.node.kernels |= kernels_up_to(self.node.op, largest, self._device())
 
     @reporting()
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
@@ -116,7 +127,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
     @reporting()
     def get_fields_to_serialize(self) -> Any:
         node = self.node
-        self._fields = Fields(node.op, node.attributes, plugin_state.pack(self._device(), frozenset(node.kernels)))
+        state = plugin_state.pack(self._device(), frozenset(node.cubins(node.kernels).items()))
+        self._fields = Fields(node.op, node.attributes, state)
         return self._fields.collection
 
     def set_tactic(self, tactic: int) -> None:
@@ -124,18 +136,23 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
     @reporting()
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """TensorRT also calls it when only an address has changed."""
-        node, specs = self.node, tuple(TensorSpec(numpy_type(tensor.type), tuple(tensor.dims)) for tensor in inputs)
+        """Plan for new shapes. TensorRT also calls this when only an address has changed."""
+        node = self.node
+        specs = tuple(TensorSpec(numpy_type(tensor.type), tuple(tensor.dims)) for tensor in inputs)
         if specs == self._specs:
             return
-        self._specs, self._plan = (), None
-        call, plan = planned(node.op.name, specs, tuple(node.attributes.items()), self._device())
+        # If the new shapes are refused, the old plan must not run.
+        self._specs = ()
+        self._plan = None
+        call, plan = planned(node.op.name, specs, tuple(node.attributes.items()), self._device(), node.op.since_version)
         with naming(node.op):
-            if (found := _current_card().architecture) != (built := self._device().architecture):
+            if (found := _current_device().architecture) != (built := self._device().architecture):
                 raise KvplugError(f"the engine was built for sm_{built}, but the card is sm_{found}. Build it again.")
-            self._plan = PreparedPlan(plan, [*call.inputs, *(tensor.name for tensor in self._outputs), WORKSPACE])
-        # The builder runs plugins on inputs that mean nothing.
-        self._specs, self._checked = specs, call if node.from_engine and checking_asked() else None
+            tensors = [*call.inputs, *(tensor.name for tensor in self._outputs), WORKSPACE]
+            self._plan = PreparedPlan(plan, tensors, node.cubins(plan.kernels))
+        self._specs = specs
+        # Indices are not checked during a build, when the builder runs plugins on meaningless inputs.
+        self._checked = call if node.from_engine and checking_asked() else None
 
     def enqueue(
         self, input_desc: Any, output_desc: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
@@ -144,49 +161,46 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
             if self._plan is None:
                 raise KvplugError("its shapes were refused.")
             if self._checked:
-                self._check_indices(self._checked, inputs, stream)
+                check_indices(self.node.op, self._checked, inputs, stream)
             self._plan.launch([*inputs, *outputs, workspace], stream)
         except KvplugError:
             # Entered only now, since a context manager costs as much as a launch.
             with reporting(), naming(self.node.op):
                 raise
 
-    def _check_indices(self, call: Call, addresses: Sequence[int], stream: int) -> None:
-        views = {
-            tensor.name: DeviceView(address, call.inputs[tensor.name].dtype, call.shape(tensor))
-            for tensor, address in zip(self.node.op.inputs, addresses, strict=False)
-        }
-        check_indices(self.node.op, call, views, stream)
-
     def _largest_call(self, inputs: Sequence[Any]) -> Call:
-        node, types = self.node, [numpy_type(tensor.desc.type) for tensor in inputs]
+        types = [numpy_type(tensor.desc.type) for tensor in inputs]
         ranges = [(tuple(tensor.min), tuple(tensor.max)) for tensor in inputs]
-        return signature.largest_call(node.op, node.attributes, types, ranges)
+        return signature.largest_call(self.node.op, self.node.attributes, types, ranges)
 
     def _device(self) -> Device:
-        """The card of the build, even on one with more multiprocessors: the workspace was sized for it."""
+        """Return the GPU of the build, even when running on a larger one: the workspace is sized for it."""
         if self.node.device is None:
-            self.node.device = _current_card()
+            self.node.device = _current_device()
         return self.node.device
 
 
 class Creator(trt.IPluginCreatorV3One):
-    def __init__(self, op: Op, namespace: str, version: str) -> None:
+    def __init__(self, op: Op, namespace: str) -> None:
         trt.IPluginCreatorV3One.__init__(self)
-        self._op, self._fields = op, Fields.declaring(op)
-        self.name, self.plugin_namespace, self.plugin_version = op.name, namespace, version
+        self._op = op
+        self._fields = Fields(op, {attribute.name: () for attribute in op.attributes})  # names and types, no values
+        self.name = op.name
+        self.plugin_namespace = namespace
+        self.plugin_version = str(op.since_version)
         self.field_names = self._fields.collection
 
     @reporting()
     def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
         with naming(self._op):
-            attributes, packed = read_fields(self._op, field_collection)
+            attributes, state = read_fields(self._op, field_collection)
             node = Node(self._op, attributes, self.plugin_namespace, self.plugin_version, _aliasing.get())
-            if packed:
-                node.device, kernels = plugin_state.unpack(packed)
-                node.kernels, node.from_engine = set(kernels), True
+            if state:
+                node.device, node.saved_cubins = plugin_state.unpack(state)
+                node.kernels = set(node.saved_cubins)
+                node.from_engine = True
         return Plugin(node)
 
 
-def _current_card() -> Device:
+def _current_device() -> Device:
     return driver.device_facts(driver.default_device())

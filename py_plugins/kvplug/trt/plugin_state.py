@@ -1,57 +1,42 @@
-"""What a plugin takes into its engine beside its attributes: its kernels, and the card that it planned for."""
+"""The state that a plugin serialises into its engine beside its attributes: its cubins, and the GPU it planned for."""
 
-import hashlib
-import inspect
 import json
 import lzma
+from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
+from io import BytesIO
 
-from kvplug.cuda import cubins, plans
-from kvplug.cuda.compiler import sources
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import Kernel
+from kvplug.cuda.plan import PLAN_ABI_VERSION, Kernel
 from kvplug.errors import KvplugError
 
 
-@lru_cache(maxsize=16)
-def pack(device: Device, kernels: frozenset[Kernel]) -> bytes:
-    """A line of JSON, then the cubins. Compressed together they are small, for variants have much in common."""
-    images = {kernel: cubins.cubin(kernel) for kernel in sorted(kernels, key=str)}
+@lru_cache(maxsize=16)  # the layers of a model have the same state
+def pack(device: Device, cubins: frozenset[tuple[Kernel, bytes]]) -> bytes:
+    """Serialise a line of JSON and then the cubins. Variants have much in common, so they compress well together."""
+    images = dict(sorted(cubins, key=lambda item: str(item[0])))
     listed = [[kernel.source, kernel.macros, len(image)] for kernel, image in images.items()]
-    header = json.dumps({"release": _release(), "device": asdict(device), "kernels": listed})
+    header = json.dumps({"plan_abi": PLAN_ABI_VERSION, "device": asdict(device), "kernels": listed})
     return lzma.compress(b"".join([header.encode(), b"\n", *images.values()]), preset=3)
 
 
 @lru_cache(maxsize=16)
-def unpack(cargo: bytes) -> tuple[Device, frozenset[Kernel]]:
-    """From now on this process needs no compiler for these kernels."""
+def unpack(state: bytes) -> tuple[Device, Mapping[Kernel, bytes]]:
+    """Return the GPU and the cubins. Refuse the state of another plan ABI version.
+
+    The cubins may come from another release's sources, so they stay with their engine, out of the kernel cache.
+    """
     try:
-        line, _, images = lzma.decompress(cargo).partition(b"\n")
-        header = json.loads(line)
+        stream = BytesIO(lzma.decompress(state))
+        header = json.loads(stream.readline())
     except (lzma.LZMAError, ValueError) as error:
         raise KvplugError(f"the engine's kernels are damaged ({error}). Build it again.") from None
-    if header["release"] != _release():
+    if header.get("plan_abi") != PLAN_ABI_VERSION:
         raise KvplugError("the engine was built by another release of kvplug. Build it again.")
     facts = header["device"]
-    device, kernels, start = Device(**facts | {"tuned": tuple(map(tuple, facts["tuned"]))}), set(), 0
-    for source, macros, size in header["kernels"]:
-        kernels.add(kernel := Kernel(source, device.architecture, tuple(map(tuple, macros))))
-        cubins.adopt(kernel, images[start : start + size])
-        start += size
-    return device, frozenset(kernels)
-
-
-@cache
-def _release() -> str:
-    """Kernels fit only the planners that they were written with, and an engine's workspace only its planner's plans."""
-    planners = [
-        path.read_bytes()
-        for path in (
-            Path(inspect.getfile(Device)),
-            Path(inspect.getfile(Kernel)),
-            *sorted(Path(plans.__file__).parent.glob("*.py")),
-        )
-    ]
-    return hashlib.sha256(repr((sources(), planners)).encode()).hexdigest()
+    device = Device(**facts | {"tuned": tuple(map(tuple, facts["tuned"]))})
+    return device, {
+        Kernel(source, device.architecture, tuple(map(tuple, macros))): stream.read(size)
+        for source, macros, size in header["kernels"]
+    }

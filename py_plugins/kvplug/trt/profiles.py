@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvplug.cuda.plan import ceil_div
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
 from kvplug.model.spec import BLOCK_SIZE, ModelSpec
@@ -22,8 +23,9 @@ class Defaults(NamedTuple):
     max_context: int
 
 
+WITH_PLUGINS = Defaults(max_batch=64, max_tokens=2048, max_context=8192)
 # A lowered model holds a score for every head, sequence, token and position at once.
-WITH_PLUGINS, LOWERED = Defaults(64, 2048, 8192), Defaults(4, 256, 1024)
+LOWERED = Defaults(max_batch=4, max_tokens=256, max_context=1024)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class EngineSizes:
 
     @property
     def table_width(self) -> int:
-        return -(-self.max_context // self.block_size)
+        return ceil_div(self.max_context, self.block_size)
 
     @property
     def max_rows(self) -> int:
@@ -44,16 +46,16 @@ class EngineSizes:
 
 
 def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> EngineSizes:
-    """`given` has the fields of EngineSizes. None stands for the default."""
+    """Choose and check an engine's sizes. `given` has fields of EngineSizes, where None stands for the default."""
     defaults = WITH_PLUGINS if plugins else LOWERED
     max_batch = given.get("max_batch") or min(defaults.max_batch, given.get("max_tokens") or INT32_MAX)
     max_context = given.get("max_context") or min(defaults.max_context, manifest.max_context)
     switch = manifest.long_rope_after if manifest.long_rope_after < max_context else 0
     max_tokens = given.get("max_tokens") or max(defaults.max_tokens, switch + max_batch)
     block_size = given.get("block_size") or BLOCK_SIZE
-    width = -(-max_context // block_size)
-    most_blocks = _most_slots(manifest, plugins, max_tokens) // block_size
-    num_blocks = given.get("num_blocks") or max(min(max_batch * width, most_blocks), width)
+    width = ceil_div(max_context, block_size)
+    max_blocks = _max_slots(manifest, plugins, max_tokens) // block_size
+    num_blocks = given.get("num_blocks") or max(min(max_batch * width, max_blocks), width)
 
     if max_batch > max_tokens:
         raise KvplugError(f"--max-batch is {max_batch}, but cannot be more than --max-tokens, {max_tokens}.")
@@ -74,26 +76,27 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
     return sizes
 
 
-def _most_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
-    """A lowered write puts a spare row for each token in front of the cache."""
+def _max_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
+    """Return the slots that one cache tensor can hold. A lowered write adds a spare row for each token."""
     row = max(cache.row_size for cache in manifest.caches)
     return max(INT32_MAX // row - (0 if plugins else max_tokens), 1)
 
 
 def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> None:
-    batch, tokens, block_size, width = sizes.max_batch, sizes.max_tokens, sizes.block_size, sizes.table_width
-    most_slots = _most_slots(manifest, plugins, tokens)
-    most_blocks, query_size = most_slots // block_size, manifest.heads * max(c.head_size for c in manifest.caches)
-    for what, flag, size, most in (
+    batch, tokens, block_size = sizes.max_batch, sizes.max_tokens, sizes.block_size
+    max_slots = _max_slots(manifest, plugins, tokens)
+    max_blocks = max_slots // block_size
+    query_size = manifest.heads * max(cache.head_size for cache in manifest.caches)
+    for what, flag, size, limit in (
         (f"A step of {tokens} tokens", "max-tokens", tokens, INT32_MAX // query_size),
-        (f"A block of {block_size}", "block-size", block_size, most_slots),
-        (f"A cache of {sizes.max_context} tokens", "max-context", sizes.max_context, most_blocks * block_size),
-        (f"A cache of {sizes.num_blocks} blocks of {block_size}", "num-blocks", sizes.num_blocks, most_blocks),
-        (f"A batch of {batch}", "max-batch", batch, INT32_MAX // max(manifest.vocab_size, width)),
+        (f"A block of {block_size}", "block-size", block_size, max_slots),
+        (f"A cache of {sizes.max_context} tokens", "max-context", sizes.max_context, max_blocks * block_size),
+        (f"A cache of {sizes.num_blocks} blocks of {block_size}", "num-blocks", sizes.num_blocks, max_blocks),
+        (f"A batch of {batch}", "max-batch", batch, INT32_MAX // max(manifest.vocab_size, sizes.table_width)),
     ):
-        if size > most:
-            raise KvplugError(f"{what} {TOO_LARGE} Lower --{flag} to {most}.")
-    if not plugins and max(manifest.heads * tokens, query_size) * batch * width * block_size > INT32_MAX:
+        if size > limit:
+            raise KvplugError(f"{what} {TOO_LARGE} Lower --{flag} to {limit}.")
+    if not plugins and max(manifest.heads * tokens, query_size) * batch * sizes.table_width * block_size > INT32_MAX:
         raise KvplugError(f"Without plugins, attention {TOO_LARGE} Lower --max-batch, --max-tokens or --max-context.")
 
 

@@ -1,18 +1,18 @@
 """Registering the plugins."""
 
 import threading
+from itertools import product
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.ops import DOMAIN, OPS
+from kvplug.ops import DOMAIN, REGISTRY
 from kvplug.trt.library import is_rtx, tensorrt
 
-VERSION = "1"
 # TensorRT's parser looks in the first unless a node has a plugin_namespace.
 NAMESPACES = ("", DOMAIN)
 
 _lock = threading.Lock()
-_creators: dict[tuple[str, str], Any] = {}
+_creators: dict[tuple[str, int, str], Any] = {}  # TensorRT's registry does not keep them alive
 
 
 def register() -> None:
@@ -25,12 +25,11 @@ def register() -> None:
 
     registry = tensorrt().get_plugin_registry()
     with _lock:
-        for name, namespace in ((name, namespace) for name in OPS for namespace in NAMESPACES):
-            if (name, namespace) in _creators:
-                continue
-            creator = Creator(OPS[name], namespace, VERSION)
-            if not registry.register_creator(creator, namespace):
-                raise KvplugError(
-                    f"Another library has registered a TensorRT plugin {name} in namespace '{namespace}'."
-                )
-            _creators[name, namespace] = creator
+        for (name, version), namespace in product(REGISTRY, NAMESPACES):
+            if (name, version, namespace) not in _creators:
+                creator = Creator(REGISTRY[name, version], namespace)
+                if not registry.register_creator(creator, namespace):
+                    raise KvplugError(
+                        f"Another library has registered a TensorRT plugin {name} in namespace '{namespace}'."
+                    )
+                _creators[name, version, namespace] = creator

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from kvplug.cuda.plans import STEP_SIZES
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
 from kvplug.model.spec import Shape
-from kvplug.ops.checks import bind_types, check_call, naming
+from kvplug.ops.checks import Extent, bind_types, check_call, match_dims, naming
 from kvplug.ops.schema import Call, Dim, Op, Tensor, TensorSpec
-
-Extent = TypeVar("Extent")
 
 
 def output_types(op: Op, attributes: Mapping[str, Any], types: Sequence[DType]) -> list[DType]:
@@ -32,8 +30,9 @@ def types_fit(tensors: Sequence[Tensor], types: Sequence[DType]) -> bool:
 def output_shapes(
     op: Op, attributes: Mapping[str, Any], shapes: Sequence[Sequence[Extent]], constant: Callable[[int], Extent]
 ) -> list[list[Extent]]:
-    """Over any kind of extent, such as TensorRT's expressions."""
-    extents = {dim.name: extent for dim, extent in reversed([*_named(op, attributes, shapes)]) if not dim.plus}
+    """Return the outputs' shapes in terms of the inputs' extents, which may be TensorRT's expressions."""
+    # Reversed, so that the first input that has a dimension gives its extent.
+    extents = {dim.name: extent for dim, extent in reversed([*_input_dims(op, attributes, shapes)]) if not dim.plus}
 
     def extent(dim: Dim) -> Extent:
         return extents[dim.name] if attributes.get(dim.name) is None else constant(attributes[dim.name])
@@ -44,24 +43,22 @@ def output_shapes(
 def largest_call(
     op: Op, attributes: Mapping[str, Any], types: Sequence[DType], ranges: Sequence[tuple[Shape, Shape]]
 ) -> Call:
-    """Checks what a profile fixes. A size that it leaves free becomes the largest that all the inputs allow."""
-    pairs = [list(zip(least, most, strict=True)) for least, most in ranges]
-    fixed = [tuple(least if least == most else None for least, most in pair) for pair in pairs]
+    """Check the sizes that a profile fixes, and return its largest call. `ranges` has each input's min and max."""
+    pairs = [list(zip(low, high, strict=True)) for low, high in ranges]
+    fixed = [tuple(low if low == high else None for low, high in pair) for pair in pairs]
     call = check_call(op, [*map(TensorSpec, types, fixed)], attributes)
     largest: dict[str, int] = {}
     with naming(op):
-        for dim, (least, most) in _named(op, attributes, pairs):
+        for dim, (low, high) in _input_dims(op, attributes, pairs):
             if dim.name not in call.known_sizes and dim.name not in STEP_SIZES:
-                raise KvplugError(f"{dim.name} ranges from {least} to {most}, but a profile must fix it.")
-            largest[dim.name] = min(most - dim.plus, largest.get(dim.name, most))
+                raise KvplugError(f"{dim.name} ranges from {low} to {high}, but a profile must fix it.")
+            largest[dim.name] = min(high - dim.plus, largest.get(dim.name, high))
     return replace(call, sizes=largest | call.known_sizes)
 
 
-def _named(op: Op, attributes: Mapping[str, Any], shapes: Sequence[Sequence[Extent]]) -> Iterator[tuple[Dim, Extent]]:
+def _input_dims(
+    op: Op, attributes: Mapping[str, Any], shapes: Sequence[Sequence[Extent]]
+) -> Iterator[tuple[Dim, Extent]]:
     for tensor, shape in zip(op.inputs, shapes, strict=False):
-        if tensor.is_strided(attributes) and len(shape):
-            yield tensor.dims[0], shape[0]
-        elif len(shape) == len(tensor.dims):
-            yield from zip(tensor.dims, shape, strict=True)
-        else:
-            raise KvplugError(f"{op.name}: {tensor.name} has {len(shape)} dimensions, but must be {tensor.layout}.")
+        wrong_rank = f"{op.name}: {tensor.name} has {len(shape)} dimensions, but must be {tensor.layout}."
+        yield from match_dims(tensor, shape, attributes, wrong_rank)

@@ -1,5 +1,5 @@
-// Filling panels. Each warp of a group copies a run of the rows, four at a time, and eight lanes share a row, so that
-// they cover whole cache lines.
+// Copying rows into wgmma's panels. Each warp of a warpgroup copies a run of the rows, four at a time. Eight lanes
+// share a row, so that they cover whole cache lines.
 #pragma once
 
 #include "attention/hopper/wgmma.cuh"
@@ -8,7 +8,7 @@ template <class Rows, int kSize>
 struct RowCopier {
   static constexpr int kRun = Rows::kRowCount / kGroupWarps, kSteps = kRun / 4;
 
-  // The row whose source this lane has to find. It is one of those that its eight go on to copy.
+  // Returns the row whose address this lane looks up. It is one of those that its group of eight lanes will copy.
   static INLINE int own_row() { return warp_index() * kRun + lane_index() % kSteps * 4 + lane_index() / 8; }
 
   // A row starts `index * pitch` bytes after `from`. If its index is negative it becomes zeros, as does the padding:
@@ -35,7 +35,7 @@ struct RowCopier {
     }
   }
 
-  // The same, for rows that are off 16-byte bounds and whose indices count elements.
+  // Like `copy`, for rows that are not aligned to 16 bytes. Their indices count elements.
   static INLINE void copy_by_elements(u8* tile, const void* from, i64 own_index) {
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {

@@ -1,7 +1,6 @@
-// The warpgroup that draws work and copies its queries, keys and values, ahead of the two that compute.
+// The producer warpgroup. It fetches work items and copies their queries, keys and values, ahead of the two consumers.
 //
-// It uses cp.async and not the tensor memory accelerator. That way a page may have any size, and rows past a
-// sequence's length arrive as zeros.
+// It uses cp.async and not TMA, so that a page may have any size, and rows past a sequence's length arrive as zeros.
 #pragma once
 
 #include "attention/hopper/loads.cuh"
@@ -26,10 +25,10 @@ struct Producer {
       const bool has_bad_index = Producers::sync_any(pages.has_bad_index<Producers>(p.step, tile));
       assign([&](Assignment& next) { next = {tile, has_bad_index}; });
       if (tile.keys.begin < tile.keys.end) copy_all(tile, pages, first);
-    } while ((work = draw_work<Producers>(p.counters, stages.drawn)));
+    } while ((work = fetch_work<Producers>(p.counters, stages.fetched_work)));
     assign([](Assignment& next) { next.tile.kind = Kind::kUnused; });
-    commit_copies();
-    await_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
   }
 
  private:
@@ -37,14 +36,14 @@ struct Producer {
   INLINE void assign(Fill fill) {
     // No other thread may wait here: nothing keeps the barrier from going on to its next phase before a slow one looks.
     if (Producers::thread() == 0) {
-      fill(stages.assignments[stages.assignment_ring.await_empty(turns.assignments)]);
+      fill(stages.assignments[stages.assignment_ring.wait_empty(turns.assignments)]);
       stages.assignment_ring.full(turns.assignments).arrive();
     }
     __syncwarp();
     ++turns.assignments;
   }
 
-  // In the order of their use: a tile's values are needed only after the next tile's keys.
+  // Copies an item's data in the order of use: a tile's values are needed only after the next tile's keys.
   INLINE void copy_all(const Tile& tile, const Pages& pages, PagedKey next) {
     int slot = -1;
     for (int tile_key = tile.keys.begin;; tile_key += kTileKeys, ++turns.keys) {
@@ -54,7 +53,11 @@ struct Producer {
         next = pages.find(p.step, tile, tile_key + kTileKeys + KeyCopier::own_row());
         copy_keys(tile, tile_key, slot);
       }
-      tile_key == tile.keys.begin ? copy_queries(tile) : copy_previous_values(tile, tile_key, previous_slot);
+      if (tile_key == tile.keys.begin) {
+        copy_queries(tile);
+      } else {
+        copy_previous_values(tile, tile_key, previous_slot);
+      }
       if (tile_key >= tile.keys.end) return;
     }
   }
@@ -67,16 +70,17 @@ struct Producer {
   }
 
   INLINE void copy_keys(const Tile& tile, int tile_key, int own_slot) {
-    u8* to = stages.keys(stages.key_ring.await_empty(turns.keys));
+    u8* to = stages.keys(stages.key_ring.wait_empty(turns.keys));
     copy_head<Keys, kKeySize>(to, p.keys, tile, tile_key, own_slot);
-    if (kPacked)
+    if (kPacked) {
       RowCopier<RotaryKeys, kRotarySize>::copy(to + Keys::kBytes, p.rotary_keys, p.rotary_pitch * 2, own_slot);
+    }
     stages.key_ring.full(turns.keys).arrive_after_copies();
   }
 
   INLINE void copy_previous_values(const Tile& tile, int tile_key, int own_slot) {
     if (kLatent) return;
-    u8* to = stages.values(stages.value_ring.await_empty(turns.keys - 1));
+    u8* to = stages.values(stages.value_ring.wait_empty(turns.keys - 1));
     copy_head<Values, kValueSize>(to, p.values, tile, tile_key - kTileKeys, own_slot);
     stages.value_ring.full(turns.keys - 1).arrive_after_copies();
   }
@@ -88,14 +92,14 @@ struct Producer {
     const i64 own = row < tile.rows
                         ? p.query_placement.row(p.query, tile.token(p.step, row), tile.head(p.step, row)) - p.query
                         : kNoRow;
-    stages.query_ring.await_empty(turns.queries);
+    stages.query_ring.wait_empty(turns.queries);
     if (p.query_placement.rows_are_aligned(p.query)) {
       QueryCopier::copy(stages.queries, p.query, 2, own);
       if (kPacked) RotaryCopier::copy(stages.queries + Queries::kBytes, p.query + kKeySize, 2, own);
     } else {
       QueryCopier::copy_by_elements(stages.queries, p.query, own);
       if (kPacked) RotaryCopier::copy_by_elements(stages.queries + Queries::kBytes, p.query + kKeySize, own);
-      // The consumers have one too, but for plain stores it is the writer's that kernels in wide use rely on.
+      // The consumers fence too, but for plain stores, widely used kernels rely on a fence by the writer.
       fence_proxy();
     }
     Mbarrier& full = stages.query_ring.full(turns.queries++);

@@ -1,4 +1,4 @@
-// Buffers in shared memory that some warps fill and others use, each at its own pace.
+// A producer-consumer ring of buffers in shared memory, synchronised with mbarriers.
 #pragma once
 
 #include "ptx.cuh"
@@ -6,7 +6,7 @@
 struct Mbarrier {
   u64 state;
 
-  INLINE void set_up(u32 arrivals) {
+  INLINE void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
@@ -24,8 +24,8 @@ struct Mbarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // For the end of the last phase of this parity. On a new barrier, an odd one is over already.
-  INLINE void await(u32 parity) {
+  // Waits for the end of the last phase of this parity. On a new barrier, parity 1 has already ended.
+  INLINE void wait(u32 parity) {
     asm volatile(
         "{.reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again;}" ::"r"(
             shared_address(this)),
@@ -41,14 +41,24 @@ struct Ring {
 
   Mbarrier filled[kStages], emptied[kStages];
 
-  INLINE void set_up(u32 arrivals_to_fill, u32 using_warps) {
+  INLINE void init(u32 arrivals_to_fill, u32 using_warps) {
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) filled[i].set_up(arrivals_to_fill), emptied[i].set_up(using_warps);
+    for (int i = 0; i < kStages; ++i) {
+      filled[i].init(arrivals_to_fill);
+      emptied[i].init(using_warps);
+    }
   }
 
   // Both return the turn's stage.
-  INLINE u32 await_empty(u32 turn) { return emptied[turn % kStages].await(~turn / kStages % 2), turn % kStages; }
-  INLINE u32 await_full(u32 turn) { return filled[turn % kStages].await(turn / kStages % 2), turn % kStages; }
+  INLINE u32 wait_empty(u32 turn) {
+    emptied[turn % kStages].wait(~turn / kStages % 2);
+    return turn % kStages;
+  }
+
+  INLINE u32 wait_full(u32 turn) {
+    filled[turn % kStages].wait(turn / kStages % 2);
+    return turn % kStages;
+  }
 
   INLINE Mbarrier& full(u32 turn) { return filled[turn % kStages]; }
   INLINE void release(u32 turn) { emptied[turn % kStages].arrive_as_warp(); }

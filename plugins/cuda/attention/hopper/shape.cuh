@@ -41,16 +41,16 @@ struct Stages {
   Ring<2> assignment_ring;
   Ring<1> query_ring;
   Ring<kStages> key_ring, value_ring;
-  u32 drawn;
+  u32 fetched_work;
 
   INLINE u8* keys(u32 stage) { return keys_and_values[stage]; }
   INLINE u8* values(u32 stage) { return keys(stage) + (kLatent ? 0 : Keys::kBytes + RotaryKeys::kBytes); }
 
-  INLINE void set_up() {
-    assignment_ring.set_up(1, kConsumerWarps);
-    query_ring.set_up(kGroupThreads + kGroupWarps, kConsumerWarps / kColumnGroups);
-    key_ring.set_up(kGroupThreads, kConsumerWarps);
-    value_ring.set_up(kGroupThreads, kConsumerWarps);
+  INLINE void init() {
+    assignment_ring.init(1, kConsumerWarps);
+    query_ring.init(kGroupThreads + kGroupWarps, kConsumerWarps / kColumnGroups);
+    key_ring.init(kGroupThreads, kConsumerWarps);
+    value_ring.init(kGroupThreads, kConsumerWarps);
   }
 };
 

@@ -1,5 +1,5 @@
-// Products that four warps leave to the tensor cores while they run on. Each warp has 16 of the 64 rows, in the
-// fragments of mma.cuh.
+// wgmma: asynchronous matmuls that a warpgroup of four warps issues together. Each warp has 16 of the 64 rows, in the
+// fragment layout of mma.cuh.
 #pragma once
 
 #include "attention/mma.cuh"
@@ -33,29 +33,30 @@ struct Panels {
 // wgmma reads through the async proxy, which sees copies and stores only after this.
 INLINE void fence_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The compiler does not know that a product outlasts its instruction. This keeps uses of its registers on their side.
-INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// The compiler does not know that a wgmma outlasts its instruction. This stops it from moving uses of the registers
+// across a fence or a wait.
+INLINE void fence_registers(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void fence_registers(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <class T, int kCount>
-INLINE void pin(T (&values)[kCount]) {
+INLINE void fence_registers(T (&values)[kCount]) {
 #pragma unroll
-  for (T& value : values) pin(value);
+  for (T& value : values) fence_registers(value);
 }
 
-// Before products, with the registers that they use.
+// Must precede a batch of wgmmas, and takes the registers that they use.
 template <class... Registers>
-INLINE void begin_products(Registers&... registers) {
-  (pin(registers), ...);
+INLINE void wgmma_fence(Registers&... registers) {
+  (fence_registers(registers), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kGroupsLeft, class... Registers>
-INLINE void await_products(Registers&... registers) {
+INLINE void wgmma_wait(Registers&... registers) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
-  (pin(registers), ...);
+  (fence_registers(registers), ...);
 }
 
 // The accumulators of so many columns, as operands and in the instruction's text.

@@ -8,8 +8,8 @@ from kvplug.cuda.plans.attributes import check_count
 from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
-from kvplug.ops import OPS
-from kvplug.ops.schema import INDEX, INT32_MAX, Call
+from kvplug.dtypes import INT32
+from kvplug.ops.schema import INT32_MAX, Call
 
 # The tensors that the kernels take for their queries, keys and values.
 OPERANDS = {
@@ -22,20 +22,22 @@ MERGE_THREADS = 512
 
 
 def kernels(variant: Variant, device: Device, rows: int = INT32_MAX) -> set[Kernel]:
-    """For sequences of up to so many rows."""
+    """Return the kernels for sequences of up to `rows` query rows."""
     tilings = (choose_tiling(variant, min(rows, height), device) for height in TILE_ROWS)
     merges = [_merge_kernel(variant, device)] if variant.is_latent else []
     return {schedule.kernel(device), *(tiling.kernel for tiling in tilings), *merges}
 
 
-def reachable(op: str, call: Call, device: Device) -> set[Kernel]:
+def kernels_up_to(op: str, call: Call, device: Device) -> set[Kernel]:
     step = step_of(call)
     return kernels(Variant.of(op, call), device, step.tokens * step.group)
 
 
 def plan(op: str, call: Call, device: Device) -> Plan:
-    """Right for any lengths that the shapes allow: the schedule kernel cuts the work once it can see them."""
-    variant, step, packed_keys = Variant.of(op, call), step_of(call), call.known_sizes.get("keys", 0)
+    """Plan for any lengths that the shapes allow. The schedule kernel divides the work once it can read them."""
+    variant = Variant.of(op, call)
+    step = step_of(call)
+    packed_keys = call.known_sizes.get("keys", 0)
     check_count("keys", packed_keys, MAX_LENGTH)
     constants = attention_constants(variant, step, call.attributes)
     constants.heads_together = _heads_together(variant, step, packed_keys, device)
@@ -45,19 +47,35 @@ def plan(op: str, call: Call, device: Device) -> Plan:
     work = plan_schedule(variant, step, packed_keys, device)
     rotary_keys = Pointer("latent_cache", (variant.rotary_pitch - variant.rotary_size) * variant.cache.itemsize)
     inputs = (*map(Pointer, OPERANDS[op]), rotary_keys, *map(Pointer, INDICES))
-    launches, can_start_early = [work.launch], device.architecture >= 90
-    for queue, room in zip(work.queues, work.pointers, strict=True):
-        tiling, constants.tile_rows = queue.tiling, queue.tiling.rows
-        arguments = (*inputs, *room, Pointer("output"), Pointer("lse")), bytes(constants)
-        grid = min(queue.first_wave * step.kv_heads, device.multiprocessors * tiling.resident_blocks), 1
-        early = can_start_early and len(launches) == 1
-        launches.append(Launch(tiling.kernel, grid, tiling.threads, *arguments, tiling.shared_bytes, early))
+    launches = [work.launch]
+    for queue, workspace in zip(work.queues, work.pointers, strict=True):
+        tiling = queue.tiling
+        constants.tile_rows = tiling.rows
+        attend = Launch(
+            tiling.kernel,
+            grid=(min(queue.first_wave * step.kv_heads, device.multiprocessors * tiling.resident_blocks), 1),
+            threads=tiling.threads,
+            pointers=(*inputs, *workspace, Pointer("output"), Pointer("lse")),
+            constants=bytes(constants),
+            shared_bytes=tiling.shared_bytes,
+            # Only the first attention kernel overlaps the schedule kernel.
+            programmatic_launch=device.architecture >= 90 and len(launches) == 1,
+        )
+        launches.append(attend)
         if variant.is_latent and queue.split_budget > 1:
-            grid = min(queue.split_budget, 2 * device.multiprocessors), 1
-            launches.append(Launch(_merge_kernel(variant, device), grid, MERGE_THREADS, *arguments, 0, can_start_early))
+            launches.append(
+                Launch(
+                    _merge_kernel(variant, device),
+                    grid=(min(queue.split_budget, 2 * device.multiprocessors), 1),
+                    threads=MERGE_THREADS,
+                    pointers=attend.pointers,
+                    constants=attend.constants,
+                    programmatic_launch=device.architecture >= 90,
+                )
+            )
 
-    aligned = {tensor.name for tensor in OPS[op].inputs if tensor.group is not INDEX} | {"output"}
-    if variant.activation.itemsize > 1:  # such a query has a way in for any address
+    aligned = {name for name, spec in call.inputs.items() if spec.dtype != INT32} | {"output"}
+    if variant.activation.itemsize > 1:  # the kernels can load such a query from any address
         aligned.remove(OPERANDS[op][0])
     alignments = dict.fromkeys(sorted(aligned), work.queues[0].tiling.alignment) | {WORKSPACE: 16}
     return Plan(tuple(launches), work.workspace_bytes, alignments)
@@ -69,7 +87,7 @@ def _merge_kernel(variant: Variant, device: Device) -> Kernel:
 
 
 def _heads_together(variant: Variant, step: Step, packed_keys: int, device: Device) -> int:
-    """The most KV heads whose packed keys and values fit in half of L2, which every tile of theirs reads again."""
+    """Return how many KV heads' packed keys and values fit in half of L2. Each of their tiles reads them again."""
     head_bytes = packed_keys * (variant.key_size + variant.value_size) * variant.stored.itemsize
-    most = min(device.l2_bytes // 2 // max(head_bytes, 1), step.kv_heads)
-    return next((heads for heads in range(most, 1, -1) if step.kv_heads % heads == 0), 1)
+    fitting = min(device.l2_bytes // 2 // max(head_bytes, 1), step.kv_heads)
+    return next((heads for heads in range(fitting, 1, -1) if step.kv_heads % heads == 0), 1)

@@ -1,4 +1,4 @@
-"""What the attention kernels are told of a call: the constants of plugins/cuda/attention/params.cuh."""
+"""The constant part of the attention kernels' parameters, as plugins/cuda/attention/params.cuh declares it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,8 +25,9 @@ class AttentionConstants(Structure):
 
 
 def attention_constants(variant: Variant, step: Step, given: Mapping[str, Any]) -> AttentionConstants:
-    """The MLA ops have no softcap, sinks or strides."""
-    query_size, softcap = variant.key_size + variant.rotary_size, _in_base_2(given.get("softcap", 0))
+    """Fill in the constants from an op's attributes. The MLA ops have no softcap, sinks or strides."""
+    query_size = variant.key_size + variant.rotary_size
+    softcap = _in_base_2(given.get("softcap", 0))
     k_scales, v_scales, rotary_scale = _scales(variant, given)
     return AttentionConstants(
         placement(given, "q", step.kv_heads * step.group, query_size),
@@ -45,12 +46,13 @@ def attention_constants(variant: Variant, step: Step, given: Mapping[str, Any]) 
 
 
 def _scales(variant: Variant, given: Mapping[str, Any]) -> tuple[Sequence[float], Sequence[float], float]:
-    """Of the scores, of the values, and of a key's rotary part against the rest."""
+    """Return the scales of the scores and of the values, and that of a key's rotary part relative to the rest."""
     if variant.is_latent:
         return [given["cache_scale"]], [given["cache_scale"]], 1
     if not variant.is_packed:
         return given["k_scales"], given["v_scales"], 1
-    scores, rotary = given["q_scale"] * given["k_scale"], given["cache_scale"] / given["k_scale"]
+    scores = given["q_scale"] * given["k_scale"]
+    rotary = given["cache_scale"] / given["k_scale"]
     if not all(2**-64 <= factor <= 2**64 for factor in (scores, rotary)):
         raise KvplugError(
             f"q_scale * k_scale is {scores:g} and cache_scale / k_scale is {rotary:g}, "

@@ -1,26 +1,18 @@
 """Which calls the kernels of plugins/cuda/attention/hopper take, and their tiles."""
 
-from typing import NamedTuple
-
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import Kernel
-from kvplug.cuda.plans.variant import Variant
+from kvplug.cuda.plan import Kernel, ceil_div
+from kvplug.cuda.plans.variant import Tiling, Variant
 
 THREADS = 384
-GROUP_ROWS = 64  # of one warpgroup's product
+GROUP_ROWS = 64  # of one warpgroup's wgmma
 BOOKKEEPING_BYTES = 512
 
 
-class HopperTiles(NamedTuple):
-    kernel: Kernel
-    rows: int
-    keys: int
-    shared_bytes: int
-
-
-def hopper_tiles(variant: Variant, rows: int, device: Device) -> HopperTiles | None:
-    """For sequences that have this many rows. None leaves them to the kernels that every card has."""
-    if not (device.hopper and variant.uses_tensor_cores and variant.activation.itemsize == variant.cache.itemsize == 2):
+def hopper_tiles(variant: Variant, rows: int, device: Device) -> Tiling | None:
+    """Choose Hopper tiles for sequences of `rows` query rows, or return None to use the mma.sync kernels."""
+    is_16_bit = variant.activation.itemsize == variant.cache.itemsize == 2
+    if not (device.hopper and variant.uses_tensor_cores and is_16_bit):
         return None
     if variant.is_latent:
         return _first_that_fits("wgmma_latent", variant, GROUP_ROWS, [(64, 4), (64, 2)], device)
@@ -33,25 +25,23 @@ def hopper_tiles(variant: Variant, rows: int, device: Device) -> HopperTiles | N
 
 def _first_that_fits(
     name: str, variant: Variant, rows: int, choices: list[tuple[int, int]], device: Device
-) -> HopperTiles | None:
+) -> Tiling | None:
     for keys, stages in choices:
         if (shared_bytes := _shared_bytes(variant, rows, keys, stages)) <= device.shared_bytes(1):
             tiles = {"tile_rows": rows, "tile_keys": keys, "stages": stages, "shared_bytes": shared_bytes}
             kernel = Kernel.of(f"attention/hopper/{name}.cu", device.architecture, **variant.sized_macros, **tiles)
-            return HopperTiles(kernel, rows, keys, shared_bytes)
+            return Tiling(kernel, rows, keys, THREADS, shared_bytes, resident_blocks=1, alignment=16, key_cost=2)
     return None
 
 
 def _shared_bytes(variant: Variant, rows: int, keys: int, stages: int) -> int:
-    query = _panels(variant.key_size) + _panels(variant.rotary_size)
+    """Count a block's shared memory. Rows are stored in panels of 64 columns, which take 128 bytes a row."""
+    query_panels = ceil_div(variant.key_size, 64) + ceil_div(variant.rotary_size, 64)
     if variant.is_latent:
-        # Each of two groups has whole panels of the values. One posts its weights and 1 KiB more to the other.
-        key, mailbox = max(query, 2 * _panels(variant.value_size // 2)), 2 * rows * keys + 1024
+        # Each of the two warpgroups has whole panels of the values.
+        stage_panels = max(query_panels, 2 * ceil_div(variant.value_size // 2, 64))
     else:
-        key, mailbox = query + _panels(variant.value_size), 0
-    return 128 * (rows * query + stages * keys * key) + mailbox + BOOKKEEPING_BYTES
-
-
-def _panels(columns: int) -> int:
-    """A row takes 128 bytes in each."""
-    return -(-columns // 64)
+        stage_panels = query_panels + ceil_div(variant.value_size, 64)
+    # For a latent, one warpgroup passes its weights and 1 KiB of rescale factors to the other.
+    mailbox = 2 * rows * keys + 1024 if variant.is_latent else 0
+    return 128 * (rows * query_panels + stages * keys * stage_panels) + mailbox + BOOKKEEPING_BYTES

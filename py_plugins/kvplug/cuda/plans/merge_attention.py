@@ -3,7 +3,7 @@
 from ctypes import Structure, c_uint32, c_uint64
 
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import Kernel, Launch, Plan, Pointer
+from kvplug.cuda.plan import Kernel, Launch, Plan, Pointer, ceil_div
 from kvplug.dtypes import DType
 from kvplug.ops.schema import Call
 
@@ -20,10 +20,12 @@ def kernel(activation: DType, device: Device) -> Kernel:
 
 
 def plan(call: Call, device: Device) -> Plan:
-    sizes, activation = call.known_sizes, call.inputs["output_a"].dtype
+    sizes = call.known_sizes
+    activation = call.inputs["output_a"].dtype
     rows = sizes["tokens"] * sizes["num_heads"]
     if not rows:
         return Plan()
-    blocks = min(-(-rows * sizes["value_size"] * activation.itemsize // (16 * THREADS)), 32 * device.multiprocessors)
+    # A thread takes 16 bytes at a time.
+    blocks = min(ceil_div(rows * sizes["value_size"] * activation.itemsize, 16 * THREADS), 32 * device.multiprocessors)
     constants = bytes(Constants(rows, sizes["value_size"]))
     return Plan((Launch(kernel(activation, device), (blocks, 1), THREADS, POINTERS, constants),))

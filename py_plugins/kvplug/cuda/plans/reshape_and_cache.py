@@ -3,7 +3,7 @@
 from ctypes import Structure, c_int32, c_int64
 
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import Kernel, Launch, Plan, Pointer
+from kvplug.cuda.plan import Kernel, Launch, Plan, Pointer, ceil_div
 from kvplug.cuda.plans.attributes import HeadValues, Placement, check_count, head_values, placement
 from kvplug.dtypes import DType
 from kvplug.ops.schema import Call
@@ -26,20 +26,20 @@ def kernel(activation: DType, cache: DType, device: Device) -> Kernel:
 
 
 def plan(call: Call, device: Device) -> Plan:
-    sizes, given = call.known_sizes, call.attributes
+    sizes = call.known_sizes
     heads, key_size, value_size = sizes["kv_heads"], sizes["key_size"], sizes.get("value_size", 0)
     row_elements = heads * max(key_size, value_size)
     check_count("kv_heads times the head size", row_elements)
     constants = Constants(
-        (placement(given, "k", heads, key_size), placement(given, "v", heads, value_size)),
+        (placement(call.attributes, "k", heads, key_size), placement(call.attributes, "v", heads, value_size)),
         sizes["num_blocks"] * sizes["block_size"],
         (key_size, value_size),
         heads,
-        head_values(given["k_scales"], given["v_scales"]),
+        head_values(call.attributes["k_scales"], call.attributes["v_scales"]),
     )
     if not sizes["tokens"]:
         return Plan()
     activation, cache = call.inputs["key"].dtype, call.inputs["key_cache"].dtype
-    warps = -(-row_elements * cache.itemsize // (32 * 16))
-    grid = (sizes["tokens"], 1 + given["has_value"])
+    warps = ceil_div(row_elements * cache.itemsize, 32 * 16)  # a thread stores 16 bytes
+    grid = (sizes["tokens"], 1 + call.attributes["has_value"])
     return Plan((Launch(kernel(activation, cache, device), grid, 32 * min(warps, 8), POINTERS, bytes(constants)),))

@@ -8,27 +8,15 @@ from typing import NamedTuple
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Kernel
 from kvplug.cuda.plans import hopper
-from kvplug.cuda.plans.variant import Variant
+from kvplug.cuda.plans.variant import Tiling, Variant
 from kvplug.cuda.plans.warps import Warps, alternatives, candidates
 
 TILE_ROWS = (16, 32, 64, 128)
 SPLIT_COSTS = (1, 0.25, 4, 16)
 
 
-class Tiling(NamedTuple):
-    kernel: Kernel
-    rows: int
-    keys: int
-    threads: int
-    shared_bytes: int
-    resident_blocks: int  # on one multiprocessor
-    alignment: int  # of the caches and the output
-    key_cost: float  # an estimate of a block's time for one key, in merges of one row of one split
-    split_cost: float = 1  # as a multiple of the estimates. With more, there are fewer splits.
-
-
 class Choice(NamedTuple):
-    """What tuning varies."""
+    """The tile parameters that tuning varies."""
 
     warps: Warps
     blocks: int  # on one multiprocessor
@@ -42,24 +30,42 @@ class Choice(NamedTuple):
 
 
 def choose_tiling(variant: Variant, rows: int, device: Device) -> Tiling:
-    """For sequences that have this many rows: query tokens times the group's heads."""
+    """Choose the kernel and tiles for sequences of `rows` query rows: tokens times the heads of a KV head's group."""
     if not variant.uses_tensor_cores:
         kernel = Kernel.of("attention/plain_attention.cu", device.architecture, **variant.macros)
-        return Tiling(kernel, 4, 32, 128, 16 * variant.value_size, resident_blocks=3, alignment=1, key_cost=2)
+        return Tiling(
+            kernel,
+            rows=4,
+            keys=32,
+            threads=128,
+            shared_bytes=16 * variant.value_size,
+            resident_blocks=3,
+            alignment=1,
+            key_cost=2,
+        )
 
-    if tiles := hopper.hopper_tiles(variant, rows, device):
-        return Tiling(**tiles._asdict(), threads=hopper.THREADS, resident_blocks=1, alignment=16, key_cost=2)
+    if tiling := hopper.hopper_tiles(variant, rows, device):
+        return tiling
 
     height = tile_height(rows)
-    # A name is only ever looked up among what fits, so no store can bring about a wrong launch.
+    # A stored name is looked up among the choices that fit, so a bad tuning file cannot cause a bad launch.
     name = dict(device.tuned).get(tuning_key(variant, height))
     tuned = choices(variant, height, device).get(name) if name else None
     warps, blocks, split_cost = tuned or _default(variant, height, device)
     shared_bytes = warps.shared_bytes(variant)
     macros = {**variant.sized_macros, **asdict(warps), "shared_bytes": shared_bytes}
     kernel = Kernel.of("attention/tensor_attention.cu", device.architecture, **macros)
-    threads, key_cost = 32 * warps.count, warps.rows / 16
-    return Tiling(kernel, warps.rows, warps.keys, threads, shared_bytes, blocks, 16, key_cost, split_cost)
+    return Tiling(
+        kernel,
+        warps.rows,
+        warps.keys,
+        threads=32 * warps.count,
+        shared_bytes=shared_bytes,
+        resident_blocks=blocks,
+        alignment=16,
+        key_cost=warps.rows / 16,
+        split_cost=split_cost,
+    )
 
 
 def tile_height(rows: int) -> int:
@@ -67,14 +73,14 @@ def tile_height(rows: int) -> int:
 
 
 def tuning_key(variant: Variant, height: int) -> str:
-    """What one tuned choice is for."""
+    """Return the name of what one tuned choice applies to."""
     sizes = f"{variant.key_size}+{variant.rotary_size}/{variant.value_size}".replace("+0", "")
     return f"{variant.op} {sizes}, {variant.activation} over {variant.cache}, {height} rows"
 
 
 @lru_cache(maxsize=64)
 def choices(variant: Variant, height: int, device: Device) -> Mapping[str, Choice]:
-    """All that tuning tries, by name. The default is the first."""
+    """Return every choice that tuning tries, by name. The default is the first."""
     default = _default(variant, height, device)
     shapes = [default] + [
         Choice(warps, blocks)
@@ -89,8 +95,8 @@ def _default(variant: Variant, height: int, device: Device) -> Choice:
     # With two blocks on a multiprocessor, one computes while the other starts, ends or waits at a barrier.
     return next(
         Choice(warps, blocks)
-        for most_rows in reversed(TILE_ROWS)
+        for max_rows in reversed(TILE_ROWS)
         for blocks in (2, 1)
-        for warps in candidates(variant, min(height, most_rows))
+        for warps in candidates(variant, min(height, max_rows))
         if warps.fits(variant, blocks, device)
     )

@@ -1,9 +1,10 @@
-"""What an attention kernel is specialised for: the op, its types and its head sizes."""
+"""What an attention kernel is specialised for: the op, its types, its head sizes and its tiles."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT32, DType
 from kvplug.ops.schema import Call
 
@@ -20,13 +21,20 @@ class Variant:
 
     @classmethod
     def of(cls, op: str, call: Call) -> "Variant":
-        sizes, types = call.known_sizes, [spec.dtype for spec in call.inputs.values()]
+        sizes = call.known_sizes
+        activation, *types = (spec.dtype for spec in call.inputs.values())
         if op == "MLAPrefill":
-            rotary = sizes["key_size"] - sizes["nope_size"], sizes["row_size"]
-            return cls(op, types[0], types[3], sizes["nope_size"], sizes["value_size"], *rotary)
-        return cls(
-            op, types[0], types[1], sizes["key_size"], sizes["latent_size" if op == "MLADecode" else "value_size"]
-        )
+            return cls(
+                op,
+                activation,
+                call.inputs["latent_cache"].dtype,
+                key_size=sizes["nope_size"],
+                value_size=sizes["value_size"],
+                rotary_size=sizes["key_size"] - sizes["nope_size"],
+                rotary_pitch=sizes["row_size"],
+            )
+        value_size = sizes["latent_size" if op == "MLADecode" else "value_size"]
+        return cls(op, activation, types[0], sizes["key_size"], value_size)
 
     @property
     def is_packed(self) -> bool:
@@ -51,14 +59,28 @@ class Variant:
 
     @property
     def uses_tensor_cores(self) -> bool:
-        most_keys, most_values = (640, 512) if self.is_latent else (256, 256)
+        max_key_size, max_value_size = (640, 512) if self.is_latent else (256, 256)
         # A part of a row has to start on 16 bytes.
         multiple = 16 // self.cache.itemsize if self.is_packed else 8
         return (
             self.activation != FLOAT32
-            and self.key_size + self.rotary_size <= most_keys
-            and self.value_size <= most_values
+            and self.key_size + self.rotary_size <= max_key_size
+            and self.value_size <= max_value_size
             and not any(
                 size % multiple for size in (self.key_size, self.value_size, self.rotary_size, self.rotary_pitch)
             )
         )
+
+
+class Tiling(NamedTuple):
+    """An attention kernel with its tile size, and what the planner needs to know to launch it."""
+
+    kernel: Kernel
+    rows: int
+    keys: int
+    threads: int
+    shared_bytes: int
+    resident_blocks: int  # on one multiprocessor
+    alignment: int  # of the caches and the output
+    key_cost: float  # an estimate of a block's time for one key, in merges of one row of one split
+    split_cost: float = 1  # as a multiple of the estimates. With more, there are fewer splits.

@@ -1,4 +1,4 @@
-// One visit's two products, for a group of many query rows. The cache rows are floats already.
+// The two matmuls of one visit, for a group of many query rows. The cache rows are already float32.
 #pragma once
 
 #include "cpu/simd/decode_strip.h"
@@ -7,27 +7,30 @@ namespace kvplug::cpu {
 namespace {
 namespace decode::many {
 
-// Walks along the later rows, by fractions of a line. Asking for a line twice costs as much as loading it.
+// Paces the prefetching of the later rows, in fixed-point fractions of a line. Prefetching a line twice costs as much
+// as loading it.
 struct Lookahead {
   static constexpr int64_t kLine = 1 << 16;
   HeadRows rows;  // at the next line
-  int64_t due;    // above 0, that line is to be asked for
+  int64_t due;    // above 0, that line is due to be prefetched
   int64_t pace;   // for each vector of the present rows
 
-  // Returns the number of lines that fall due, and passes them.
+  // Returns the number of lines that fall due, and moves past them.
   KVPLUG_INLINE int64_t advance(int64_t vectors) {
     due += vectors * pace;
     const int64_t lines = (due + kLine - 1) >> 16;
-    due -= lines * kLine, rows.offset += lines * kLineBytes;
+    due -= lines * kLine;
+    rows.offset += lines * kLineBytes;
     return lines;
   }
 
-  // The same for at most one line, which it asks for in each of Count rows.
+  // Advances by at most one line, and prefetches it in each of Count rows.
   template <int Count>
   KVPLUG_INLINE void fetch(int64_t vectors, int64_t slot) {
     if ((due += vectors * pace) <= 0) return;
     KVPLUG_UNROLL for (int i = 0; i < Count; ++i) prefetch(rows.at(slot + i));
-    due -= kLine, rows.offset += kLineBytes;
+    due -= kLine;
+    rows.offset += kLineBytes;
   }
 };
 
@@ -37,10 +40,10 @@ struct Visit {
   int64_t count, size;  // of the rows; multiples of 16
 };
 
-using Product = void (*)(const Visit& visit, const float* from, float* to);
+using Matmul = void (*)(const Visit& visit, const float* from, float* to);
 
 constexpr int kQuads = kLanes / 4;
-constexpr int kMostScoreVectors = kAccumulators / 4;
+constexpr int kMaxScoreVectors = kAccumulators / 4;
 
 // scores[row][slot] = query . key, where a vector is four elements of each of kQuads queries. That leaves little to
 // sum across lanes.
@@ -68,21 +71,22 @@ KVPLUG_KERNEL void score(const Visit& visit, const float* queries, float* scores
   }
 }
 
-constexpr int kMostWeighRows = 6;
+constexpr int kMaxValueRows = 6;
 
 // weighted[row] += the sum of weights[row][slot] * value
 template <int Rows>
-KVPLUG_KERNEL void weigh(const Visit& visit, const float* weights, float* weighted) {
+KVPLUG_KERNEL void multiply_values(const Visit& visit, const float* weights, float* weighted) {
   constexpr int kWidth = width(Rows);
   Lookahead ahead = visit.later;
   int64_t d = 0;
   const auto add_strip = [&]<int Width>(Constant<Width>) {
-    const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))}, later = ahead.rows;
+    const HeadRows now{visit.now.slots, visit.now.offset + d * int64_t(sizeof(float))};
+    const HeadRows later = ahead.rows;
     const int64_t lines = ahead.advance(Width);
     const auto fetch = [&](int64_t slot) __attribute__((always_inline)) {
       KVPLUG_ROLLED for (int64_t line = 0; line < lines; ++line) prefetch(later.at(slot) + line * kLineBytes);
     };
-    weigh_strip<float, Rows, Width, 1>(now, visit.count, visit.size, weights, weighted + d, fetch);
+    multiply_value_strip<float, Rows, Width, 1>(now, visit.count, visit.size, weights, weighted + d, fetch);
     d += Width * kLanes;
   };
   while (d + kWidth * kLanes <= visit.size) add_strip(Constant<kWidth>{});

@@ -1,5 +1,5 @@
-// One visit's two products, for a group of a few query rows. Their loops are short, so they are unrolled, and the
-// number of lines that each turn asks for is a constant.
+// The two matmuls of one visit, for a group of a few query rows. Their loops are short, so they are unrolled, and each
+// iteration prefetches a constant number of cache lines.
 #pragma once
 
 #include "cpu/simd/decode_strip.h"
@@ -9,32 +9,34 @@ namespace {
 namespace decode::few {
 
 constexpr int kRun = 8;
-constexpr int kStep = smaller(32, 4 * kLanes);  // elements of a key in a turn
+constexpr int kStep = smaller(32, 4 * kLanes);  // elements of a key in an iteration
 
-// Asks for a line from each of the later rows in turn, so that all their streams move together.
+// Prefetches a line from each of the later rows in turn, so that all their streams advance together.
 template <class Stored, int GroupCount>
 struct Lookahead {
   HeadRows rows;
   uint64_t lines = 0;
 
-  // A group's share, for reading so many elements.
+  // Prefetches one group's share of the lines that match reading `Elements` elements.
   template <int Elements>
   KVPLUG_INLINE void fetch() {
-    ask<larger<int>(Elements * sizeof(Stored) / (GroupCount * kLineBytes), 1)>();
+    prefetch_lines<larger<int>(Elements * sizeof(Stored) / (GroupCount * kLineBytes), 1)>();
   }
 
-  // The rest, if a head is no whole number of turns.
-  KVPLUG_INLINE void finish(uint64_t bytes) { KVPLUG_ROLLED while (lines / kRun * kLineBytes < bytes) ask<1>(); }
+  // Prefetches the rest, where a head is not a whole number of iterations.
+  KVPLUG_INLINE void finish(uint64_t bytes) {
+    KVPLUG_ROLLED while (lines / kRun * kLineBytes < bytes) prefetch_lines<1>();
+  }
 
   template <int Count>
-  KVPLUG_INLINE void ask() {
+  KVPLUG_INLINE void prefetch_lines() {
     const HeadRows next{rows.slots + lines % kRun, rows.offset + int64_t(lines / kRun * kLineBytes)};
     KVPLUG_UNROLL for (int i = 0; i < Count; ++i) prefetch(next.at(i % kRun) + i / kRun * kLineBytes);
     lines += Count;
   }
 };
 
-// The products of some queries with Width keys, yet to be summed across lanes. The queries alternate by vectors.
+// Multiplies Rows interleaved queries with Width keys. The results have yet to be summed across lanes.
 template <class T, int Rows, int Width, class Later>
 KVPLUG_INLINE void multiply_keys(Floats (&sums)[Rows][Width], HeadRows rows, int64_t size, const float* queries,
                                  Later& later) {
@@ -43,9 +45,10 @@ KVPLUG_INLINE void multiply_keys(Floats (&sums)[Rows][Width], HeadRows rows, int
   int64_t d = 0;
   const auto add_vector = [&] {
     outer_product<T>(sums, [&](int r) { return load(queries + r * kLanes); }, [&](int i) { return load(keys[i] + d); });
-    d += kLanes, queries += Rows * kLanes;
+    d += kLanes;
+    queries += Rows * kLanes;
   };
-  KVPLUG_ROLLED for (uint64_t turns = uint64_t(size) / kStep; turns; --turns) {
+  KVPLUG_ROLLED for (uint64_t iterations = uint64_t(size) / kStep; iterations; --iterations) {
     later.template fetch<Width * kStep>();
     KVPLUG_UNROLL for (int i = 0; i < kStep / kLanes; ++i) add_vector();
   }
@@ -75,16 +78,16 @@ KVPLUG_INLINE void score(HeadRows rows, int64_t size, const float* queries, floa
 
 // weighted[row] += the sum of weights[row][slot] * value
 template <class T, int Rows, class Later>
-KVPLUG_INLINE void weigh(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
+KVPLUG_INLINE void multiply_values(HeadRows rows, int64_t size, const float* weights, float* weighted, Later& later) {
   constexpr int kStrip = width(Rows) * kLanes, kSlots = 4;
   const auto fetch = [&](int64_t) { later.template fetch<kSlots * kStrip>(); };
   const float* end = weighted + size;
   KVPLUG_ROLLED for (; weighted + kStrip <= end; weighted += kStrip, rows.offset += kStrip * sizeof(T)) {
-    weigh_strip<T, Rows, kStrip / kLanes, kSlots>(rows, kRun, size, weights, weighted, fetch);
+    multiply_value_strip<T, Rows, kStrip / kLanes, kSlots>(rows, kRun, size, weights, weighted, fetch);
   }
   if constexpr (kStrip > kRowPadding) {
     KVPLUG_ROLLED for (; weighted < end; weighted += kRowPadding, rows.offset += kRowPadding * sizeof(T)) {
-      weigh_strip<T, Rows, kRowPadding / kLanes, 1>(rows, kRun, size, weights, weighted, [](int64_t) {});
+      multiply_value_strip<T, Rows, kRowPadding / kLanes, 1>(rows, kRun, size, weights, weighted, [](int64_t) {});
     }
   }
 }

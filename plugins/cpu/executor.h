@@ -8,7 +8,7 @@
 namespace kvplug::cpu {
 
 // What an op runs on: a set of kernels, and the host's threads.
-struct Runner {
+struct Executor {
   const Kernels& kernels;
   // Runs task(0) to task(count - 1), starting them in that order, and passes on the first exception.
   std::function<void(int64_t count, const std::function<void(int64_t)>& task)> parallel_for;

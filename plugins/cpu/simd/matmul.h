@@ -1,4 +1,4 @@
-// The step that every matrix product here is made of.
+// The outer product, from which every matmul here is built.
 #pragma once
 
 #include "cpu/simd/convert.h"
@@ -50,7 +50,8 @@ KVPLUG_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   sum = std::is_same_v<T, Pair> ? add_pair_products(sum, a, b) : sum + a * b;
 }
 
-// sums[i][j] += left(i) * right(j). The shorter side waits in registers while the longer passes through one.
+// sums[i][j] += left(i) * right(j). The shorter side stays in registers, while the longer one streams through a single
+// register.
 template <class T, int M, int N, class Left, class Right>
 KVPLUG_INLINE void outer_product(Floats (&sums)[M][N], Left left, Right right) {
   constexpr bool holds_left = M < N;
