@@ -49,6 +49,7 @@ def test_eager_calls_equal_the_reference(op, device):
     (assert_same if op == "ReshapeAndCache" else assert_close)(arrays(outputs, expected), expected)
 
 
+@pytest.mark.fast
 def test_a_cache_is_written_in_place_and_other_tensors_may_be_views():
     cache, rows = torch.zeros(2, 4, 1, 3), torch.arange(6.0, requires_grad=True).view(3, 1, 2).permute(2, 1, 0)
     assert ops.reshape_and_cache(rows, cache, torch.tensor([5, 0], dtype=torch.int32)) is cache

@@ -32,6 +32,7 @@ STEPS = {
 THREADS = 4
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("op", OPS)
 def test_threads_share_a_session(op):
     steps = [STEPS[op](n) for n in range(THREADS)]

@@ -114,7 +114,6 @@ def test_the_check_for_copies_passes_and_can_fail(stand_in, monkeypatch):
         on_engine.step_in_place(stand_in)
 
 
-@pytest.mark.fast
 def test_registering_twice_is_harmless(tensorrt):
     import tensorrt as trt
 
@@ -250,7 +249,6 @@ def test_caches_are_declared_as_aliases_only_on_request(stand_in, alias):
         ({}, {"scale": "large"}, "XQAAttention: attribute scale is of type CHAR"),
         ({}, {"sinks": [1.0]}, r"sinks has 1 values, but needs 4 \(num_heads\)"),
         ({}, {"plugin_version": "2"}, "XQAAttention: plugin_version is '2', but in opset 1 of kvplug it must be '1'"),
-        ({}, {"plugin_namespace": "other"}, "Plugin not found"),
         ({"seq_lens": np.array([30, 9])}, {}, "seq_lens is int64, but must be int32"),
         ({"query": np.zeros((2, 128), np.float32)}, {}, "query has 2 dimensions, but must be"),
         ({"query": np.zeros((2, 5, 32), np.float32)}, {}, "query has 5 heads, which is not a multiple"),
@@ -259,6 +257,12 @@ def test_caches_are_declared_as_aliases_only_on_request(stand_in, alias):
 def test_a_bad_node_fails_the_build_with_its_cause(tensorrt, changes, attributes, words):
     with pytest.raises(KvplugError, match=words):
         build_engine(attention_model(attention_inputs([30, 9]) | changes, attributes), [])
+
+
+def test_the_parser_alone_refuses_an_unknown_version(tensorrt, monkeypatch):
+    monkeypatch.setattr("kvplug.trt.parsing.check_nodes", lambda nodes: None)
+    with pytest.raises(KvplugError, match="Plugin not found"):
+        build_engine(attention_model(attention_inputs([30, 9]), {"plugin_version": "2"}), [])
 
 
 def test_a_node_without_a_required_attribute_fails_the_build(tensorrt):
