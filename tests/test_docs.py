@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import typer
 
-import performance
 from kvplug.cuda.memory import uploaded
 from kvplug_cli.main import app
 from kvplug_cli.model_bench.__main__ import app as model_bench
@@ -66,8 +65,6 @@ def carry_out(words):
             assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"
         case ["polygraphy", *_]:
             subprocess.run(words, check=True)
-        case ["tools/performance.py", *rest]:
-            performance.parse(rest)
         case ["-m", "kvplug_cli.model_bench", *rest]:
             parse(model_bench, rest)
         case _:

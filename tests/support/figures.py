@@ -1,4 +1,4 @@
-"""Figures that a test has checked, for docs/performance.md. tools/performance.py collects them from its output."""
+"""Figures that a test has checked, for docs/performance.md. `pytest -s` shows them."""
 
 import json
 
