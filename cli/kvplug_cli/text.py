@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.files import staged_file
+from kvplug.testing.report import Report
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file must not drive the terminal."""
+    """Escape control characters, so that text from a model or a file cannot drive the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -33,22 +34,25 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def write_json(path: Path, result: Any) -> None:
-    with staged_file(path) as staged:
-        staged.write_text(json.dumps(_finite(result), indent=2) + "\n", encoding="utf-8")
-
-
-def deliver_json(result: Any, path: Path | None, printed: bool) -> bool:
-    """Writes it if there is a path. Returns `printed`, for then nothing else may be."""
-    if printed:
-        print_json(result)
+def print_report(report: Report, as_json: bool = False, path: Path | None = None) -> None:
+    """Print a report, and write it to `path` as JSON if there is one. Exit with 1 if it did not pass."""
+    if as_json:
+        print_json(report.data)
     if path:
-        write_json(path, result)
-    return printed
+        with staged_file(path) as staged:
+            staged.write_text(json.dumps(_finite(report.data), indent=2) + "\n", encoding="utf-8")
+    if not as_json:  # after the file, which a closed pipe must not cost
+        for part in report.text:
+            if isinstance(part, str):
+                print(printable(part))
+            else:
+                print_table([[printable(cell) for cell in row] for row in part])
+    if not report.passed:
+        sys.exit(1)
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

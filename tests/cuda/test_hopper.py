@@ -12,6 +12,7 @@ import pytest
 
 import emulator
 from kvplug import KvplugError
+from kvplug.backends import precompile
 from kvplug.cuda import cubins, driver, launch
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import Device
@@ -32,8 +33,7 @@ from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite
 from kvplug_bench.gpu.mla_workload import MLADecodeWorkload
-from kvplug_bench.gpu.workload import BatchWorkload
-from kvplug_cli.commands import precompile
+from kvplug_bench.gpu.workload import GpuWorkload
 from support.commands import run_json
 from support.cuda_provider import emulated_cuda_provider
 
@@ -321,11 +321,11 @@ def test_selftest_has_no_hopper_cases_for_other_cards(emulated):
 
 
 def test_bench_times_both_paths_where_they_differ(card, monkeypatch):
-    monkeypatch.setattr(suite, "MOST_COPIES", 1)
-    works = [BatchWorkload(8, 2, 64, 16, 1), MLADecodeWorkload(16, 1, 576, 40, 1)]
-    same, different = (suite.races(works, 0, 1)[work.title] for work in works)
-    assert list(same().microseconds) == [suite.OURS]
+    monkeypatch.setattr(suite, "MAX_COPIES", 1)
+    works = [GpuWorkload(8, 2, 64, 16, 1), MLADecodeWorkload(16, 1, 576, 40, 1)]
+    same, different = (suite.benchmarks(works, 1)[work.title] for work in works)
+    assert list(same()["microseconds"]) == [suite.OURS]
     with emulator.profile() as launches:
-        race = different()
-    assert (list(race.microseconds), race.fastest_peer) == ([suite.OURS, suite.WITHOUT_HOPPER], None)
+        result = different()
+    assert (list(result["microseconds"]), result["fastest_peer"]) == ([suite.OURS, suite.WITHOUT_HOPPER], None)
     assert {"wgmma_latent", "tensor_attention"} < {each.kernel for each in launches}

@@ -10,6 +10,7 @@ import pytest
 
 import emulator
 from kvplug import KvplugError
+from kvplug.backends import precompile
 from kvplug.cuda import driver, tuning
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans.tiling import TILE_ROWS, choices, choose_tiling
@@ -22,7 +23,6 @@ from kvplug.testing.judge import assert_same, check
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite, sweep
-from kvplug_cli.commands import precompile
 from support.backends import described
 from support.commands import run, run_json
 
@@ -50,10 +50,10 @@ def store(emulated, monkeypatch, tmp_path):
 def seconds(monkeypatch):
     """Each candidate's time, or its time in each round. The sweep is cut down to three candidates."""
     times = dict.fromkeys([DEFAULT, OTHER, FEWER_SPLITS], 1.0)
-    monkeypatch.setattr(suite, "MOST_COPIES", 1)
-    monkeypatch.setattr(suite, "FEWEST_RUNS", 1)
+    monkeypatch.setattr(suite, "MAX_COPIES", 1)
+    monkeypatch.setattr(suite, "MIN_STEPS", 1)
     monkeypatch.setattr(sweep, "choices", lambda *given: {name: choices(*given)[name] for name in times})
-    monkeypatch.setattr(sweep, "time_in_turns", lambda field, n: {name: np.resize(times[name], n) for name in field})
+    monkeypatch.setattr(sweep, "measure", lambda timed, n, _: {name: np.resize(times[name], n) for name in timed})
     return times
 
 
@@ -118,7 +118,7 @@ def test_a_wrong_result_is_reported_and_never_stored_however_fast(store, seconds
 
 
 def test_the_sweep_times_with_the_cards_events(store, seconds, monkeypatch):
-    monkeypatch.setattr(sweep, "time_in_turns", suite.time_in_turns)
+    monkeypatch.setattr(sweep, "measure", suite.measure)
     (result,) = run_json(*TUNE)["results"]
     assert 0 < result["speedup_range"][0] <= result["speedup"] <= result["speedup_range"][1]
 

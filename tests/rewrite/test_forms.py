@@ -8,10 +8,10 @@ import pytest
 from onnx import helper
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.backends.precompile import variants_of_model
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT16, FLOAT32
 from kvplug.model.step import Segment, pack_step
-from kvplug_cli.variants import variants_of_model
 from kvplug_export import rewrite
 from support.commands import run_json
 from support.decoders import (

@@ -1,1 +1,1 @@
-"""The attention kernels, timed beside their peers."""
+"""The CPU kernels, timed beside their peers."""

@@ -1,4 +1,4 @@
-"""A step's data, in the layouts that the contestants need."""
+"""A step's data, in the layouts that the implementations need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import numpy as np
 
 from kvplug.dtypes import FLOAT8, INT8, Array, DType
 from kvplug.memory import PAGE_BYTES, aligned_zeros
-from kvplug_bench.cpu.workload import BLOCK_SIZE, CACHE_TYPES, CpuWorkload
+from kvplug_bench.cpu.workload import CACHE_TYPES, CpuWorkload, LatentWorkload
+from kvplug_bench.workload import BLOCK_SIZE
 
 INT8_SCALE = 1 / 32
 # A sequence's rows repeat after this many blocks, since drawing gigabytes would take longer than timing them.
@@ -18,7 +19,7 @@ HUGE_PAGE_BYTES = 2 << 20
 
 @lru_cache(maxsize=4)
 def exact_normal(seed: int, shape: tuple[int, ...]) -> Array:
-    """Float32 values that every cache type holds exactly, so that all contestants have the same result to give."""
+    """Return normal float32 values that every cache type holds exactly, so that all implementations should agree."""
     rounded = (np.arange(-120, 121) * INT8_SCALE).astype(FLOAT8).astype(np.float32)
     steps = np.random.default_rng(seed).standard_normal(shape, np.float32) / INT8_SCALE
     values: Array = rounded.take((steps + 120.5).astype(np.intp), mode="clip")
@@ -30,14 +31,14 @@ def stored(real: Array, dtype: DType) -> Array:
 
 
 def repeated(array: Array, *counts: int) -> Array:
-    """Copies along new leading axes, each in memory of its own."""
+    """Return copies along new leading axes, each in memory of its own."""
     copies = aligned_zeros((*counts, *array.shape), array.dtype)
     copies.view(np.uint8)[...] = np.ascontiguousarray(array).view(np.uint8)
     return copies
 
 
-def claim_in_turns(arrays: Sequence[Array]) -> None:
-    """Gives untouched zeros their memory. Some stretches of it are a tenth slower than others, so all get a mix."""
+def touch_interleaved(arrays: Sequence[Array]) -> None:
+    """Fault in the pages of untouched zeros. Some stretches of memory are a tenth slower, so each array gets a mix."""
     flat = [array.reshape(-1).view(np.uint8) for array in arrays]
     for start in range(0, max(map(len, flat)), HUGE_PAGE_BYTES):
         for each in flat:
@@ -45,7 +46,7 @@ def claim_in_turns(arrays: Sequence[Array]) -> None:
 
 
 def shuffled_blocks(context: int, batch: int = 1, spare_blocks: int = 0) -> tuple[Array, Array]:
-    """Each sequence's blocks, and the slot of each of its tokens."""
+    """Return a shuffled block table, and the slot of each token of each sequence."""
     used = batch * -(-context // BLOCK_SIZE)
     table = np.random.default_rng(0).permutation(used + spare_blocks)[:used].astype(np.int32).reshape(batch, -1)
     positions = np.arange(context, dtype=np.int32)
@@ -54,7 +55,7 @@ def shuffled_blocks(context: int, batch: int = 1, spare_blocks: int = 0) -> tupl
 
 @dataclass(frozen=True)
 class Dense:
-    """What the peers read."""
+    """A step with unpaged caches, which is what the peers read."""
 
     query: Array  # float32 [batch, queries, heads, size]
     keys: Array  # [copies, batch, kv_heads, context, size]
@@ -62,7 +63,7 @@ class Dense:
 
     @cached_property
     def transposed_values(self) -> Array:
-        """As llama.cpp stores them for its matmul route."""
+        """The values as llama.cpp stores them for its matmul route."""
         copies, batch, kv_heads, context, size = self.values.shape
         sequence = aligned_zeros((kv_heads, size, context), self.values.dtype)
         for start in range(0, context, 64):  # a slab stays in the CPU's cache
@@ -72,7 +73,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class StepData:
-    """The sequences have queries of their own and the same keys and values, each in memory of its own."""
+    """A step's inputs. Each sequence has its own queries, and its own copy of the same keys and values."""
 
     work: CpuWorkload
     copies: int = 1
@@ -81,7 +82,7 @@ class StepData:
 
     @cached_property
     def query(self) -> Array:
-        """`[batch, queries, heads, size]`"""
+        """The queries, `[batch, queries, heads, size]`."""
         return exact_normal(0, (self.work.batch, self.work.queries, self.work.heads, self.work.size))
 
     @cached_property
@@ -102,7 +103,7 @@ class StepData:
         table, slots = self.blocks
         pages = np.zeros(table.size + self.spare_blocks, np.intp)
         pages[table] = np.arange(table.shape[1]) % PERIOD
-        caches, _ = self._room
+        caches, _ = self._buffers
         for rows, cache in zip(self._stored_periods, caches, strict=True):
             rows.reshape(-1, *cache.shape[2:]).take(pages, axis=0, out=cache[0], mode="clip")
             cache[0].reshape(-1, *rows.shape[1:])[slots] = 0
@@ -111,24 +112,24 @@ class StepData:
 
     @cached_property
     def dense(self) -> Dense:
-        work, caches = self.work, []
-        for rows, cache in zip(self._stored_periods, self._room[1], strict=True):
+        work = self.work
+        caches = []
+        for rows, cache in zip(self._stored_periods, self._buffers[1], strict=True):
             rows.swapaxes(0, 1).take(np.arange(work.context) % len(rows), axis=1, out=cache[0], mode="clip")
             cache[1:].view(np.uint8)[...] = cache[0].view(np.uint8)
             caches.append(cache.reshape(self.copies, work.batch, *cache.shape[1:]))
         return Dense(self.query, *caches)
 
     @cached_property
-    def _room(self) -> tuple[list[Array], list[Array]]:
-        """For the paged caches, and for the dense ones, which take no memory unless they are used."""
-        work, blocks = self.work, self.blocks[0].size + self.spare_blocks
-        shapes = (
-            (self.copies, blocks, BLOCK_SIZE, work.kv_heads),
-            (self.copies * work.batch, work.kv_heads, work.context),
-        )
-        paged, dense = ([aligned_zeros((*shape, work.size), CACHE_TYPES[work.cache]) for _ in "kv"] for shape in shapes)
+    def _buffers(self) -> tuple[list[Array], list[Array]]:
+        """Zeros for the paged caches, and for the dense ones, which take no memory unless they are used."""
+        work = self.work
+        blocks = self.blocks[0].size + self.spare_blocks
+        dtype = CACHE_TYPES[work.cache]
+        paged = [aligned_zeros((self.copies, blocks, BLOCK_SIZE, work.kv_heads, work.size), dtype) for _ in "kv"]
+        dense = [aligned_zeros((self.copies * work.batch, work.kv_heads, work.context, work.size), dtype) for _ in "kv"]
         if self.has_peers:
-            claim_in_turns(paged + dense)
+            touch_interleaved(paged + dense)
         return paged, dense
 
     @property
@@ -138,3 +139,23 @@ class StepData:
     @cached_property
     def _stored_periods(self) -> list[Array]:
         return [stored(rows, CACHE_TYPES[self.work.cache]) for rows in self._periods]
+
+
+class LatentPrompt:
+    """The inputs of MLAPrefill for one prompt."""
+
+    def __init__(self, work: LatentWorkload) -> None:
+        self.work = work
+        self.q = self._normal(0, work.heads, work.key_size)
+        self.k_nope = self._normal(1, work.heads, work.nope_size)
+        self.v = self._normal(2, work.heads, work.value_size)
+        self.rows = self._normal(3, 1, work.row_size)
+
+    @cached_property
+    def dense(self) -> Dense:
+        """The same step with the rotary keys joined to the others, for which the peers are not charged."""
+        keys = np.concatenate([self.k_nope, self.rows[..., self.work.latent_size :].repeat(self.work.heads, 1)], axis=2)
+        return Dense(self.q[None].astype(np.float32), *(repeated(rows.swapaxes(0, 1), 1, 1) for rows in (keys, self.v)))
+
+    def _normal(self, seed: int, heads: int, size: int) -> Array:
+        return exact_normal(seed, (self.work.context, heads, size)).astype(CACHE_TYPES[self.work.cache])

@@ -1,23 +1,23 @@
 """Steps of latent attention at DeepSeek's sizes. `keys` and `values` are what plain attention would be given."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kvplug.cuda.plans.variant import Variant
-from kvplug.dtypes import FLOAT8, Array
-from kvplug_bench.cpu.workload import CONTEXT, PREFILL
-from kvplug_bench.gpu.workload import BATCHES, BatchWorkload
+from kvplug.dtypes import Array
+from kvplug_bench.gpu.workload import GpuWorkload
 
-NOPE, ROTARY, VALUE, LATENT = 128, 64, 128, 512
-HEADS = (16, 128)  # of DeepSeek-V2-Lite, and of V3
+NOPE = 128
+ROTARY = 64
+VALUE = 128
+LATENT = 512
 
 
 @dataclass(frozen=True)
-class MLADecodeWorkload(BatchWorkload):
+class MLADecodeWorkload(GpuWorkload):
     @property
     def title(self) -> str:
         return f"MLA {super().title}"
@@ -48,7 +48,7 @@ class MLADecodeWorkload(BatchWorkload):
 
 
 @dataclass(frozen=True)
-class MLAPrefillWorkload(BatchWorkload):
+class MLAPrefillWorkload(GpuWorkload):
     @property
     def title(self) -> str:
         return f"MLA {super().title}"
@@ -72,22 +72,5 @@ class MLAPrefillWorkload(BatchWorkload):
         return keys
 
     @cached_property
-    def values(self) -> Array:
-        return self._normal(2, self.context, self.kv_heads)[..., :VALUE]
-
-    @cached_property
     def paged_caches(self) -> list[Array]:
         return [self.paged(np.pad(self.keys[:, :1, NOPE:], [(0, 0), (0, 0), (LATENT, 0)]))]
-
-
-def mla_workloads(
-    context: int = CONTEXT, prefill: int = PREFILL, batches: Sequence[int] = ()
-) -> Iterator[BatchWorkload]:
-    batches = batches or BATCHES
-    for heads in HEADS:
-        decode = MLADecodeWorkload(heads, 1, LATENT + ROTARY, context, 1)
-        yield from (replace(decode, batch=batch) for batch in sorted({min(batches), max(batches)}))
-        yield replace(decode, batch=max(batches), cache=FLOAT8)
-        yield MLAPrefillWorkload(heads, heads, NOPE + ROTARY, prefill, prefill)
-    yield MLADecodeWorkload(HEADS[0], 1, LATENT + ROTARY, 8 * context, 1)
-    yield MLAPrefillWorkload(HEADS[0], HEADS[0], NOPE + ROTARY, 4 * prefill, 4 * prefill)

@@ -1,7 +1,6 @@
-"""The GPU benchmark's measurements."""
+"""The GPU benchmark's measurements: which implementations meet on each workload."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,112 +10,93 @@ from kvplug.cuda.plans.hopper import hopper_tiles
 from kvplug.errors import KvplugError
 from kvplug.testing.gpu_suite import why_no_torch
 from kvplug.testing.hopper_cases import hopper_switched
+from kvplug.testing.selftest import ORDINAL
+from kvplug_bench.clocks import cuda_clock
 from kvplug_bench.gpu import ours
-from kvplug_bench.gpu.timing import Contestant, time_in_turns
-from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.gpu.workload import GpuWorkload
+from kvplug_bench.harness import OURS, Implementation, Result, measure
 from kvplug_bench.peers import gpu
 
-OURS, WITHOUT_HOPPER, COPY = "kvplug", "kvplug, Hopper off", "device copy"
-FEWEST_RUNS, MOST_COPIES = 4, 512
+WITHOUT_HOPPER = "kvplug, Hopper off"
+MIN_STEPS = 4  # in a CUDA graph
+MAX_COPIES = 512
 
 
-@dataclass(frozen=True)
-class Race:
-    title: str
-    microseconds: dict[str, float]  # each contestant's median
-    not_timed: dict[str, str]  # peers, with the reason
-    fastest_peer: str | None
-    speedup: float | None  # the median of the rounds' ratios to that peer
-    speedup_range: list[float] | None
-    gigabytes_per_second: float
-    share_of_peak: float | None
-    teraflops: float
+def benchmarks(works: Sequence[GpuWorkload], rounds: int) -> dict[str, Callable[[], Result]]:
+    """Return a function that times each workload, by title, and two more for the ops that only move data."""
+    last = [work for work in works if type(work) is GpuWorkload][-1]
+    return {
+        **{work.title: partial(_attention, work, rounds) for work in works},
+        f"ReshapeAndCache for {last.title}": partial(_copying, ours.cache_write, last, 2 * last.cache_bytes, rounds),
+        f"MergeAttention for {last.title}": partial(_copying, ours.merge, last, 3 * last.batch_query.nbytes, rounds),
+    }
 
 
-def peak_gigabytes_per_second(ordinal: int) -> float:
-    """From the memory's clock and width, at two transfers a cycle."""
-    kilohertz, bits = (
-        driver.device_attribute(ordinal, name) for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
-    )
-    return 2 * kilohertz * bits / 8e6
+def rotation(nbytes: int) -> list[int]:
+    """Return the copy of the data that each step of a graph takes. When one comes round again, it has left L2."""
+    copies = min(-(-4 * driver.device_attribute(ORDINAL, "L2_CACHE_SIZE") // nbytes), MAX_COPIES)
+    return list(range(copies)) * -(-MIN_STEPS // copies)
 
 
-def races(works: Sequence[BatchWorkload], ordinal: int, rounds: int) -> dict[str, Callable[[], Race]]:
-    chosen = {work.title: partial(_attention_race, work, ordinal, rounds) for work in works}
-    work = [work for work in works if type(work) is BatchWorkload][-1]
-    for op, make, moved in (
-        ("ReshapeAndCache", ours.cache_write, 2 * work.cache_bytes),
-        ("MergeAttention", ours.merge, 3 * work.batch_query.nbytes),
-    ):
-        title = f"{op} for {work.title}"
-        chosen[title] = partial(_copying_race, title, partial(make, work), moved, ordinal, rounds)
-    return dict(chosen)
+def peak_gigabytes_per_second() -> float:
+    """Return the memory's bandwidth, from its clock and width at two transfers a cycle."""
+    kilohertz = driver.device_attribute(ORDINAL, "MEMORY_CLOCK_RATE")
+    return 2 * kilohertz * driver.device_attribute(ORDINAL, "GLOBAL_MEMORY_BUS_WIDTH") / 8e6
 
 
-def _copying_race(title: str, make: Callable[[list[int]], Contestant], moved: int, ordinal: int, rounds: int) -> Race:
-    copies = rotation(moved, ordinal)
-    return _race(title, {OURS: make(copies), COPY: ours.device_copy(moved, copies)}, {}, moved, 0, ordinal, rounds)
+def _copying(
+    create: Callable[[GpuWorkload, list[int]], Implementation], work: GpuWorkload, moved_bytes: int, rounds: int
+) -> Result:
+    copies = rotation(moved_bytes)
+    timed = {OURS: create(work, copies), "device copy": gpu.device_copy(moved_bytes, copies)}
+    return _time(timed, rounds, moved_bytes, flops=0, not_timed={})
 
 
-def rotation(nbytes: int, ordinal: int) -> list[int]:
-    """The copy that each run of a graph takes. By the time that one comes round again, it has left L2."""
-    copies = min(-(-4 * driver.device_attribute(ordinal, "L2_CACHE_SIZE") // nbytes), MOST_COPIES)
-    return list(range(copies)) * -(-FEWEST_RUNS // copies)
-
-
-def _attention_race(work: BatchWorkload, ordinal: int, rounds: int) -> Race:
-    copies = rotation(work.cache_bytes, ordinal)
-    field, not_timed = {OURS: ours.attention(work, copies)}, {}
-    field[OURS].replay()
-    expected = field[OURS].output().astype(np.float32)
+def _attention(work: GpuWorkload, rounds: int) -> Result:
+    copies = rotation(work.cache_bytes)
+    timed = {OURS: ours.attention(work, copies)}
+    timed[OURS].run()
+    expected = timed[OURS].output().astype(np.float32)
     work.check(expected)
-    if hopper_tiles(work.variant, work.queries * work.heads // work.kv_heads, driver.device_facts(ordinal)):
+    if hopper_tiles(work.variant, work.rows, driver.device_facts(ORDINAL)):
         with hopper_switched(False):
-            field[WITHOUT_HOPPER] = ours.attention(work, copies)
-    for name, peer in gpu.peers(work).items():
+            timed[WITHOUT_HOPPER] = ours.attention(work, copies)
+
+    not_timed = {}
+    for name, peer in gpu.attention_peers(work).items():
         if reason := why_no_torch():
             not_timed[name] = reason
             continue
         try:
-            contestant = gpu.contestant(peer, work, copies)
-            contestant.replay()
-            difference = np.abs(contestant.output() - expected).max() / np.abs(expected).max()
+            implementation = gpu.torch_graph(peer, work, copies)
+            implementation.run()
+            difference = np.abs(implementation.output() - expected).max() / np.abs(expected).max()
         except Exception as error:  # a peer that lacks a shape or a card says so in its own way
             not_timed[name] = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
             continue
         # Over an fp8 cache, some peers round the queries and weights to fp8 as well.
         if difference <= (0.1 if work.cache.itemsize == 1 else 0.01):
-            field[name] = contestant
+            timed[name] = implementation
         else:
             not_timed[name] = f"its output differs from kvplug's by {difference:.2g} of the largest value"
-    race = _race(work.title, field, not_timed, work.moved_bytes, work.flops, ordinal, rounds)
-    if not np.array_equal(field[OURS].output(), expected):
+
+    result = _time(timed, rounds, work.moved_bytes, work.flops, not_timed)
+    if not np.array_equal(timed[OURS].output(), expected):
         raise KvplugError("kvplug's output changed from one run to another.")
-    return race
+    return result
 
 
-def _race(
-    title: str,
-    field: dict[str, Contestant],
-    not_timed: dict[str, str],
-    moved: int,
-    flops: int,
-    ordinal: int,
-    rounds: int,
-) -> Race:
-    seconds = time_in_turns(field, rounds)
-    median = {name: float(np.median(times)) for name, times in seconds.items()}
-    peer = min(field.keys() - {OURS, WITHOUT_HOPPER}, key=median.__getitem__, default=None)
-    ratios = seconds[peer] / seconds[OURS] if peer else None
-    rate, peak = moved / median[OURS] / 1e9, peak_gigabytes_per_second(ordinal)
-    return Race(
-        title,
-        microseconds={name: time * 1e6 for name, time in median.items()},
-        not_timed=not_timed,
-        fastest_peer=peer,
-        speedup=None if ratios is None else float(np.median(ratios)),
-        speedup_range=None if ratios is None else [float(ratios.min()), float(ratios.max())],
-        gigabytes_per_second=rate,
-        share_of_peak=rate / peak if peak else None,
-        teraflops=flops / median[OURS] / 1e12,
-    )
+def _time(
+    timed: Mapping[str, Implementation], rounds: int, moved_bytes: int, flops: int, not_timed: dict[str, str]
+) -> Result:
+    timings = measure(timed, rounds, cuda_clock)
+    rate = moved_bytes / timings.median(OURS) / 1e9
+    peak = peak_gigabytes_per_second()
+    return {
+        "microseconds": timings.medians(1e6),
+        "not_timed": not_timed,
+        **timings.against_fastest(timed.keys() - {OURS, WITHOUT_HOPPER}),
+        "gigabytes_per_second": rate,
+        "share_of_peak": rate / peak if peak else None,
+        "teraflops": flops / timings.median(OURS) / 1e12,
+    }

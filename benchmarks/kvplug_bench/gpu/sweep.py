@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,38 +20,31 @@ from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
 from kvplug.machine import core_count
 from kvplug.ops.schema import TensorSpec
+from kvplug_bench.clocks import cuda_clock
 from kvplug_bench.gpu import ours
 from kvplug_bench.gpu.suite import rotation
-from kvplug_bench.gpu.timing import Contestant, captured, time_in_turns
-from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.gpu.workload import GpuWorkload
+from kvplug_bench.harness import Implementation, Result, Timings, measure, summarise
 
-LEAST_GAIN = 1.02  # and the most that any one workload may lose
-FEWEST_FINAL_ROUNDS = 7  # an equal contestant wins them all once in 128 times
-
-
-@dataclass(frozen=True)
-class Result:
-    subject: str
-    default: str
-    tried: int
-    best: str
-    # Over the default, by geometric mean over the workloads: the median of the final's rounds, and their range.
-    speedup: float
-    speedup_range: list[float]
-    stored: bool
-    rejected: dict[str, str]  # candidates that were wrong or did not run, with the reason
+MIN_GAIN = 1.02  # and the most that any one workload may lose
+MIN_FINAL_ROUNDS = 7  # a candidate that is only as fast wins them all once in 128 times
 
 
 class Sweep:
-    def __init__(self, subject: Subject, works: Sequence[BatchWorkload], device: Device, ordinal: int) -> None:
-        self._subject, self._works, self._device, self._ordinal = subject, works, device, ordinal
+    def __init__(self, subject: Subject, works: Sequence[GpuWorkload], device: Device) -> None:
+        self._subject = subject
+        self._works = works
+        self._device = device
         self._choices = choices(*subject, device)
         self._default = next(iter(self._choices))
         self._tried: set[str] = set()
-        self._rejected: dict[str, str] = {}
+        self._rejected: dict[str, str] = {}  # candidates that were wrong or did not run, with the reason
 
     def run(self, rounds: int) -> Result:
-        """Tiles and stages first, and then the splits of the best of them."""
+        """Find the best tiles and stages, and then their best split-K cost.
+
+        The result's speedup is over the default, by geometric mean over the workloads.
+        """
         shapes = [name for name, choice in self._choices.items() if choice.split_cost == 1]
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(_compile, [choose_tiling(*self._subject, self._tuned(name)).kernel for name in shapes]))
@@ -59,73 +52,84 @@ class Sweep:
         best = self._best([name for name, choice in self._choices.items() if choice.warps == warps], rounds)
 
         # The best of many timings is partly luck, so only new ones can show a gain.
-        final = self._speedups([best], max(rounds, FEWEST_FINAL_ROUNDS)) if best != self._default else {}
+        final = self._speedups([best], max(rounds, MIN_FINAL_ROUNDS)) if best != self._default else {}
         speedups = final.get(best, np.ones((1, 1)))
         by_round = _geometric_mean(speedups)
-        gain, spread = float(np.median(by_round)), [float(by_round.min()), float(by_round.max())]
-        wins = spread[0] > 1 and gain >= LEAST_GAIN and _loses_nowhere(speedups)
-        return Result(self._subject.key, self._default, len(self._tried), best, gain, spread, wins, self._rejected)
+        wins = by_round.min() > 1 and np.median(by_round) >= MIN_GAIN and _loses_nowhere(speedups)
+        return {
+            "subject": self._subject.key,
+            "default": self._default,
+            "tried": len(self._tried),
+            "best": best,
+            **summarise(by_round),
+            "stored": bool(wins),
+            "rejected": self._rejected,
+        }
 
     def _best(self, names: Sequence[str], rounds: int) -> str:
         speedups = {name: each for name, each in self._speedups(names, rounds).items() if _loses_nowhere(each)}
         return max(speedups, key=lambda name: float(np.median(_geometric_mean(speedups[name]))))
 
     def _speedups(self, names: Sequence[str], rounds: int) -> dict[str, Array]:
-        """Over the default, as `[workloads, rounds]`, of those that are right on every workload."""
+        """Return the speedups over the default, `[workloads, rounds]`, of the candidates that are right on all."""
         names = list(dict.fromkeys([self._default, *names]))
         self._tried.update(names)
         timings = [self._time(work, names, rounds) for work in self._works]
         return {
-            name: np.array([seconds[self._default] / seconds[name] for seconds in timings])
+            name: np.array([np.divide(seconds[self._default], seconds[name]) for seconds in timings])
             for name in names
             if name not in self._rejected
         }
 
-    def _time(self, work: BatchWorkload, names: Sequence[str], rounds: int) -> dict[str, Array]:
-        """One workload's memory is held at a time, and the contestants share it."""
-        steps = ours.attention_steps(work, rotation(work.cache_bytes, self._ordinal))
-        output, field, defaults_output = empty(work.output_shape, work.activation), {}, None
+    def _time(self, work: GpuWorkload, names: Sequence[str], rounds: int) -> Timings:
+        """Check the candidates on one workload, and time them. They share its memory, which is freed afterwards."""
+        steps = ours.attention_steps(work, rotation(work.cache_bytes))
+        output = empty(work.output_shape, work.activation)
+        timed = {}
         for name in (name for name in names if name not in self._rejected):
             try:
                 output.upload(np.full(output.shape, np.nan, output.dtype))  # or it would hold the last one's answer
-                contestant = _contestant(work, steps, output, self._tuned(name))
-                contestant.replay()
-                work.check(found := contestant.output())
-                defaults_output = found if defaults_output is None else defaults_output
-                if not work.agree(found, defaults_output):
+                candidate = _candidate(work, steps, output, self._tuned(name))
+                candidate.run()
+                found = candidate.output()
+                work.check(found)
+                if name == self._default:  # which comes first
+                    expected = found
+                elif not work.agree(found, expected):
                     raise KvplugError("Its output differs from the default's.")
-                field[name] = contestant
+                timed[name] = candidate
             except KvplugError as error:
                 if name == self._default:
                     raise KvplugError(f"{work.title}: {error}") from None
                 self._rejected[name] = f"{work.title}: {error}".partition("\n")[0]
-        return time_in_turns(field, rounds)
+        return measure(timed, rounds, cuda_clock)
 
     def _tuned(self, name: str) -> Device:
         return replace(self._device, tuned=((self._subject.key, name),))
 
 
-def _contestant(
-    work: BatchWorkload, steps: Sequence[Sequence[DeviceView]], output: DeviceView, device: Device
-) -> Contestant:
+def _candidate(
+    work: GpuWorkload, steps: Sequence[Sequence[DeviceView]], output: DeviceView, device: Device
+) -> Implementation:
     specs = tuple(TensorSpec(view.dtype, view.shape) for view in steps[0])
     call, plan = planned(work.variant.op, specs, tuple(work.attributes.items()), device)
-    prepared, workspace = PreparedPlan(plan, [*call.inputs, "output", WORKSPACE]), empty((plan.workspace_bytes,), INT8)
+    prepared = PreparedPlan(plan, [*call.inputs, "output", WORKSPACE])
+    workspace = empty((plan.workspace_bytes,), INT8)
 
-    def run(step: Sequence[DeviceView], stream: int) -> None:
+    def launch(step: Sequence[DeviceView], stream: int) -> None:
         prepared.launch([view.address for view in (*step, output, workspace)], stream)
 
-    return captured([partial(run, step) for step in steps], output.download)
+    return ours.captured([partial(launch, step) for step in steps], output.download)
 
 
 def _compile(kernel: Kernel) -> None:
-    """Ahead of its launch, which is what reports a failure."""
+    """Compile a kernel ahead of its launch, which is what reports a failure."""
     with suppress(KvplugError):
         cubin(kernel)
 
 
 def _loses_nowhere(speedups: Array) -> bool:
-    return bool(np.median(speedups, axis=1).min() >= 1 / LEAST_GAIN)
+    return bool(np.median(speedups, axis=1).min() >= 1 / MIN_GAIN)
 
 
 def _geometric_mean(speedups: Array) -> Array:

@@ -1,27 +1,22 @@
 """Attention steps to time on a GPU."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kvplug.cuda.plans.variant import Variant
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, Array, DType, stored_values
+from kvplug.dtypes import BFLOAT16, FLOAT16, Array, DType, stored_values
 from kvplug.errors import KvplugError
 from kvplug.ops import reference
-from kvplug_bench.cpu.workload import BLOCK_SIZE, CONTEXT, PREFILL, SHAPES, Workload
-
-BATCHES = (1, 8, 34, 64)  # 34 sequences of 8 KV heads just overfill an H100
-DRAFT_TOKENS = 8
+from kvplug_bench.workload import BLOCK_SIZE, Workload
 
 
 @dataclass(frozen=True)
-class BatchWorkload(Workload):
-    """`batch` sequences. They hold the same values, each in memory of its own."""
+class GpuWorkload(Workload):
+    """A step of XQAAttention, with its data. Each sequence has its own copy of the same keys and values."""
 
-    batch: int = 1
     cache: DType = FLOAT16
     activation: DType = FLOAT16
 
@@ -34,8 +29,9 @@ class BatchWorkload(Workload):
         return {}
 
     @property
-    def value_size(self) -> int:
-        return self.size
+    def rows(self) -> int:
+        """The number of query rows that share a KV head in one sequence."""
+        return self.queries * self.heads // self.kv_heads
 
     @property
     def output_shape(self) -> tuple[int, int, int]:
@@ -43,21 +39,17 @@ class BatchWorkload(Workload):
 
     @property
     def title(self) -> str:
-        kind = "decode" if self.is_decode else "prefill" if self.queries == self.context else f"{self.queries} drafts"
+        several = "prefill" if self.queries == self.context else f"{self.queries} drafts"
         cache = "" if self.cache == FLOAT16 else f", {self.cache}"
-        return f"{kind} {self.heads}/{self.kv_heads}/{self.size}, {self.batch} x {self.context}{cache}"
+        return f"{'decode' if self.is_decode else several} {self.sizes}{cache}"
 
     @property
     def cache_bytes(self) -> int:
-        return 2 * self.batch * self.context * self.kv_heads * self.size * self.cache.itemsize
+        return self.cache_elements * self.cache.itemsize
 
     @property
     def moved_bytes(self) -> int:
         return self.cache_bytes + self.batch_query.nbytes // self.size * (self.size + self.value_size)
-
-    @property
-    def flops(self) -> int:
-        return self.batch * super().flops // (2 * self.size) * (self.size + self.value_size)
 
     @property
     def pages(self) -> int:
@@ -66,6 +58,14 @@ class BatchWorkload(Workload):
     @cached_property
     def batch_query(self) -> Array:
         return self._normal(0, self.batch * self.queries, self.heads).astype(self.activation)
+
+    @cached_property
+    def keys(self) -> Array:
+        return self._normal(1, self.context, self.kv_heads)
+
+    @cached_property
+    def values(self) -> Array:
+        return self._normal(2, self.context, self.kv_heads)[..., : self.value_size]
 
     @cached_property
     def paged_caches(self) -> list[Array]:
@@ -91,15 +91,15 @@ class BatchWorkload(Workload):
         return np.arange(self.batch + 1, dtype=np.int32) * self.queries
 
     def check(self, output: Array) -> None:
-        """The last token of the first sequence and of the last one, against plain attention over whole keys."""
+        """Compare the last token of the first sequence and of the last one with the reference."""
         if not self.agree(output[[self.queries - 1, -1]], self._expected):
             raise KvplugError("kvplug's output differs from the reference.")
 
     def agree(self, found: Array, expected: Array) -> bool:
-        """Within the rounding of the output and of the softmax's weights."""
-        found, expected = found.astype(np.float32), expected.astype(np.float32)
+        """Return whether two outputs are equal but for the rounding of the output and of the softmax's weights."""
+        expected = expected.astype(np.float32)
         tolerance = 3e-3 * (8 if self.activation == BFLOAT16 else 1)  # it has three bits fewer
-        return bool(np.abs(found - expected).max() <= tolerance * np.abs(expected).max())
+        return bool(np.abs(found.astype(np.float32) - expected).max() <= tolerance * np.abs(expected).max())
 
     @cached_property
     def _expected(self) -> Array:
@@ -112,18 +112,5 @@ class BatchWorkload(Workload):
     def _page_order(self) -> Array:
         return np.random.default_rng(0).permutation(self.pages)
 
-
-def workloads(
-    shapes: Sequence[tuple[int, int, int]] = (),
-    context: int = CONTEXT,
-    prefill: int = PREFILL,
-    batches: Sequence[int] = (),
-) -> Iterator[BatchWorkload]:
-    batches = batches or BATCHES
-    for shape in shapes or SHAPES:
-        decode = BatchWorkload(*shape, context, 1)
-        yield from (replace(decode, batch=batch) for batch in batches)
-        yield replace(decode, context=8 * context)
-        yield replace(decode, batch=max(batches), cache=FLOAT8)
-        yield replace(decode, batch=max(batches), queries=min(DRAFT_TOKENS, context))
-        yield replace(decode, context=prefill, queries=prefill)
+    def _normal(self, seed: int, tokens: int, heads: int) -> Array:
+        return np.random.default_rng(seed).standard_normal((tokens, heads, self.size), np.float32)

@@ -1,1 +1,1 @@
-"""Whole requests on the CPU, timed beside onnxruntime-genai."""
+"""Whole models: their steps on each back end, and their requests beside onnxruntime-genai."""

@@ -1,50 +1,61 @@
-"""Whole steps of an exported model, on each back end in turn."""
+"""`kvplug bench MODEL`: time whole steps of an exported model, on each back end in turn."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from kvplug.backends.base import Model
+from kvplug.backends.registry import open_model
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.step import Segment, pack_step
-from kvplug_bench.timing import time_in_turns
+from kvplug.testing.report import Report
+from kvplug_bench.clocks import host_clock, warm_loop
+from kvplug_bench.harness import Result, measure
 
-DECODES = 8  # in a round
+DECODE_STEPS = 8  # in a run
 
-
-@dataclass(frozen=True)
-class StepTimes:
-    title: str
-    milliseconds: dict[str, float]  # each back end's median
-    tokens_per_second: dict[str, float]
-    speedup: dict[str, float]  # over the first back end: the median of the rounds' ratios
-    largest_logit_difference: float  # between any back end and the first
+RunStep = Callable[[], Array]
 
 
-def time_steps(models: Mapping[str, Model], context: int, prefill: int, batch: int, rounds: int) -> list[StepTimes]:
-    """`context` and `prefill` are cut to what every back end takes."""
-    limits = [model.limits for model in models.values()]
-    context = min(context, *(each.max_context for each in limits))
-    prefill = min(prefill, context, *(each.max_tokens for each in limits))
-    for name, each in zip(models, limits, strict=True):
-        if batch > each.max_batch or batch * each.blocks_for(context) > each.max_blocks:
-            raise KvplugError(f"{name} cannot hold {batch} sequences of {context} tokens. Lower --batch or --context.")
-    steps = {name: _steps(model, context, prefill, batch) for name, model in models.items()}
-    prefills, decodes = ({name: pair[kind] for name, pair in steps.items()} for kind in range(2))
-    return [
-        _timed(f"prefill of {prefill}", prefills, prefill, 1, rounds),
-        _timed(f"decode, {batch} x {context}", decodes, batch, DECODES, rounds),
-    ]
+def benchmark_steps(
+    folder: Path,
+    backends: Sequence[str],
+    threads: int | None,
+    context: int,
+    prefill: int,
+    batches: Sequence[int],
+    rounds: int,
+) -> Report:
+    """Time a prefill, and a decode step of each batch. `context` and `prefill` are cut to what every back end takes."""
+    models = {name: open_model(folder, name, threads if name == "cpu" else None) for name in backends}
+    context = min(context, *(model.limits.max_context for model in models.values()))
+    prefill = min(prefill, context, *(model.limits.max_tokens for model in models.values()))
+    results = {}
+    for batch in batches:
+        prefills = {}
+        decodes = {}
+        for name, model in models.items():
+            if batch > model.limits.max_batch or batch * model.limits.blocks_for(context) > model.limits.max_blocks:
+                raise KvplugError(
+                    f"{name} cannot hold {batch} sequences of {context} tokens. Lower --batch or --context."
+                )
+            prefills[name], decodes[name] = _prepare_steps(model, context, prefill, batch)
+        results[f"prefill of {prefill}"] = _time(prefills, prefill, 1, rounds)
+        results[f"decode, {batch} x {context}"] = _time(decodes, batch, DECODE_STEPS, rounds)
+
+    table = [["", "back end", "ms", "tokens/s", "speed over the first", "logits within"]]
+    table += [_row(title, name, result) for title, result in results.items() for name in models]
+    return Report({"steps": [{"title": title, **result} for title, result in results.items()]}, [table])
 
 
-def _steps(model: Model, context: int, prefill: int, batch: int) -> list[Callable[[], Array]]:
-    """Both write what the cache already holds, so they can be repeated."""
-    limits, rng = model.limits, np.random.default_rng(0)
+def _prepare_steps(model: Model, context: int, prefill: int, batch: int) -> list[RunStep]:
+    """Fill a cache, and return a prefill and a decode step. Both write what it already holds, so they can repeat."""
+    rng = np.random.default_rng(0)
     tokens = rng.integers(model.manifest.vocab_size, size=(batch, context)).tolist()
-    runner = model.runner(batch * limits.blocks_for(context))
+    runner = model.runner(batch * model.limits.blocks_for(context))
     tables = rng.permutation(runner.num_blocks).reshape(batch, -1).tolist()
     for sequence, table in zip(tokens, tables, strict=True):
         for start in range(0, context, prefill):
@@ -54,14 +65,24 @@ def _steps(model: Model, context: int, prefill: int, batch: int) -> list[Callabl
     return [partial(runner.run, pack_step(segments, runner.block_size)) for segments in (prompt, decode)]
 
 
-def _timed(title: str, runs: Mapping[str, Callable[[], Array]], tokens: int, repeats: int, rounds: int) -> StepTimes:
-    logits = [run() for run in runs.values()]
-    seconds = time_in_turns({name: [run] * repeats for name, run in runs.items()}, rounds)
-    first = next(iter(seconds.values()))
-    return StepTimes(
+def _time(steps: Mapping[str, RunStep], tokens: int, repeats: int, rounds: int) -> Result:
+    """Time one step on each back end, and compare its speed and its logits with the first back end's."""
+    logits = [step() for step in steps.values()]
+    timings = measure({name: warm_loop(step, repeats) for name, step in steps.items()}, rounds, host_clock)
+    return {
+        "milliseconds": timings.medians(1e3),
+        "tokens_per_second": {name: tokens / timings.median(name) for name in steps},
+        "speedup": {name: timings.speedup(name, over=next(iter(steps))) for name in steps},
+        "largest_logit_difference": float(np.abs(np.subtract(logits, logits[0])).max()),
+    }
+
+
+def _row(title: str, backend: str, result: Result) -> list[str]:
+    return [
         title,
-        milliseconds={name: float(np.median(times)) * 1e3 for name, times in seconds.items()},
-        tokens_per_second={name: tokens / float(np.median(times)) for name, times in seconds.items()},
-        speedup={name: float(np.median(first / times)) for name, times in seconds.items()},
-        largest_logit_difference=float(np.abs(np.subtract(logits, logits[0])).max()),
-    )
+        backend,
+        f"{result['milliseconds'][backend]:.4g}",
+        f"{result['tokens_per_second'][backend]:.0f}",
+        f"{result['speedup'][backend]:.2f}x",
+        f"{result['largest_logit_difference']:.1e}",
+    ]

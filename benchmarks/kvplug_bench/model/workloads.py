@@ -31,9 +31,6 @@ class Sizes(NamedTuple):
         return max(self.contexts) + 1 + self.decode_steps
 
 
-SIZES = Sizes()
-
-
 class Request(NamedTuple):
     prompt: list[int]
     new_tokens: int
@@ -45,11 +42,11 @@ class Workloads:
         self._tokens = self._tokenizer.encode(read_text(SAMPLE))
 
     def passage(self, length: int, start: int = 0) -> list[int]:
-        """The text starts again where it ends."""
+        """Return `length` tokens of the text, which starts again where it ends."""
         return [self._tokens[at % len(self._tokens)] for at in range(start, start + length)]
 
     def mixed(self, sizes: Sizes) -> list[Request]:
-        """Lengths are log-uniform, as in traffic, where short requests are the commonest. No two share a prefix."""
+        """Return requests that share no prefix. Lengths are log-uniform, since in traffic short ones are commonest."""
         rng = np.random.default_rng(0)
         prompts, answers = (
             rng.permutation(np.geomspace(*ends, sizes.requests).round().astype(int)).tolist()
@@ -59,7 +56,7 @@ class Workloads:
         return [Request(self.passage(prompts[index], index * gap), answers[index]) for index in range(sizes.requests)]
 
     def copying(self, length: int) -> Request:
-        """A model that was not tuned to follow instructions is shown the start of the copy."""
+        """Return a request to copy a passage. A model without a chat template is shown the start of the copy."""
         passage = self.passage(length)
         if self._tokenizer.template is None:
             return Request(passage + passage[:8], length)
@@ -68,7 +65,7 @@ class Workloads:
 
 
 def static_batches(requests: list[Request], sizes: tuple[int, ...]) -> dict[str, list[list[int]]]:
-    """Ways to group the requests' indexes so that little is padding, for a runtime that knows all lengths ahead."""
+    """Return ways to batch the requests' indices with little padding, for a runtime that knows all lengths ahead."""
     middle = median(len(prompt) for prompt, _ in requests)
     by_answer = sorted(range(len(requests)), key=lambda index: requests[index].new_tokens)
     orders = {

@@ -52,7 +52,7 @@ INSTRUCTIONS = ("avx512", "avx2", "avx", "sve", "neon", "sse3")
 
 
 class Ggml:
-    """`ggml_X` is the attribute `X`."""
+    """The best build of the library for this CPU. Its function `ggml_X` is the attribute `X`."""
 
     def __init__(self, variants: list[Path]) -> None:
         try:
@@ -72,11 +72,12 @@ class Ggml:
 
 
 def find_ggml(folder: Path | None) -> Ggml | None:
-    """In a build or an installation of llama.cpp. Without a folder, in the one whose llama-cli is on PATH, if any."""
+    """Load ggml from a build or an installation of llama.cpp: by default the one whose llama-cli is on PATH, if any."""
     program = shutil.which("llama-cli")
     root = folder or (Path(program).resolve().parent.parent if program else None)
-    for place in ("", "bin", "lib", "lib64") if root else ():
-        if root and (variants := sorted((root / place).glob("libggml-cpu*.so"))):
+    places = [root, root / "bin", root / "lib", root / "lib64"] if root else []
+    for place in places:
+        if variants := sorted(place.glob("libggml-cpu*.so")):
             return Ggml([path.resolve() for path in variants])
     if folder:
         raise KvplugError(f"--llama-cpp is {folder}, but there is no libggml-cpu.so in it, or in its bin or lib.")
@@ -84,5 +85,5 @@ def find_ggml(folder: Path | None) -> Ggml | None:
 
 
 def _score(library: ctypes.CDLL) -> int:
-    """A release has a build for each family of CPUs, which rates itself for this one. 0: it does not run here."""
+    """Return how well a build suits this CPU, or 0 if it does not run. A release has one for each family of CPUs."""
     return int(library.ggml_backend_score()) if hasattr(library, "ggml_backend_score") else 1

@@ -1,4 +1,4 @@
-"""Other projects' attention. Each peer gives a function that runs one copy of a workload and returns its output."""
+"""The peers of the CUDA kernels. Each returns a function that runs one copy of a workload, and gives its output."""
 
 from __future__ import annotations
 
@@ -8,22 +8,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kvplug.dtypes import FLOAT16, Array
-from kvplug_bench.cpu.workload import BLOCK_SIZE
+import numpy as np
+
+from kvplug.cuda.memory import empty, uploaded
+from kvplug.dtypes import FLOAT16, INT8, Array
 from kvplug_bench.gpu.mla_workload import LATENT, ROTARY, MLADecodeWorkload, MLAPrefillWorkload
-from kvplug_bench.gpu.timing import Contestant
-from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.gpu.ours import captured, copy_async
+from kvplug_bench.gpu.workload import GpuWorkload
+from kvplug_bench.harness import Implementation
+from kvplug_bench.workload import BLOCK_SIZE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Run = Callable[[int], "Tensor"]
-Peer = Callable[[BatchWorkload, int, str], Run]
+Peer = Callable[[GpuWorkload, int, str], Run]
 
 FLASHINFER_WORKSPACE_BYTES = 2**28
 
 
-def peers(work: BatchWorkload) -> dict[str, Peer]:
+def attention_peers(work: GpuWorkload) -> dict[str, Peer]:
+    """Return the peers that have the workload's op and cache type. FlashInfer is left out unless it is installed."""
     if isinstance(work, MLADecodeWorkload):
         sdpa: dict[str, Peer] = {"SDPA efficient": partial(torch_sdpa_over_latents, backend="EFFICIENT_ATTENTION")}
         flashinfer: dict[str, Peer] = {"FlashInfer": flashinfer_mla} if work.cache == FLOAT16 else {}
@@ -38,7 +43,8 @@ def peers(work: BatchWorkload) -> dict[str, Peer]:
     return (sdpa if work.cache == FLOAT16 else {}) | (flashinfer if importlib.util.find_spec("flashinfer") else {})
 
 
-def contestant(peer: Peer, work: BatchWorkload, copies: Sequence[int]) -> Contestant:
+def torch_graph(peer: Peer, work: GpuWorkload, copies: Sequence[int]) -> Implementation:
+    """Capture a peer in one of torch's CUDA graphs, with a step for each entry of `copies`."""
     import torch
 
     run = peer(work, max(copies) + 1, "cuda")
@@ -52,11 +58,18 @@ def contestant(peer: Peer, work: BatchWorkload, copies: Sequence[int]) -> Contes
     def last_output(_owner_of_the_inputs: Run = run) -> Array:
         return output.cpu().numpy().reshape(work.output_shape)
 
-    return Contestant(graph.replay, len(copies), last_output)
+    return Implementation(graph.replay, last_output, len(copies))
 
 
-def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> Run:
-    """Over dense caches: it has no pages to gather."""
+def device_copy(moved_bytes: int, copies: Sequence[int]) -> Implementation:
+    """Return a plain copy, which reads half of the bytes and writes the other half."""
+    size = moved_bytes // 2
+    pairs = {copy: (uploaded(np.ones(size, INT8)), empty((size,), INT8)) for copy in set(copies)}
+    return captured([partial(copy_async, *pairs[copy]) for copy in copies], pairs[0][1].download)
+
+
+def torch_sdpa(work: GpuWorkload, copies: int, device: str, backend: str) -> Run:
+    """Run SDPA over dense caches, so it has no pages to gather."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.attention.bias import causal_lower_right
     from torch.nn.functional import pad, scaled_dot_product_attention
@@ -84,8 +97,8 @@ def torch_sdpa(work: BatchWorkload, copies: int, device: str, backend: str) -> R
     return run
 
 
-def torch_sdpa_over_latents(work: BatchWorkload, copies: int, device: str, backend: str) -> Run:
-    """A token's heads pass for the queries of one head, so that it too reads each row once for all of them."""
+def torch_sdpa_over_latents(work: GpuWorkload, copies: int, device: str, backend: str) -> Run:
+    """Run SDPA with a token's heads as the queries of one head, so that it too reads each latent row once."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
@@ -99,8 +112,8 @@ def torch_sdpa_over_latents(work: BatchWorkload, copies: int, device: str, backe
     return run
 
 
-def flashinfer_wrapper(work: BatchWorkload, copies: int, device: str) -> Run:
-    """Its planning, which runs on the host, is not timed."""
+def flashinfer_wrapper(work: GpuWorkload, copies: int, device: str) -> Run:
+    """Run FlashInfer's paged wrapper. Its planning, on the host, is not timed."""
     flashinfer = importlib.import_module("flashinfer")
     query, caches, workspace = _paged(work, copies, device)
     bounds = _tensor(work.cu_seqlens_q, device)
@@ -117,14 +130,15 @@ def flashinfer_wrapper(work: BatchWorkload, copies: int, device: str) -> Run:
     return lambda copy: wrapper.run(query, caches[copy])
 
 
-def flashinfer_xqa(work: BatchWorkload, copies: int, device: str) -> Run:
+def flashinfer_xqa(work: GpuWorkload, copies: int, device: str) -> Run:
     attend = importlib.import_module("flashinfer.decode").xqa_batch_decode_with_kv_cache
     query, caches, workspace = _paged(work, copies, device)
-    table, lengths = _tensor(work.block_table(0), device), _tensor(work.seq_lens, device)
+    table = _tensor(work.block_table(0), device)
+    lengths = _tensor(work.seq_lens, device)
     return lambda copy: attend(query, caches[copy], workspace, table, lengths, work.context, work.size**-0.5)
 
 
-def flashinfer_mla(work: BatchWorkload, copies: int, device: str) -> Run:
+def flashinfer_mla(work: GpuWorkload, copies: int, device: str) -> Run:
     query, caches, workspace = _paged(work, copies, device)
     bounds, table, lengths = (
         _tensor(x, device) for x in (work.cu_seqlens_q, work.block_table(0).ravel(), work.seq_lens)
@@ -136,8 +150,8 @@ def flashinfer_mla(work: BatchWorkload, copies: int, device: str) -> Run:
     return lambda copy: wrapper.run(*parts[copy])
 
 
-def flashinfer_ragged(work: BatchWorkload, copies: int, device: str) -> Run:
-    """Over keys that were joined beforehand, which is not timed."""
+def flashinfer_ragged(work: GpuWorkload, copies: int, device: str) -> Run:
+    """Run FlashInfer's ragged wrapper. Joining the keys is not timed."""
     query, _, workspace = _paged(work, 0, device)
     keys, values = (
         _tensor(x.astype(FLOAT16), device).repeat(copies, work.batch, 1, 1) for x in (work.keys, work.values)
@@ -149,7 +163,7 @@ def flashinfer_ragged(work: BatchWorkload, copies: int, device: str) -> Run:
     return lambda copy: wrapper.run(query, keys[copy], values[copy])
 
 
-def _paged(work: BatchWorkload, copies: int, device: str) -> tuple[Tensor, list[Any], Tensor]:
+def _paged(work: GpuWorkload, copies: int, device: str) -> tuple[Tensor, list[Any], Tensor]:
     import torch
 
     one = [_tensor(cache, device) for cache in work.paged_caches]

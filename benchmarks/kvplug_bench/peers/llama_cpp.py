@@ -9,8 +9,8 @@ import numpy as np
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 from kvplug.errors import KvplugError
 from kvplug_bench.cpu.step_data import INT8_SCALE, Dense, repeated
+from kvplug_bench.harness import Implementation
 from kvplug_bench.peers.ggml import Ggml, InitParams
-from kvplug_bench.timing import Contestant
 
 CHUNK = 512  # llama.cpp's micro-batch: a prompt's chunk reads no key of a later one
 Q8_VALUES = 32
@@ -24,7 +24,8 @@ class Graph:
     """A graph over NumPy's memory, with a pool of threads that lasts as long as it does."""
 
     def __init__(self, ggml: Ggml, tensors: int, threads: int) -> None:
-        self.ggml, self.owned = ggml, ExitStack()
+        self.ggml = ggml
+        self.owned = ExitStack()
         self.arrays: list[Array] = []
         weakref.finalize(self, self.owned.close)
         size = tensors * ggml.tensor_overhead() + ggml.graph_overhead_custom(tensors, False)
@@ -38,8 +39,9 @@ class Graph:
         ggml.backend_cpu_set_threadpool(self.backend, pool)
 
     def tensor(self, array: Array) -> int:
-        """Over an array of four axes, the last of them dense."""
-        ggml, address = self.ggml, array.ctypes.data
+        """Return a tensor over an array of four axes, of which the last is dense."""
+        ggml = self.ggml
+        address = array.ctypes.data
         per_item = Q8_VALUES if array.dtype == Q8_BLOCK else 1
         lead = address % 64  # a buffer starts on a line
         span = sum((extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True))
@@ -52,7 +54,7 @@ class Graph:
         return int(ggml.view_4d(self.context, flat, *extents, *array.strides[-2::-1], 0))
 
     def allocate(self, outputs: list[int]) -> None:
-        """What lies between inputs and outputs shares its memory, as it does in a model."""
+        """Allocate the graph. Intermediate tensors share their memory, as they do in a model."""
         for output in outputs:
             self.ggml.set_output(output)
             self.ggml.build_forward_expand(self.graph, output)
@@ -72,13 +74,15 @@ class Graph:
         return handle
 
 
-def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool, fold_group: bool = False) -> Contestant:
+def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool, fold_group: bool = False) -> Implementation:
     batch, queries, heads, size = dense.query.shape
     keys, values = (_q8_blocks(cache) if cache.dtype == INT8 else cache for cache in (dense.keys, dense.values))
     values = values if flash else dense.transposed_values
-    starts, past = range(0, queries, CHUNK), keys.shape[3] - queries
+    starts = range(0, queries, CHUNK)
+    past = keys.shape[3] - queries
     graph = Graph(ggml, TENSORS_IN_A_CHUNK * len(keys) * len(starts), threads)
-    context, scale = graph.context, size**-0.5
+    context = graph.context
+    scale = size**-0.5
 
     def attend(layer: int, start: int) -> int:
         end = past + min(start + CHUNK, queries)
@@ -100,7 +104,7 @@ def attention(ggml: Ggml, dense: Dense, threads: int, flash: bool, fold_group: b
         shapes = [(batch, min(CHUNK, queries - start), heads, dense.values.shape[-1]) for start in starts]
         return np.concatenate(list(map(graph.read, outputs[-len(starts) :], shapes)), axis=1)
 
-    return Contestant(graph.run, output, len(keys))
+    return Implementation(graph.run, output, len(keys))
 
 
 def _causal_mask(first: int, end: int, flash: bool) -> Array:
@@ -109,9 +113,10 @@ def _causal_mask(first: int, end: int, flash: bool) -> Array:
 
 
 def _q8_blocks(cache: Array) -> Array:
-    """Its own 8-bit type, which has a scale for each 32 values."""
+    """Convert an int8 cache to llama.cpp's q8_0, which has a scale for each 32 values."""
     if cache.shape[-1] % Q8_VALUES:
         raise KvplugError(f"Its 8-bit cache needs a head size that is a multiple of {Q8_VALUES}.")
     blocks = np.empty((*cache.shape[2:-1], cache.shape[-1] // Q8_VALUES), Q8_BLOCK)
-    blocks["scale"], blocks["values"] = INT8_SCALE, cache[0, 0].reshape(*blocks.shape, Q8_VALUES)
+    blocks["scale"] = INT8_SCALE
+    blocks["values"] = cache[0, 0].reshape(*blocks.shape, Q8_VALUES)
     return repeated(blocks, *cache.shape[:2])

@@ -1,20 +1,12 @@
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvplug.cuda import driver
-from kvplug.errors import KvplugError
 from kvplug.files import check_writable
-from kvplug.ort.library import selected_kernels
-from kvplug.testing.backends import OnCpu
-from kvplug.testing.cases import CASES
-from kvplug.testing.suite import bound, run_cases
-from kvplug_bench.gpu.report import Report, gpu_report
-from kvplug_bench.gpu.tune import TuningReport
+from kvplug.testing.selftest import run_selftest
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import deliver_json
+from kvplug_cli.text import print_report
 
 
 def selftest(
@@ -27,28 +19,6 @@ def selftest(
 ) -> None:
     """Check the kernels against the ops' definitions, on this machine."""
     check_writable(output)
-    no_gpu = None if device else _why_no_gpu()
     with showing_progress() as progress:
-        if device == DeviceName.cpu or no_gpu:
-            setting: dict[str, Any] = {"device": "cpu", "kernels": selected_kernels()} | {
-                "untested": {"cuda": no_gpu} if no_gpu else {}
-            }
-            report = Report(setting, run_cases(bound(CASES, OnCpu()), progress, only), [])
-        else:
-            report = gpu_report(progress, only)
-    deliver(report, output, as_json)
-
-
-def deliver(report: Report | TuningReport, output: Path | None, as_json: bool) -> None:
-    if not deliver_json(report.as_json(), output, as_json):
-        report.print()
-    if not report.passed:
-        raise typer.Exit(1)
-
-
-def _why_no_gpu() -> str | None:
-    try:
-        driver.bindings()
-    except KvplugError as error:
-        return str(error)
-    return None
+        report = run_selftest(device, only, progress)
+    print_report(report, as_json, output)

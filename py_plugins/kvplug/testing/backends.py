@@ -1,7 +1,8 @@
-"""Ways to run one op on NumPy arrays. `backend(op, inputs, **attributes)` gives the outputs; caches change in place."""
+"""Ways to run one op on NumPy arrays. `backend(op, inputs, **attributes)` returns the outputs, and updates caches."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,15 @@ from kvplug.ort.session import plain_errors, quiet_options, stock_session
 from kvplug.testing.inputs import Inputs
 
 Backend = Callable[..., list[Array]]
+BoundCases = dict[str, Callable[[], None]]
 Execute = Callable[[Op, Sequence[DeviceView], Sequence[DeviceView], Mapping[str, Any]], None]
 
-HUGE_BYTES, END_BYTES = 2**30, 2**24
+HUGE_BYTES = 2**30
+END_BYTES = 2**24
+
+
+def bind_cases(cases: Mapping[str, Callable[[Any], None]], backend: Backend) -> BoundCases:
+    return {name: partial(case, backend) for name, case in cases.items()}
 
 
 def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
@@ -70,7 +77,8 @@ class OnGpu:
             for key, array in arrays.items():
                 for on_host, on_device in _pieces(array, views[key]):
                     on_device.upload(on_host)
-            read, written = ([views[id(array)] for array in side] for side in (inputs.values(), outputs))
+            read = [views[id(array)] for array in inputs.values()]
+            written = [views[id(array)] for array in outputs]
             self.execute(OPS[op], read, written, attributes)
             for array in outputs:
                 for on_host, on_device in _pieces(array, views[id(array)]):
@@ -79,7 +87,7 @@ class OnGpu:
 
 
 def _pieces(array: Array, view: DeviceView) -> Iterator[tuple[Array, DeviceView]]:
-    """A huge array is there for its offsets, and only its two ends travel."""
+    """Yield the parts of an array to copy. A huge one only tests offsets, so its two ends are enough."""
     if array.nbytes <= HUGE_BYTES:
         yield array, view
         return

@@ -1,4 +1,4 @@
-"""The cases. Most are in 16-bit types, which on a GPU means the tensor-core kernel."""
+"""The cases that run on every back end. Most are in 16-bit types, which on a GPU means the tensor-core kernel."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,7 +39,8 @@ def attend(
 
 
 def write(backend: Backend, *, offset: int = 0, gap: int = 0, **shape: Any) -> None:
-    inputs, attributes = write_inputs(37, **shape), _scales(shape)
+    inputs = write_inputs(37, **shape)
+    attributes = _scales(shape)
     inputs["slot_mapping"][1::5] = -1
     for name in ("key", "value") if offset else ():
         inputs[name], attributes[f"{name[0]}_strides"] = inside_buffer(inputs[name], offset, gap)
@@ -49,24 +50,22 @@ def write(backend: Backend, *, offset: int = 0, gap: int = 0, **shape: Any) -> N
 
 def merge(backend: Backend, dtype: DType, size: int) -> None:
     inputs = merge_inputs(dtype, size)
-    inputs["output_a"][:2], inputs["lse_a"][:2] = np.nan, -np.inf
-    inputs["output_b"][1:3], inputs["lse_b"][1:3] = np.nan, -np.inf
+    for side, empty_rows in (("a", [0, 1]), ("b", [1, 2])):
+        inputs[f"output_{side}"][empty_rows] = np.nan
+        inputs[f"lse_{side}"][empty_rows] = -np.inf
     check(backend, "MergeAttention", inputs)
 
 
 def attend_far(backend: Backend, dtype: DType) -> None:
     inputs = attention_inputs([150, 40], [1, 3], heads=(8, 2), sizes=(64, 64), dtype=dtype, cache=FLOAT8)
-    (keys, skipped), (values, _) = far_into_pool(inputs["key_cache"]), far_into_pool(inputs["value_cache"])
-    far = {"key_cache": keys, "value_cache": values, "block_table": inputs["block_table"] + skipped}
-    check(backend, "XQAAttention", inputs, inputs | far)
+    check(backend, "XQAAttention", inputs, far_into_pool(inputs))
 
 
 def write_far(backend: Backend) -> None:
     inputs = write_inputs(9, sizes=(64, 64), dtype=FLOAT16)
-    (keys, skipped), (values, _) = far_into_pool(inputs["key_cache"]), far_into_pool(inputs["value_cache"])
-    far = {"key_cache": keys, "value_cache": values, "slot_mapping": inputs["slot_mapping"] + skipped * keys.shape[1]}
-    outputs = backend("ReshapeAndCache", inputs | far)
-    assert_same([cache[skipped:] for cache in outputs], reference("ReshapeAndCache", inputs))
+    outputs = backend("ReshapeAndCache", far_into_pool(inputs))
+    blocks = len(inputs["key_cache"])
+    assert_same([cache[-blocks:] for cache in outputs], reference("ReshapeAndCache", inputs))
 
 
 def _scales(shape: dict[str, Any]) -> dict[str, Any]:

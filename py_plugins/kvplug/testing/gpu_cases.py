@@ -40,7 +40,8 @@ def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int],
         graph.launch(0)
         driver.call("cuStreamSynchronize", 0)  # before the graph and its workspace go
 
-    indices, replaying = {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}, replace(gpu, execute=execute)
+    indices = {"seq_lens": ints(lengths), "cu_seqlens_q": ints(bounds)}
+    replaying = replace(gpu, execute=execute)
     if latent:
         inputs = mla_decode_inputs([1100] * 3, [1, 2, 1], heads=16, size=576, dtype=FLOAT16)
         check(replaying, "MLADecode", inputs | indices, latent_size=512, scale=0.07, return_lse=1)
@@ -53,11 +54,12 @@ def long_decode(gpu: OnGpu) -> None:
 
 
 def repeat_on_a_side_stream(gpu: OnGpu, case: Callable[[OnGpu], None] = long_decode) -> None:
-    """A missing fence between the splits would show as an occasional difference."""
+    """Check that replays give the same bits. A missing fence between the splits would make some differ."""
 
     def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
         run_op(op, read, written, given)
-        first, side = written[0].download(), Stream()
+        first = written[0].download()
+        side = Stream()
         graph = Graph(lambda stream: run_op(op, read, written, given, stream=stream))
         for _ in range(REPLAYS):
             written[0].upload(0 * first, side.handle)
@@ -77,9 +79,11 @@ def spoil_one_sequence(gpu: OnGpu) -> None:
 
 
 def take_torch_tensors(gpu: OnGpu) -> None:
-    torch, inputs = importlib.import_module("torch"), step([300, 20])
+    torch = importlib.import_module("torch")
+    inputs = step([300, 20])
     tensors = {name: torch.from_numpy(array).to(f"cuda:{gpu.ordinal}") for name, array in inputs.items()}
-    output, expected = torch.zeros_like(tensors["query"]), gpu(OP, inputs)
+    output = torch.zeros_like(tensors["query"])
+    expected = gpu(OP, inputs)
     kvplug.cuda.xqa_attention(**tensors, output=output, stream=torch.cuda.current_stream())
     assert_same([output.cpu().numpy()], expected)
     graph = torch.cuda.CUDAGraph()

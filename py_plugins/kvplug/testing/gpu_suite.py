@@ -9,21 +9,22 @@ from kvplug.cuda import driver
 from kvplug.errors import KvplugError
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import library_path
-from kvplug.testing.backends import OnGpu
+from kvplug.testing.backends import BoundCases, OnGpu, bind_cases
 from kvplug.testing.cases import CASES
 from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
 from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END, hopper_switched
 from kvplug.testing.on_engine import CHOSEN, engine_cases, execute
 from kvplug.testing.on_provider import OnProvider
-from kvplug.testing.suite import Runs, bound
 
-TENSORRT, PROVIDER = "TensorRT", "the CUDA provider"
+TENSORRT = "TensorRT"
+PROVIDER = "the CUDA provider"
 
 
-def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[Runs, dict[str, str]]:
-    """The cases, and the reason for each group of them that cannot run here."""
-    cases, untested = bound(CASES, gpu) | bound(GPU_CASES, gpu), {}
-    groups: dict[str, Callable[[OnGpu], Runs]] = {
+def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[BoundCases, dict[str, str]]:
+    """Return the cases, and the reason for each group of them that cannot run here."""
+    cases = bind_cases(CASES | GPU_CASES, gpu)
+    untested = {}
+    groups: dict[str, Callable[[OnGpu], BoundCases]] = {
         "torch tensors": _torch_cases,
         TENSORRT: engine_cases,
         PROVIDER: _provider_cases,
@@ -48,25 +49,26 @@ def why_no_torch() -> str | None:
     return None if importlib.import_module("torch").cuda.is_available() else "this torch cannot use the GPU"
 
 
-def _switched(cases: Runs, on: bool) -> Runs:
-    return {"Hopper: " * on + name: hopper_switched(on)(case) for name, case in cases.items()}
+def _switched(cases: BoundCases, on: bool) -> BoundCases:
+    prefix = "Hopper: " if on else ""
+    return {prefix + name: hopper_switched(on)(case) for name, case in cases.items()}
 
 
-def _hopper_cases(gpu: OnGpu, untested: Container[str]) -> Runs:
-    cases = bound(HOPPER_CASES, gpu)
+def _hopper_cases(gpu: OnGpu, untested: Container[str]) -> BoundCases:
+    cases = bind_cases(HOPPER_CASES, gpu)
     for group, backend in ((TENSORRT, replace(gpu, execute=execute)), (PROVIDER, OnProvider(gpu.ordinal))):
         if group not in untested:
-            cases |= bound({f"{name}, on {group}": case for name, case in ON_EVERY_BACK_END.items()}, backend)
+            cases |= bind_cases({f"{name}, on {group}": case for name, case in ON_EVERY_BACK_END.items()}, backend)
     return cases
 
 
-def _provider_cases(gpu: OnGpu) -> Runs:
+def _provider_cases(gpu: OnGpu) -> BoundCases:
     gpu_runtime()
     library_path()
-    return bound({f"CUDA provider: {name}": CASES[name] for name in CHOSEN}, OnProvider(gpu.ordinal))
+    return bind_cases({f"CUDA provider: {name}": CASES[name] for name in CHOSEN}, OnProvider(gpu.ordinal))
 
 
-def _torch_cases(gpu: OnGpu) -> Runs:
+def _torch_cases(gpu: OnGpu) -> BoundCases:
     if reason := why_no_torch():
         raise KvplugError(reason)
-    return bound(TORCH_CASES, gpu)
+    return bind_cases(TORCH_CASES, gpu)

@@ -69,7 +69,7 @@ HOPPER_CASES: dict[str, Callable[[OnGpu], None]] = {
 
 @contextmanager
 def hopper_switched(on: bool) -> Iterator[None]:
-    """It also serves as a decorator."""
+    """Turn the Hopper kernels on or off for a block, or for a decorated function."""
     before = os.environ.get(HOPPER_SWITCH)
     os.environ[HOPPER_SWITCH] = str(int(on))
     try:

@@ -30,7 +30,7 @@ def attention_inputs(
 ) -> Inputs:
     rng = np.random.default_rng(0)
     counts = [1] * len(lengths) if counts is None else counts
-    live = [_seen(length, count, window) for length, count in zip(lengths, counts, strict=True)]
+    live = [_visible(length, count, window) for length, count in zip(lengths, counts, strict=True)]
     table, caches = _paged(rng, live, lengths, block_size, [(heads[1], size) for size in sizes], cache or dtype)
     query = _packed(rng, sum(counts), padding, (heads[0], sizes[0]), dtype)
     inputs = {
@@ -50,7 +50,7 @@ def attention_inputs(
 def mla_decode_inputs(
     lengths: Sequence[int], counts: Sequence[int] | None = None, *, heads: int = 4, size: int = 40, **options: Any
 ) -> Inputs:
-    """`size` is that of a whole row. The options are those of `attention_inputs`."""
+    """Return MLADecode's inputs. `size` is that of a whole row, and the options are those of `attention_inputs`."""
     inputs = attention_inputs(lengths, counts, heads=(heads, 1), sizes=(size, 0), **options)
     del inputs["value_cache"]
     return {"q": inputs.pop("query"), "latent_cache": inputs.pop("key_cache"), **inputs}
@@ -69,12 +69,17 @@ def mla_prefill_inputs(
     window: int = 0,
     padding: int = 0,
 ) -> Inputs:
-    """`sizes` are those of k_nope, the rotary key, v and the latent. By default each key has its query."""
+    """Return MLAPrefill's inputs, by default with a query for each key.
+
+    `sizes` are those of k_nope, the rotary key, v and the latent.
+    """
     rng = np.random.default_rng(0)
     nope_size, rotary_size, value_size, latent_size = sizes
     counts = lengths if counts is None else counts
     starts = offsets or [0] * len(lengths)
-    live = [start + _seen(length, count, window) for length, count, start in zip(lengths, counts, starts, strict=True)]
+    live = [
+        start + _visible(length, count, window) for length, count, start in zip(lengths, counts, starts, strict=True)
+    ]
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     table, (latent_cache,) = _paged(rng, live, ends, block_size, [(1, latent_size + rotary_size)], cache or dtype)
     latent_cache[..., :latent_size] = _poison(latent_cache.dtype)
@@ -109,27 +114,36 @@ def write_inputs(
 
 def merge_inputs(dtype: DType = FLOAT32, size: int = 21) -> Inputs:
     rng = np.random.default_rng(0)
-    outputs, lses = rng.standard_normal((2, 5, 3, size)).astype(dtype), 3 * rng.standard_normal((2, 5, 3), np.float32)
+    outputs = rng.standard_normal((2, 5, 3, size)).astype(dtype)
+    lses = 3 * rng.standard_normal((2, 5, 3), np.float32)
     return {"output_a": outputs[0], "lse_a": lses[0], "output_b": outputs[1], "lse_b": lses[1]}
 
 
 def inside_buffer(rows: Array, offset: int, gap: int) -> tuple[Array, list[int]]:
-    """A buffer of NaN with `[tokens, heads, size]` in it, from `offset` on and with gaps, and the strides."""
+    """Return a buffer of NaN that holds `[tokens, heads, size]` from `offset` on, with gaps, and their strides."""
     tokens, heads, size = rows.shape
     buffer = np.full((tokens, offset + heads * (size + gap)), np.nan, rows.dtype)
     buffer[:, offset:].reshape(tokens, heads, -1)[..., :size] = rows
     return buffer, [buffer.shape[1], size + gap, 1]
 
 
-def far_into_pool(cache: Array) -> tuple[Array, int]:
-    """The same blocks after 4 GiB of others, which are never touched and so take no memory on the host."""
-    skipped = 2**32 // cache[0].nbytes
-    far = np.zeros((skipped + len(cache), *cache.shape[1:]), cache.dtype)
-    far[skipped:] = cache
-    return far, skipped
+def far_into_pool(inputs: Inputs) -> Inputs:
+    """Return the same step with its blocks after 4 GiB of others, which are untouched and so take no host memory.
+
+    All its caches must have blocks of the same size.
+    """
+    far = dict(inputs)
+    for name in [name for name in inputs if name.endswith("_cache")]:
+        cache = inputs[name]
+        skipped = 2**32 // cache[0].nbytes
+        far[name] = np.zeros((skipped + len(cache), *cache.shape[1:]), cache.dtype)
+        far[name][skipped:] = cache
+    if "slot_mapping" in inputs:
+        return far | {"slot_mapping": inputs["slot_mapping"] + skipped * cache.shape[1]}
+    return far | {"block_table": inputs["block_table"] + skipped}
 
 
-def _seen(length: int, count: int, window: int) -> Array:
+def _visible(length: int, count: int, window: int) -> Array:
     return np.arange(max(0, length - count - window + 1) if window else 0, length)
 
 
@@ -151,7 +165,7 @@ def _paged(
     shapes: Sequence[tuple[int, int]],
     dtype: DType,
 ) -> tuple[Array, list[Array]]:
-    """A shuffled table, and a cache for each shape of a row, filled at each sequence's `live` positions alone."""
+    """Return a shuffled block table, and a cache for each row shape that is filled only at the `live` positions."""
     pages = [-(-end // block_size) for end in ends]
     free = iter(rng.permutation(sum(pages) + 1))
     table = np.full((len(live), max(pages, default=0) + 1), 2**30, np.int32)

@@ -21,7 +21,7 @@ class Mismatch(AssertionError):
 
 
 def check(backend: Backend, op: str, inputs: Inputs, given: Inputs | None = None, **attributes: Any) -> None:
-    """The back end gets `given`, if the same step is laid out another way there."""
+    """Run an op and compare it with the reference. The back end gets `given`, another layout of `inputs`, if set."""
     expected = reference(op, inputs, **attributes)
     outputs = backend(op, given or inputs, **attributes)
     if op == "ReshapeAndCache":
@@ -40,7 +40,7 @@ def assert_same(outputs: Sequence[Array], expected: Sequence[Array]) -> None:
 
 
 def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance: Array | float = 0) -> None:
-    """Within float32 noise, plus one rounding to the output's type. `allowance` is for the first output."""
+    """Allow float32 noise, one rounding to the output's type and, for the first output, `allowance`."""
     for index, (got, want) in enumerate(_widened(outputs, expected)):
         magnitude = np.where(np.isfinite(want), np.abs(want), 0)
         allowed = 2e-5 * magnitude.max(initial=1) + STEPS[outputs[index].dtype.name] * magnitude
@@ -49,13 +49,15 @@ def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance:
 
 
 def _weight_rounding(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Array | float:
-    """The most that rounding each softmax weight to 16 bits, as tensor cores need, can change each output."""
+    """Return the most that rounding each softmax weight to 16 bits, for tensor cores, can change each output."""
     call = check_arrays(OPS[op], inputs.values(), attributes)
     if not Variant.of(op, call).uses_tensor_cores:
         return 0
     if op == "MLADecode":
-        op, inputs, attributes = "XQAAttention", *_with_value_cache(inputs, **attributes)
-    values = inputs[name := OPERANDS[op][2]]
+        op = "XQAAttention"
+        inputs, attributes = _with_value_cache(inputs, **attributes)
+    name = OPERANDS[op][2]
+    values = inputs[name]
     magnitudes = np.abs(np.maximum(values, -127) if values.dtype == INT8 else values)
     weighted = reference(op, inputs | {name: magnitudes}, **attributes)[0]
     return weighted.astype(np.float64) * (2**-8 if values.dtype == BFLOAT16 else 2**-11)
@@ -64,7 +66,7 @@ def _weight_rounding(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Arr
 def _with_value_cache(
     inputs: Inputs, latent_size: int, cache_scale: float = 1, **attributes: Any
 ) -> tuple[Inputs, dict[str, Any]]:
-    """A call of MLADecode as one of XQAAttention, whose values can change without its keys."""
+    """Restate a call of MLADecode as one of XQAAttention, whose values can change without its keys."""
     (_, query), (_, cache), *indices = inputs.items()
     operands = {"query": query, "key_cache": cache, "value_cache": cache[..., :latent_size]}
     return operands | dict(indices), attributes | {"k_scales": [cache_scale], "v_scales": [cache_scale]}

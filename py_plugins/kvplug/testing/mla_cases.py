@@ -33,7 +33,7 @@ def prefill(backend: Backend, *, attributes: Shape | None = None, far: bool = Fa
             "v_scale": 3.0,
             "cache_scale": 0.03 if "cache" in shape else 1.92,
         }
-    check(backend, "MLAPrefill", inputs, _moved_far(inputs) if far else None, **attributes)
+    check(backend, "MLAPrefill", inputs, far_into_pool(inputs) if far else None, **attributes)
 
 
 def decode(
@@ -42,17 +42,12 @@ def decode(
     inputs = mla_decode_inputs(**DECODE_SIZES | shape)
     usual = {"latent_size": latent_size, "scale": 0.07, "return_lse": 1, "window": shape.get("window", 0)}
     attributes = usual | _cache_scale(shape) | (attributes or {})
-    check(backend, "MLADecode", inputs, _moved_far(inputs) if far else None, **attributes)
+    check(backend, "MLADecode", inputs, far_into_pool(inputs) if far else None, **attributes)
 
 
 def _cache_scale(shape: Shape) -> Shape:
     cache: DType | None = shape.get("cache")
     return {"cache_scale": 0.03 if cache == INT8 else 1.3} if cache in QUANTISED_RANGE else {}
-
-
-def _moved_far(inputs: Shape) -> Shape:
-    cache, skipped = far_into_pool(inputs["latent_cache"])
-    return inputs | {"latent_cache": cache, "block_table": inputs["block_table"] + skipped}
 
 
 def _prefill_shapes() -> Iterator[tuple[str, Shape]]:

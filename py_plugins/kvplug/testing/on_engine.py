@@ -15,11 +15,10 @@ from kvplug.dtypes import FLOAT16
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.schema import Op
 from kvplug.ort.one_op import value_info
-from kvplug.testing.backends import OnGpu, one_node_model, reference
+from kvplug.testing.backends import BoundCases, OnGpu, one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, write_inputs
 from kvplug.testing.judge import Mismatch, assert_same
-from kvplug.testing.suite import Runs
 from kvplug.trt.builder import ShapeRange, build_engine
 from kvplug.trt.engine import Context, Engine
 
@@ -41,15 +40,16 @@ CHOSEN = [
 ]
 
 
-def engine_cases(gpu: OnGpu) -> Runs:
+def engine_cases(gpu: OnGpu) -> BoundCases:
     kvplug.trt.register()
     # TensorRT has no fp8 tensors on a card without fp8 instructions, though our kernels do.
     names = [name for name in CHOSEN if "float8" not in name or driver.device_facts(gpu.ordinal).architecture >= 89]
-    cases: Runs = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in names}
+    cases: BoundCases = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in names}
     return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
 
 
 def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]) -> None:
+    """Run one op as a TensorRT engine of its own."""
     inputs: dict[str, Any] = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
     model = one_node_model(op.name, inputs, **attributes)
     for output, view in zip(model.graph.output, written, strict=True):
@@ -61,12 +61,16 @@ def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], a
 
 
 def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
-    """A copy would either reach the plugin as two addresses, or need activations as large as a cache."""
+    """Check that an engine updates its caches in place.
+
+    A copy would either reach the plugin as two addresses, or need activations as large as a cache.
+    """
     inputs = attention_inputs([40, 9], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
     new = write_inputs(2, sizes=(64, 64), dtype=FLOAT16)
     blocks = inputs["block_table"][[0, 1], [2, 0]]
     inputs |= {"key": new["key"], "value": new["value"], "slot_mapping": blocks * 16 + 8}
-    caches, most_blocks = ["key_cache", "value_cache"], 2**17
+    caches = ["key_cache", "value_cache"]
+    max_blocks = 2**17
     writes = ["key", "key_cache", "slot_mapping", "value", "value_cache"]
     reads = ["query", "key_cache.out", "value_cache.out", "block_table", "seq_lens", "cu_seqlens_q"]
     nodes = [
@@ -82,17 +86,16 @@ def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
         [value_info(name, FLOAT16, shape) for name, shape in results.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)])
-    block, shape = inputs["key_cache"][0], inputs["key_cache"].shape
-    profile = dict.fromkeys(caches, ShapeRange((1, *block.shape), shape, (most_blocks, *block.shape)))
-    engine, copies = (
-        Engine(build_engine(model.SerializeToString(), [profile], alias_caches=alias_caches)),
-        cache_copies(),
-    )
+    block = inputs["key_cache"][0]
+    shape_range = ShapeRange((1, *block.shape), inputs["key_cache"].shape, (max_blocks, *block.shape))
+    profile = dict.fromkeys(caches, shape_range)
+    engine = Engine(build_engine(model.SerializeToString(), [profile], alias_caches=alias_caches))
+    copies = cache_copies()
     outputs = engine.run(inputs)
 
     if cache_copies() != copies:
         raise Mismatch("ReshapeAndCache was given one address for a cache's input and another for its output")
-    if (activations := engine.native.device_memory_size_v2) >= most_blocks * block.nbytes // 2:
+    if (activations := engine.native.device_memory_size_v2) >= max_blocks * block.nbytes // 2:
         raise Mismatch(f"the engine wants {activations} bytes of activations, which is room for much of a cache")
     written = reference("ReshapeAndCache", {name: inputs[name] for name in writes})
     attended = gpu("XQAAttention", {name.removesuffix(".out"): (inputs | outputs)[name] for name in reads})

@@ -20,8 +20,8 @@ def run_on_provider(
 ) -> None:
     read = {tensor.name: view for tensor, view in zip(op.inputs, inputs, strict=False)}
     written = {tensor.name: view for tensor, view in zip(op.outputs, outputs, strict=False)}
-    likenesses = {name: np.broadcast_to(np.zeros((), view.dtype), view.shape) for name, view in read.items()}
-    model = one_node_model(op.name, likenesses, **attributes)
+    placeholders = {name: np.broadcast_to(np.zeros((), view.dtype), view.shape) for name, view in read.items()}
+    model = one_node_model(op.name, placeholders, **attributes)
     ordinal = driver.default_device()
     session = create_cuda_session(model.SerializeToString(), quiet_options(1), ordinal)
     binding = session.io_binding()

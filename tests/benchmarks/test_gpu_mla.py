@@ -1,4 +1,4 @@
-"""The MLA races of `kvplug bench --device cuda`."""
+"""The MLA workloads of `kvplug bench --device cuda`."""
 
 import sys
 from types import SimpleNamespace
@@ -8,15 +8,16 @@ import torch
 
 from kvplug import KvplugError
 from kvplug_bench.gpu import suite
-from kvplug_bench.gpu.mla_workload import MLADecodeWorkload, MLAPrefillWorkload, mla_workloads
-from kvplug_bench.gpu.workload import BatchWorkload
+from kvplug_bench.gpu.grid import gpu_workloads
+from kvplug_bench.gpu.mla_workload import MLADecodeWorkload, MLAPrefillWorkload
+from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.peers import gpu
 
 DECODE, PREFILL = MLADecodeWorkload(16, 1, 576, 40, 1, batch=2), MLAPrefillWorkload(2, 2, 192, 40, 40, batch=2)
 
 
-def test_the_default_races_cover_both_ops():
-    titles = {work.title for work in mla_workloads(4096, 2048)}
+def test_the_default_workloads_cover_both_ops():
+    titles = {work.title for work in gpu_workloads(context=4096, prefill=2048)}
     assert {"MLA decode 128/1/576, 64 x 4096", "MLA prefill 16/16/192, 1 x 8192"} < titles
 
 
@@ -28,12 +29,12 @@ def test_the_default_races_cover_both_ops():
     ],
     ids=["decode", "prefill"],
 )
-def test_a_race_checks_its_output_and_counts_its_work(cuda, monkeypatch, work, moved, flops):
-    monkeypatch.setattr(suite, "MOST_COPIES", 2)
-    race = suite.races([BatchWorkload(8, 2, 64, 16, 1), work], 0, 1)[work.title]()
-    microseconds = race.microseconds["kvplug"]
-    assert race.gigabytes_per_second == pytest.approx(moved / microseconds / 1e3)
-    assert race.teraflops == pytest.approx(flops / microseconds / 1e6)
+def test_a_benchmark_checks_its_output_and_counts_its_work(cuda, monkeypatch, work, moved, flops):
+    monkeypatch.setattr(suite, "MAX_COPIES", 2)
+    result = suite.benchmarks([GpuWorkload(8, 2, 64, 16, 1), work], 1)[work.title]()
+    microseconds = result["microseconds"]["kvplug"]
+    assert result["gigabytes_per_second"] == pytest.approx(moved / microseconds / 1e3)
+    assert result["teraflops"] == pytest.approx(flops / microseconds / 1e6)
 
 
 def assert_attends(work, run):

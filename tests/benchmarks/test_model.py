@@ -9,10 +9,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from kvplug_bench.model import engines
-from kvplug_bench.model.race import Lap, Race, race
-from kvplug_bench.model.workloads import SIZES, Request, Sizes, Workloads, static_batches
-from kvplug_cli.model_bench import command
+from kvplug import LLM
+from kvplug_bench.model import parts, report
+from kvplug_bench.model.report import SIZES
+from kvplug_bench.model.workloads import Request, Sizes, Workloads, static_batches
+from kvplug_bench.peers import genai
 from kvplug_cli.model_bench.__main__ import app
 
 SMALL = Sizes((8, 40), 3, 50, 6, (3, 20), (2, 7), (2, 3), prefix=32, question=4, copied=12)
@@ -24,14 +25,14 @@ def run(*arguments):
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(command, "SIZES", SMALL)
+    monkeypatch.setattr(report, "SIZES", SMALL)
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Ours and the peer's, from the same weights."""
     if not importlib.util.find_spec("onnxruntime_genai"):
-        pytest.skip(f"{engines.PEER} is not installed")
+        pytest.skip(f"{genai.PEER} is not installed")
     from safetensors.torch import load_file, save_file
 
     from kvplug_export import rewrite
@@ -43,7 +44,7 @@ def pair(tmp_path_factory):
     weights["lm_head.weight"][-1] = 0  # the peer is forbidden the last token
     save_file(weights, file, {"format": "pt"})
     byte_tokenizer().save_pretrained(source)
-    engines.genai()
+    genai.import_genai()
     with pytest.MonkeyPatch.context() as patch:
         options = ["-p", "fp32", "-e", "cpu", "--extra_options", "prune_lm_head=true", "hf_token=false"]
         patch.setattr(sys, "argv", ["builder", "-i", str(source), "-o", str(theirs), "-c", str(cache), *options])
@@ -56,14 +57,8 @@ def pair(tmp_path_factory):
 def test_the_peer_gives_our_tokens_in_every_part(pair):
     result = run(pair[0], "--peer", pair[1], "--threads", 1, "--rounds", 1, "--json")
     rows = json.loads(result.stdout)["rows"]
-    assert [(row["part"], row["target"], row["agreement"]) for row in rows] == [
-        ("decode", 1.0, 1),
-        ("decode", 1.2, 1),
-        ("first-token", 1.2, 1),
-        ("throughput", 1.5, 1),
-        ("prefix", 10, 1),
-        ("speculation", 1.5, 1),
-    ]
+    assert [row["part"] for row in rows] == ["decode", "decode", "first-token", "throughput", "prefix", "speculation"]
+    assert {row["agreement"] for row in rows} == {1}
 
 
 def test_without_a_peer_the_other_parts_run(llama):
@@ -72,15 +67,15 @@ def test_without_a_peer_the_other_parts_run(llama):
     assert ["no shared prefix" in lines[2], "plain decoding" in lines[3], len(lines)] == [True, True, 4]
 
 
-def test_only_our_side_of_the_prefix_race_finds_a_prefix(llama, monkeypatch):
-    hits, generate = [], engines.LLM.generate
+def test_only_our_side_of_the_prefix_part_finds_a_prefix(llama, monkeypatch):
+    hits, generate = [], LLM.generate
 
     def recording(self, *arguments, **options):
         answers = generate(self, *arguments, **options)
         hits.append(answers[0].stats.cached_tokens)
         return answers
 
-    monkeypatch.setattr(engines.LLM, "generate", recording)
+    monkeypatch.setattr(LLM, "generate", recording)
     run(llama, "--part", "prefix", "--threads", 1, "--rounds", 1)
     assert hits[1::2] == [SMALL.prefix, 0, 0, SMALL.prefix]
 
@@ -102,7 +97,7 @@ def test_bad_input_is_refused_before_anything_is_timed(llama, monkeypatch, argum
 
 
 def test_a_model_that_is_too_short_is_refused_before_anything_is_timed(llama, monkeypatch):
-    monkeypatch.setattr(command, "SIZES", SIZES)
+    monkeypatch.setattr(report, "SIZES", SIZES)
     result = run(llama)
     assert result.exit_code == 1
     assert "has a context of 200 tokens, but the benchmark needs 4113" in result.stderr
@@ -114,20 +109,36 @@ def test_telemetry_is_off_before_the_peer_is_imported(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"ORT_DISABLE_TELEMETRY": "0"})  # a copy: the real switch stays off
     monkeypatch.setitem(sys.modules, "onnxruntime_genai", None)  # so that the stand-in is removed afterwards
     del sys.modules["onnxruntime_genai"]
-    assert engines.genai().switch == "1"
+    assert genai.import_genai().switch == "1"
 
 
-def test_contestants_take_turns_to_go_first_and_the_first_round_is_dropped():
-    clock = iter(range(6))
-    ours, peer = race(*[lambda: Lap(next(clock), [])] * 2, rounds=2)
-    assert [[lap.seconds for lap in laps] for laps in (ours, peer)] == [[3, 4], [2, 5]]
+@pytest.fixture
+def scripted(monkeypatch):
+    """Compare two sides, on a clock that gives the listed seconds in the order of the runs."""
+
+    def compare(seconds, **options):
+        remaining = iter(seconds)
+        monkeypatch.setattr(parts, "host_clock", lambda side: side.run() or next(remaining))
+        ours = parts.recording(lambda: [[1], [2]])
+        peer = parts.recording(lambda: [[1], [3]])
+        return parts.compare("", ours, peer, "peer", rounds=len(seconds) // 2 - 1, **options)
+
+    return compare
 
 
-def test_a_row_has_the_median_of_the_rounds_ratios_and_the_share_of_equal_answers():
-    laps = Race([Lap(each, [[1], [2]]) for each in (1, 2, 4)], [Lap(each, [[1], [3]]) for each in (3, 10, 2)])
-    rate, time = laps.row("", "", 1, tokens=60), laps.row("", "", 1)
-    assert (rate.ours, rate.peer, rate.ratio, rate.spread, rate.agreement) == (30, 20, 3, (0.5, 5), 0.5)
-    assert (time.ours, time.peer, time.unit, time.ratio) == (2000, 3000, "ms", 3)
+@pytest.mark.fast
+def test_the_sides_alternate_in_going_first_and_the_first_round_is_dropped(scripted):
+    result = scripted([0, 1, 2, 3, 4, 5])
+    assert result["spread"] == [2 / 3, 5 / 4]
+
+
+@pytest.mark.fast
+def test_a_result_has_the_median_of_the_rounds_ratios_and_the_share_of_equal_answers(scripted):
+    seconds = [99, 99, 3, 1, 2, 10, 2, 4]  # ours takes 1, 2 and 4, and the peer 3, 10 and 2
+    rate = scripted(seconds, tokens=60)
+    assert [rate[key] for key in ("ours", "peer", "ratio", "spread", "agreement")] == [30, 20, 3, [0.5, 5], 0.5]
+    time = scripted(seconds)
+    assert [time[key] for key in ("ours", "peer", "unit", "ratio")] == [2000, 3000, "ms", 3]
 
 
 def test_mixed_requests_span_their_lengths_and_share_no_block(llama):
@@ -136,6 +147,7 @@ def test_mixed_requests_span_their_lengths_and_share_no_block(llama):
     assert len({tuple(prompt[:16]) for prompt in prompts}) == 64
 
 
+@pytest.mark.fast
 def test_static_batches_put_like_with_like():
     requests = [Request([0] * prompt, answer) for prompt, answer in [(9, 4), (1, 3), (8, 1), (2, 2)]]
     assert list(static_batches(requests, (2,)).values()) == [[[2, 3], [1, 0]], [[3, 1], [2, 0]]]

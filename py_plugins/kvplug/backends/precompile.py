@@ -1,0 +1,107 @@
+"""`kvplug precompile`: work out which CUDA kernels a model or some head sizes can need, and compile them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from kvplug.cuda import driver, tuning
+from kvplug.cuda.cubins import precompile_kernel
+from kvplug.cuda.device import Device
+from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans.attention import OPERANDS
+from kvplug.cuda.plans.variant import Variant
+from kvplug.dtypes import FLOAT8, DType, can_cache
+from kvplug.errors import KvplugError
+from kvplug.machine import core_count
+from kvplug.model.folder import CACHE_CHOICES, MODEL, MODEL_TYPES, onnx_file, read_manifest
+from kvplug.ops import DOMAIN, OPS
+from kvplug.ops.checks import check_call
+from kvplug.ops.onnx_schema import tensor_spec
+
+
+def compile_variants(
+    variants: Iterable[Variant], architectures: Sequence[int], progress: Callable[[str], object]
+) -> list[str]:
+    """Compile every kernel of the variants into the cache, and return the files' names.
+
+    Without architectures, they are compiled for this machine's cards.
+    """
+    cards = [driver.as_switched(Device(architecture)) for architecture in architectures] or _local_cards()
+    devices = [device for card in cards for device in tuning.with_each_store(card)]
+    kernels = {kernel for pair in product(variants, devices) for kernel in reachable_kernels(*pair)}
+    files = []
+    with ThreadPoolExecutor(core_count()) as pool:
+        for path in pool.map(precompile_kernel, sorted(kernels, key=str)):
+            files.append(path.name)
+            progress(f"Compiled {len(files)} of {len(kernels)} kernels")
+    return files
+
+
+def _local_cards() -> list[Device]:
+    try:
+        return [driver.device_facts(ordinal) for ordinal in range(driver.call("cuDeviceGetCount"))]
+    except KvplugError as error:
+        raise KvplugError(f"{error} Name the card to compile for, such as --arch sm_90.") from None
+
+
+def variants_of_model(folder: Path) -> set[Variant]:
+    """Return the variants of a model folder's attention ops.
+
+    The manifest serves only where there is no graph: it lacks the sizes of up-projected heads, and a layer that attends
+    in float32 among 16-bit ones.
+    """
+    manifest = read_manifest(folder)
+    keys, values = ([state for state in manifest.caches if state.kind == kind] for kind in ("key", "value"))
+    if not keys or (folder / MODEL).exists():
+        return _variants_of_graph(onnx_file(folder / MODEL))
+    return {
+        Variant("XQAAttention", MODEL_TYPES[manifest.dtype], key.element_type, key.head_size, value.head_size)
+        for key, value in zip(keys, values, strict=False)
+    }
+
+
+def _variants_of_graph(path: Path) -> set[Variant]:
+    try:
+        graph = onnx.load(path, load_external_data=False).graph
+        specs = {info.name: tensor_spec(info.type) for info in (*graph.input, *graph.output, *graph.value_info)}
+        variants = set()
+        for node in (node for node in graph.node if node.domain == DOMAIN and node.op_type in OPERANDS):
+            attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+            call = check_call(OPS[node.op_type], [specs[name] for name in node.input], attributes)
+            variants.add(Variant.of(node.op_type, call))
+    except (DecodeError, KeyError) as error:
+        raise KvplugError(
+            f"{path} does not give the sizes of its heads ({error!r}). Use --head-size or --mla."
+        ) from None
+    return variants
+
+
+def variants_of_sizes(
+    head_sizes: list[list[int]], mla_sizes: list[list[int]], dtypes: list[str], caches: list[str]
+) -> set[Variant]:
+    """Return a variant for each size and pair of types. By default a cache has its activations' type."""
+    # Only MLAPrefill takes fp8 queries.
+    known = MODEL_TYPES if head_sizes else MODEL_TYPES | {"fp8": FLOAT8}
+    variants = set()
+    for activation_name in dtypes:
+        activation = _named("--dtype", activation_name, known)
+        for cache_name in caches or [activation_name]:
+            cache = _named("--kv-cache", cache_name, CACHE_CHOICES)
+            if not can_cache(activation, cache):
+                raise KvplugError(f"--kv-cache is {cache}, but under {activation} it must be that, int8 or fp8.")
+            variants |= {Variant("XQAAttention", activation, cache, sizes[0], sizes[-1]) for sizes in head_sizes}
+            for nope, rotary, value, latent in mla_sizes:
+                variants.add(Variant("MLAPrefill", activation, cache, nope, value, rotary, latent + rotary))
+                if activation != FLOAT8:
+                    variants.add(Variant("MLADecode", activation, cache, latent + rotary, latent))
+    return variants
+
+
+def _named(option: str, name: str, types: dict[str, DType]) -> DType:
+    if name not in types:
+        raise KvplugError(f"{option} is '{name}', but must be one of {', '.join(types)}.")
+    return types[name]
