@@ -9,8 +9,10 @@ import torch
 from kvplug.errors import KvplugError
 from kvplug_export.hf.files import CheckpointListing
 
-# PEFT's and MLX's.
-ADAPTER_FILE = re.compile(r"adapter_config\.json|adapter_model\b.*|adapters\.(safetensors|npz)")
+# PEFT's, MLX's, and the names that other trainers give theirs.
+ADAPTER_FILE = re.compile(
+    r"adapter_config\.json|adapter_model\b.*|(.*[-_.])?(lora|adapters?)([-_.].*)?\.(safetensors|npz)", re.IGNORECASE
+)
 ADAPTER_TENSOR = re.compile(r"\.lora_(embedding_)?[ab]\b", re.IGNORECASE)
 REMEDY = "Adapters are not applied. Merge it into its base model with peft's merge_and_unload(), and export the result."
 

@@ -20,12 +20,13 @@ from kvplug.errors import KvplugError, first_line
 from kvplug.model.folder import TOKENIZER
 from kvplug_export.hf.loading import NEEDS_TRUST, wants_trust
 from kvplug_export.io.added_tokens import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
-from kvplug_export.io.chat_templates import TEMPLATE_CONFIGS, TEMPLATE_FILES, default_template
+from kvplug_export.io.chat_templates import NAMED_TEMPLATES, TEMPLATE_CONFIGS, TEMPLATE_FILES, default_template
 from kvplug_export.io.checkpoint_files import CheckpointFiles
 from kvplug_export.io.sidecars import CONFIG_FILES, TextFiles, read_configs, text_files
 from kvplug_export.io.tokenizer import TokenizerSpec, end_token_ids, parse_tokenizer, read_tokenizer
 
-TEXT_FILES = (*CONFIG_FILES, TOKENIZER, ADDED_TOKENS, SPECIAL_TOKENS_MAP, *TEMPLATE_FILES, *TEMPLATE_CONFIGS)
+TEMPLATES = (*TEMPLATE_FILES, NAMED_TEMPLATES, *TEMPLATE_CONFIGS)
+TEXT_FILES = (*CONFIG_FILES, TOKENIZER, ADDED_TOKENS, SPECIAL_TOKENS_MAP, *TEMPLATES)
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model")
 VOCABULARY_FILES = (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 PIPELINE_PARTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")

@@ -53,6 +53,11 @@ def _entry_file(files: CheckpointListing, config: Any) -> str | None:
     named = getattr(config, "transformers_weights", None)
     wanted = [named] if named else ENTRY_FILES
     entry = next(filter(files.has, wanted), None)
+    # transformers would take the single file, which is often left from an earlier save.
+    if entry and files.has(index := f"{entry}.index.json"):
+        shards = set(_read_index(files, index).values()) - {entry}
+        if any(map(files.has, shards)):
+            raise _unloadable(files, f"it has both {entry} and the shards of {index}. Remove one or the other.")
     if entry is None and files.is_listed:
         reason = f"it has no {', '.join(wanted[:-1])} or {wanted[-1]}." if wanted[1:] else f"it has no {named}."
         if others := [file for file in files.names() if file.endswith(WEIGHT_SUFFIXES)]:

@@ -28,6 +28,12 @@ def named_tokens(settings: Fields) -> dict[str, AddedToken]:
     """Return the tokens that have a name, such as bos_token, which a chat template can use."""
     fields = dict.fromkeys(USUAL_NAMES) | {name: value for name, value in settings.items() if name.endswith("_token")}
     fields |= section(settings, "model_specific_special_tokens") | section(settings, "extra_special_tokens")
+    for name in USUAL_NAMES:
+        if isinstance(fields[name], list):
+            raise KvplugError(
+                f"{name} is a list in the tokenizer's settings, but must be one token. "
+                "Several stop tokens belong in eos_token_id of generation_config.json."
+            )
     tokens = {name: _token(value, special=True) for name, value in fields.items()}
     return {name: token for name, token in tokens.items() if token is not None}
 

@@ -7,6 +7,7 @@ from kvplug.model.folder import CHAT_TEMPLATE
 from kvplug_export.io.checkpoint_files import CheckpointFiles
 
 TEMPLATE_FILES = (CHAT_TEMPLATE, "additional_chat_templates/default.jinja")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TEMPLATE_CONFIGS = ("tokenizer_config.json", "chat_template.json")
 
 
@@ -18,6 +19,8 @@ def read_template(files: CheckpointFiles) -> str:
     for name in TEMPLATE_CONFIGS:
         if templates := files.json(name).get("chat_template"):
             return default_template(templates, str(files.find(name)))
+    if named := files.matching(NAMED_TEMPLATES):
+        return default_template({path.stem: path for path in named}, str(named[0].parent))
     return ""
 
 

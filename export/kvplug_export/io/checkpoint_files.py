@@ -25,6 +25,9 @@ class CheckpointFiles:
                 raise KvplugError(f"{path} is a link to a file that is missing.")
         return None
 
+    def matching(self, pattern: str) -> list[Path]:
+        return [path for folder in self._folders for path in sorted(folder.glob(pattern))]
+
     def text(self, name: str) -> str:
         if (path := self.find(name)) is None:
             return ""

@@ -1,9 +1,10 @@
 """What the files beside a model's weights say: its tokenizer, chat template, stop tokens and context length."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvplug.errors import KvplugError
 from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug_export.io.checkpoint_files import CheckpointFiles, Fields, integers, section
 from kvplug_export.io.stop_tokens import stop_tokens
@@ -34,6 +35,7 @@ class Sidecars:
         folder = folder.resolve()
         files = CheckpointFiles(folder, folder.parent) if folder.name == "onnx" else CheckpointFiles(folder)
         genai = section(files.json("genai_config.json"), "model")
+        _refuse_adapters(folder, files, genai)
         configs = read_configs(files)
         self.model_type = str(files.json("config.json").get("model_type") or genai.get("type") or "unknown")
         self.max_context = _max_context(configs)
@@ -47,10 +49,19 @@ def read_configs(files: CheckpointFiles) -> list[Fields]:
     return [files.json("generation_config.json"), genai, config, section(config, "text_config")]
 
 
-def text_files(configs: Iterable[Fields], tokenizer: TokenizerSpec) -> TextFiles:
+def text_files(configs: Sequence[Fields], tokenizer: TokenizerSpec) -> TextFiles:
     texts = {TOKENIZER: tokenizer.json, CHAT_TEMPLATE: tokenizer.template}
     files = {name: text for name, text in texts.items() if text}
     return TextFiles(files, stop_tokens(configs, tokenizer), tokenizer.special_tokens)
+
+
+def _refuse_adapters(folder: Path, files: CheckpointFiles, genai: Fields) -> None:
+    found = [files.find("adapter_config.json"), *files.matching("*.onnx_adapter")]
+    if adapter := next(filter(None, found), section(genai, "decoder").get("adapter_filename")):
+        raise KvplugError(
+            f"The model in {folder} has an adapter ({adapter}), and adapters are not applied. Merge it into the "
+            "weights, or remove it to rewrite the graph as it is."
+        )
 
 
 def _max_context(configs: list[Fields]) -> int | None:

@@ -6,7 +6,16 @@ from itertools import count
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import CHAT_TEMPLATE, EDITABLE, TOKENIZER, checksum, read_manifest, written_files
+from kvplug.model.folder import (
+    CHAT_TEMPLATE,
+    EDITABLE,
+    MANIFEST,
+    TOKENIZER,
+    changed_files,
+    checksum,
+    read_manifest,
+    written_files,
+)
 
 
 def keep_edits(old: Path, new: Path) -> list[str]:
@@ -15,17 +24,14 @@ def keep_edits(old: Path, new: Path) -> list[str]:
     An edited template stays in use if the new export has the one that the edit started from. Any other version could
     be wrong for the new model, so it gets another name.
     """
-    checksums = _stored_checksums(old)
+    checksums, changed = _changes(old)
     written = written_files(old)
     notices = []
-    for name in (CHAT_TEMPLATE, TOKENIZER):
-        if not (old / name).is_file() or not (name in written or (new / name).exists()):
-            continue
-        found = checksum(old / name)
+    for name in changed:
+        if not (name in written or (new / name).exists()):
+            continue  # it stays where it is, as any file of the user's does
         exported = checksum(new / name) if (new / name).exists() else None
-        # Without a checksum an edit cannot be told. Earlier releases changed nearly every tokenizer themselves.
-        is_ours = found == checksums[name] if name in checksums else name in written and name not in EDITABLE
-        if is_ours or found == exported:
+        if checksum(old / name) == exported:
             continue
         if name in EDITABLE and exported is not None and exported == checksums.get(name):
             shutil.copyfile(old / name, new / name)
@@ -37,11 +43,13 @@ def keep_edits(old: Path, new: Path) -> list[str]:
     return notices
 
 
-def _stored_checksums(folder: Path) -> Mapping[str, str]:
+def _changes(folder: Path) -> tuple[Mapping[str, str], list[str]]:
+    """Return the folder's checksums, and the text files that were edited. Without checksums, any may have been."""
     try:
-        return read_manifest(folder).checksums
+        manifest = read_manifest(folder)
     except KvplugError:  # a new export is how a damaged manifest is mended
-        return {}
+        return {}, [name for name in (CHAT_TEMPLATE, TOKENIZER) if (folder / name).is_file()]
+    return manifest.checksums, changed_files(folder, manifest, (CHAT_TEMPLATE, TOKENIZER, MANIFEST))
 
 
 def _unused_name(folder: Path, name: str) -> str:

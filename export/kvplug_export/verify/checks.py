@@ -8,7 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from kvplug.backends.base import Model
-from kvplug.model.folder import EDITABLE, REFERENCE_LOGITS, SOURCE_LOGITS, Manifest, checksum
+from kvplug.errors import KvplugError
+from kvplug.model.folder import (
+    CHAT_TEMPLATE,
+    EDITABLE,
+    MANIFEST,
+    REFERENCE_LOGITS,
+    SOURCE_LOGITS,
+    TOKENIZER,
+    Manifest,
+    changed_files,
+)
+from kvplug.runtime.text.chat import ChatTemplate
+from kvplug.runtime.text.conversation import render_conversation
 from kvplug_export.io.onnx_files import load_model, node_attributes
 from kvplug_export.verify.first_formats import judge_source_logits
 from kvplug_export.verify.noise import open_folder
@@ -75,17 +87,29 @@ def check_attributes(file: Path, manifest: Manifest) -> Check:
 def check_files(folder: Path, manifest: Manifest) -> tuple[Check, list[str]]:
     """Verify the manifest's checksums. Also return the files that users may edit, and have."""
     missing = [name for name in manifest.checksums if not (folder / name).is_file()]
-    changed = [
-        name for name, stored in manifest.checksums.items() if name not in missing and checksum(folder / name) != stored
-    ]
-    edited = [name for name in changed if name in EDITABLE]
-    damaged = [name for name in changed if name not in EDITABLE]
+    changed = changed_files(folder, manifest, dict.fromkeys([*manifest.checksums, MANIFEST, TOKENIZER, CHAT_TEMPLATE]))
+    added = [name for name in changed if name not in (*manifest.checksums, MANIFEST)]
+    edited = [name for name in changed if name in (*EDITABLE, *added)]
+    damaged = [name for name in changed if name not in edited]
     notes = [
         *(f"{name} is missing." for name in missing),
         *(f"{name} has changed since it was written." for name in damaged),
-        *(f"{name} was edited." for name in edited),
+        *(f"{name} was {'added' if name in added else 'edited'}." for name in edited),
     ]
+    if CHAT_TEMPLATE in edited and (fault := _template_fault(folder, manifest)):
+        damaged.append(CHAT_TEMPLATE)
+        notes.append(fault)
     return _listing("files", "checksums", len(manifest.checksums), missing + damaged, " ".join(notes)), edited
+
+
+def _template_fault(folder: Path, manifest: Manifest) -> str:
+    """Return why the folder's chat template cannot render a user's message, or "" if it can."""
+    try:
+        template = ChatTemplate((folder / CHAT_TEMPLATE).read_text(encoding="utf-8-sig"), manifest.special_tokens)
+        render_conversation(template, [{"role": "user", "content": "Hello"}])
+    except (KvplugError, UnicodeDecodeError) as error:
+        return f"It cannot be used: {str(error).rstrip('.')}."
+    return ""
 
 
 def check_perplexity(file: Path, text: Path | None) -> Check:

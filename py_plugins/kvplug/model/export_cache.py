@@ -8,7 +8,15 @@ from typing import IO
 
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder, staging
-from kvplug.model.folder import MANIFEST, is_model_folder, read_manifest
+from kvplug.model.folder import (
+    CHAT_TEMPLATE,
+    MANIFEST,
+    TOKENIZER,
+    changed_files,
+    is_model_folder,
+    read_manifest,
+    written_files,
+)
 
 # The files of a transformers folder that an export depends on. A training run's logs and state are not among them.
 MODEL_FILES = (
@@ -41,7 +49,7 @@ def is_usable(export: Path) -> bool:
 
 
 def supersede_older(export: Path) -> None:
-    """Mark a local export as in use by this process, and remove the model's other exports that no process uses."""
+    """Mark a local export as in use by this process, and remove the model's other exports that nobody needs."""
     model = export.name.rpartition("-")[0]
     manifest = (export / MANIFEST).open("rb")
     with suppress(OSError):  # on a file system without locks, no other run can lock and remove it either
@@ -56,9 +64,17 @@ def supersede_older(export: Path) -> None:
 def _remove_unless_in_use(export: Path) -> None:
     with suppress(OSError, KvplugError), (export / MANIFEST).open("r+b") as manifest:
         fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if _has_users_work(export):
+            return
         # In one step, so that a kill cannot leave half of it.
         with staging(export) as discarded:
             export.rename(discarded)
+
+
+def _has_users_work(export: Path) -> bool:
+    """Whether a file was edited or added. An engine can be built again."""
+    added = [path for path in export.iterdir() if path.name not in written_files(export) and path.suffix != ".engine"]
+    return bool(added or changed_files(export, read_manifest(export), (CHAT_TEMPLATE, TOKENIZER, MANIFEST)))
 
 
 def _digest(value: object) -> str:

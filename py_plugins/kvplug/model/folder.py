@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,8 @@ TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 SOURCE_LOGITS = "source_logits.npz"
 REFERENCE_LOGITS = "reference_logits.npz"
-COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS, REFERENCE_LOGITS)
+EXPERT_LOGITS = "expert_logits.npz"
+COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS, REFERENCE_LOGITS, EXPERT_LOGITS)
 EDITABLE = (CHAT_TEMPLATE,)  # a change to these is the user's choice, and no damage
 
 CACHE_CHOICES = CACHE_TYPES | {"fp8": CACHE_TYPES["float8_e4m3fn"]}  # what a user may type
@@ -76,6 +77,7 @@ class Manifest:
         """Write kvplug.json. Call it last: it lists the files beside it, to tell them from those that users add."""
         fields = {"format_version": FORMAT_VERSION, "files": _other_files(folder), **asdict(self)}
         fields["caches"] = [_state_fields(state) for state in self.caches]
+        fields["manifest_checksum"] = _fields_checksum(fields)
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
@@ -86,6 +88,29 @@ def _other_files(folder: Path) -> list[str]:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fields_checksum(fields: Mapping[str, Any]) -> str:
+    """Return the SHA-256 of what a manifest says of the model. How an editor saves the file makes no difference."""
+    of_model = {
+        name: value for name, value in fields.items() if name not in ("files", "checksums", "manifest_checksum")
+    }
+    return hashlib.sha256(json.dumps(of_model, sort_keys=True).encode()).hexdigest()
+
+
+def changed_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> list[str]:
+    """Return those of the named files that differ from what kvplug wrote, or that it did not write.
+
+    One that is missing is not among them.
+    """
+
+    def is_changed(name: str) -> bool:
+        if name != MANIFEST:
+            return checksum(folder / name) != manifest.checksums.get(name)
+        fields = json.loads((folder / name).read_bytes())
+        return _fields_checksum(fields) != fields.get("manifest_checksum", _fields_checksum(fields))
+
+    return [name for name in names if (folder / name).is_file() and is_changed(name)]
 
 
 def onnx_file(path: Path) -> Path:
