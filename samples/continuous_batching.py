@@ -1,4 +1,4 @@
-"""Requests that come and go between steps: python continuous_batching.py MODEL_FOLDER"""
+"""Continuous batching, with requests added and cancelled between steps: python continuous_batching.py MODEL_FOLDER"""
 
 import sys
 
@@ -14,7 +14,7 @@ while batch or arrivals:
     if question := arrivals.pop(step, None):
         answers[batch.add([SYSTEM, {"role": "user", "content": question}], max_new_tokens=24)] = ""
     if step == 4:
-        batch.cancel(1)  # its caller has left
+        batch.cancel(1)  # as when a client disconnects
     for chunk in batch.step():
         answers[chunk.index] += chunk.text
         if chunk.stats:

@@ -6,7 +6,8 @@ import numpy as np
 
 import kvplug
 
-BLOCK_SIZE, NEW_TOKENS = 16, 20
+BLOCK_SIZE = 16
+NEW_TOKENS = 20
 
 session = kvplug.ort.create_session(f"{sys.argv[1]}/model.onnx")
 tokens = [int(token) for token in sys.argv[2:]]

@@ -5,12 +5,16 @@ from numpy.typing import NDArray
 
 import kvplug
 
-HEADS, KV_HEADS, SIZE, BATCH, PREFIX = 8, 2, 64, 2, 100
+HEADS = 8
+KV_HEADS = 2
+SIZE = 64
+BATCH = 2
+PREFIX = 100
 random = np.random.default_rng(0)
 
 
 def projection(tokens: int) -> NDArray[np.float32]:
-    """In a model, this is the hidden states times the joined Q, K and V weights, with the rotary embedding applied."""
+    """Return random values in the place of a model's fused QKV projection, after its rotary embedding."""
     return random.standard_normal((BATCH, tokens, (HEADS + 2 * KV_HEADS) * SIZE), np.float32)
 
 
@@ -23,7 +27,8 @@ def prefill(qkv: NDArray[np.float32]) -> NDArray[np.float32]:
 layer = kvplug.PackedQKVAttention(HEADS, KV_HEADS, SIZE)
 layer.initialize_kv_cache(BATCH, max_len=256)
 
-prefix, question = projection(PREFIX), projection(12)
+prefix = projection(PREFIX)
+question = projection(12)
 prefill(prefix)
 token_out = np.empty((BATCH, 1, HEADS * SIZE), np.float32)
 for position in range(PREFIX, PREFIX + 20):
@@ -34,5 +39,5 @@ layer.rewind_kv_cache(PREFIX)
 reused = prefill(question)
 
 layer.reset_kv_cache()
-afresh = prefill(np.concatenate([prefix, question], axis=1))[:, PREFIX:]
-print("Largest difference from computing the prefix again:", np.abs(reused - afresh).max())
+recomputed = prefill(np.concatenate([prefix, question], axis=1))[:, PREFIX:]
+print("Largest difference from computing the prefix again:", np.abs(reused - recomputed).max())

@@ -14,7 +14,7 @@ from typing import Unpack
 import typer
 
 from kvplug.ops import OPS
-from kvplug.runtime.prompts import Options, PromptReader
+from kvplug.runtime.sampling.params import Options, SamplingParams
 from kvplug_cli.main import app
 from kvplug_cli.model_bench.__main__ import app as model_bench
 from kvplug_serve.settings import Settings
@@ -35,7 +35,7 @@ def function_facts(function):
         default = "" if parameter.default is parameter.empty else f"={literal(parameter.default)}"
         yield (f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "") + name + default
         if parameter.annotation == Unpack[Options]:
-            yield from list(function_facts(PromptReader.rules))[1:]
+            yield from function_facts(SamplingParams)
 
 
 def literal(value):

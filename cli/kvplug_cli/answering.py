@@ -1,9 +1,10 @@
-"""What `generate` and `chat` share: their options, opening the model, and the report."""
+"""What `generate` and `chat` share: their options, opening the model, and printing."""
 
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +13,7 @@ from kvplug.runtime.speculative.drafts import LOOKUP
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName
 from kvplug_cli.output import showing_progress
+from kvplug_cli.text import print_answer
 
 Model = Annotated[str, typer.Argument(help="A model folder, or a transformers model to export on first use.")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="For each answer.")]
@@ -36,7 +38,8 @@ def open_llm(
     draft: str | None,
     draft_tokens: int,
 ) -> "kvplug.LLM":
-    folder, draft = model_folder(model), draft_source(draft)
+    folder = model_folder(model)
+    draft = draft_source(draft)
     with showing_progress(logged=False) as progress:
         progress("Loading the model")
         return kvplug.LLM(
@@ -49,18 +52,38 @@ def open_llm(
         )
 
 
+def print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvplug.Chunk"]) -> list["kvplug.Stats"]:
+    """Stream the first unfinished answer while the later ones are buffered, and return the stats of all."""
+    titles = [prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False) for prompt in prompts]
+    count = len(prompts) * samples
+    buffers = [f"\n> {title}\n" if count > 1 else "" for title in titles for _ in range(samples)]
+    buffers[0] = buffers[0].removeprefix("\n")
+    finished: dict[int, kvplug.Stats] = {}
+    current = 0
+    for chunk in chunks:
+        number = chunk.index * samples + chunk.sample
+        buffers[number] += chunk.text
+        if chunk.stats:
+            buffers[number] += "\n"
+            finished[number] = chunk.stats
+        while current < count:
+            print_answer(buffers[current])
+            buffers[current] = ""
+            if current not in finished:
+                break
+            current += 1
+    return list(finished.values())
+
+
 def print_report(answers: Sequence["kvplug.Stats"]) -> None:
-    """Of answers that were asked for together."""
-
-    def total(name: str) -> int:
-        return sum(getattr(stats, name) for stats in answers)
-
-    first = f"first token in {1000 * median(stats.first_token_seconds for stats in answers):,.0f} ms"
+    """Print the speed, cache hits and accepted drafts of answers that ran together."""
+    total = {name: sum(getattr(stats, name) for stats in answers) for name in vars(answers[0])}
+    report = f"first token in {1000 * median(stats.first_token_seconds for stats in answers):,.0f} ms"
     if len(answers) > 1:
-        parts = [f"{first} (median)", f"{total('new_tokens') / max(s.seconds for s in answers):,.1f} tokens/s in all"]
-    else:
-        parts = [first, *[f"{answers[0].tokens_per_second:,.1f} tokens/s"] * (answers[0].new_tokens > 1)]
-    parts.append(f"{total('cached_tokens'):,} of {total('prompt_tokens'):,} prompt tokens cached")
-    if total("drafted"):
-        parts.append(f"{total('accepted'):,} of {total('drafted'):,} drafts accepted")
-    print(f"[{'; '.join(parts)}]", file=sys.stderr)
+        report += f" (median); {total['new_tokens'] / max(stats.seconds for stats in answers):,.1f} tokens/s in all"
+    elif total["new_tokens"] > 1:
+        report += f"; {answers[0].tokens_per_second:,.1f} tokens/s"
+    report += f"; {total['cached_tokens']:,} of {total['prompt_tokens']:,} prompt tokens cached"
+    if total["drafted"]:
+        report += f"; {total['accepted']:,} of {total['drafted']:,} drafts accepted"
+    print(f"[{report}]", file=sys.stderr)

@@ -44,7 +44,7 @@ def read_prompts(path: Path) -> dict[str, Any]:
 
 
 def trimmed(line: str) -> str:
-    """Files that were joined have a byte order mark on later lines too."""
+    """Strip spaces and a byte order mark, which concatenated files have on later lines too."""
     return line.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
@@ -72,7 +72,7 @@ def _has_messages_or_prompt(item: object) -> bool:
 
 
 def _is_array_of_prompts(value: object) -> bool:
-    """A list of token ids or of messages is a single prompt."""
+    """Tell whether a value holds several prompts. A list of token ids or of messages is a single one."""
     return isinstance(value, list) and not _is_tokens(value) and not _is_conversation(value)
 
 
@@ -103,20 +103,17 @@ def _parsed(path: Path, text: str, first_line: int) -> Any:
         raise KvplugError(f"Line {line} of {path} is not JSON: {getattr(error, 'msg', error)}. {FORMS}") from None
 
 
-def _record(where: str, value: object) -> dict[str, Any]:
+def _record(where: str, value: Any) -> dict[str, Any]:
+    """Return a value of the file as an object that has one valid prompt."""
     record = value if isinstance(value, dict) else {"prompt": value}
     if len(keys := KEYS & record.keys()) != 1:
         raise KvplugError(f'{where} must have either "prompt" or "messages".')
-    _check_prompt(where, record[keys.pop()])
-    return record
-
-
-def _check_prompt(where: str, prompt: Any) -> None:
+    prompt = record[keys.pop()]
     if prompt in ("", []):
         raise KvplugError(f"{where} has an empty prompt.")
     if _is_conversation(prompt):
         for role in (message["role"] for message in prompt):
-            # Many templates leave out, without a word, a message whose role they do not know.
+            # Many templates silently leave out a message whose role they do not know.
             if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
                 raise KvplugError(f"{where} has the role {role!r}, but roles are spelled like 'user' and 'assistant'.")
     elif not (isinstance(prompt, str) or _is_tokens(prompt)):
@@ -124,3 +121,4 @@ def _check_prompt(where: str, prompt: Any) -> None:
             f"{where} holds {reprlib.repr(prompt)}, but a prompt is a string, a list of messages or a list of token "
             f"ids. {FORMS}"
         )
+    return record

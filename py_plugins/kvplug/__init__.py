@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvplug.runtime.llm import LLM
     from kvplug.runtime.results import Chunk, Completion, Stats
 
-# ONNX Runtime reads it as it starts, and kvplug also starts it by way of other libraries.
+# ONNX Runtime reads this when it is imported, which other libraries may do on kvplug's behalf.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
@@ -32,12 +32,14 @@ __all__ = [
     "trt",
 ]
 
-# Those who want only the ops do not pay for a tokenizer and a template engine.
+# These are imported on first use, so that a program that needs only the ops loads no tokenizer or template engine.
 _LAZY = {
     "LLM": "kvplug.runtime.llm",
     "Batch": "kvplug.runtime.batch",
     "PackedQKVAttention": "kvplug.layers.packed_qkv",
-    **dict.fromkeys(("Chunk", "Completion", "Stats"), "kvplug.runtime.results"),
+    "Chunk": "kvplug.runtime.results",
+    "Completion": "kvplug.runtime.results",
+    "Stats": "kvplug.runtime.results",
 }
 
 

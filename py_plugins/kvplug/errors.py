@@ -1,8 +1,9 @@
-"""The exceptions that kvplug raises on purpose, and the commonest reasons for them."""
+"""The exceptions that kvplug raises on purpose, and helpers for the commonest ones."""
 
 import importlib
 import math
 import sys
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from types import ModuleType
@@ -21,12 +22,31 @@ class NonFiniteLogitsError(KvplugError):
     """No token can be sampled, since a logit is NaN or the largest is infinite."""
 
 
+@dataclass(eq=False)
+class InputError(KvplugError):
+    """A request's argument is refused. From the fields, a caller can word the error in its own terms."""
+
+    name: str
+    problem: str  # the rest of a sentence that starts with the name
+    remedy: str = ""
+    index: int | None = None  # which prompt, if a call was given a list of them
+
+    def __str__(self) -> str:
+        subject = self.name if self.index is None else f"{self.name} {self.index}"
+        return f"{subject} {self.problem} {self.remedy}".rstrip()
+
+
+class CacheTooSmallError(InputError):
+    """A prompt and its new tokens could never fit in the KV cache."""
+
+
 class RequestError(KvplugError):
     """A request failed while it ran. `index` says which."""
 
     def __init__(self, index: int, cause: Exception) -> None:
         super().__init__(index, cause)
-        self.index, self.__cause__ = index, cause
+        self.index = index
+        self.__cause__ = cause
 
     def __str__(self) -> str:
         cause = self.args[1]
@@ -46,6 +66,7 @@ def first_line(error: BaseException) -> str:
 
 
 def check_number(name: str, value: Any, kind: Any, low: float, high: float = math.inf) -> None:
+    """Refuse a value that is not a finite number of this kind, `Integral` or `Real`, from `low` to `high`."""
     if not (isinstance(value, kind) and low <= value <= high and (kind is Integral or value <= sys.float_info.max)):
         noun = "an integer" if kind is Integral else "a number"
         needed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

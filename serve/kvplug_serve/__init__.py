@@ -1,1 +1,1 @@
-"""An OpenAI-style HTTP server over `kvplug.LLM`."""
+"""An OpenAI-style HTTP server over kvplug's runtime."""

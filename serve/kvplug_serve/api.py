@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvplug_serve.exchange import Exchange
-from kvplug_serve.jobs import ApiError, Backend, Pieces
 from kvplug_serve.parsing import check_model, parse
+from kvplug_serve.protocol import ApiError, Backend
 from kvplug_serve.replies import Reply
 from kvplug_serve.settings import Settings
 
@@ -18,8 +18,11 @@ logger = logging.getLogger(__name__)
 
 
 class Api:
+    """Routes HTTP requests to a backend, within the bounds of the settings."""
+
     def __init__(self, backend: Backend, settings: Settings) -> None:
-        self._backend, self._settings = backend, settings
+        self._backend = backend
+        self._settings = settings
         self._model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "kvplug"}
         self._requests = 0
         self._closed = asyncio.Event()
@@ -33,7 +36,7 @@ class Api:
             return
         exchange = Exchange(scope, receive, send)
         try:
-            await self._until_unwanted(exchange, scope["path"].removeprefix(scope.get("root_path", "")))
+            await self._route_cancellably(exchange, scope["path"].removeprefix(scope.get("root_path", "")))
         except ApiError as error:
             await exchange.fail(error)
         except ClientDisconnect:
@@ -42,7 +45,8 @@ class Api:
             logger.exception("A request failed.")
             await exchange.fail(ApiError(500, "The server failed. Its log has the cause."))
 
-    async def _until_unwanted(self, exchange: Exchange, path: str) -> None:
+    async def _route_cancellably(self, exchange: Exchange, path: str) -> None:
+        """Handle a request, but cancel it if the client leaves or the server closes."""
         work = asyncio.create_task(self._route(exchange, path))
         tasks = [work, asyncio.create_task(exchange.disconnection()), asyncio.create_task(self._closed.wait())]
         try:
@@ -71,14 +75,20 @@ class Api:
                     raise ApiError(503, "No replica is running.", code="no_replica")
                 await exchange.reply({"replicas": replicas, "requests": self._requests})
             case method, _:
-                routes = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health"
-                raise ApiError(404, f"There is no {method} {path}. The routes are {routes}.")
+                raise ApiError(
+                    404,
+                    f"There is no {method} {path}. The routes are "
+                    "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health.",
+                )
 
     async def _admit(self, exchange: Exchange, chat: bool) -> None:
-        """A request takes its place before its body is read, so that the bound holds for memory too."""
+        """Complete a request if the queue has room. It is counted before its body is read, which bounds memory too."""
         if self._requests >= self._settings.capacity:
-            message = f"The queue is full: {self._requests} requests are running or waiting. Try again later."
-            raise ApiError(429, message, code="queue_full")
+            raise ApiError(
+                429,
+                f"The queue is full: {self._requests} requests are running or waiting. Try again later.",
+                code="queue_full",
+            )
         self._requests += 1
         try:
             await self._complete(exchange, chat)
@@ -87,23 +97,23 @@ class Api:
 
     async def _complete(self, exchange: Exchange, chat: bool) -> None:
         body = await exchange.body(self._settings.max_body_bytes)
-        call = await asyncio.to_thread(parse, body, chat, self._settings.name)
-        reply = Reply(call, self._settings.name)
-        async with aclosing(self._backend.answer(call.job)) as lots:
-            await self._accepted(lots)
-            if call.stream:
+        request = await asyncio.to_thread(parse, body, chat, self._settings.name)
+        reply = Reply(request, self._settings.name)
+        async with aclosing(self._backend.generate(request)) as stream:
+            # No status is sent until a replica has accepted the request, so that a stream's bad prompt is a 400 too.
+            try:
+                async with asyncio.timeout(self._settings.queue_seconds):
+                    await anext(stream)
+            except TimeoutError:
+                raise ApiError(
+                    503,
+                    f"No replica took the request within {self._settings.queue_seconds:g} seconds. Try again later.",
+                    code="queue_timeout",
+                ) from None
+            if request.stream:
                 await exchange.events(reply.opening())
-                async for pieces in lots:
-                    await exchange.events(reply.events(pieces))
+                async for chunks in stream:
+                    await exchange.events(reply.events(chunks))
                 await exchange.events(reply.closing(), last=True)
             else:
-                await exchange.reply(reply.whole([piece async for pieces in lots for piece in pieces]))
-
-    async def _accepted(self, lots: Pieces) -> None:
-        """No status is sent before this, so that a stream's bad prompt is a 400 too."""
-        try:
-            async with asyncio.timeout(self._settings.queue_seconds):
-                await anext(lots)
-        except TimeoutError:
-            message = f"No replica took the request within {self._settings.queue_seconds:g} seconds. Try again later."
-            raise ApiError(503, message, code="queue_timeout") from None
+                await exchange.reply(reply.whole([chunk async for chunks in stream for chunk in chunks]))

@@ -3,15 +3,17 @@
 import json
 import math
 import reprlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from kvplug_serve.jobs import ApiError, Job, Prompt
+from kvplug.runtime.sampling.params import Options
+from kvplug_serve.protocol import ApiError, CompletionRequest, Prompt
 
 MAX_CHOICES = 128
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-# These say nothing about the answer.
+# These fields do not affect the completion.
 IGNORED = {
     "metadata",
     "parallel_tool_calls",
@@ -21,7 +23,7 @@ IGNORED = {
     "service_tier",
     "user",
 }
-# Unsupported, but clients send them with these values, which ask for nothing.
+# These fields are not supported, but clients send them with these values, which have no effect.
 NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
@@ -42,20 +44,13 @@ NEUTRAL: dict[str, list[object]] = {
 NEUTRAL_IN_MESSAGE: dict[str, list[object]] = {"annotations": [[]], "tool_calls": [[]]}
 
 
-class Call(NamedTuple):
-    job: Job
-    chat: bool
-    stream: bool
-    include_usage: bool
-
-
 class _Fields:
     """A JSON object whose fields are taken one by one, so that what is left can be refused. Null counts as absent."""
 
-    def __init__(self, name: str, value: object, is_body: bool = False) -> None:
+    def __init__(self, name: str | None, value: object) -> None:
         if not isinstance(value, dict):
             raise _wrong(name, value, "an object")
-        self._prefix = "" if is_body else f"{name}."
+        self._prefix = f"{name}." if name else ""  # the body itself has no name
         self._left = {key: item for key, item in value.items() if item is not None}
 
     def take(self, name: str, default: object = None) -> Any:
@@ -66,42 +61,47 @@ class _Fields:
             raise _wrong(self._prefix + name, value, "true or false")
         return value
 
-    def number(self, name: str, default: float | None, low: int, high: float = math.inf, whole: bool = True) -> Any:
-        if name not in self._left:
+    def number(self, name: str, default: float | None, low: int, high: float = math.inf, integer: bool = True) -> Any:
+        if (value := self.take(name)) is None:
             return default
-        value = self.take(name)
-        if not (type(value) in ((int,) if whole else (int, float)) and low <= value <= high):
+        if not (type(value) in ((int,) if integer else (int, float)) and low <= value <= high):
             bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise _wrong(self._prefix + name, value, f"{'an integer' if whole else 'a number'} {bounds}")
+            raise _wrong(self._prefix + name, value, f"{'an integer' if integer else 'a number'} {bounds}")
         return value
 
-    def refuse_the_rest(self, neutral: Mapping[str, list[object]]) -> None:
+    def refuse_remaining(self, neutral: Mapping[str, list[object]], ignored: Collection[str] = ()) -> None:
+        """Refuse any field that was not taken, unless it is ignored or has a neutral value."""
         for name, value in self._left.items():
-            # With types, since 0 == False but `logprobs: 0` asks for something.
-            if not any(type(value) is type(other) and value == other for other in neutral.get(name, [])):
+            # Types are compared too, since 0 == False but `logprobs: 0` asks for something.
+            if name not in ignored and not any(
+                type(value) is type(other) and value == other for other in neutral.get(name, [])
+            ):
                 param = self._prefix + name[:100]
                 raise ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
 
 
-def parse(body: bytes, chat: bool, model: str) -> Call:
+def parse(body: bytes, chat: bool, model: str) -> CompletionRequest:
+    """Read the body of a completions or chat request for `model`, or raise `ApiError`."""
     try:
-        fields = _Fields("The body", json.loads(body), is_body=True)
+        fields = _Fields(None, json.loads(body))
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not JSON: {error}") from None
     check_model(fields.take("model", model), model)
     prompts: list[Prompt] = [_messages(fields.take("messages"))] if chat else _prompts(fields.take("prompt"))
     samples = fields.number("n", 1, 1, MAX_CHOICES)
     if len(prompts) * samples > MAX_CHOICES:
-        message = f"{len(prompts)} prompts with n = {samples} are more than the {MAX_CHOICES} answers of one request."
-        raise ApiError(400, message, "prompt")
-    job = Job(prompts, samples, _options(fields, chat))
-    stream, streaming = fields.flag("stream"), _Fields("stream_options", fields.take("stream_options", {}))
-    include_usage = streaming.flag("include_usage")
-    streaming.refuse_the_rest({"include_obfuscation": [False]})
-    for name in IGNORED:
-        fields.take(name)
-    fields.refuse_the_rest(NEUTRAL)
-    return Call(job, chat, stream, include_usage)
+        raise ApiError(
+            400,
+            f"{len(prompts)} prompts with n = {samples} are more than the {MAX_CHOICES} answers of one request.",
+            "prompt",
+        )
+    options = _options(fields, chat, samples)
+    stream = fields.flag("stream")
+    stream_options = _Fields("stream_options", fields.take("stream_options", {}))
+    include_usage = stream_options.flag("include_usage")
+    stream_options.refuse_remaining({"include_obfuscation": [False]})
+    fields.refuse_remaining(NEUTRAL, IGNORED)
+    return CompletionRequest(prompts, options, chat, stream, include_usage)
 
 
 def check_model(asked: object, model: str) -> None:
@@ -109,19 +109,21 @@ def check_model(asked: object, model: str) -> None:
         raise ApiError(404, f"model is {_shown(asked)}, but this server has {model!r}.", "model", "model_not_found")
 
 
-def _options(fields: _Fields, chat: bool) -> dict[str, Any]:
+def _options(fields: _Fields, chat: bool, samples: int) -> Options:
     limits = {fields.number(name, None, 1) for name in ("max_tokens", "max_completion_tokens")} - {None}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
     seed = fields.number("seed", None, -(2**63), 2**63 - 1)
-    options = {
-        "temperature": fields.number("temperature", 1.0, 0, 2, whole=False),
-        "top_p": fields.number("top_p", 1.0, 0, 1, whole=False),
+    options: Options = {
+        "temperature": fields.number("temperature", 1.0, 0, 2, integer=False),
+        "top_p": fields.number("top_p", 1.0, 0, 1, integer=False),
         "top_k": fields.number("top_k", 0, 0),
         "seed": None if seed is None else seed % 2**64,
         "stop": _stops(fields.take("stop", [])),
         "chat": False,
+        "samples": samples,
     }
+    # For chat, the default is the replica's, since it depends on the size of its cache.
     if limits or not chat:
         options["max_new_tokens"] = limits.pop() if limits else 16
     return options
@@ -162,7 +164,7 @@ def _message(name: str, value: object) -> dict[str, Any]:
     role, content = fields.take("role"), fields.take("content")
     if not (isinstance(role, str) and role in ROLES):
         raise _wrong(f"{name}.role", role, f"one of {', '.join(ROLES)}")
-    fields.refuse_the_rest(NEUTRAL_IN_MESSAGE)
+    fields.refuse_remaining(NEUTRAL_IN_MESSAGE)
     if isinstance(content, list):
         parts = [_part(f"{name}.content[{index}]", part) for index, part in enumerate(content)]
         return {"role": ROLES[role], "content": parts}
@@ -174,7 +176,7 @@ def _part(name: str, value: object) -> dict[str, str]:
     if (kind := fields.take("type")) != "text":
         raise _wrong(f"{name}.type", kind, "'text'")
     text = _text(f"{name}.text", fields.take("text"))
-    fields.refuse_the_rest({})
+    fields.refuse_remaining({})
     return {"type": "text", "text": text}
 
 
@@ -188,8 +190,8 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _wrong(name: str, value: object, needed: str) -> ApiError:
-    return ApiError(400, f"{name} is {_shown(value)}, but must be {needed}.", None if " " in name else name)
+def _wrong(name: str | None, value: object, needed: str) -> ApiError:
+    return ApiError(400, f"{name or 'The body'} is {_shown(value)}, but must be {needed}.", name)
 
 
 def _shown(value: object) -> str:

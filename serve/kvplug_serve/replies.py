@@ -1,12 +1,11 @@
-"""Answers and errors in OpenAI's shapes."""
+"""Completions and errors in OpenAI's JSON shapes."""
 
 import time
 import uuid
-from collections.abc import Iterable
 from typing import Any
 
-from kvplug_serve.jobs import ApiError, Piece
-from kvplug_serve.parsing import Call
+from kvplug.runtime.results import Chunk
+from kvplug_serve.protocol import ApiError, CompletionRequest
 
 Json = dict[str, Any]
 
@@ -18,63 +17,68 @@ def error_body(error: ApiError) -> Json:
 
 
 class Reply:
-    """Either `whole`, or as a stream: `opening`, `events` for each lot of pieces, and `closing`."""
+    """Builds a response: either `whole`, or a stream of `opening`, `events` for each list of chunks, and `closing`."""
 
-    def __init__(self, call: Call, model: str) -> None:
-        self._call, self._count = call, len(call.job.prompts) * call.job.samples
-        self._ends: dict[int, Piece] = {}
-        chat_kind = "chat.completion.chunk" if call.stream else "chat.completion"
+    def __init__(self, request: CompletionRequest, model: str) -> None:
+        self._request = request
+        self._samples = request.options["samples"]
+        self._choices = range(len(request.prompts) * self._samples)
+        self._last_chunks: dict[int, Chunk] = {}  # by choice
+        chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat_kind if call.chat else "text_completion",
+            "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_kind if request.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
-    def whole(self, pieces: Iterable[Piece]) -> Json:
-        texts: list[list[str]] = [[] for _ in range(self._count)]
-        for piece in pieces:
-            texts[piece.choice].append(piece.text)
-            self._note(piece)
+    def whole(self, chunks: list[Chunk]) -> Json:
+        texts: list[list[str]] = [[] for _ in self._choices]
+        for chunk in chunks:
+            texts[self._record(chunk)].append(chunk.text)
         choices = [
-            self._choice(index, text, self._ends[index].finish_reason, role="assistant")
-            for index, text in enumerate(map("".join, texts))
+            self._choice(index, "".join(texts[index]), self._last_chunks[index].finish_reason, role="assistant")
+            for index in self._choices
         ]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def opening(self) -> list[Json]:
-        indices = range(self._count) if self._call.chat else []
+        indices = self._choices if self._request.chat else []
         return [self._event(self._choice(index, "", None, role="assistant")) for index in indices]
 
-    def events(self, pieces: Iterable[Piece]) -> list[Json]:
-        events = []
-        for piece in pieces:
-            self._note(piece)
-            if piece.text or piece.finish_reason:
-                events.append(self._event(self._choice(piece.choice, piece.text, piece.finish_reason)))
-        return events
+    def events(self, chunks: list[Chunk]) -> list[Json]:
+        return [
+            self._event(self._choice(self._record(chunk), chunk.text, chunk.finish_reason))
+            for chunk in chunks
+            if chunk.text or chunk.finish_reason
+        ]
 
     def closing(self) -> list[Json]:
-        return [self._head | {"choices": [], "usage": self._usage()}] if self._call.include_usage else []
+        return [self._head | {"choices": [], "usage": self._usage()}] if self._request.include_usage else []
 
-    def _note(self, piece: Piece) -> None:
-        if piece.finish_reason:
-            self._ends[piece.choice] = piece
+    def _record(self, chunk: Chunk) -> int:
+        """Keep a chunk as the latest of its choice, and return that choice's index."""
+        index = chunk.index * self._samples + chunk.sample
+        self._last_chunks[index] = chunk
+        return index
 
     def _event(self, choice: Json) -> Json:
-        return self._head | {"choices": [choice]} | ({"usage": None} if self._call.include_usage else {})
+        return self._head | {"choices": [choice]} | ({"usage": None} if self._request.include_usage else {})
 
     def _choice(self, index: int, text: str, finish_reason: str | None, **message: str) -> Json:
-        key = "delta" if self._call.stream else "message"
-        content: Json = {key: message | {"content": text}} if self._call.chat else {"text": text}
+        key = "delta" if self._request.stream else "message"
+        content: Json = {key: message | {"content": text}} if self._request.chat else {"text": text}
         return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
     def _usage(self) -> Json:
-        ends = self._ends.values()
-        prompt, new = sum(end.prompt_tokens for end in ends), sum(end.new_tokens for end in ends)
+        chunks = self._last_chunks.values()
+        # A prompt counts once, however many samples it has.
+        first_samples = [chunk.stats for chunk in chunks if chunk.stats and chunk.sample == 0]
+        prompt_tokens = sum(stats.prompt_tokens for stats in first_samples)
+        new_tokens = sum(chunk.stats.new_tokens for chunk in chunks if chunk.stats)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in ends)},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": new_tokens,
+            "total_tokens": prompt_tokens + new_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in first_samples)},
         }

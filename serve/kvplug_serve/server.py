@@ -13,13 +13,13 @@ import uvicorn
 from kvplug.errors import KvplugError
 from kvplug.machine import core_count
 from kvplug_serve.api import Api
-from kvplug_serve.ray.local import deploy, local_ray
+from kvplug_serve.ray.local import deployed, local_ray
 from kvplug_serve.settings import Settings
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that ends the open requests when it is told to stop."""
+
     def __init__(self, api: Api) -> None:
         # The timeout is for clients that do not read their last event.
         super().__init__(uvicorn.Config(api, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))
@@ -31,7 +31,7 @@ class Server(uvicorn.Server):
 
 
 def shared_cores(replicas: int) -> int:
-    """Physical ones, as ONNX Runtime counts them."""
+    """Return each replica's share of the physical cores, which are what ONNX Runtime counts."""
     return max(1, min(core_count(), psutil.cpu_count(logical=False) or core_count()) // replicas)
 
 
@@ -39,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
-        cause = str(error).partition(" (while")[0]
+        cause = error.__context__ or error  # create_server wraps bind's error in one that repeats the address
         raise KvplugError(f"Cannot listen on port {port} of {host}: {cause}. Change --port or --host.") from None
 
 
@@ -49,14 +49,14 @@ def base_url(listener: socket.socket) -> str:
 
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Returns after Ctrl-C or SIGTERM."""
+    """Start Ray and the replicas, and serve until Ctrl-C or SIGTERM."""
     _on_stop_signals(_interrupt)
     with suppress(KeyboardInterrupt), local_ray(settings):
         # Ray has taken SIGTERM. uvicorn takes both while it runs, and then passes them on.
         _on_stop_signals(_interrupt)
-        server = Server(Api(deploy(settings), settings))
-        on_ready()
-        server.run([listener])
+        with deployed(settings) as backend:
+            on_ready()
+            Server(Api(backend, settings)).run([listener])
 
 
 def _interrupt(*_: object) -> NoReturn:
@@ -66,5 +66,5 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _on_stop_signals(handler: Callable[..., None]) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, handler)
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)

@@ -1,4 +1,4 @@
-"""What a server is started with, and how its replicas share a machine."""
+"""A server's settings, and how its replicas share a machine."""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -13,7 +13,7 @@ from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 @dataclass(frozen=True)
 class Settings:
-    """`model` is a model folder. `threads`, `cache_tokens` and `max_running` are for each replica."""
+    """The flags of `kvplug serve`. `model` is a folder; `threads`, `cache_tokens` and `max_running` are per replica."""
 
     model: str
     name: str
@@ -48,7 +48,7 @@ class Settings:
 
     @property
     def cpus(self) -> int:
-        """What a replica reserves."""
+        """The CPUs that a replica reserves from Ray."""
         return self.threads or 1
 
     @property
@@ -56,7 +56,7 @@ class Settings:
         return int(self.backend != "cpu")
 
     def cache_size(self, neighbours: int) -> int | None:
-        """The `cache_tokens` of each of `neighbours` replicas on this machine. By default they share half of RAM."""
+        """Return the cache size of each of `neighbours` replicas on a machine. By default they share half of RAM."""
         folders = [self.model] if self.draft in (None, LOOKUP) else [self.model, str(self.draft)]
         manifests = [read_manifest(Path(folder)) for folder in folders]
         if self.gpus:
@@ -70,7 +70,7 @@ class Settings:
             )
         return self.cache_tokens
 
-    def longest_answer(self, cache_tokens: int | None) -> int:
-        """For a request that sets no limit. A cache that is shorter than the context leaves half for the prompt."""
+    def default_max_tokens(self, cache_tokens: int | None) -> int:
+        """Return the limit of a request that sets none. A cache shorter than the context keeps half for the prompt."""
         context = read_manifest(Path(self.model)).max_context
         return context if cache_tokens is None or cache_tokens >= context else max(1, cache_tokens // 2)

@@ -48,6 +48,7 @@ def test_files_as_people_save_them_read_as_clean_ones_do(tmp_path, name, encodin
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.fast
 def test_a_bad_file_is_refused_by_its_line(tmp_path, data, words):
     if data:
         (tmp_path / "p.jsonl").write_bytes(data)
@@ -85,6 +86,7 @@ CONVERSATION = [{"role": "user", "content": "Hi"}]
     ],
     ids=["strings", "one", "mixed", "conversation", "record"],
 )
+@pytest.mark.fast
 def test_a_json_document_gives_its_prompts(tmp_path, name, indent, encoding, newline, document, prompts):
     (tmp_path / name).write_text(json.dumps(document, indent=indent, ensure_ascii=False), encoding, newline=newline)
     assert list(read_prompts(tmp_path / name).values()) == prompts
@@ -127,7 +129,7 @@ def test_a_bad_array_is_refused_by_its_place(tmp_path, name, text, words):
 def test_an_array_on_standard_input_is_answered_and_named_by_item(llama):
     result = run("generate", llama, "-f", "-", "-n", 1, "--json", typed='[\n  "a",\n  "b"\n]\n')
     assert [answer["prompt"] for answer in json.loads(result.stdout)] == ["a", "b"]
-    assert "item 2 of - is 999" in run("generate", llama, "-f", "-", typed='["a", [999]]').stderr
+    assert "item 2 of - holds 999" in run("generate", llama, "-f", "-", typed='["a", [999]]').stderr
 
 
 def test_a_message_that_the_template_drops_is_refused_by_generate_and_chat(llama_copy):
@@ -136,7 +138,8 @@ def test_a_message_that_the_template_drops_is_refused_by_generate_and_chat(llama
     typed = json.dumps(["Hi", [{"role": "human", "content": "Hi"}]])
     result = run("generate", llama_copy, "-f", "-", typed=typed)
     assert (result.exit_code, result.stdout) == (1, "")
-    assert "In item 2 of -, the model's chat template leaves out messages[0], whose role is 'human'" in result.stderr
+    assert "item 2 of - cannot be rendered: the model's chat template leaves out messages[0]" in result.stderr
+    assert "whose role is 'human'" in result.stderr
     result = run("chat", llama_copy, "--system", "Be brief.", typed="")
     assert (result.exit_code, "whose role is 'system'" in result.stderr) == (1, True)
 
@@ -148,7 +151,7 @@ def test_an_answer_is_escaped_for_a_terminal_alone(llama, monkeypatch, command, 
         monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
         return replace(kvplug.Chunk(*fields), text="a\r\n\x1b[2J")
 
-    monkeypatch.setattr("kvplug.runtime.answer.Chunk", says_controls)
+    monkeypatch.setattr("kvplug.runtime.sequence.Chunk", says_controls)
     assert run(command[0], llama, *command[1:], "-n", 1, typed="Hi\n").stdout_bytes == shown
 
 
@@ -168,7 +171,7 @@ def test_a_dash_is_standard_input(llama):
     assert [answer["prompt"] for answer in json.loads(result.stdout)] == ["a", "b"]
 
 
-@pytest.mark.parametrize("bad, words", [("[999]", "is 999"), ("[5, 5]", "needs a cache of 17")])
+@pytest.mark.parametrize("bad, words", [("[999]", "holds 999"), ("[5, 5]", "needs a cache of 17")])
 def test_a_bad_prompt_is_named_by_its_line(llama, tmp_path, bad, words):
     (path := tmp_path / "p.jsonl").write_text(f"[5]\n\n{bad}\n")
     error = run_json("generate", llama, "-f", path, "-n", 16, "--cache-tokens", 16, status=1)["error"]

@@ -85,11 +85,12 @@ def logit_errors(name, folder, expected):
         def __init__(self, prompt, _, source_logits):
             super().__init__(prompt, 64)
             self.source_logits, self.errors = source_logits, []
+            self.sampler.sample = self.sample
 
-        def take(self, logits):
+        def sample(self, logits):
             wanted = self.source_logits[len(self.answer)]
             self.errors.append(np.abs(logits - wanted).max())
-            super().take(wanted)
+            return int(wanted.argmax())
 
     requests = run_to_the_end(Engine(CpuModel(folder)), *(Following(*known) for known in expected))
     errors = np.array([request.errors for request in requests])

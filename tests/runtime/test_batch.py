@@ -4,6 +4,7 @@ import gc
 import pickle
 import shutil
 from collections import Counter
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import kvplug
 from kvplug import KvplugError, RequestError
 from kvplug.backends.cpu import CpuRunner
-from kvplug.runtime.answer import Answer
+from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.lookup import PromptLookup
 
 PROMPT, OTHER = list(range(10, 50)), list(range(100, 107))
@@ -53,7 +54,7 @@ def test_requests_join_and_leave_between_steps(llm):
     [
         ("", {}, "prompt is empty"),
         ([], {}, "prompt is empty"),
-        ([259], {}, "token id in prompt is 259"),
+        ([259], {}, "prompt holds 259, but a token id"),
         (OTHER, {"temperature": -1}, "temperature is -1"),
         (OTHER, {"temperature": 10**400}, "temperature is 1000"),
         (OTHER, {"samples": 0}, "samples is 0"),
@@ -88,7 +89,7 @@ def test_ctrl_c_in_the_middle_of_a_last_token_leaves_no_request_open_for_ever(ll
     batch.add(PROMPT, max_new_tokens=1)
     batch.add(OTHER, **FREE)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Answer, "_stats", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(Sequence, "_stats", Mock(side_effect=KeyboardInterrupt))
         batch.step()
     with pytest.raises(RequestError, match="interrupted"):
         batch.step()
@@ -102,11 +103,11 @@ def test_what_is_abandoned_stops_running(llm, kind):
     else:
         (abandoned := llm.batch()).add(PROMPT, **FREE)
         abandoned.step()
-    (request,) = llm._engine.scheduler.running
+    (request,) = llm._shared.engine.scheduler.running
     del abandoned
     gc.collect(0)
     alone(llm, OTHER)
-    assert (len(request.tokens), request.blocks) == (len(PROMPT) + 1, [])
+    assert (len(request.tokens), request.blocks, llm._shared._queues) == (len(PROMPT) + 1, [], {})
 
 
 def test_samples_differ_repeat_with_their_seed_and_share_the_prompt(llm):
@@ -131,7 +132,8 @@ def test_the_next_turn_reuses_an_answer_whose_last_token_was_never_cached(llm):
 
 
 def test_an_answer_reports_its_counts_and_times(llm, monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.answer.perf_counter", iter([100, 102, 102.5]).__next__)
+    monkeypatch.setattr("kvplug.runtime.inputs.Sequence", partial(Sequence, added_at=100))
+    monkeypatch.setattr("kvplug.runtime.sequence.perf_counter", iter([102, 102.5]).__next__)
     (answer,) = llm.generate([PROMPT], **FREE)
     assert answer.stats == kvplug.Stats(40, 0, 12, 0, 0, first_token_seconds=2, seconds=2.5, tokens_per_second=22)
 

@@ -7,6 +7,8 @@ from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from support.vocabularies import TURNS, byte_level, opened
 
+pytestmark = pytest.mark.fast
+
 pytestmark = pytest.mark.filterwarnings("error")
 
 

@@ -13,9 +13,11 @@ import pytest
 
 import kvplug
 from kvplug import KvplugError
-from kvplug.backends.device_memory import device_caches
+from kvplug.backends.base import allocate_caches
+from kvplug.cuda.memory import empty
 from kvplug.model.folder import read_manifest
-from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.sampling.sampler import Sampler
 from kvplug_export.io.onnx_files import load_model
 from support.commands import run_json
 
@@ -57,14 +59,16 @@ def test_nan_in_float32_is_not_blamed_on_an_overflow(llama_copy):
     assert_both_say(llama_copy, r"logit of nan. Its weights may be damaged.*kvplug compare")
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0), Sampling(1.0, top_k=1), Sampling(1.0, top_p=0.1)])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 1}, {"temperature": 1.0, "top_p": 0.1}]
+)
 @pytest.mark.parametrize("fault", [np.nan, -np.nan, np.inf])
-def test_one_bad_logit_anywhere_is_never_sampled_around(sampling, fault):
+def test_one_bad_logit_anywhere_is_never_sampled_around(options, fault):
     for place in range(259):
         logits = np.linspace(-5, 5, 259, dtype=np.float32)
         logits[place] = fault
         with pytest.raises(KvplugError, match="logit of"):
-            sampling.pick(logits, np.random.default_rng(0))
+            Sampler(SamplingParams(**options), []).sample(logits)
 
 
 @pytest.mark.parametrize("stored", ["format1", "format2"])
@@ -109,4 +113,4 @@ def test_no_memory_for_a_layers_cache_is_named():
 
 def test_no_gpu_memory_for_the_cache_is_named(cuda):
     with pytest.raises(KvplugError, match=r"not enough GPU memory for a cache.*--cache-tokens"):
-        device_caches(read_manifest(STORED / "format1"), num_blocks=2**32, block_size=16)
+        allocate_caches(read_manifest(STORED / "format1").spec, 2**32, 16, empty)

@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import kvplug
 from kvplug import KvplugError
 from kvplug.backends import cpu
-from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.sampling.sampler import Sampler
 from support.models import byte_tokenizer, greedy, load_source
 
 PROMPTS = [np.random.default_rng(length).integers(3, 259, length).tolist() for length in (1, 70, 16, 33, 5)]
@@ -73,7 +74,7 @@ def test_a_stop_string_ends_the_text_before_it(llm):
 
 
 def test_a_stop_string_may_spell_a_control_token(llm, monkeypatch):
-    monkeypatch.setattr(Sampling, "pick", lambda *_: 1)
+    monkeypatch.setattr(Sampler, "sample", lambda *_: 1)
     (answer,) = llm.generate("Hello", stop="<|user|>", **FREE)
     assert (answer.tokens, answer.finish_reason) == ([1], "stop")
 
@@ -124,8 +125,8 @@ def test_no_prompts_give_no_answers(llm):
         (["x" * 10**5], {}, "prompt 0 has over 400 tokens, but the model's context is 200"),
         (["x" * 10**5], {"chat": False}, "prompt 0 has over 400 tokens"),
         ([""], {"chat": False}, "prompt 0 is empty"),
-        ([[259]], {}, "token id in prompt 0 is 259"),
-        ([[1.5]], {}, "token id in prompt 0 is 1.5"),
+        ([[259]], {}, "prompt 0 holds 259, but a token id"),
+        ([[1.5]], {}, "prompt 0 holds 1.5, but a token id"),
         ([1, 2], {}, "put it in a list"),
         ([{"role": "user", "content": "x"}], {}, "put it in a list"),
         ([[{"role": "user"}]], {}, "needs a string 'role' and a string 'content'"),
@@ -138,12 +139,19 @@ def test_no_prompts_give_no_answers(llm):
         (["x"], {"top_k": -1}, "top_k is -1"),
         (["x"], {"seed": "a"}, "seed is 'a'"),
         (["x"], {"stop": [""]}, "not empty"),
-        (["x"], {"stop_tokens": ["end"]}, "token id in stop_tokens is 'end'"),
+        (["x"], {"stop_tokens": ["end"]}, "stop_tokens holds 'end', but a token id"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(llm, prompts, options, words):
     with pytest.raises(KvplugError, match=words):
         llm.stream(prompts, **options)
+
+
+def test_a_refused_prompt_is_named_in_the_errors_fields_which_survive_pickling(llm):
+    with pytest.raises(KvplugError) as caught:
+        llm.stream(["ok", []])
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.name, error.index, error.problem, str(error)) == ("prompt", 1, "is empty.", "prompt 1 is empty.")
 
 
 def test_an_unknown_option_is_answered_with_the_known_ones(llm):

@@ -10,7 +10,7 @@ import pytest
 
 import kvplug
 from kvplug.backends.cpu import CpuRunner
-from kvplug.runtime.answer import Answer
+from kvplug.runtime.sequence import Sequence
 
 MODEL = Path(__file__).parent.parent / "stored/format1"
 LIBC = ctypes.CDLL(None)
@@ -71,8 +71,8 @@ def test_ten_thousand_decode_steps_leave_memory_flat():
 
 @pytest.mark.exhaustive
 def test_the_smallest_leaks_would_show(monkeypatch):
-    """One byte a step from malloc, and one Python object an answer."""
-    run, start, kept = CpuRunner.run, Answer.__init__, []
+    """One byte a step from malloc, and one Python object a sequence."""
+    run, start, kept = CpuRunner.run, Sequence.__init__, []
     monkeypatch.setattr(CpuRunner, "run", lambda *given: (LIBC.malloc(1), run(*given))[1])
-    monkeypatch.setattr(Answer, "__init__", lambda *given, **named: kept.append(object()) or start(*given, **named))
+    monkeypatch.setattr(Sequence, "__init__", lambda *given, **named: kept.append(object()) or start(*given, **named))
     assert (growth() > FLAT).all()

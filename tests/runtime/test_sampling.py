@@ -7,44 +7,49 @@ import pytest
 from kvplug import KvplugError
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.engine import Engine
-from kvplug.runtime.prompts import PromptReader
-from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.inputs import InputProcessor
+from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.sampling.sampler import Sampler
+from kvplug.runtime.shared_engine import SharedEngine
 from kvplug.runtime.speculative.draft_model import DraftModel
-from kvplug.runtime.turns import Turns
-from support.toy_model import CONTEXT, VOCAB_SIZE, Oracle, ToyModel
+from support.toy_model import VOCAB_SIZE, Oracle, ToyModel
 
+pytestmark = pytest.mark.fast
 PROBABILITIES = np.float32([0.1, 0.5, 0.15, 0.25])
 
 
 @pytest.mark.parametrize(
-    "sampling, weights",
+    "options, weights",
     [
-        (Sampling(), [0, 1, 0, 0]),
-        (Sampling(1e-320), [0, 1, 0, 0]),
-        (Sampling(1.0), PROBABILITIES),
-        (Sampling(0.5), PROBABILITIES**2),
-        (Sampling(1.0, top_k=2), [0, 2, 0, 1]),
-        (Sampling(1.0, top_k=99), PROBABILITIES),
-        (Sampling(1.0, top_p=0.8), [0, 50, 15, 25]),
-        (Sampling(1.0, top_p=0.0), [0, 1, 0, 0]),
-        (Sampling(1.0, top_k=3, top_p=0.8), [0, 2, 0, 1]),
+        ({}, [0, 1, 0, 0]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0]),
+        ({"temperature": 1.0}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 1.0, "top_k": 2}, [0, 2, 0, 1]),
+        ({"temperature": 1.0, "top_k": 99}, PROBABILITIES),
+        ({"temperature": 1.0, "top_p": 0.8}, [0, 50, 15, 25]),
+        ({"temperature": 1.0, "top_p": 0.0}, [0, 1, 0, 0]),
+        ({"temperature": 1.0, "top_k": 3, "top_p": 0.8}, [0, 2, 0, 1]),
     ],
 )
-def test_tokens_are_drawn_with_the_right_probabilities(sampling, weights):
-    generator, expected = np.random.default_rng(0), np.divide(weights, np.sum(weights))
-    shares = np.bincount([sampling.pick(np.log(PROBABILITIES), generator) for _ in range(5000)], minlength=4) / 5000
+def test_tokens_are_drawn_with_the_right_probabilities(options, weights):
+    sampler = Sampler(SamplingParams(**options), [])
+    sampler.generator = np.random.default_rng(0)
+    expected = np.divide(weights, np.sum(weights))
+    shares = np.bincount([sampler.sample(np.log(PROBABILITIES)) for _ in range(5000)], minlength=4) / 5000
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert not shares[expected == 0].any()
 
 
 @pytest.mark.parametrize("seed", [0, np.int64(7), 2**32 - 1, 2**32, 2**64 + 5])
 def test_a_seed_draws_the_numbers_that_it_always_has(seed):
-    assert Sampling(seed=seed).generator([5, 0, 9], 2).random() == np.random.default_rng([seed, 2, 3, 5, 0, 9]).random()
+    sampler = Sampler(SamplingParams(seed=seed), [5, 0, 9], repeat=2)
+    assert sampler.generator.random() == np.random.default_rng([seed, 2, 3, 5, 0, 9]).random()
 
 
 def test_nan_logits_are_an_error():
     with pytest.raises(KvplugError, match="logit of nan"):
-        Sampling().pick(np.float32([1, np.nan]), np.random.default_rng(0))
+        Sampler(SamplingParams(), []).sample(np.float32([1, np.nan]))
 
 
 @pytest.mark.parametrize("draft", ["the greedy answer", "another model"])
@@ -52,7 +57,8 @@ def test_answers_sampled_with_drafts_have_the_models_own_distribution(tmp_path, 
     """Pearson's test of whole answers, against probabilities that are worked out with no cache and no sampler."""
     model, prompt, length, temperature, samples = ToyModel(max_batch=12), [0, 1, 2], 4, 4.0, 1000
     drafter = DraftModel(ToyModel(noise=2), VOCAB_SIZE) if draft == "another model" else Oracle(model.alone)
-    batch = Batch(PromptReader(tmp_path, model.manifest, CONTEXT), Engine(model, 256, drafter, 4), Turns())
+    engine = Engine(model, 256, drafter, 4)
+    batch = Batch(SharedEngine(engine), InputProcessor(tmp_path, model.manifest, engine.limits))
     batch.add(prompt, max_new_tokens=length, temperature=temperature, seed=0, samples=samples)
     answers, drafts = [()] * samples, Counter()
     while batch:

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvplug.backends.cpu import CpuModel
-from kvplug.runtime.cache.blocks import BlockPool
+from kvplug.runtime.cache.block_manager import BlockManager
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.scheduler import Scheduler
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
 from support.models import greedy, load_source
-from support.toy_model import VOCAB_SIZE, Greedy, ToyModel
+from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, run_step
 
 # Prompts are starts of these, so that they share prefixes.
 TEXTS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(3, 40)).tolist()
@@ -26,37 +26,37 @@ TEXTS[1][:17] = TEXTS[0][:17]
 
 class Machine(RuleBasedStateMachine):
     def start(self, model, engine, alone):
-        self.model, self.engine, self.alone, self.requests, self.cancelled = model, engine, alone, [], set()
+        self.model, self.engine, self.alone, self.sequences, self.cancelled = model, engine, alone, [], set()
 
     @rule(text=st.sampled_from(TEXTS), length=st.integers(1, 40), count=st.integers(1, 16), samples=st.integers(1, 3))
     def add(self, text, length, count, samples):
         limits = self.engine.limits
         length = min(length, limits.max_blocks * limits.block_size - count + 1)
         for _ in range(samples):
-            self.requests.append(Greedy(text[:length], count))
-            self.engine.add(self.requests[-1])
+            self.sequences.append(Greedy(text[:length], count))
+            self.engine.add(self.sequences[-1])
 
     @rule(index=st.integers(0, 99), count=st.integers(1, 4))
     def go_on_from_an_answer(self, index, count):
         """As the next turn of a conversation does. Its hits are rows that drafts were moved into."""
         limits = self.engine.limits
-        if self.requests:
-            tokens = self.requests[index % len(self.requests)].tokens
+        if self.sequences:
+            tokens = self.sequences[index % len(self.sequences)].tokens
             room = min(limits.max_blocks * limits.block_size, limits.max_context) - count
-            self.requests.append(Greedy([*tokens[:room], 0], count))
-            self.engine.add(self.requests[-1])
+            self.sequences.append(Greedy([*tokens[:room], 0], count))
+            self.engine.add(self.sequences[-1])
 
     @rule(times=st.integers(1, 8))
     def step(self, times):
         for _ in range(times):
-            self.engine.step()
+            run_step(self.engine)
             self.blocks_are_held_rightly()
 
     @rule(index=st.integers(0, 99))
     def cancel(self, index):
-        if unfinished := [request for request in self.requests if not request.finished]:
-            self.cancelled.add(request := unfinished[index % len(unfinished)])
-            request.finished = True
+        if unfinished := [sequence for sequence in self.sequences if not sequence.finished]:
+            self.cancelled.add(sequence := unfinished[index % len(unfinished)])
+            sequence.finished = True
 
     @rule(index=st.integers(0, 99))
     def preempt(self, index):
@@ -70,32 +70,33 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def blocks_are_held_rightly(self):
         scheduler, size = self.engine.scheduler, self.engine.limits.block_size
-        pool, uses = scheduler.blocks, {}
-        for request in scheduler.running:
-            for index, block in enumerate(request.blocks):
+        pool, uses = scheduler.block_manager, {}
+        for sequence in scheduler.running:
+            for index, block in enumerate(sequence.blocks):
                 end = (index + 1) * size
-                uses.setdefault(block, []).append((*request.tokens[:end], request.is_long) * (end <= request.cached))
-        assert pool.holders == [len(uses.get(block, ())) for block in range(len(pool.holders))]
-        assert sorted([*uses, *pool._free, *pool._idle]) == list(range(len(pool.holders)))
+                prefix = (*sequence.tokens[:end], sequence.uses_long_rope) if end <= sequence.num_cached else ()
+                uses.setdefault(block, []).append(prefix)
+        assert pool.ref_counts == [len(uses.get(block, ())) for block in range(len(pool.ref_counts))]
+        assert sorted([*uses, *pool._free, *pool._evictable]) == list(range(len(pool.ref_counts)))
         for prefixes in uses.values():
             assert len(prefixes) == 1 or (len(set(prefixes)) == 1 and prefixes[0])
-        assert not any(request.blocks for request in self.requests if request not in scheduler.running)
+        assert not any(sequence.blocks for sequence in self.sequences if sequence not in scheduler.running)
 
     def teardown(self):
-        if not hasattr(self, "runner"):
+        if not hasattr(self, "engine"):
             return
         self.step(1)
-        for _ in range(100 * len(self.requests)):
-            if not all(request.finished for request in self.requests):
+        for _ in range(100 * len(self.sequences)):
+            if not all(sequence.finished for sequence in self.sequences):
                 self.step(1)
-        for request in self.requests:
-            assert request.error is None
-            count = len(request.answer) if request in self.cancelled else request.count
-            assert request.answer == self.alone(tuple(request.prompt), request.count)[:count]
+        for sequence in self.sequences:
+            assert sequence.error is None
+            count = len(sequence.answer) if sequence in self.cancelled else sequence.count
+            assert sequence.answer == self.alone(tuple(sequence.prompt), sequence.count)[:count]
             self.seen.update(
-                hit=bool(request.hits), accepted=request.accepted, rewound=request.drafted - request.accepted
+                hit=bool(sequence.prefix_hits), accepted=sequence.accepted, rewound=sequence.drafted - sequence.accepted
             )
-        assert self.engine.scheduler.blocks.available == len(self.engine.scheduler.blocks.holders)
+        assert self.engine.scheduler.block_manager.available == len(self.engine.scheduler.block_manager.ref_counts)
 
 
 @pytest.fixture
@@ -109,8 +110,8 @@ def seen(monkeypatch):
             owner, method, lambda self, *given: counts.update({name: when(self)}) or original(self, *given)
         )
 
-    count(BlockPool, "allocate", "evicted", lambda pool: not pool._free)
-    count(Scheduler, "preempt", "crowded out", lambda scheduler: not scheduler.blocks.available)
+    count(BlockManager, "allocate", "evicted", lambda pool: not pool._free)
+    count(Scheduler, "preempt", "crowded out", lambda scheduler: not scheduler.block_manager.available)
     monkeypatch.setattr(Machine, "seen", counts, raising=False)
     return counts
 
@@ -137,7 +138,7 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
                 drafter = DraftModel(ToyModel(noise=2, max_context=64 if draft == "model" else 18), VOCAB_SIZE)
             engine = Engine(model, blocks and 4 * blocks, drafter, draft_tokens=6)
             if not blocks:
-                engine._least_blocks = 2  # so that it grows
+                engine._min_blocks = 2  # so that it grows
             self.start(model, engine, cache(model.alone))
 
         def teardown(self):

@@ -6,7 +6,7 @@ from tokenizers import models, pre_tokenizers
 
 from kvplug import KvplugError
 from kvplug.runtime.text.chat import ChatTemplate
-from kvplug.runtime.text.tokenizer import FarTooLong, Tokenizer
+from kvplug.runtime.text.tokenizer import Tokenizer
 from support.vocabularies import TURNS, byte_fallback, opened
 
 
@@ -31,7 +31,7 @@ def test_a_huge_text_is_judged_by_its_start_and_by_tokens_not_characters(tmp_pat
     words.save(str(tmp_path / "tokenizer.json"))
     tokenizer, read = Tokenizer(tmp_path, {}, context=10), []
     tokenizer._tokenizer = SimpleNamespace(encode=lambda text: read.append(len(text)) or words.encode(text))
-    with pytest.raises(FarTooLong):
+    with pytest.raises(KvplugError, match="has over 20 tokens"):
         tokenizer.encode(" " * 100_000 + "a " * 10**6)
     assert sum(read) < 200_000
     assert tokenizer.encode(("a" + " " * 30_000) * 10) == [0] * 10

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import pickle
 import shutil
 import signal
 import threading
@@ -17,12 +18,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvplug
-from kvplug.runtime.sampling import Sampling
+from kvplug.runtime.inputs import InputProcessor
+from kvplug.runtime.loading import load_engine
+from kvplug.runtime.sampling.sampler import Sampler
 from kvplug_serve import exchange
 from kvplug_serve.api import Api
-from kvplug_serve.async_engine import Engine
-from kvplug_serve.jobs import ApiError, Job
+from kvplug_serve.async_engine import AsyncEngine
 from kvplug_serve.parsing import parse
+from kvplug_serve.protocol import ApiError, CompletionRequest
 from kvplug_serve.server import Server, base_url, listen
 from kvplug_serve.settings import Settings
 
@@ -33,11 +36,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"Content-Type": "application/json"}
 
 
-class InProcess(Engine):
+class InProcess(AsyncEngine):
     running, stuck = 1, False
 
-    def answer(self, job):
-        return self._never() if self.stuck else super().answer(job)
+    def generate(self, request):
+        return self._never() if self.stuck else super().generate(request)
 
     async def _never(self):
         yield await asyncio.Future()
@@ -51,7 +54,8 @@ def serving(connect):
     class Served:
         def __init__(self, folder, **changes):
             self.llm = kvplug.LLM(folder, threads=1)
-            self.engine, self.listener = InProcess(self.llm, 1_000_000), listen("127.0.0.1", 0)
+            self.engine = InProcess(*load_engine(folder, threads=1), 1_000_000)
+            self.listener = listen("127.0.0.1", 0)
             self.server = Server(Api(self.engine, replace(SETTINGS, **changes)))
             self.client = connect(base_url(self.listener))
 
@@ -112,6 +116,7 @@ def streamed_texts(events):
 
 
 @pytest.mark.parametrize("prompt", ["Hello", [5, 6, 7], ["One", "Two", "One"], [[5], [6, 7]]], ids=str)
+@pytest.mark.fast
 def test_completions_are_the_runtimes_whole_and_streamed(served, prompt):
     prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
     options = {"temperature": 0.9, "top_p": 0.8, "seed": 3}
@@ -213,7 +218,7 @@ def said(**fields):
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": []}, "prompt is empty"),
         ({"prompt": [1, True]}, "prompt is [1, True]"),
-        ({"prompt": [[1], [259]]}, "is 259, but must be an integer from 0 to 258"),
+        ({"prompt": [[1], [259]]}, "holds 259, but a token id must be an integer from 0 to 258"),
         ({"prompt": "a" * 201}, "has 201 tokens, but the model's context is 200"),
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": ["a"] * 65, "n": 2}, "128 answers"),
@@ -239,6 +244,7 @@ def said(**fields):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.fast
 def test_bad_input_is_a_400_that_names_the_cause(served, fields, cause, stream):
     path, base = ("/v1/chat/completions", {}) if "messages" in fields else ("/v1/completions", {"prompt": "a"})
     status, text = served.raw(path, json.dumps(base | fields | {"stream": stream}))
@@ -303,19 +309,20 @@ def test_a_full_queue_refuses_at_once_and_bad_input_disturbs_no_one(unending, ev
     eventually(lambda: unending.requests() == 2)
     with pytest.raises(openai.BadRequestError):
         unending.complete([[1], [-1]], max_tokens=10**6)
-    assert len(unending.engine._batch) == 2
+    assert len(unending.engine._queues) == 2
     assert unending.complete(temperature=0, max_tokens=1).choices == expected
     for stream in streams:
         stream.close()
-    eventually(lambda: not unending.engine._batch)
+    eventually(lambda: not unending.engine._queues)
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.fast
 def test_a_client_that_leaves_cancels_its_request(unending, eventually, stream):
     with unending.connection() as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(said() | {"stream": stream, "n": 2}), JSON)
-        eventually(lambda: unending.engine._batch)
-    eventually(lambda: not unending.engine._batch and not unending.requests())
+        eventually(lambda: unending.engine._queues)
+    eventually(lambda: not unending.engine._queues and not unending.requests())
 
 
 def test_an_upload_that_stops_gives_up_its_place(served, eventually, monkeypatch):
@@ -334,12 +341,12 @@ def test_a_request_that_no_replica_takes_does_not_wait_for_ever(serving):
 
 
 def test_a_request_that_fails_while_running_ends_alone(unending, monkeypatch):
-    def pick(self, *_):
-        if self.seed == 13:
+    def sample(self, *_):
+        if self.params.seed == 13:
             raise kvplug.KvplugError("Unlucky.")
         return 70
 
-    monkeypatch.setattr(Sampling, "pick", pick)
+    monkeypatch.setattr(Sampler, "sample", sample)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(unending.complete, max_tokens=200)
         with pytest.raises(openai.InternalServerError, match="Unlucky"):
@@ -356,37 +363,55 @@ def test_shutting_down_ends_streams_with_an_error(serving, endless):
 
 
 def test_a_replica_that_the_same_signal_stopped_is_reported_as_the_shutdown(serving):
-    async def answer(job):
+    async def generate(request):
         yield []
         served.server.handle_exit(signal.SIGINT, None)
         raise ApiError(503, "The replica stopped.", code="replica_lost")
 
     with serving(MODEL) as served, pytest.raises(openai.APIError, match="shutting down"):
-        served.engine.answer = answer
+        served.engine.generate = generate
         served.chat()
 
 
+def test_a_cache_that_is_too_small_is_explained_in_the_apis_own_terms():
+    engine = AsyncEngine(*load_engine(MODEL, threads=1, cache_tokens=16), 100)
+    with pytest.raises(ApiError, match=r"prompt needs a cache of 100 tokens, but .* at most 16\. Lower max_tokens"):
+        asyncio.run(anext(engine.generate(CompletionRequest([[5]], {}))))
+
+
+def test_an_error_keeps_its_fields_on_the_way_from_a_replica():
+    error = ApiError(503, "Stopped.", code="replica_lost")
+    assert pickle.loads(pickle.dumps(error)) == error
+
+
 @pytest.mark.parametrize("leaves", [False, True])
-def test_a_request_may_run_or_be_cancelled_before_its_index_is_known(endless, leaves):
-    engine = Engine(kvplug.LLM(endless, threads=1), 1_000_000)
-    add, may_return = engine._batch.add, threading.Event()
+def test_others_run_while_a_request_is_tokenized_and_it_may_be_cancelled_meanwhile(endless, monkeypatch, leaves):
+    engine = AsyncEngine(*load_engine(endless, threads=1), 1_000_000)
+    encode = InputProcessor.encode
+    began, may_return = threading.Event(), threading.Event()
+
+    def slow_encode(*arguments):
+        began.set()
+        may_return.wait(240)
+        return encode(*arguments)
 
     async def run():
-        other = engine.answer(Job(["a"], 1, {}))
+        other = engine.generate(CompletionRequest(["a"], {}))
         await anext(other)
-        engine._batch.add = lambda *prompt, **options: (add(*prompt, **options), may_return.wait(240))[0]
-        answer = engine.answer(Job(["b"], 1, {} if leaves else {"max_new_tokens": 1}))
-        accepted = asyncio.ensure_future(anext(answer))
-        while not engine._early:
+        monkeypatch.setattr(InputProcessor, "encode", slow_encode)
+        stream = engine.generate(CompletionRequest(["b"], {} if leaves else {"max_new_tokens": 1}))
+        accepted = asyncio.ensure_future(anext(stream))
+        while not began.is_set():
             await anext(other)
+        await anext(other)
         if leaves:
             accepted.cancel()
         may_return.set()
         if not leaves:
             await accepted
-            assert [piece.finish_reason async for pieces in answer for piece in pieces] == ["length"]
+            assert [chunk.finish_reason async for chunks in stream for chunk in chunks] == ["length"]
         await other.aclose()
-        await engine._pump
+        await engine._step_task
 
     asyncio.run(asyncio.wait_for(run(), 240))
-    assert not (engine._batch or engine._addresses or engine._early)
+    assert not engine._queues

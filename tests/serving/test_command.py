@@ -40,7 +40,7 @@ def test_a_gpu_replica_takes_a_gpu_and_sizes_its_own_cache(endless, started):
 
 def test_an_answer_without_a_limit_leaves_room_in_a_small_cache(endless):
     chosen = settings.Settings(str(endless), "m", threads=1)
-    assert [chosen.longest_answer(cache) for cache in (None, 1_000_000, 100)] == [1_000_000, 1_000_000, 50]
+    assert [chosen.default_max_tokens(cache) for cache in (None, 1_000_000, 100)] == [1_000_000, 1_000_000, 50]
 
 
 @pytest.mark.parametrize(

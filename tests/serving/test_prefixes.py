@@ -3,14 +3,15 @@ from collections import Counter
 import pytest
 
 from kvplug_serve.ray import prefixes
-from kvplug_serve.ray.prefixes import PrefixTable, marks
+from kvplug_serve.ray.prefixes import PrefixTable, prefix_hashes
 
+pytestmark = pytest.mark.fast
 IDLE = dict.fromkeys("abc", 0)
 
 
 def route(table, prompt, loads=IDLE):
-    replica = table.rank(marks(prompt), loads)[0]
-    table.remember(marks(prompt), replica)
+    replica = table.rank(prefix_hashes(prompt), loads)[0]
+    table.remember(prefix_hashes(prompt), replica)
     return replica
 
 
@@ -37,10 +38,10 @@ def test_new_prompts_spread_and_their_continuations_return(prompt):
 
 def test_the_longest_prefix_wins_and_only_a_prefix_counts():
     table = PrefixTable()
-    table.remember(marks("s" * 128 + "x" * 64), "c")
-    table.remember(marks("s" * 64), "b")
-    table.remember(marks("t" * 64 + "s" * 64 + "x" * 64), "a")
-    assert table.rank(marks("s" * 128 + "x" * 64), IDLE) == ["c", "b", "a"]
+    table.remember(prefix_hashes("s" * 128 + "x" * 64), "c")
+    table.remember(prefix_hashes("s" * 64), "b")
+    table.remember(prefix_hashes("t" * 64 + "s" * 64 + "x" * 64), "a")
+    assert table.rank(prefix_hashes("s" * 128 + "x" * 64), IDLE) == ["c", "b", "a"]
 
 
 def test_a_hot_prefix_spills_over():
@@ -51,10 +52,10 @@ def test_a_hot_prefix_spills_over():
 
 
 def test_old_prompts_and_lost_replicas_are_forgotten(monkeypatch):
-    monkeypatch.setattr(prefixes, "REMEMBERED_MARKS", 4)
-    table, old = PrefixTable(), marks("o" * 192)
+    monkeypatch.setattr(prefixes, "REMEMBERED_HASHES", 4)
+    table, old = PrefixTable(), prefix_hashes("o" * 192)
     table.remember(old, "a")
-    table.remember(marks("n" * 128), "a")
+    table.remember(prefix_hashes("n" * 128), "a")
     assert table._shared(old, "a") == 2
     table.rank(old, {"b": 0})
     assert table._shared(old, "a") == 0

@@ -1,14 +1,18 @@
 """A model without rounding: its logits are a hash of every cache row that a token sees, so any wrong row shows."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
+from kvplug import RequestError
 from kvplug.backends.base import Limits
 from kvplug.model.folder import Manifest
 from kvplug.model.spec import StateSpec
 from kvplug.model.step import checked_step
-from kvplug.runtime.request import Request
+from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.sampling.sampler import Sampler
+from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.drafts import Drafter
 
 VOCAB_SIZE, CONTEXT = 3, 64
@@ -26,11 +30,11 @@ class ToyModel:
         self.manifest = Manifest(
             "toy", 1, 1, VOCAB_SIZE, self.limits.max_context, [cache], [], [], {}, speculative=trees
         )
-        self.noise, self.steps, self.moves, self.pools = noise, [], [], []
+        self.noise, self.steps, self.moves, self.runners = noise, [], [], []
 
     def runner(self, num_blocks):
-        self.pools.append(ToyRunner(self, num_blocks))
-        return self.pools[-1]
+        self.runners.append(ToyRunner(self, num_blocks))
+        return self.runners[-1]
 
     def logits(self, tokens):
         is_long = 0 < self.limits.long_rope_after < len(tokens)
@@ -76,22 +80,23 @@ class ToyRunner:
         return self.cache[step.block_table[sequence, positions // self.block_size], positions % self.block_size]
 
 
-class Greedy(Request):
+class Greedy(Sequence):
+    """A sequence of `count` greedy tokens, unless it stops after fewer. `run_step` records its error."""
+
     def __init__(self, prompt, count, stop_after=None):
-        super().__init__(prompt, len(prompt) + count - 1)
-        self.prompt, self.count, self.error = list(prompt), stop_after or count, None
+        super().__init__(list(prompt), len(prompt), len(prompt) + count - 1, Sampler(SamplingParams(), prompt))
+        self.prompt = list(prompt)
+        self.count = stop_after or count
+        self.error = None
 
     @property
     def answer(self):
         return self.tokens[len(self.prompt) :]
 
-    def take(self, logits):
+    def append(self, token):
         assert len(self.answer) < self.count
-        self.tokens.append(int(logits.argmax()))
-        self.finished |= len(self.answer) == self.count
-
-    def fail(self, error):
-        self.finished, self.error = True, error
+        chunk = super().append(token)
+        return replace(chunk, finish_reason="stop") if len(self.answer) == self.count else chunk
 
 
 class Oracle(Drafter):
@@ -101,15 +106,21 @@ class Oracle(Drafter):
         self.answer = answer
 
     def propose(self, step, budgets):
-        right = {request: self.answer(request.tokens, budget) for request, budget in budgets.items()}
-        return {request: [[int(not tokens[0])], tokens] for request, tokens in right.items()}
+        right = {sequence: self.answer(sequence.tokens, budget) for sequence, budget in budgets.items()}
+        return {sequence: [[int(not tokens[0])], tokens] for sequence, tokens in right.items()}
 
 
-def run_to_the_end(runner, *requests):
-    for request in requests:
-        runner.add(request)
+def run_step(engine):
+    for sequence, output in engine.step():
+        if isinstance(output, RequestError):
+            sequence.error = output.__cause__
+
+
+def run_to_the_end(engine, *sequences):
+    for sequence in sequences:
+        engine.add(sequence)
     for _ in range(10_000):
-        if all(request.finished for request in requests):
-            return requests
-        runner.step()
-    raise AssertionError("the requests do not finish")
+        if all(sequence.finished for sequence in sequences):
+            return sequences
+        run_step(engine)
+    raise AssertionError("the sequences do not finish")

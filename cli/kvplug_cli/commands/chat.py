@@ -2,25 +2,23 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from threading import Event
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import kvplug
 from kvplug.errors import KvplugError
 from kvplug.model.folder import CHAT_TEMPLATE
+from kvplug.runtime.sampling.params import Options
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens
 from kvplug_cli.prompt_files import trimmed
 from kvplug_cli.text import print_answer, printable
-
-if TYPE_CHECKING:
-    from kvplug.runtime.prompts import Options
 
 
 def chat(
@@ -51,12 +49,9 @@ def chat(
         "seed": seed,
         "stop": stop or (),
     }
-    # Bad options, and a system message that the template has no place for, are refused before anyone types.
-    llm.stream([], **options)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    if opening:
-        batch = llm.batch()
-        batch.cancel(batch.add([*opening, {"role": "user", "content": "Hi"}], max_new_tokens=1))
+    # Bad options, and a system message that the template has no place for, are refused before anyone types.
+    llm.batch().add([*opening, {"role": "user", "content": "Hi"}], **options)  # the batch is dropped, so it never runs
     history = opening
     for line in _lines():
         if line == "/reset":
@@ -77,9 +72,9 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401  # gives input() editing and history
     while True:
         try:
-            line = input("> " * is_terminal)
+            line = input("> " if is_terminal else "")
         except EOFError:
-            print(end="\n" * is_terminal)
+            print(end="\n" if is_terminal else "")
             return
         except UnicodeDecodeError:
             raise KvplugError(f"The input is not in {sys.stdin.encoding}.") from None
@@ -87,19 +82,25 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _answer(llm: "kvplug.LLM", messages: list[dict[str, str]], options: "Options", as_json: bool) -> str:
-    batch, chunks = llm.batch(), []
-    index = batch.add(messages, **options)
+def _answer(llm: "kvplug.LLM", messages: list[dict[str, str]], options: Options, as_json: bool) -> str:
+    """Print the model's answer, or as much of it as comes before Ctrl-C, and return its text."""
+    batch = llm.batch()
+    chunks = []
+    batch.add(messages, **options)
     with _ctrl_c() as pressed:
         while batch and not pressed.is_set():
             for chunk in batch.step():
                 chunks.append(chunk)
                 if not as_json:
                     print_answer(chunk.text)
-    batch.cancel(index)
-    text, tokens = "".join(chunk.text for chunk in chunks), [chunk.token for chunk in chunks]
-    reason, stats = (chunks[-1].finish_reason, chunks[-1].stats) if chunks else (None, None)
-    result = {"text": text, "tokens": tokens, "finish_reason": reason, "stats": stats and asdict(stats)}
+    text = "".join(chunk.text for chunk in chunks)
+    stats = chunks[-1].stats if chunks else None
+    result = {
+        "text": text,
+        "tokens": [chunk.token for chunk in chunks],
+        "finish_reason": chunks[-1].finish_reason if chunks else None,
+        "stats": stats and asdict(stats),
+    }
     print(json.dumps(result) if as_json else "", flush=True)
     if stats and not as_json:
         answering.print_report([stats])
@@ -108,13 +109,10 @@ def _answer(llm: "kvplug.LLM", messages: list[dict[str, str]], options: "Options
 
 @contextmanager
 def _ctrl_c() -> Iterator[Event]:
-    """At a terminal it only sets the event: an exception in the middle of a step would cost the cache."""
-    pressed, before = Event(), signal.getsignal(signal.SIGINT)
-    if not sys.stdin.isatty():
+    """At a terminal, make Ctrl-C set an event. An exception in the middle of a step would cost the cache."""
+    pressed = Event()
+    with ExitStack() as stack:
+        if sys.stdin.isatty():
+            before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+            stack.callback(signal.signal, signal.SIGINT, before)
         yield pressed
-        return
-    signal.signal(signal.SIGINT, lambda *_: pressed.set())
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, before)

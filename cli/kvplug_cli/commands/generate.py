@@ -1,23 +1,16 @@
-import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-import kvplug
-from kvplug.errors import KvplugError
+from kvplug.errors import InputError
+from kvplug.runtime.sampling.params import Options
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS
 from kvplug_cli import answering
 from kvplug_cli.options import BackendName, CacheTokens, Draft, DraftTokens, JsonFlag
 from kvplug_cli.prompt_files import read_prompts
-from kvplug_cli.text import print_answer, print_json
-
-if TYPE_CHECKING:
-    from kvplug.runtime.prompts import Options
+from kvplug_cli.text import print_json
 
 
 def generate(
@@ -64,42 +57,13 @@ def generate(
         "samples": samples,
     }
     llm = answering.open_llm(model, backend, threads, cache_tokens, draft, draft_tokens)
-    with _naming_places(file, list(by_place)):
+    try:
         if as_json:
             answers = enumerate(llm.generate(asked, **options))
-            print_json([{"prompt": asked[at // samples], **asdict(answer)} for at, answer in answers])
+            print_json([{"prompt": asked[number // samples], **asdict(answer)} for number, answer in answers])
         else:
-            answering.print_report(_print_in_order(asked, samples, llm.stream(asked, **options)))
-
-
-@contextmanager
-def _naming_places(file: Path | None, places: Sequence[str]) -> Iterator[None]:
-    try:
-        yield
-    except KvplugError as error:
-        if not file:
-            raise
-        message = re.sub(r"\bprompt (\d+)", lambda at: f"{places[int(at[1])]} of {file}", str(error), count=1)
-        raise KvplugError(message) from error
-
-
-def _print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvplug.Chunk"]) -> list["kvplug.Stats"]:
-    """The first unfinished answer streams, and the later ones wait their turn."""
-    titles = [prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False) for prompt in prompts]
-    count = len(prompts) * samples
-    unprinted = [("\n" * (at > 0) + f"> {titles[at // samples]}\n") * (count > 1) for at in range(count)]
-    finished: dict[int, kvplug.Stats] = {}
-    turn = 0
-    for chunk in chunks:
-        at = chunk.index * samples + chunk.sample
-        unprinted[at] += chunk.text
-        if chunk.stats:
-            unprinted[at] += "\n"
-            finished[at] = chunk.stats
-        while turn < count:
-            print_answer(unprinted[turn])
-            unprinted[turn] = ""
-            if turn not in finished:
-                break
-            turn += 1
-    return list(finished.values())
+            answering.print_report(answering.print_in_order(asked, samples, llm.stream(asked, **options)))
+    except InputError as error:
+        if file and error.index is not None:
+            raise InputError(f"{list(by_place)[error.index]} of {file}", error.problem, error.remedy) from error
+        raise

@@ -50,7 +50,7 @@ def serve(
             queue_seconds=queue_seconds,
             max_body_bytes=max_body_bytes,
         )
-        settings.cache_size(neighbours=replicas)  # for its errors, which need not wait for Ray
+        settings.cache_size(neighbours=replicas)  # refuses a bad size before Ray is started
         if sys.stderr.isatty():
             print("Starting Ray, and loading the model.", file=sys.stderr)
         server.run(settings, listener, lambda: _announce(settings, server.base_url(listener), as_json))

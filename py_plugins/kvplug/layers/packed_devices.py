@@ -1,4 +1,4 @@
-"""The packed-QKV layer's cache on each device, and its two ops: the write, then attention."""
+"""The packed-QKV layer's cache on each device, and its two ops: ReshapeAndCache, then XQAAttention."""
 
 import math
 import os
@@ -25,7 +25,7 @@ from kvplug.ort.one_op import one_op_session
 from kvplug.ort.session import plain_errors
 
 CACHES = ("key_cache", "value_cache")
-PACKED = ("query", "key", "value")  # all are the one buffer
+PACKED = ("query", "key", "value")  # the same buffer is bound to all three
 
 
 def read_settings(op: Op, **attributes: Any) -> Settings:
@@ -40,6 +40,8 @@ class Node(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """A layer's sizes and types, and the attributes of its two ops."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -56,12 +58,14 @@ class Layer(NamedTuple):
         return batch, max_len, self.kv_heads, self.head_size
 
     def nodes(self, batch: int, max_len: int, tokens: int) -> list[Node]:
-        """For a step with so many tokens in all."""
-        indices = {"slot_mapping": (tokens,), "block_table": (batch, 1), "seq_lens": (batch,)}
+        """Return the two ops' nodes, for a step with `tokens` tokens over all sequences."""
         specs = {
             **dict.fromkeys(PACKED, TensorSpec(self.dtype, (tokens, self.width))),
             **dict.fromkeys(CACHES, TensorSpec(self.cache, self.cache_shape(batch, max_len))),
-            **{name: TensorSpec(INT32, shape) for name, shape in (indices | {"cu_seqlens_q": (batch + 1,)}).items()},
+            "slot_mapping": TensorSpec(INT32, (tokens,)),
+            "block_table": TensorSpec(INT32, (batch, 1)),
+            "seq_lens": TensorSpec(INT32, (batch,)),
+            "cu_seqlens_q": TensorSpec(INT32, (batch + 1,)),
         }
         return [
             Node(op, {tensor.name: specs[tensor.name] for tensor in OPS[op].inputs if tensor.name in specs}, settings)
@@ -73,9 +77,12 @@ class Layer(NamedTuple):
             check_call(OPS[node.op], [*node.inputs.values()], dict(node.settings))
 
 
-class CacheOnCpu:
+class CpuCache:
+    """Holds the cache in host memory, and runs each op in an ONNX Runtime session."""
+
     def __init__(self, layer: Layer, threads: int | None) -> None:
-        self._layer, self._threads = layer, threads
+        self._layer = layer
+        self._threads = threads
         self.caches: dict[str, Array] = {}
         self._open_sessions()
 
@@ -104,7 +111,7 @@ class CacheOnCpu:
         return 0
 
     def view(self, name: str, array: Any, stream: int) -> DeviceView:
-        """Its owner is a NumPy array."""
+        """Return a checked view of the caller's array. The view's `owner` is a NumPy array."""
         try:
             if not isinstance(array, np.ndarray):
                 if not hasattr(array, "__dlpack__"):
@@ -121,26 +128,28 @@ class CacheOnCpu:
     def run(self, qkv: DeviceView, out: DeviceView, indices: Mapping[str, Array], stream: int) -> None:
         if self._pid != os.getpid():  # a session's threads do not survive a fork
             self._open_sessions()
-        layer = self._layer
-        arrays = {**dict.fromkeys(PACKED, qkv.owner.reshape(-1, layer.width)), **self.caches, **indices}
+        arrays = {**dict.fromkeys(PACKED, qkv.owner.reshape(-1, self._layer.width)), **self.caches, **indices}
         written = {f"{name}_out": cache for name, cache in self.caches.items()}
-        attended = {"output": out.owner.reshape(-1, layer.heads, layer.head_size)}
+        attended = {"output": out.owner.reshape(-1, self._layer.heads, self._layer.head_size)}
         with plain_errors("The call failed"):
             for (session, names), outputs in zip(self._sessions, (written, attended), strict=True):
                 run_bound(session, {name: arrays[name] for name in names}, outputs)
 
 
-class CacheOnGpu:
+class GpuCache:
+    """Holds the cache in device memory, and launches both ops' kernels directly."""
+
     def __init__(self, layer: Layer, ordinal: str | None) -> None:
-        self._layer, self._ordinal = layer, int(ordinal or driver.default_device())
+        self._layer = layer
+        self._ordinal = int(ordinal or driver.default_device())
         if self._ordinal >= (count := driver.call("cuDeviceGetCount")):
             raise KvplugError(f"device is cuda:{self._ordinal}, but there are {count} GPUs.")
         self.caches: dict[str, DeviceView] = {}
-        # The last step's, which the next decode can take as it is.
+        # The last step's plan, which the next decode step can reuse.
         self._prepared: tuple[object, PreparedPlan] | None = None
 
     def allocate(self, batch: int, max_len: int) -> None:
-        self._plan(batch, max_len, batch)  # which refuses what a GPU cannot take
+        self._plan(batch, max_len, batch)  # raises if the kernels cannot take these sizes
         with driver.on_device(self._ordinal):
             self.caches = {name: empty(self._layer.cache_shape(batch, max_len), self._layer.cache) for name in CACHES}
 
@@ -170,13 +179,13 @@ class CacheOnGpu:
             **{name + side: cache.address for name, cache in self.caches.items() for side in ("", "_out")},
             "output": out.address,
         }
-        # From the pool, so that all of a model's layers share the memory.
+        # The workspace and the indices come from a pool, so that all of a model's layers share the memory.
         with (
             driver.on_device(self._ordinal),
-            scratch(plan.workspace_bytes + joined.nbytes, self._ordinal, stream) as at,
+            scratch(plan.workspace_bytes + joined.nbytes, self._ordinal, stream) as base,
         ):
-            starts = [*accumulate((array.nbytes for array in indices.values()), initial=at + plan.workspace_bytes)]
-            addresses |= {WORKSPACE: at, **dict(zip(indices, starts, strict=False))}
+            starts = [*accumulate((array.nbytes for array in indices.values()), initial=base + plan.workspace_bytes)]
+            addresses |= {WORKSPACE: base, **dict(zip(indices, starts, strict=False))}
             DeviceView(starts[0], INT32, joined.shape).upload(joined, stream)
             key = plan, driver.context_id()
             if not self._prepared or self._prepared[0] != key:
@@ -184,7 +193,7 @@ class CacheOnGpu:
             self._prepared[1].launch([*addresses.values()], stream)
 
     def _plan(self, batch: int, max_len: int, tokens: int) -> Plan:
-        """Both ops as one, so that whatever attention refuses is refused before the write."""
+        """Return one plan for both ops, so that whatever attention refuses is refused before the cache is written."""
         device = driver.device_facts(self._ordinal)
         write, attend = (
             planned(node.op, (*node.inputs.values(),), node.settings, device)[1]

@@ -5,113 +5,127 @@ from collections.abc import Iterable, Iterator
 
 from kvplug.backends.base import Limits
 from kvplug.model.step import Segment
-from kvplug.runtime.cache.blocks import BlockPool
-from kvplug.runtime.request import Request
+from kvplug.runtime.cache.block_manager import BlockManager
+from kvplug.runtime.sequence import Sequence
 
-# Up to about this many tokens a step waits for the weights, so drafts cost little. Past it they only add arithmetic.
-CHEAP_TOKENS = 64
+# Up to about this many tokens a step is bound by reading the weights, so drafts cost little. Past it they cost compute.
+MEMORY_BOUND_TOKENS = 64
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never pre-empted for another, and fits alone, so all finish."""
+    """Schedules first come, first served, with chunked prefill and pre-emption by recomputation.
 
-    def __init__(self, limits: Limits, num_blocks: int, waiting: Iterable[Request] = ()) -> None:
-        self.limits, self.blocks = limits, BlockPool(num_blocks)
+    The oldest sequence is never pre-empted for another, and fits the cache alone, so every sequence finishes.
+    """
+
+    def __init__(self, limits: Limits, num_blocks: int, waiting: Iterable[Sequence] = ()) -> None:
+        self.limits = limits
+        self.block_manager = BlockManager(num_blocks)
         self.waiting = deque(waiting)
-        self.running: list[Request] = []
+        self.running: list[Sequence] = []
 
-    def plan(self) -> dict[Request, Segment]:
-        """The next step. Its tokens count as cached from here on, so it must run, or the scheduler be dropped.
+    def schedule(self) -> dict[Sequence, Segment]:
+        """Return each sequence's share of the next step.
 
-        A layer writes all its keys before it reads any. So a sequence can share a block that this same step fills.
+        Those tokens count as cached from here on, so the step must run, or the scheduler be dropped. A layer writes all
+        its keys before it reads any, so a sequence can share a block that this same step fills.
         """
-        self.retire()
+        self.free_finished()
         self._make_room()
-        segments, room = {}, self.limits.max_tokens
-        # Those that decode came first, so a long prompt cannot crowd them out.
-        older = iter(list(self.running))
-        while room and (request := next(older, None) or self._admit(room)):
-            tokens = request.tokens[request.cached : request.cached + room]
-            is_whole = request.cached + len(tokens) == len(request.tokens)
-            segments[request] = Segment(tokens, request.cached, request.blocks, logits=int(is_whole))
-            self.advance(request, len(tokens))
-            room -= len(tokens)
+        segments = {}
+        budget = self.limits.max_tokens
+        # Sequences that decode were admitted first, so a long prompt cannot crowd them out.
+        running = iter(list(self.running))
+        while budget and (sequence := next(running, None) or self._admit(budget)):
+            start = sequence.num_cached
+            tokens = sequence.tokens[start : start + budget]
+            reaches_end = start + len(tokens) == len(sequence.tokens)
+            segments[sequence] = Segment(tokens, start, sequence.blocks, logits=int(reaches_end))
+            self.advance(sequence, len(tokens))
+            budget -= len(tokens)
         return segments
 
-    def draft_budgets(self, segments: dict[Request, Segment], most: int) -> Iterator[tuple[Request, int]]:
-        """Room for drafts after the sequences that decode. It is only what is spare: none is pre-empted for it."""
+    def draft_budgets(self, segments: dict[Sequence, Segment], max_drafts: int) -> Iterator[tuple[Sequence, int]]:
+        """Reserve spare blocks for drafts, and yield how many each decoding sequence may have. None is pre-empted."""
         limits = self.limits
-        decoding = [request for request, segment in segments.items() if segment.logits == len(segment.tokens)]
+        decoding = [sequence for sequence, segment in segments.items() if segment.logits == len(segment.tokens)]
         used = sum(len(segment.tokens) for segment in segments.values())
-        spare = min(CHEAP_TOKENS, limits.max_tokens, limits.max_rows) - used
-        for request in decoding:
-            end = min(request.cached + min(most, spare // len(decoding)), request.max_cached)
-            if not request.is_long and limits.long_rope_after:
+        spare = min(MEMORY_BOUND_TOKENS, limits.max_tokens, limits.max_rows) - used
+        for sequence in decoding:
+            end = min(sequence.num_cached + min(max_drafts, spare // len(decoding)), sequence.max_cached)
+            if limits.long_rope_after and not sequence.uses_long_rope:
                 end = min(end, limits.long_rope_after)
-            self._reserve(request, end)
-            if (budget := min(end, len(request.blocks) * limits.block_size) - request.cached) > 0:
-                yield request, budget
+            self._reserve(sequence, end)
+            if (budget := min(end, len(sequence.blocks) * limits.block_size) - sequence.num_cached) > 0:
+                yield sequence, budget
 
-    def advance(self, request: Request, count: int) -> None:
-        """That many more of its tokens are cached. Whatever lies behind all its tokens is given back."""
-        start, request.cached = request.cached, request.cached + count
-        keys = request.block_keys(start, request.cached, self.limits)
-        for index, key in enumerate(keys, start // self.limits.block_size):
-            self.blocks.publish(request.blocks[index], key)
-        kept = self.limits.blocks_for(len(request.tokens))
-        self.blocks.release(request.blocks[kept:])
-        del request.blocks[kept:]
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Count more of a sequence's tokens as cached, and free the blocks that only rejected drafts needed."""
+        start = sequence.num_cached
+        sequence.num_cached += count
+        hashes = sequence.block_hashes(start, sequence.num_cached, self.limits.block_size)
+        for index, block_hash in enumerate(hashes, start // self.limits.block_size):
+            self.block_manager.register(sequence.blocks[index], block_hash)
+        kept = self.limits.blocks_for(len(sequence.tokens))
+        self.block_manager.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
 
-    def retire(self) -> None:
-        for request in [request for request in self.running if request.finished]:
-            self._remove(request)
+    def free_finished(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.finished]:
+            self._remove(sequence)
 
-    def preempt(self, request: Request) -> None:
-        """It starts again later, from whatever the prefix cache has kept of it."""
-        self.waiting.appendleft(request)
-        self._remove(request)
+    def preempt(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks and queue it again. It resumes from whatever the prefix cache has kept of it."""
+        self.waiting.appendleft(sequence)
+        self._remove(sequence)
 
     def _make_room(self) -> None:
-        for request in self.running[::-1]:
-            if request.is_long != self._is_long(request):
-                self.preempt(request)
-        for request in list(self.running):
-            while request.blocks and not self._reserve(request, len(request.tokens)):
+        """Give each running sequence blocks for its next token, pre-empting the youngest if there are none."""
+        for sequence in self.running[::-1]:
+            # Past LongRoPE's threshold all its keys must be computed again, with the long factors.
+            if sequence.uses_long_rope != self._needs_long_rope(sequence):
+                self.preempt(sequence)
+        for sequence in list(self.running):
+            while sequence.blocks and not self._reserve(sequence, len(sequence.tokens)):
                 self.preempt(self.running[-1])
 
-    def _admit(self, room: int) -> Request | None:
+    def _admit(self, budget: int) -> Sequence | None:
+        """Start the first waiting sequence if it fits, and return it."""
+        limits = self.limits
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
-        if not self.waiting or len(self.running) == self.limits.max_batch:
+        if not self.waiting or len(self.running) == limits.max_batch:
             return None
-        request, limits = self.waiting[0], self.limits
-        length, request.is_long = len(request.tokens), self._is_long(request)
+        sequence = self.waiting[0]
+        sequence.uses_long_rope = self._needs_long_rope(sequence)
+        length = len(sequence.tokens)
         # The last token always runs, for its logits.
-        found = self.blocks.find(request.block_keys(0, length - 1, limits))
-        hits = len(found) * limits.block_size
-        needed = limits.blocks_for(length) - sum(self.blocks.holders[block] > 0 for block in found)
-        # With a block to spare for each that runs, it is not pre-empted right away.
-        if needed + len(self.running) > self.blocks.available or limits.hides_length(hits + room, length):
+        prefix = self.block_manager.match_prefix(sequence.block_hashes(0, length - 1, limits.block_size))
+        hits = len(prefix) * limits.block_size
+        needed = limits.blocks_for(length) - sum(self.block_manager.ref_counts[block] > 0 for block in prefix)
+        # With a block to spare for each running sequence, it is not pre-empted right away.
+        if needed + len(self.running) > self.block_manager.available or limits.hides_length(hits + budget, length):
             return None
-        self.blocks.share(found)
-        request.blocks, request.cached = found, hits
-        self._reserve(request, length)
-        if request.hits is None:
-            request.hits = hits
-        self.running.append(request)
+        self.block_manager.share(prefix)
+        sequence.blocks = prefix
+        sequence.num_cached = hits
+        self._reserve(sequence, length)
+        if sequence.prefix_hits is None:
+            sequence.prefix_hits = hits
+        self.running.append(sequence)
         return self.waiting.popleft()
 
-    def _reserve(self, request: Request, tokens: int) -> bool:
-        """Give it blocks for that many tokens, or as many as there are."""
-        missing = self.limits.blocks_for(tokens) - len(request.blocks)
-        given = min(missing, self.blocks.available)
-        request.blocks += [self.blocks.allocate() for _ in range(given)]
+    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Give a sequence blocks for that many tokens, or as many as there are. Return whether they were enough."""
+        missing = self.limits.blocks_for(tokens) - len(sequence.blocks)
+        given = min(missing, self.block_manager.available)
+        sequence.blocks += [self.block_manager.allocate() for _ in range(given)]
         return given == missing
 
-    def _remove(self, request: Request) -> None:
-        self.running.remove(request)
-        self.blocks.release(request.blocks)
-        request.blocks, request.cached = [], 0
+    def _remove(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.block_manager.release(sequence.blocks)
+        sequence.blocks = []
 
-    def _is_long(self, request: Request) -> bool:
-        return 0 < self.limits.long_rope_after < len(request.tokens)
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
+        return 0 < self.limits.long_rope_after < len(sequence.tokens)

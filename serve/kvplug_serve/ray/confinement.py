@@ -1,4 +1,4 @@
-"""Keeping a local Ray to this machine. All that reaches into Ray's private modules is here, and fails if they move."""
+"""Confining a local Ray to loopback. All use of Ray's private modules is here, since it has no settings for this."""
 
 import os
 import secrets
@@ -38,7 +38,7 @@ NO_DASHBOARD_AGENT = [
 
 @contextmanager
 def confined() -> Iterator[None]:
-    """Around the first import of Ray, which reads the environment, and `ray.init`, which has no switch for the rest."""
+    """Confine Ray. This must enclose both its first import, which reads the environment, and `ray.init`."""
     os.environ.update(ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     package = f"'ray[serve]=={RAY_VERSION}'"
     if (found := require("ray", "Serving", "serve", package).__version__) != RAY_VERSION:
@@ -60,10 +60,14 @@ def confined() -> Iterator[None]:
 
 @contextmanager
 def _lean_raylet() -> Iterator[None]:
-    """Told its agents' ports, the raylet does not wait for them to start. A busy machine misses that fixed deadline."""
+    """Start the raylet without a dashboard agent, and with its agents' ports given.
+
+    It then does not wait for the agents to start, which has a fixed deadline that a busy machine misses.
+    """
     from ray._private import services
 
-    start, host = services.start_ray_process, services.get_node_ip_address()
+    start = services.start_ray_process
+    host = services.get_node_ip_address()
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as reserved:
         # Bound but not listening, it keeps the port for the agent that sets up the replicas' environments.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -74,8 +78,12 @@ def _lean_raylet() -> Iterator[None]:
             if kind == "raylet":
                 (agent,) = (flag for flag in command if flag.startswith("--runtime_env_agent_command="))
                 # Of a repeated flag, the last counts.
-                command = [*command, f"{agent} --runtime-env-agent-port={port}", f"--runtime_env_agent_port={port}"]
-                command += NO_DASHBOARD_AGENT
+                command = [
+                    *command,
+                    f"{agent} --runtime-env-agent-port={port}",
+                    f"--runtime_env_agent_port={port}",
+                    *NO_DASHBOARD_AGENT,
+                ]
             return start(command, kind, **options)
 
         with patch.object(services, "start_ray_process", start_process):
@@ -83,7 +91,7 @@ def _lean_raylet() -> Iterator[None]:
 
 
 def confine_replica() -> None:
-    """After a replica's constructor, Serve opens a port on every interface, even if the node has only loopback."""
+    """On a loopback node, keep to loopback the port that Serve opens on every interface after a replica starts."""
     import ray
     from ray._common import network_utils, tls_utils
 

@@ -1,9 +1,10 @@
-"""The application, as Ray Serve runs it."""
+"""The Ray Serve deployments: the replicas, and for a cluster the routes."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,10 +14,12 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-import kvplug
+from kvplug.errors import KvplugError, first_line
+from kvplug.runtime.loading import load_engine
+from kvplug.runtime.results import Chunk
 from kvplug_serve.api import Api
-from kvplug_serve.async_engine import Engine
-from kvplug_serve.jobs import ApiError, Job, Piece, Pieces
+from kvplug_serve.async_engine import AsyncEngine
+from kvplug_serve.protocol import ApiError, ChunkStream, CompletionRequest
 from kvplug_serve.ray.confinement import confine_replica
 from kvplug_serve.ray.router import PrefixRouter
 from kvplug_serve.settings import Settings
@@ -26,49 +29,54 @@ QUIET = {"enable_access_log": False}
 
 
 class Model:
-    """A replica."""
+    """One replica: an engine with its own weights and cache."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, error_file: str | None) -> None:
+        """Load the model. If that is refused, the reason is also written to `error_file`."""
         confine_replica()
         here = ray.get_runtime_context().get_node_id()
         (cpus,) = (node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-        cache_tokens = settings.cache_size(neighbours=min(settings.replicas, int(cpus) // settings.cpus))
-        llm = kvplug.LLM(
-            settings.model,
-            threads=settings.threads,
-            backend=settings.backend,
-            cache_tokens=cache_tokens,
-            draft=settings.draft,
-            draft_tokens=settings.draft_tokens,
-        )
-        self._engine = Engine(llm, settings.longest_answer(cache_tokens))
-
-    async def answer(self, job: Job) -> AsyncIterator[list[Piece] | ApiError]:
         try:
-            async with aclosing(self._engine.answer(job)) as lots:
-                async for pieces in lots:
-                    yield pieces
+            cache_tokens = settings.cache_size(neighbours=min(settings.replicas, int(cpus) // settings.cpus))
+            engine, inputs = load_engine(
+                Path(settings.model),
+                settings.draft,
+                threads=settings.threads,
+                backend=settings.backend,
+                cache_tokens=cache_tokens,
+                draft_tokens=settings.draft_tokens,
+            )
+        except KvplugError as error:
+            if error_file:
+                Path(error_file).write_text(str(error), errors="backslashreplace")
+            raise
+        self._engine = AsyncEngine(engine, inputs, settings.default_max_tokens(cache_tokens))
+
+    async def generate(self, request: CompletionRequest) -> AsyncIterator[list[Chunk] | ApiError]:
+        try:
+            async with aclosing(self._engine.generate(request)) as stream:
+                async for chunks in stream:
+                    yield chunks
         except ApiError as error:
             # If it were raised, Ray would log a client's mistake as the replica's failure.
             yield error
 
 
 class Replicas:
-    """The routes' `Backend`."""
+    """The `Backend` that sends requests to the replicas through a Serve handle."""
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._handle = handle
-        self._answer: Any = handle.options(method_name="answer", stream=True)
+        self._handle: Any = handle.options(method_name="generate", stream=True)
 
-    async def answer(self, job: Job) -> Pieces:
-        response = self._answer.remote(job)
+    async def generate(self, request: CompletionRequest) -> ChunkStream:
+        response = self._handle.remote(request)
         try:
-            async for pieces in response:
-                if isinstance(pieces, ApiError):
-                    raise pieces
-                yield pieces
+            async for chunks in response:
+                if isinstance(chunks, ApiError):
+                    raise chunks
+                yield chunks
         except (RayActorError, RayServeException, TaskCancelledError) as error:
-            logger.warning("A request lost its replica: %s", str(error).partition("\n")[0])
+            logger.warning("A request lost its replica: %s", first_line(error))
             raise ApiError(503, "The replica that had the request stopped. Try again.", code="replica_lost") from None
         finally:
             response.cancel()
@@ -80,7 +88,7 @@ class Replicas:
 
 
 class Routes:
-    """On a cluster the routes are a deployment. `kvplug serve` runs them in its own process."""
+    """The HTTP routes as a deployment, for a cluster. `kvplug serve` runs them in its own process instead."""
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
         confine_replica()
@@ -90,25 +98,25 @@ class Routes:
         return self._api
 
 
-def replicas(settings: Settings) -> serve.Application:
+def replicas(settings: Settings, error_file: str | None = None) -> serve.Application:
     deployment = serve.deployment(
         num_replicas=settings.replicas,
         ray_actor_options={"num_cpus": settings.cpus, "num_gpus": settings.gpus},
         max_ongoing_requests=settings.max_running,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
-        # A model that does not load will not the next time. One that once ran is restarted without limit.
+        # A model that fails to load would fail again. A replica that once ran is restarted without limit.
         max_constructor_retry_count=1,
         health_check_period_s=2,
         logging_config=QUIET,
     )
-    return deployment(Model).bind(settings)
+    return deployment(Model).bind(settings, error_file)
 
 
 def routes(settings: Settings) -> serve.Application:
     """Return the HTTP routes in front of the replicas, for a cluster."""
     deployment = serve.deployment(
         ray_actor_options={"num_cpus": 0},
-        # More than the routes admit, so that it is they that refuse a request, in OpenAI's shape.
+        # More than the routes admit, so that a refusal comes from them, in OpenAI's shape, and not from Serve.
         max_ongoing_requests=settings.capacity + 1024,
         logging_config=QUIET,
     )

@@ -1,37 +1,36 @@
-"""A Ray of our own, which ends with us."""
+"""Starting a private Ray on this machine, and stopping it with all its processes."""
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from tempfile import NamedTemporaryFile
 
 import psutil
 
 from kvplug.errors import KvplugError
-from kvplug_serve.jobs import Backend
+from kvplug_serve.protocol import Backend
 from kvplug_serve.ray import confinement
 from kvplug_serve.settings import Settings
 
-ENVIRONMENT = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # it prints a native stack on SIGTERM
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 SYSTEM_CONFIG = {
     # No idle worker for each core, and no port for metrics.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
     # On one machine, a process that is late is slow rather than lost.
-    "agent_register_timeout_ms": PATIENCE_SECONDS * 1000,
-    "worker_register_timeout_seconds": PATIENCE_SECONDS,
-    "health_check_timeout_ms": PATIENCE_SECONDS * 1000,
+    "agent_register_timeout_ms": TIMEOUT_SECONDS * 1000,
+    "worker_register_timeout_seconds": TIMEOUT_SECONDS,
+    "health_check_timeout_ms": TIMEOUT_SECONDS * 1000,
 }
 OBJECT_STORE_BYTES = 256 << 20  # Ray's default is 30% of memory, and only long prompts pass through it
 
 
 @contextmanager
 def local_ray(settings: Settings) -> Iterator[None]:
-    """With just the resources that the replicas reserve."""
-    os.environ.update(ENVIRONMENT)
+    """Run a confined Ray that has just the resources that the replicas reserve."""
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # that handler prints a native stack on SIGTERM
     with confinement.confined():
         import ray
 
@@ -70,19 +69,22 @@ def _start(settings: Settings) -> None:
         raise KeyboardInterrupt from None
 
 
-def deploy(settings: Settings) -> Backend:
-    """Without Serve's HTTP proxy, which reads a body of any size into memory before the routes can refuse it."""
+@contextmanager
+def deployed(settings: Settings) -> Iterator[Backend]:
+    """Start the replicas, or raise the reason why one could not load the model."""
     from ray import serve
 
     from kvplug_serve.ray.deployments import Replicas, replicas
 
     logging.getLogger("ray.serve").disabled = True
+    # Serve's HTTP proxy would read a body of any size into memory before the routes could refuse it.
     serve.start(proxy_location="Disabled")
-    try:
-        return Replicas(serve.run(replicas(settings), name="kvplug", route_prefix=None))
-    except RuntimeError as error:
-        # The cause is only in the deployment's status, as the text of a replica's traceback.
-        applications = serve.status().applications.values()
-        report = "\n".join(one.message for application in applications for one in application.deployments.values())
-        causes = re.findall(r"^kvplug\.errors\.KvplugError: (.*)", report, re.MULTILINE)
-        raise KvplugError(causes[-1] if causes else f"A replica could not start. {report or error}") from None
+    # Serve passes on a constructor's exception only as the text of a traceback, so a replica writes its reason here.
+    with NamedTemporaryFile("r", prefix="kvplug-") as error_file:
+        try:
+            handle = serve.run(replicas(settings, error_file.name), name="kvplug", route_prefix=None)
+        except RuntimeError as error:
+            applications = serve.status().applications.values()
+            report = "\n".join(status.message for app in applications for status in app.deployments.values())
+            raise KvplugError(error_file.read() or f"A replica could not start. {report or error}") from None
+        yield Replicas(handle)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from kvplug_serve.ray.prefixes import PrefixTable, marks
+from kvplug_serve.ray.prefixes import PrefixTable, prefix_hashes
 
 
 class PrefixRouter(RequestRouter):
@@ -28,7 +28,7 @@ class PrefixRouter(RequestRouter):
             pending_request.future.add_done_callback(lambda future: self._chosen.pop(future, None))
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         loads = self._sent + Counter(self._chosen.values())
-        ranked = self._table.rank(_marks(pending_request), {name: loads[name] for name in replicas})
+        ranked = self._table.rank(_hashes(pending_request), {name: loads[name] for name in replicas})
         self._chosen[pending_request.future] = ranked[0]
         return [[replicas[name]] for name in ranked]
 
@@ -37,12 +37,11 @@ class PrefixRouter(RequestRouter):
         self._sent[replica_id] += 1
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: object) -> None:
-        self._table.remember(_marks(pending_request), replica_id)
+        self._table.remember(_hashes(pending_request), replica_id)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._sent -= Counter([replica_id])
 
 
-def _marks(request: PendingRequest) -> list[int]:
-    (job,) = request.args
-    return marks(job.prompts[0])
+def _hashes(request: PendingRequest) -> list[int]:
+    return prefix_hashes(request.args[0].prompts[0])

@@ -1,6 +1,6 @@
-"""Drafts by a smaller model with the same tokens."""
+"""Drafts from a smaller model with the same tokenizer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,41 +9,48 @@ from kvplug.backends.base import Limits, Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.step import Segment, pack_step
-from kvplug.runtime.request import Request
+from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.drafts import Branches, Drafter
 
-# The least probability, by the small model, of a branch that is worth another of its steps, and of a second choice.
-WORTH_A_STEP, WORTH_A_TOKEN = 0.3, 0.1
+# Both are probabilities of a whole branch, by the draft model.
+MIN_CHAIN_PROBABILITY = 0.3  # to be worth another step of the draft model
+MIN_ALTERNATIVE_PROBABILITY = 0.1  # for a second choice to be worth a draft token
 
 
 @dataclass
-class _Guess:
-    """The greedy chain, and second choices beside it."""
+class _Proposal:
+    """The greedy chain of drafts, and the second choices that branch off it."""
 
     chain: list[int] = field(default_factory=list)
-    others: Branches = field(default_factory=list)
-    chance: float = 1.0
+    alternatives: Branches = field(default_factory=list)
+    probability: float = 1.0
 
     def extend(self, logits: Array) -> None:
         with np.errstate(invalid="ignore"):
             weights = np.exp(logits - logits.max())
-        chances, best = self.chance * weights / weights.sum(), int(weights.argmax())
-        self.chance, chances[best] = chances[best], 0
-        if chances[second := int(chances.argmax())] >= WORTH_A_TOKEN:
-            self.others.append([*self.chain, second])
+        probabilities = self.probability * weights / weights.sum()
+        best = int(weights.argmax())
+        self.probability = probabilities[best]
+        probabilities[best] = 0
+        if probabilities.max() >= MIN_ALTERNATIVE_PROBABILITY:
+            self.alternatives.append([*self.chain, int(probabilities.argmax())])
         self.chain.append(best)
 
 
 class DraftModel(Drafter):
-    """Its cache has the model's own block numbers, so prefixes, pre-emption and eviction serve both at once."""
+    """Drafts with a second model, whose cache uses the target's block numbers.
+
+    So the scheduler's prefix caching, pre-emption and eviction serve both caches at once.
+    """
 
     def __init__(self, model: Model, target_vocab_size: int) -> None:
-        self._model, self._limits = model, model.limits
+        self._model = model
+        self._limits = model.limits
         self._vocab_size = min(model.manifest.vocab_size, target_vocab_size)  # they may be padded differently
         self._runner: ModelRunner | None = None
-        self._guesses: dict[Request, _Guess] = {}
+        self._proposals: dict[Sequence, _Proposal] = {}
 
-    def narrowed(self, limits: Limits) -> Limits:
+    def shared_limits(self, limits: Limits) -> Limits:
         own = self._limits
         if own.block_size != limits.block_size:
             raise KvplugError(
@@ -57,57 +64,58 @@ class DraftModel(Drafter):
         )
 
     def resize(self, num_blocks: int) -> None:
-        self._runner = None  # so that there are never two
+        self._runner = None  # frees the old cache before the new one is allocated
         self._runner = self._model.runner(num_blocks)
 
-    def propose(self, step: Mapping[Request, Segment], budgets: Mapping[Request, int]) -> Mapping[Request, Branches]:
-        self._guesses = {request: _Guess() for request in budgets if request.cached <= self._limits.max_context}
+    def propose(self, step: Mapping[Sequence, Segment], budgets: Mapping[Sequence, int]) -> Mapping[Sequence, Branches]:
+        context = self._limits.max_context
+        self._proposals = {sequence: _Proposal() for sequence in budgets if sequence.num_cached <= context}
         while step:
-            logits, step = self._run(step), {}
-            for request in logits.keys() & self._guesses.keys():
-                (guess := self._guesses[request]).extend(logits[request])
-                end = request.cached + len(guess.chain)
-                has_room = len(guess.chain) < budgets[request] and end <= self._limits.max_context
-                if has_room and guess.chance >= WORTH_A_STEP:
-                    step[request] = Segment(guess.chain[-1:], end - 1, request.blocks)
-        return {request: [guess.chain, *guess.others] for request, guess in self._guesses.items()}
+            logits = self._run(step)
+            step = {}
+            for sequence in logits.keys() & self._proposals.keys():
+                proposal = self._proposals[sequence]
+                proposal.extend(logits[sequence])
+                end = sequence.num_cached + len(proposal.chain)
+                has_room = len(proposal.chain) < budgets[sequence] and end <= context
+                if has_room and proposal.probability >= MIN_CHAIN_PROBABILITY:
+                    step[sequence] = Segment(proposal.chain[-1:], end - 1, sequence.blocks)
+        return {sequence: [proposal.chain, *proposal.alternatives] for sequence, proposal in self._proposals.items()}
 
-    def follow(self, last_nodes: Mapping[Request, int]) -> None:
-        """It has cached its chain but for the end. So it lacks at most the last accepted token."""
+    def accept(self, last_nodes: Mapping[Sequence, int]) -> None:
+        """Cache the last accepted token where it is missing. `propose` has cached all of a chain but its end."""
         self._run(
             {
-                request: Segment([request.tokens[request.cached - 1]], request.cached - 1, request.blocks)
-                for request, guess in self._guesses.items()
-                if last_nodes[request] >= len(guess.chain)
+                sequence: Segment([sequence.tokens[sequence.num_cached - 1]], sequence.num_cached - 1, sequence.blocks)
+                for sequence, proposal in self._proposals.items()
+                if last_nodes[sequence] >= len(proposal.chain)
             }
         )
 
-    def _run(self, step: Mapping[Request, Segment]) -> dict[Request, Array]:
-        """The logits after each segment. What lies past its own context is left out."""
-        context, last_token = self._limits.max_context, self._vocab_size - 1
+    def _run(self, step: Mapping[Sequence, Segment]) -> dict[Sequence, Array]:
+        """Return the logits after each segment, leaving out what lies past the draft model's context."""
+        assert self._runner, "the engine calls resize before any step"
+        context = self._limits.max_context
         segments = {
-            request: Segment([min(token, last_token) for token in tokens[: context - start]], start, blocks)
-            for request, (tokens, start, blocks, *_) in step.items()
+            sequence: Segment([min(token, self._vocab_size - 1) for token in tokens[: context - start]], start, blocks)
+            for sequence, (tokens, start, blocks, *_) in step.items()
             if start < context
         }
-        if self._runner is None:
-            return {}
-        logits: dict[Request, Array] = {}
-        for piece in _pieces(segments, self._limits.max_tokens):
-            rows = self._runner.run(pack_step(list(piece.values()), self._runner.block_size))
-            logits.update(zip(piece, rows[:, : self._vocab_size], strict=True))
+        logits: dict[Sequence, Array] = {}
+        for part in _split(segments, self._limits.max_tokens):
+            rows = self._runner.run(pack_step(list(part.values()), self._runner.block_size))
+            logits.update(zip(part, rows[:, : self._vocab_size], strict=True))
         return logits
 
 
-def _pieces(step: Mapping[Request, Segment], most_tokens: int) -> Iterator[dict[Request, Segment]]:
-    """They keep the step's order, in which a shared block is written before it is read."""
-    piece, room = {}, most_tokens
-    for request, (tokens, start, blocks, *_) in step.items():
-        while taken := min(room, len(tokens)):
-            piece[request] = Segment(tokens[:taken], start, blocks)
-            tokens, start, room = tokens[taken:], start + taken, room - taken
-            if not room:
-                yield piece
-                piece, room = {}, most_tokens
-    if piece:
-        yield piece
+def _split(step: Mapping[Sequence, Segment], max_tokens: int) -> Iterable[dict[Sequence, Segment]]:
+    """Split a step into smaller ones. They keep its order, in which a shared block is written before it is read."""
+    parts: dict[int, dict[Sequence, Segment]] = {}
+    packed = 0
+    for sequence, (tokens, start, blocks, *_) in step.items():
+        while taken := tokens[: max_tokens - packed % max_tokens]:
+            parts.setdefault(packed // max_tokens, {})[sequence] = Segment(taken, start, blocks)
+            tokens = tokens[len(taken) :]
+            start += len(taken)
+            packed += len(taken)
+    return parts.values()

@@ -1,58 +1,73 @@
-"""Guesses at a sequence's next tokens, which one step of the model can verify."""
+"""Draft tokens: guesses at a sequence's next tokens, which one step of the model can verify."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from kvplug.backends.base import Limits
 from kvplug.model.step import Segment
-from kvplug.runtime.request import Request
 
-LOOKUP = "lookup"  # the `draft` that is no model
+if TYPE_CHECKING:  # the command line reads the constants below, and must not wait for a tokenizer to be imported
+    from kvplug.runtime.sequence import Sequence
+
+LOOKUP = "lookup"  # the value of `draft` that asks for prompt lookup
 DEFAULT_DRAFTS = 8
 MAX_DRAFTS = 31  # with the root they fill one word of the tree mask
-
-
-class Tree:
-    """Node 0 is the sequence's last token. The first branch lies where its tokens would, so it never has to move."""
-
-    def __init__(self, root: int, budget: int = 0) -> None:
-        self.tokens, self.parents, self._budget = [root], [-1], budget
-        self._children: dict[tuple[int, int], int] = {}
-
-    @property
-    def is_chain(self) -> bool:
-        return all(parent == node - 1 for node, parent in enumerate(self.parents))
-
-    def child(self, node: int, token: int) -> int | None:
-        return self._children.get((node, token))
-
-    def add(self, branch: Sequence[int]) -> None:
-        """As much of it as the budget allows."""
-        node = 0
-        for token in branch:
-            if (node, token) not in self._children:
-                if len(self.tokens) > self._budget:
-                    return
-                self._children[node, token] = len(self.tokens)
-                self.tokens.append(token)
-                self.parents.append(node)
-            node = self._children[node, token]
-
 
 Branches = list[list[int]]  # the likeliest first
 
 
+class Tree:
+    """A trie of up to `budget` drafts, under node 0, which is the sequence's last token.
+
+    The first branch is stored where its tokens would be, so its KV rows never have to move.
+    """
+
+    def __init__(self, root: int, branches: Branches, budget: int) -> None:
+        self.tokens = [root]
+        self.parents = [-1]
+        self.children: dict[tuple[int, int], int] = {}  # by parent and token
+        for branch in branches:
+            node = 0
+            for token in branch:
+                if (node, token) not in self.children:
+                    if len(self.tokens) > budget:
+                        return
+                    self.children[node, token] = len(self.tokens)
+                    self.tokens.append(token)
+                    self.parents.append(node)
+                node = self.children[node, token]
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents == list(range(-1, len(self.parents) - 1))
+
+
+def compaction_moves(segment: Segment, branch: list[int], block_size: int) -> list[tuple[int, int]]:
+    """Return the (source, target) slots that compact the accepted drafts' KV rows."""
+
+    def slot(offset: int) -> int:
+        block, row = divmod(segment.start + offset, block_size)
+        return segment.blocks[block] * block_size + row
+
+    return [(slot(node), slot(depth)) for depth, node in enumerate(branch) if node != depth]
+
+
 class Drafter(ABC):
-    def narrowed(self, limits: Limits) -> Limits:
-        """The limits that it and the model can both keep."""
+    """A source of drafts."""
+
+    def shared_limits(self, limits: Limits) -> Limits:
+        """Return the limits that both the target model and this drafter can keep."""
         return limits
 
     def resize(self, num_blocks: int) -> None:  # noqa: B027
-        """The model's cache is about to be replaced with one of that size."""
+        """Prepare for the target model's cache to be replaced with one of this size."""
 
     @abstractmethod
-    def propose(self, step: Mapping[Request, Segment], budgets: Mapping[Request, int]) -> Mapping[Request, Branches]:
-        """Called before every step. Each request in `budgets` has room for that many drafts."""
+    def propose(
+        self, step: Mapping["Sequence", Segment], budgets: Mapping["Sequence", int]
+    ) -> Mapping["Sequence", Branches]:
+        """Return drafts for the sequences in `budgets`, which have room for that many. It is called for every step."""
 
-    def follow(self, last_nodes: Mapping[Request, int]) -> None:  # noqa: B027
-        """Called after a step, with the node at which each accepted branch ends."""
+    def accept(self, last_nodes: Mapping["Sequence", int]) -> None:  # noqa: B027
+        """Learn, after a step, at which node each sequence's accepted branch ends."""

@@ -1,1 +1,1 @@
-"""Messages, and what a chat template makes of them."""
+"""Tokenizing, chat templates and incremental detokenizing."""

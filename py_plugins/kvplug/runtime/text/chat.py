@@ -46,7 +46,7 @@ class ChatTemplate:
         self._environment.filters["tojson"] = _to_json
         self._source = source
         # Not cached_property: on Python 3.11 it takes a lock, which a forked child could inherit held.
-        self._template = cache(self._compile)
+        self._template = cache(lambda: self._environment.from_string(source))
         self._markers = cache(self._find_markers)
         self._variables = {
             **special_tokens,
@@ -74,6 +74,3 @@ class ChatTemplate:
         strings = {constant.value.strip() for constant in constants if isinstance(constant.value, str)}
         markers = sorted(filter(MARKER.fullmatch, strings), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, markers))) if markers else None
-
-    def _compile(self) -> jinja2.Template:
-        return self._environment.from_string(self._source)

@@ -1,11 +1,11 @@
-"""Rendering a conversation so that no message's text or role is lost in silence."""
+"""Rendering a conversation so that no message's text or role is silently lost."""
 
 import re
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
 
-from kvplug.errors import KvplugError
+from kvplug.errors import InputError
 from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.messages import Message, texts_of
 from kvplug.runtime.text.outline import Outline, best_outline, try_render
@@ -15,16 +15,11 @@ ROLE_MARK = re.compile(r"kvplugrole(\d+)x", re.IGNORECASE)
 WORD = re.compile(r"\w+|\S")
 
 
-class LostMessage(KvplugError):
-    """The chat template would drop or change a message."""
-
-    def __init__(self, verb: str, messages: Sequence[Message], index: int, remedy: str) -> None:
-        role = reprlib.repr(messages[index]["role"])
-        super().__init__(f"the model's chat template {verb} messages[{index}], whose role is {role}. {remedy}")
-
-
 def render_conversation(template: ChatTemplate, messages: Sequence[Message]) -> str:
-    """Render the messages, or raise `LostMessage`. The number of renderings does not grow with the messages."""
+    """Render the messages, or raise `InputError` if the template drops or changes one.
+
+    The number of renderings does not grow with the messages.
+    """
     outline = best_outline(template, messages)
     text = template.render(outline.messages)
     _check_left_out(outline)
@@ -34,15 +29,16 @@ def render_conversation(template: ChatTemplate, messages: Sequence[Message]) -> 
 
 
 def _check_left_out(outline: Outline) -> None:
+    """Refuse messages that are not rendered, or warn if the template limits the number of turns."""
     messages = outline.messages
     left_out = outline.left_out()
     rendered_roles = {messages[index]["role"] for index, _ in outline.rendered}
     for index in left_out:
         role = messages[index]["role"]
         if role not in rendered_roles:
-            raise LostMessage("leaves out", messages, index, "Give its text a role that the template renders.")
+            raise _lost_message("leaves out", messages, index)
         if role not in TURN_ROLES:
-            raise LostMessage("leaves out", messages, index, "Join it to the one of that role that is rendered.")
+            raise _lost_message("leaves out", messages, index, "Join it to the one of that role that is rendered.")
     if left_out:
         # The template knows these roles, so it limits the number of turns on purpose.
         warnings.warn(
@@ -73,8 +69,7 @@ def _check_roles(template: ChatTemplate, messages: Sequence[Message]) -> None:
         else:
             is_lost = render_as({role: marks[role]}) == text
         if is_lost:
-            remedy = "Give its text a role that the template renders."
-            raise LostMessage("does not know the role of", messages, roles.index(role), remedy)
+            raise _lost_message("does not know the role of", messages, roles.index(role))
 
 
 def _check_texts(template: ChatTemplate, outline: Outline, text: str) -> None:
@@ -89,5 +84,12 @@ def _check_texts(template: ChatTemplate, outline: Outline, text: str) -> None:
             position = text.find(word, position)
             if position < 0:
                 remedy = "To write the prompt yourself, give it as text and turn chat off."
-                raise LostMessage("cuts or changes the text of", outline.messages, index, remedy)
+                raise _lost_message("cuts or changes the text of", outline.messages, index, remedy)
             position += len(word)
+
+
+def _lost_message(
+    verb: str, messages: Sequence[Message], index: int, remedy: str = "Give its text a role that the template renders."
+) -> InputError:
+    message = f"messages[{index}], whose role is {reprlib.repr(messages[index]['role'])}"
+    return InputError("prompt", f"cannot be rendered: the model's chat template {verb} {message}.", remedy)

@@ -1,7 +1,7 @@
-"""Turning tokens into text as they arrive.
+"""Incremental detokenizing.
 
 `tokenizers.decoders.DecodeStream` is not used: it raises on an invalid run of byte tokens, cannot be flushed at the end
-of an answer, and takes no prompt in tokenizers 0.21.
+of a sequence, and takes no prompt in tokenizers 0.21.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ CONTEXT_TOKENS = 8
 
 
 class TextStream:
-    """Gives an answer's text in pieces that join to what the tokenizer decodes, up to the first stop string.
+    """Gives a sequence's text in pieces that join to what the tokenizer decodes, up to the first stop string.
 
     It holds back what a later token can still change: half a character, a run of byte-fallback tokens, and the
     possible start of a stop string.
@@ -24,7 +24,7 @@ class TextStream:
         self._stop = stop
         # A token's text depends on what precedes it: some tokenizers drop a space at the very start.
         self._context = _end_of_prompt(tokenizer, prompt)
-        self._context_text = tokenizer.decode(self._context)  # as far as it is no longer to be given
+        self._context_text = tokenizer.decode(self._context)  # the part that is already shown or held
         self._pending: list[int] = []
         self._held = ""
         self.stopped = False
@@ -53,11 +53,11 @@ class TextStream:
 
     def _decode_pending(self) -> str:
         text = self._tokenizer.decode(self._context + self._pending)
-        # A prompt of token ids can end in half a character, which the answer completes.
+        # A prompt of token ids can end in half a character, which the output completes.
         for before in (self._context_text, self._context_text.removesuffix(INCOMPLETE)):
             if text.startswith(before):
                 return text[len(before) :]
-        # The answer starts with invalid bytes, which spoil the run of bytes that ends the prompt.
+        # The output starts with invalid bytes, which spoil the run of bytes that ends the prompt.
         return self._tokenizer.decode(self._pending)
 
     def _advance(self, is_incomplete: bool) -> None:

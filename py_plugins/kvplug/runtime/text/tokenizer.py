@@ -8,26 +8,26 @@ from pathlib import Path
 
 import tokenizers
 
-from kvplug.errors import KvplugError
+from kvplug.errors import InputError, KvplugError
 from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from kvplug.runtime.text.messages import Message, as_string, texts_of, with_texts
 
-# Texts up to here are tokenized whole, so that an error can give their length.
-QUICK_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 16, 16
+# A text within either bound is tokenized whole, so that an error can give its length.
+QUICK_CHARACTERS = 1 << 16
+CHARACTERS_PER_TOKEN = 16
 BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 # Stands for a control token in front of text that is tokenized by itself.
 BOUNDARY = f"<{secrets.token_hex(16)}>"
 
 
-class FarTooLong(Exception):
-    """The start of a text has more than twice the context's tokens."""
-
-
 class Tokenizer:
+    """A model folder's tokenizer and chat template. With a `context`, it refuses a far longer text early."""
+
     def __init__(self, folder: Path, special_tokens: Mapping[str, str], context: int | None = None) -> None:
-        self._path, self._context = folder / TOKENIZER, context
+        self._path = folder / TOKENIZER
+        self._context = context
         self._tokenizer = self._load()
         self._plain = cache(self._load_plain)
         added = self._tokenizer.get_added_tokens_decoder()
@@ -40,10 +40,11 @@ class Tokenizer:
         return list(self._tokenizer.encode(self._checked(text)).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Control tokens come from the template alone: in a message, `<|im_end|>` is just text."""
+        """Render and tokenize a conversation. In a message, a control token such as `<|im_end|>` is plain text."""
         if self.template is None:
             raise KvplugError("The model has no chat template, so it takes plain text only.")
         contents = "\0".join(text for message in messages for text in (message["role"], *texts_of(message)))
+        # Random masks stand in for such tokens while the template is rendered.
         hidden = {
             control: str(secrets.randbits(128))
             for control in sorted(self._control.values(), key=len, reverse=True)
@@ -55,8 +56,10 @@ class Tokenizer:
         if not hidden:
             return list(encoding.ids)
 
+        # Keep the template's control tokens, and tokenize the text between them again without the masks.
         revealed = {mask: control for control, mask in hidden.items()}
-        tokens, start = [], 0
+        tokens = []
+        start = 0
         for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self._control and self._control[token] in text[begin:end]:
                 tokens += [*self._encode_plain(_replace(text[start:begin], revealed), is_first=not start), token]
@@ -78,20 +81,25 @@ class Tokenizer:
         return bool(BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Added tokens aside, of which the models of one family may have more or fewer."""
+        """Tell whether the vocabularies are equal, apart from added tokens, which vary within a model family."""
         return bool(self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False))
 
     def _checked(self, text: str) -> str:
-        """A huge text is judged by its start, for all of it would take minutes and gigabytes, and hold the GIL."""
+        """Return the text, unless it is invalid or far too long.
+
+        A huge text is judged by its start, since all of it would take minutes and gigabytes, and hold the GIL.
+        """
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise KvplugError("The prompt is not valid Unicode. Was it read in the wrong encoding?") from None
+            raise InputError("prompt", "is not valid Unicode.", "Was it read in the wrong encoding?") from None
         if self._context:
             size = max(QUICK_CHARACTERS, CHARACTERS_PER_TOKEN * self._context)
             while size < len(text):
                 if len(self._tokenizer.encode(text[:size])) > 2 * self._context:
-                    raise FarTooLong
+                    raise InputError(
+                        "prompt", f"has over {2 * self._context} tokens, but the model's context is {self._context}."
+                    )
                 size *= 2
         return text
 
@@ -122,7 +130,7 @@ class Tokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # tokenizers raises the bare class
             raise KvplugError(f"{self._path} cannot be read: {error}") from error
-        # Some files ask for these, which would cut a long prompt short in silence.
+        # Some files ask for these, which would silently truncate a long prompt.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

@@ -1,0 +1,1 @@
+"""A request's options, and sampling the next token."""
