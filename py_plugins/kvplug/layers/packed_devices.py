@@ -73,6 +73,7 @@ class Layer(NamedTuple):
         ]
 
     def check(self, batch: int, max_len: int, tokens: int) -> None:
+        """Raise if either op would refuse such a step."""
         for node in reversed(self.nodes(batch, max_len, tokens)):
             check_call(OPS[node.op], [*node.inputs.values()], dict(node.settings))
 

@@ -3,13 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
-from typing import Generic, TypeVar
 
 from kvplug.model.spec import BLOCK_SIZE
 from kvplug.runtime.text.messages import as_string
 from kvplug_serve.protocol import Prompt
-
-Replica = TypeVar("Replica", bound=Hashable)
 
 BLOCK_CHARACTERS = 4 * BLOCK_SIZE
 MAX_HASHES = 4096
@@ -37,25 +34,25 @@ def _blocks(prompt: Prompt) -> Iterator[Hashable]:
             yield from _blocks(f"{message['role']}:{as_string(message)['content']}")
 
 
-class PrefixTable(Generic[Replica]):
+class PrefixTable:
     """Remembers which prefixes each replica was lately sent. A wrong guess at its cache costs only time."""
 
     def __init__(self) -> None:
         # Both the replicas and their hashes are in order of last use.
-        self._seen: dict[Replica, OrderedDict[int, None]] = {}
+        self._seen: dict[Hashable, OrderedDict[int, None]] = {}
 
-    def rank(self, hashes: Sequence[int], loads: Mapping[Replica, int]) -> list[Replica]:
+    def rank(self, hashes: Sequence[int], loads: Mapping[Hashable, int]) -> list[Hashable]:
         """Return the replicas of `loads`, best first for a prompt's `prefix_hashes`, and forget all others."""
         self._seen = {replica: seen for replica, seen in self._seen.items() if replica in loads}
         last_use = {replica: place for place, replica in enumerate(self._seen)}
         max_load = LOAD_RATIO * min(loads.values(), default=0) + LOAD_SLACK
 
-        def key(replica: Replica) -> tuple[int, ...]:
+        def key(replica: Hashable) -> tuple[int, ...]:
             return loads[replica] > max_load, -self._shared(hashes, replica), loads[replica], last_use.get(replica, -1)
 
         return sorted(loads, key=key)
 
-    def remember(self, hashes: Sequence[int], replica: Replica) -> None:
+    def remember(self, hashes: Sequence[int], replica: Hashable) -> None:
         seen = self._seen[replica] = self._seen.pop(replica, OrderedDict())
         # Backwards, so that a prompt's end is forgotten before its start, as in the cache.
         for block_hash in reversed(hashes):
@@ -64,6 +61,6 @@ class PrefixTable(Generic[Replica]):
         while len(seen) > REMEMBERED_HASHES:
             seen.popitem(last=False)
 
-    def _shared(self, hashes: Sequence[int], replica: Replica) -> int:
+    def _shared(self, hashes: Sequence[int], replica: Hashable) -> int:
         seen = self._seen.get(replica, ())
         return next((count for count, block_hash in enumerate(hashes) if block_hash not in seen), len(hashes))

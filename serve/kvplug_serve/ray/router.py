@@ -13,7 +13,7 @@ class PrefixRouter(RequestRouter):
     queue_len_response_deadline_s = 10.0
 
     def initialize_state(self, **_: Any) -> None:
-        self._table: PrefixTable[ReplicaID] = PrefixTable()
+        self._table = PrefixTable()
         self._sent: Counter[ReplicaID] = Counter()
         # Chosen but not yet sent. Without these, a whole burst would see the same idle replica.
         self._chosen: dict[object, ReplicaID] = {}
