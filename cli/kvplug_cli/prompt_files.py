@@ -12,6 +12,8 @@ from kvplug.errors import KvplugError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KEYS = {"prompt", "messages"}
+# The first of an array's lines: a bracket alone, or with items that end in a comma.
+ARRAY_START = re.compile(r'\[\s*(\{|["{].*,)?')
 FORMS = "Write one prompt a line, or one array of prompts in a .json file."
 
 
@@ -53,12 +55,12 @@ def _is_one_document(path: Path, lines: list[str]) -> bool:
     suffix = path.suffix.lower()
     whole = _json_or_none("\n".join(lines))
     if len(lines) > 1:
-        if isinstance(whole, list) or _is_record(whole):
+        if isinstance(whole, list | dict):
             return True
         # A damaged array is refused, and not run line by line.
         if suffix == ".json":
             return _json_or_none(lines[0]) is None
-        return lines[0] in ("[", "[{")
+        return bool(ARRAY_START.fullmatch(lines[0]))
     if suffix == ".json":
         return _is_array_of_prompts(whole)
     if suffix or not isinstance(whole, list):

@@ -116,6 +116,8 @@ def test_what_only_looks_like_an_array_of_prompts_is_not_split(tmp_path, name, t
     [
         ('[\n\n "a"\n "b"\n]', "Line 4 of .* is not JSON"),
         ('[\n "a",\n "b"', "Line 3 of .* is not JSON"),
+        ('["a",\n "b",]', "Line 2 of .* is not JSON"),
+        ('{\n"prompts": ["a"]}', 'must have either "prompt" or "messages"'),
         ('["a", ""]', "Item 2 of .* has an empty prompt"),
         ('[\n "a",\n 7\n]', "Item 2 of .* holds 7"),
     ],

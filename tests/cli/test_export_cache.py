@@ -74,6 +74,14 @@ def test_a_changed_model_is_exported_again_and_its_old_export_goes(source, name)
     assert cached() == {second}
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "notes.txt"])
+def test_an_old_export_stays_if_the_user_edited_or_added_a_file(source, name):
+    first = model_folder(str(source))
+    write(first / name)
+    write(source / "config.json")
+    assert {first, model_folder(str(source))} == cached()
+
+
 def test_other_models_keep_their_exports(source):
     others = {model_folder(str(shutil.copytree(source, source.with_name("other")))), model_folder("someone/model")}
     model_folder(str(source))

@@ -264,6 +264,26 @@ def test_an_adapter_is_refused_alone_or_beside_its_base(folder, tmp_path, file, 
     assert ("To export the base model without it" in message) == has_base
 
 
+@pytest.mark.parametrize("file", ["lora.safetensors", "pytorch_lora_weights.safetensors", "100_adapters.safetensors"])
+def test_an_adapter_under_another_name_is_refused(folder, file):
+    (folder / file).touch()
+    with pytest.raises(KvplugError, match=f"it has an adapter .{file}"):
+        Source(folder)
+
+
+def test_a_single_weight_file_beside_shards_is_refused(folder):
+    shutil.copy(folder / "model.safetensors", folder / "shard.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "shard.safetensors"}}))
+    with pytest.raises(KvplugError, match=r"both model\.safetensors and the shards"):
+        Source(folder)
+
+
+def test_a_byte_order_mark_on_the_config_is_named(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    with pytest.raises(KvplugError, match="has a byte order mark"):
+        Source(folder)
+
+
 def test_an_adapter_among_the_weights_is_refused(folder):
     edit_tensors(folder, {f"{QUERY}.lora_A.default.weight": torch.ones(2, 48)})
     assert f"a LoRA adapter ({QUERY}.lora_A.default.weight)" in refusal(folder)

@@ -287,3 +287,48 @@ def test_smollm2_keeps_its_digits_pre_tokenizer(is_given):
     text = for_export(name, transformers.AutoTokenizer.from_pretrained(name) if is_given else None)
     assert len(tokenizer_of(text).encode("primes = [\n    2,\n    3,\n    5,")) == 13
     assert text.stop_tokens == [2]
+
+
+def test_a_stop_string_that_is_a_token_stops_and_other_settings_are_named(read, folder):
+    write(folder, generation_config={"stop_strings": ["</s>", "###"], "suppress_tokens": [5]})
+    with pytest.warns(UserWarning, match="not applied: suppress_tokens, the stop string '###'"):
+        assert read(folder).stop_tokens == [with_digits().token_to_id("</s>")]
+
+
+def test_an_end_of_turn_token_need_not_be_special(read, folder):
+    write(folder, added_tokens={"<|im_end|>": SIZE})
+    (folder / "chat_template.jinja").write_text(PLAIN_TURNS + "<|im_end|>")
+    assert read(folder).stop_tokens == [SIZE]
+
+
+def test_a_list_of_end_tokens_is_refused(read, folder):
+    write(folder, tokenizer_config={"eos_token": ["</s>", "<s>"]})
+    with pytest.raises(KvplugError, match="eos_token is a list"):
+        read(folder)
+
+
+def test_named_template_files_need_a_default(read, folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(TURNS)
+    with pytest.raises(KvplugError, match="templates tool_use, but none named default"):
+        read(folder)
+
+
+def test_a_template_that_fails_is_named_as_it_is_read(read, folder):
+    (folder / "chat_template.jinja").write_text("{% for x")
+    with pytest.warns(UserWarning, match="chat template failed"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("adapter_config.json", {}),
+        ("poet.onnx_adapter", {}),
+        ("genai_config.json", {"model": {"decoder": {"adapter_filename": "poet"}}}),
+    ],
+)
+def test_an_adapter_beside_a_graph_is_refused(folder, name, content):
+    (folder / name).write_text(json.dumps(content))
+    with pytest.raises(KvplugError, match="has an adapter"):
+        for_rewrite(folder)

@@ -29,6 +29,7 @@ def test_a_new_export_replaces_our_files_and_keeps_the_users(earlier, monkeypatc
     assert found == {
         "kvplug.json": b"new",
         "chat_template.jinja": b"old",
+        "tokenizer.json.1.bak": b"old",  # with no checksum, it may have been edited
         "README": b"old",
         "notes": False,
         "notes/kvplug.json": b"old",

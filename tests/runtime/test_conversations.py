@@ -7,9 +7,7 @@ from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from support.vocabularies import TURNS, byte_level, opened
 
-pytestmark = pytest.mark.fast
-
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.fast, pytest.mark.filterwarnings("error")]
 
 
 def each(body):
@@ -20,6 +18,11 @@ BRANCHES = each("{% if m.role == 'user' %}Q{{ m.content }}{% elif m.role == 'ass
 ELSE_ASSISTANT = each("{{ 'Q' if m.role == 'user' else 'A' }}{{ m.content }}")
 ELSE_USER = each("{{ 'A' if m.role == 'assistant' else 'Q' }}{{ m.content }}")
 FIRST_SYSTEM = "{% if messages[0].role == 'system' %}S{{ messages[0].content }}{% endif %}" + BRANCHES
+BY_PLACE = each("{{ 'A' if loop.index0 % 2 else 'Q' }}{{ m.content }}")
+SYSTEM_THEN_BY_PLACE = (
+    "{% if messages[0].role == 'system' %}S{{ messages[0].content }}{% set messages = messages[1:] %}{% endif %}"
+) + BY_PLACE
+LISTED_ROLES = each("{{ raise_exception('No') if m.role not in ('user', 'assistant', 'tool') }}") + ELSE_ASSISTANT
 PARTS = "{% for part in m.content %}({{ part.text }}){% endfor %}"
 
 
@@ -47,6 +50,13 @@ def parts(*texts):
         (ELSE_ASSISTANT, [("human", "x")], "does not know the role .* 'human'"),
         (ELSE_ASSISTANT, [("system", "x"), ("user", "y")], "does not know the role .* 'system'"),
         (ELSE_USER, [("user", "x"), ("tool", "y")], r"does not know the role of messages\[1\]"),
+        (LISTED_ROLES, [("user", "x"), ("tool", "y")], r"does not know the role of messages\[1\]"),
+        (BY_PLACE, [("assistant", "x"), ("user", "y")], r"changes the role of messages\[0\]"),
+        (BY_PLACE, [("user", "x"), ("user", "y")], r"changes the role of messages\[1\]"),
+        (BY_PLACE, [("system", "x"), ("user", "y")], r"changes the role of messages\[0\]"),
+        (SYSTEM_THEN_BY_PLACE, [("system", "x"), ("user", "y"), ("user", "z")], r"the role of messages\[2\]"),
+        (each("{{ m.content[:12] }}") + "<assistant>", [("user", "You are the assistant")], "cuts or changes"),
+        (each("{{ m.content | e }}"), [("user", "Tom & Jerry")], "cuts or changes"),
         (each("{{ m.content[:20] }}"), [("user", "x" * 21)], r"cuts or changes the text of messages\[0\]"),
         (each("{{ m.content.split('\n')[0] }}"), [("user", "x\ny")], "cuts or changes"),
         (each("{{ m.content | upper }}"), [("user", "x")], "cuts or changes"),
@@ -69,14 +79,34 @@ def test_a_loss_is_refused_by_message_and_role(source, turns, words):
         (BRANCHES, [("system", ""), ("user", "y")], "Qy"),
         ("{{ messages[1].content }}/{{ messages[0].content }}", [("system", "x"), ("user", "y")], "y/x"),
         (each("{{ m.content.split('</think>')[-1] }}"), [("user", "x"), ("assistant", "<think>y</think>z")], "xz"),
-        (each("{{ m.content.replace('/no_think', '') }}"), [("system", "x/no_think y")], "x y"),
-        (each("{{ m.content.replace('\n\n', '\n') }}"), [("user", "x\n\ny")], "x\ny"),
-        (each("{{ m.content | tojson }}"), [("user", 'é\n"y"')], r'"é\n\"y\""'),
+        (BY_PLACE, [("user", "x"), ("assistant", "y"), ("user", "z")], "QxAyQz"),
+        (SYSTEM_THEN_BY_PLACE, [("system", "x"), ("user", "y")], "SxQy"),
         (each("{{ m.content.split(':')[1].strip() }}{{ m.content }}"), [("user", "x:y")], "yx:y"),
     ],
 )
 def test_what_templates_do_on_purpose_passes(source, turns, text):
     assert rendered(source, turns) == text
+
+
+@pytest.mark.parametrize(
+    "expression, content, text",
+    [
+        ("m.content.replace('/no_think', '')", "x/no_think y", "x y"),
+        ("m.content.replace('\n\n', '\n')", "x\n\ny", "x\ny"),
+        ("m.content | tojson", 'é\n"y\\n"', r'"é\n\"y\\n\""'),
+    ],
+)
+def test_a_change_of_spacing_quoting_or_markers_warns(expression, content, text):
+    with pytest.warns(UserWarning, match="changes the spacing, quoting or markers"):
+        assert rendered(each("{{ " + expression + " }}"), [("user", content)]) == text
+
+
+def test_tool_calls_that_the_template_ignores_are_refused():
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]
+    with pytest.raises(KvplugError, match=r"leaves out the tool calls of messages\[1\]"):
+        render_conversation(ChatTemplate(BRANCHES, {}), messages)
+    knowing = BRANCHES + each("{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}")
+    assert render_conversation(ChatTemplate(knowing, {}), messages) == "QxAf()"
 
 
 def test_a_template_that_keeps_only_some_turns_warns():

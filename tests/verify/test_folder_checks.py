@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 
 from kvplug.model.folder import CHAT_TEMPLATE, MANIFEST, MODEL, REFERENCE_LOGITS, TOKENIZER, WEIGHTS, read_manifest
 from kvplug_export import export
 from kvplug_export.io.atomic import staged_folder
+from kvplug_export.verify.checks import check_files
 from support import faults
 from support.commands import run, run_json
 from support.decoders import write_tokenizer
@@ -112,6 +114,42 @@ def test_an_edit_in_a_folder_without_checksums_and_a_changed_tokenizer_are_set_a
     (llama_copy / CHAT_TEMPLATE).write_text(EDIT)
     export_again(llama, llama_copy, original)
     assert (llama_copy / f"{CHAT_TEMPLATE}.1.bak").read_text() == EDIT
+
+
+def test_a_tokenizer_that_may_have_been_edited_before_checksums_is_set_aside(llama, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/format1", tmp_path / "old")
+    write_tokenizer(folder)
+    theirs = (folder / TOKENIZER).read_bytes()
+    export_again(llama, folder, "new")
+    assert (folder / f"{TOKENIZER}.1.bak").read_bytes() == theirs
+
+
+@pytest.mark.parametrize("change", [{"stop_tokens": []}, {"max_context": 10**6}], ids=str)
+def test_a_changed_manifest_fails_and_is_set_aside_by_a_new_export(llama, llama_copy, change):
+    edit = json.dumps(json.loads((llama / MANIFEST).read_text()) | change)
+    (llama_copy / MANIFEST).write_text(edit)
+    assert check_files(llama_copy, read_manifest(llama_copy))[0].different == [MANIFEST]
+    export_again(llama, llama_copy, (llama / CHAT_TEMPLATE).read_text())
+    assert (llama_copy / f"{MANIFEST}.1.bak").read_text() == edit
+
+
+def test_a_manifest_that_an_editor_only_saved_is_unchanged(llama_copy):
+    fields = json.loads((llama_copy / MANIFEST).read_text())
+    (llama_copy / MANIFEST).write_text(json.dumps(fields, sort_keys=True, indent=8), encoding="utf-16", newline="\r\n")
+    assert check_files(llama_copy, read_manifest(llama_copy))[0].result == "passed"
+
+
+@pytest.mark.parametrize("content", [b"{% for x", bytes(100), b"", b"\xff\xfe"])
+def test_a_template_that_no_longer_works_is_damage(llama_copy, content):
+    (llama_copy / CHAT_TEMPLATE).write_bytes(content)
+    assert check_files(llama_copy, read_manifest(llama_copy))[0].different == [CHAT_TEMPLATE]
+
+
+def test_an_added_tokenizer_is_reported(llama_copy):
+    (llama_copy / TOKENIZER).unlink()
+    write_tokenizer(faults.reseal(llama_copy))
+    check, edited = check_files(llama_copy, read_manifest(llama_copy))
+    assert (check.note, edited) == (f"{TOKENIZER} was added.", [TOKENIZER])
 
 
 def test_a_checksum_cannot_name_a_file_outside_the_folder(llama_copy):

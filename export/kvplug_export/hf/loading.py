@@ -1,5 +1,6 @@
 """Getting a transformers model and its tokenizer: from a folder, from the hub, or as a copy of a loaded one."""
 
+import codecs
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def load_config(name: str, trusted: bool) -> Any:
         if is_model_folder(Path(name)):
             raise KvplugError(f"{name} is already an export. If you meant the Hugging Face id, rename that folder.")
         raise KvplugError(f"{name} is not a transformers model: it has no config.json.")
+    if Path(name).is_dir() and Path(name, "config.json").read_bytes().startswith(codecs.BOM_UTF8):
+        raise KvplugError(f"config.json of {name} has a byte order mark, which transformers cannot read. Remove it.")
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trusted)
     except Exception as error:

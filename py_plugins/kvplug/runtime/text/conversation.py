@@ -4,6 +4,7 @@ import re
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from kvplug.errors import InputError
 from kvplug.runtime.text.chat import ChatTemplate
@@ -12,7 +13,9 @@ from kvplug.runtime.text.outline import Outline, best_outline, try_render
 
 TURN_ROLES = ("user", "assistant")
 ROLE_MARK = re.compile(r"kvplugrole(\d+)x", re.IGNORECASE)
-WORD = re.compile(r"\w+|\S")
+# What templates change on purpose: spacing, and the escapes of a JSON string.
+LAYOUT = re.compile(r"\\[nrt]|[\\\s]")
+TURN_MARK = "kvplugturn"
 
 
 def render_conversation(template: ChatTemplate, messages: Sequence[Message]) -> str:
@@ -24,6 +27,8 @@ def render_conversation(template: ChatTemplate, messages: Sequence[Message]) -> 
     text = template.render(outline.messages)
     _check_left_out(outline)
     _check_roles(template, outline.marked)
+    _check_turn_order(template, outline.marked)
+    _check_tool_calls(template, outline.messages, text)
     _check_texts(template, outline, text)
     return text
 
@@ -54,10 +59,7 @@ def _check_roles(template: ChatTemplate, messages: Sequence[Message]) -> None:
     if not others:
         return
 
-    def render_as(renamed: Mapping[str, str]) -> str | None:
-        changed = [{**message, "role": renamed.get(message["role"], message["role"])} for message in messages]
-        return try_render(template, changed)
-
+    render_as = partial(_render_as, template, messages)
     text = render_as({})
     marks = {role: f"kvplugrole{number}x" for number, role in enumerate(others)}
     printed = {int(number) for number in ROLE_MARK.findall(render_as(marks) or "")}
@@ -67,25 +69,73 @@ def _check_roles(template: ChatTemplate, messages: Sequence[Message]) -> None:
             # A template without a system turn may give its text to the user, but not to the assistant.
             is_lost = render_as({role: "assistant"}) == text and render_as({role: "user"}) != text
         else:
-            is_lost = render_as({role: marks[role]}) == text
+            # A template that refuses unknown roles may still give one that it lists the assistant's branch.
+            is_lost = (render_as({role: marks[role]}) or render_as({role: "assistant"})) == text
         if is_lost:
             raise _lost_message("does not know the role of", messages, roles.index(role))
 
 
+def _check_turn_order(template: ChatTemplate, messages: Sequence[Message]) -> None:
+    """Refuse turns that do not alternate, if the template picks the speaker by a message's place."""
+    roles = [message["role"] for message in messages]
+    if _first_out_of_turn(roles, 0) is None:
+        return
+    probe = try_render(template, [{"role": "user", "content": TURN_MARK}] * 4) or ""
+    gaps = probe.split(TURN_MARK)[1:-1]
+    if len(gaps) != 3 or not gaps[0] == gaps[2] != gaps[1]:
+        return
+    has_system_turn = _render_as(template, messages, {"system": "user"}) != try_render(template, messages)
+    index = _first_out_of_turn(roles, int(roles[0] == "system" and has_system_turn))
+    if index is not None:
+        remedy = "It takes the user and the assistant in turn, and the user first."
+        raise _lost_message("changes the role of", messages, index, remedy)
+
+
+def _first_out_of_turn(roles: Sequence[str], start: int) -> int | None:
+    return next((at for at in range(start, len(roles)) if roles[at] != TURN_ROLES[(at - start) % 2]), None)
+
+
+def _check_tool_calls(template: ChatTemplate, messages: Sequence[Message], text: str) -> None:
+    calling = [index for index, message in enumerate(messages) if message.get("tool_calls")]
+    if not calling:
+        return
+    without = [{name: value for name, value in message.items() if name != "tool_calls"} for message in messages]
+    if try_render(template, without) == text:
+        raise _lost_message("leaves out the tool calls of", messages, calling[0], "Write them in its content.")
+
+
 def _check_texts(template: ChatTemplate, outline: Outline, text: str) -> None:
-    """Look for the messages' words in order, which allows for trimming, and for quoting as JSON."""
+    """Refuse a text that is not rendered whole, and warn of one whose spacing, quoting or markers are changed."""
     texts = [texts_of(message) for message in outline.messages]
+    compact = LAYOUT.sub("", text)
+    compact_position = 0
     position = 0
     for index, part in outline.rendered:
-        pieces = template.split_at_markers(texts[index][part])
+        given = texts[index][part]
+        pieces = template.split_at_markers(given)
         if outline.messages[index]["role"] == "assistant":
-            pieces = pieces[-1:]  # what precedes a marker such as </think> is reasoning, which templates strip
-        for word in WORD.findall(" ".join(pieces)):
-            position = text.find(word, position)
-            if position < 0:
+            given = pieces[-1]  # what precedes a marker such as </think> is reasoning, which templates strip
+            pieces = [given]
+        for piece in pieces:
+            compact_position = _end_of(LAYOUT.sub("", piece), compact, compact_position)
+            if compact_position < 0:
                 remedy = "To write the prompt yourself, give it as text and turn chat off."
                 raise _lost_message("cuts or changes the text of", outline.messages, index, remedy)
-            position += len(word)
+        if position >= 0:
+            position = _end_of(given.strip(), text, position)
+    if position < 0:
+        warnings.warn("The model's chat template changes the spacing, quoting or markers in a message.", stacklevel=1)
+
+
+def _end_of(piece: str, text: str, start: int) -> int:
+    """Return where the first occurrence of `piece` from `start` on ends, or -1."""
+    found = text.find(piece, start)
+    return found if found < 0 else found + len(piece)
+
+
+def _render_as(template: ChatTemplate, messages: Sequence[Message], renamed: Mapping[str, str]) -> str | None:
+    changed = [{**message, "role": renamed.get(message["role"], message["role"])} for message in messages]
+    return try_render(template, changed)
 
 
 def _lost_message(
