@@ -12,32 +12,35 @@ from kvplug.errors import KvplugError
 from kvplug.graph.metadata import EXPERTS_KEY, PICK
 from kvplug.graph.nodes import Builder, Refusal, kind, operand
 from kvplug.model.spec import StateSpec
-from kvplug_export.rewriting import paged, stacked_experts
-from kvplug_export.rewriting.context import table_limit
-from kvplug_export.rewriting.interface import Cache, Interface, read_interface
-from kvplug_export.rewriting.layer import Layer, LayerReport
-from kvplug_export.rewriting.masks import check_diagonals
+from kvplug_export.rewriting import paged
+from kvplug_export.rewriting.analysis.context import table_limit
+from kvplug_export.rewriting.analysis.interface import Cache, Interface, read_interface
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import StepFailure, Trace
+from kvplug_export.rewriting.attention import (
+    decomposed,
+    group_query_attention,
+    multi_head_attention,
+    standard_attention,
+)
+from kvplug_export.rewriting.attention.layer import Layer, LayerReport
+from kvplug_export.rewriting.attention.masks import check_diagonals
+from kvplug_export.rewriting.expansions import (
+    branches,
+    copies,
+    fused_activations,
+    fused_matmuls,
+    fused_norms,
+    looped_experts,
+    old_opsets,
+    rotary_embedding,
+    stacked_experts,
+)
+from kvplug_export.rewriting.expansions.dynamic_quantisation import quantise_by_token
+from kvplug_export.rewriting.lm_head import find_head
 from kvplug_export.rewriting.op_kinds import GQA, MHA
 from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
-from kvplug_export.rewriting.rules import (
-    branches,
-    copies,
-    decomposed,
-    fused_activations,
-    fused_norms,
-    fused_products,
-    group_query_attention,
-    looped_experts,
-    multi_head_attention,
-    old_opsets,
-    rotary_embedding,
-    standard_attention,
-)
-from kvplug_export.rewriting.rules.dynamic_quantisation import quantise_by_token
-from kvplug_export.rewriting.rules.head import find_head
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import StepFailure, Trace
 
 READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | None]] = {
     "MatMul": decomposed.read,
@@ -49,7 +52,7 @@ EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
     **copies.EXPANSIONS,
     **fused_norms.EXPANSIONS,
     **fused_activations.EXPANSIONS,
-    **fused_products.EXPANSIONS,
+    **fused_matmuls.EXPANSIONS,
     **rotary_embedding.EXPANSIONS,
 }
 

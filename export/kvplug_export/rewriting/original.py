@@ -14,10 +14,10 @@ from kvplug.errors import KvplugError
 from kvplug.graph.nodes import MICROSOFT, kind
 from kvplug.graph.passes.upcast import NARROW, infer_types, upcast
 from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
-from kvplug_export.rewriting.interface import Interface, dims, dtype_of
-from kvplug_export.rewriting.layer import Layer
+from kvplug_export.rewriting.analysis.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.source_file import load_source
-from kvplug_export.rewriting.steps import Steps
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import CHUNK, Passage

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Builder, Refusal, attribute, describe, kind, operand
-from kvplug_export.rewriting.interface import Interface
-from kvplug_export.rewriting.mixing import check_keeps_tokens_apart, token_axis
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import SIZES, Origin
+from kvplug_export.rewriting.analysis.interface import Interface
+from kvplug_export.rewriting.analysis.mixing import check_keeps_tokens_apart, token_axis
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import SIZES, Origin
 
 LARGEST_FOLDED = 4096
 

@@ -11,8 +11,8 @@ from kvplug.model.spec import ModelSpec, StateSpec, cache_output
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug_export.io.onnx_files import clear_metadata
-from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.attention.layer import Layer
 
 FLOAT = ir.DataType.FLOAT
 IR_VERSION = 10

@@ -15,10 +15,10 @@ from kvplug_export.io.onnx_files import model_file, node_attributes
 from kvplug_export.io.sidecars import Sidecars
 from kvplug_export.pipeline import CheckFailed, finish, write_folder
 from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.rewriting.analysis.steps import SHORTEST_CONTEXT
+from kvplug_export.rewriting.attention.layer import LayerReport
 from kvplug_export.rewriting.conversion import convert
-from kvplug_export.rewriting.layer import LayerReport
 from kvplug_export.rewriting.source_file import check_output, load_source
-from kvplug_export.rewriting.steps import SHORTEST_CONTEXT
 from kvplug_export.verify.policy import unstable_rows
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import check_passages, sample_corpus

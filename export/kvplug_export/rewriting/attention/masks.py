@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Refusal, attribute, kind, operand, optional
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin, Trace
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin, Trace
 
 HIDDEN = -1e3  # a score with this added is as good as gone. Old models add -10,000.
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
 from kvplug.graph.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
-from kvplug_export.rewriting.mixing import ELEMENTWISE
-from kvplug_export.rewriting.rules import fused_activations
+from kvplug_export.rewriting.analysis.mixing import ELEMENTWISE
+from kvplug_export.rewriting.expansions import fused_activations
 
 STACKABLE = {*ELEMENTWISE, *fused_activations.EXPANSIONS} - {"DequantizeLinear", "QuantizeLinear"}
 

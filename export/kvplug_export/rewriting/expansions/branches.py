@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from kvplug.graph.nodes import Builder, Refusal, kind, operand
-from kvplug_export.rewriting.steps import Steps
+from kvplug_export.rewriting.analysis.steps import Steps
 
 BRANCHES = {True: "then_branch", False: "else_branch"}
 

@@ -6,11 +6,11 @@ from typing import Any
 import onnx_ir as ir
 
 from kvplug.graph.nodes import Builder, Refusal, attribute, kind, name_of, operand, optional
-from kvplug_export.rewriting.chains import Cached, cached
-from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.layer import Layer, LayerReport, Operands, by_token
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.attention.chains import Cached, cached
+from kvplug_export.rewriting.attention.layer import Layer, LayerReport, Operands, by_token
 from kvplug_export.rewriting.op_kinds import PAST_INPUT
-from kvplug_export.rewriting.steps import Steps
 
 
 class Fused:

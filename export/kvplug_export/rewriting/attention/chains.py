@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Builder, Refusal, kind, operand
-from kvplug_export.rewriting.interface import Cache
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin
 from kvplug_export.rewriting.op_kinds import RESHAPES
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin
 
 MOVES = {*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Gather", "Concat"}
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Builder, Refusal, attribute, constant_of, kind, operand, present, readers
-from kvplug_export.rewriting import stacked_experts
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin, Trace
+from kvplug_export.rewriting.expansions import stacked_experts
 from kvplug_export.rewriting.op_kinds import PRODUCTS, RESHAPES
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin, Trace
 
 SELECTING = {*RESHAPES, "Transpose", "Gather", "Cast", "Greater", "ReduceSum"}
 # None of these can limit an expert's tokens to a number that only a long step would reach.

@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Builder, Refusal, attribute, operand, optional, present
-from kvplug_export.rewriting.fused import Fused
-from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.masks import band, mask_array, read_window, visible_in
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin, Trace
+from kvplug_export.rewriting.attention.fused import Fused
+from kvplug_export.rewriting.attention.layer import Layer
+from kvplug_export.rewriting.attention.masks import band, mask_array, read_window, visible_in
+from kvplug_export.rewriting.expansions.fused_norms import rms_norm
+from kvplug_export.rewriting.expansions.rotary_embedding import rotate
 from kvplug_export.rewriting.op_kinds import check_known
-from kvplug_export.rewriting.rules.fused_norms import rms_norm
-from kvplug_export.rewriting.rules.rotary_embedding import rotate
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin, Trace
 
 LENGTHS, COS, SIN, POSITIONS, BIAS, SINKS, QUERY_NORM, KEY_NORM = 5, 7, 8, 9, 10, 11, 14, 15
 ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "softcap", "causal", "smooth_softmax", "qk_output"}

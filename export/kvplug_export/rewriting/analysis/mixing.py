@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.graph.nodes import MICROSOFT, Refusal, attribute, kind, operand, optional, present
+from kvplug_export.rewriting.analysis.steps import Steps
 from kvplug_export.rewriting.op_kinds import EXPERTS, PRODUCTS, REDUCTIONS, RESHAPES
-from kvplug_export.rewriting.steps import Steps
 
 ELEMENTWISE = """
     Abs Add And BitShift BitwiseAnd BitwiseOr Cast Ceil Celu Clip Cos DequantizeLinear Div Elu Equal Erf Exp

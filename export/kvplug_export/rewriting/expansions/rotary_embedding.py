@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.graph.nodes import MICROSOFT, Builder, Refusal, attribute, operand
-from kvplug_export.rewriting.layer import by_token
+from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug_export.rewriting.attention.layer import by_token
 from kvplug_export.rewriting.op_kinds import check_known
-from kvplug_export.rewriting.trace import Trace
 
 
 def rotate(

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import Builder, Refusal, attribute, kind
 from kvplug_export.lowering.graph import OLDEST_OPSET
+from kvplug_export.rewriting.analysis.steps import Steps
 from kvplug_export.rewriting.op_kinds import REDUCTIONS
-from kvplug_export.rewriting.steps import Steps
 
 OLDEST_SOURCE = 11
 FLATTENS = "kvplug.flattens"

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import Builder, Refusal, kind, present, replace
-from kvplug_export.rewriting.mixing import token_axis
+from kvplug_export.rewriting.analysis.mixing import token_axis
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin
 from kvplug_export.rewriting.op_kinds import PRODUCTS
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin
 
 
 class Head(NamedTuple):

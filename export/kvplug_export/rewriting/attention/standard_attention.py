@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import attribute, operand, optional
-from kvplug_export.rewriting.fused import Fused
-from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.masks import read_window, visible_in
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug_export.rewriting.attention.fused import Fused
+from kvplug_export.rewriting.attention.layer import Layer
+from kvplug_export.rewriting.attention.masks import read_window, visible_in
 from kvplug_export.rewriting.op_kinds import check_known
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Trace
 
 ATTRIBUTES = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
 ATTRIBUTES |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}

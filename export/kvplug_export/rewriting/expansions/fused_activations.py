@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.trace import Trace
+from kvplug_export.rewriting.analysis.trace import Trace
 
 
 def _expand(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from kvplug.graph.nodes import Builder
-from kvplug_export.rewriting.interface import Cache
+from kvplug_export.rewriting.analysis.interface import Cache
 
 # (builder, position_ids) -> the step's queries, keys and values, each [tokens, heads, size]
 Operands = Callable[[Builder, ir.Value], Sequence[ir.Value]]

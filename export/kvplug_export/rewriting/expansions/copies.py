@@ -5,7 +5,7 @@ from functools import partial
 import onnx_ir as ir
 
 from kvplug.graph.nodes import Builder, constant_of, kind, operand, present
-from kvplug_export.rewriting.trace import Trace
+from kvplug_export.rewriting.analysis.trace import Trace
 
 
 def drop_copies(op: Builder) -> None:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.graph.nodes import present
-from kvplug_export.rewriting.interface import Interface
-from kvplug_export.rewriting.standard_ops import Ops
-from kvplug_export.rewriting.trace import Origin, StepFailure, Trace
+from kvplug_export.rewriting.analysis.interface import Interface
+from kvplug_export.rewriting.analysis.standard_ops import Ops
+from kvplug_export.rewriting.analysis.trace import Origin, StepFailure, Trace
 
 SHORTEST_CONTEXT = 8
 

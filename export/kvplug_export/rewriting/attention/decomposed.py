@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from kvplug.graph.nodes import Builder, Refusal, attribute, kind, name_of, operand
-from kvplug_export.rewriting.chains import cached, chain, factor
-from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.layer import Layer, LayerReport, by_token
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.attention.chains import cached, chain, factor
+from kvplug_export.rewriting.attention.layer import Layer, LayerReport, by_token
+from kvplug_export.rewriting.attention.scores import read_scores
 from kvplug_export.rewriting.op_kinds import RESHAPES
-from kvplug_export.rewriting.scores import read_scores
-from kvplug_export.rewriting.steps import Steps
 
 
 def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer | None:

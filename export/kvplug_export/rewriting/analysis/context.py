@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from kvplug.graph.nodes import attribute, kind, operand, optional
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin
 from kvplug_export.rewriting.op_kinds import GQA
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin
 
 
 def table_limit(nodes: Sequence[ir.Node], steps: Steps) -> int | None:

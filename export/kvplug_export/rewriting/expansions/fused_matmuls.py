@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.trace import Trace
+from kvplug_export.rewriting.analysis.trace import Trace
 
 
 def _fused(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:

@@ -16,10 +16,10 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
 from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
-from kvplug_export.rewriting.contrib_shapes import CONTRIB_SHAPES
-from kvplug_export.rewriting.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.analysis.contrib_shapes import CONTRIB_SHAPES
+from kvplug_export.rewriting.analysis.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.analysis.standard_ops import Ops
 from kvplug_export.rewriting.op_kinds import REDUCTIONS
-from kvplug_export.rewriting.standard_ops import Ops
 
 # The inputs whose content decides an op's shapes.
 SIZES: dict[str, Sequence[int]] = {

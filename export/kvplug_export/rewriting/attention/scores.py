@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Refusal, attribute, kind, operand
-from kvplug_export.rewriting.masks import HIDDEN, mask_array, read_window, unbiased
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import Origin, Trace
+from kvplug_export.rewriting.attention.masks import HIDDEN, mask_array, read_window, unbiased
 from kvplug_export.rewriting.op_kinds import RESHAPES
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import Origin, Trace
 
 # In NumPy and not through the graph's own types: one float64 stands for all the scores, and nothing is rounded.
 LINEAR: dict[str, Callable[..., Any]] = {

@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Builder, Refusal, attribute, optional
-from kvplug_export.rewriting.fused import Fused
-from kvplug_export.rewriting.interface import Cache
-from kvplug_export.rewriting.layer import Layer
-from kvplug_export.rewriting.masks import band, mask_array, read_window, visible_in
+from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug_export.rewriting.analysis.trace import StepFailure, Trace
+from kvplug_export.rewriting.attention.fused import Fused
+from kvplug_export.rewriting.attention.layer import Layer
+from kvplug_export.rewriting.attention.masks import band, mask_array, read_window, visible_in
 from kvplug_export.rewriting.op_kinds import check_known
-from kvplug_export.rewriting.steps import Steps
-from kvplug_export.rewriting.trace import StepFailure, Trace
 
 BIAS, PADDING, ATTENTION_BIAS = 3, 4, 5
 

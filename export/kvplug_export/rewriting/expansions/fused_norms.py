@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.trace import Trace
+from kvplug_export.rewriting.analysis.trace import Trace
 
 
 def rms_norm(

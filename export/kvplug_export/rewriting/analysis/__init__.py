@@ -1,0 +1,1 @@
+"""Analysis of the source graph, by running small steps through it."""

@@ -1,0 +1,1 @@
+"""Recognising attention in the source graph."""
