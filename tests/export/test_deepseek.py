@@ -25,7 +25,7 @@ from kvplug.ort.session import quiet_options
 from kvplug_export import export, lower
 from kvplug_export.hf.attention import LatentAttention
 from kvplug_export.io.onnx_files import load_model, save_in_folder
-from kvplug_export.precision.downcast import narrow
+from kvplug_export.precision.downcast import downcast
 from kvplug_export.verify.policy import usual_limit
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
@@ -266,7 +266,7 @@ def test_a_16_bit_export_passes_rounded_as_on_a_gpu_and_routes_in_float32(made, 
 
 def test_in_bfloat16_it_runs_upcast_over_its_own_cache_and_still_routed(made, tmp_path):
     folder = made("v3").folder
-    narrow(model := load_model(folder / MODEL), BFLOAT16, {})
+    downcast(model := load_model(folder / MODEL), BFLOAT16, {})
     save_in_folder(model, tmp_path)
     assert run_json("compare", tmp_path / MODEL, "--backend", "cpu")["passed"]
     with pytest.warns(kvplug.ort.UpcastWarning):

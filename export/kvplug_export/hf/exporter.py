@@ -16,8 +16,8 @@ from kvplug_export.hf.quiet import quiet
 from kvplug_export.io.atomic import staged_folder
 from kvplug_export.io.onnx_files import node_attributes
 from kvplug_export.pipeline import CheckFailed, finish, write_folder
-from kvplug_export.precision.activation_ranges import measure_peaks, peak_sequences
-from kvplug_export.precision.downcast import narrow
+from kvplug_export.precision.activation_ranges import calibration_sequences, measure_ranges
+from kvplug_export.precision.downcast import downcast
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import check_passages, sample_corpus
@@ -112,10 +112,10 @@ def _write_model(
             if dtype != "float32":
                 progress(f"Converting it to {dtype}")
                 # bfloat16 has float32's range.
-                samples = peak_sequences(folder, vocab_size, source.max_context)
+                samples = calibration_sequences(folder, vocab_size, source.max_context)
                 spec = ModelSpec(tracing.states_of(survey), speculative)
-                peaks = measure_peaks(traced, spec, samples, folder) if dtype == "float16" else {}
-                narrow(traced, MODEL_TYPES[dtype], peaks)
+                ranges = measure_ranges(traced, spec, samples, folder) if dtype == "float16" else {}
+                downcast(traced, MODEL_TYPES[dtype], ranges)
     except Exception as error:  # the model's own code runs here, and can raise anything
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise

@@ -1,1 +1,1 @@
-"""Our ops, spelled in standard ONNX: one file an op."""
+"""Lowering: replacing kvplug's ops with standard ONNX ops. No shape in the result depends on a tensor's values."""

@@ -22,11 +22,12 @@ LOWERED = FolderKind("a lowered model", _holds_lowered_model)
 
 
 def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
-    """Write a model folder or an ONNX file again in standard ONNX ops, and return how many nodes were replaced.
+    """Convert a model folder or an ONNX file to standard ONNX ops, and return how many nodes were replaced.
 
-    An `output` that ends in `.onnx` is one file, weights included. Any other is a folder.
+    An `output` that ends in `.onnx` is written as one file, weights included. Any other is written as a folder.
     """
-    source, target = model_file(Path(model)), Path(output)
+    source = model_file(Path(model))
+    target = Path(output)
     lowered = load_model(source)
     is_file = target.suffix.lower() == ".onnx"
     written = {target.resolve()} if is_file else {target.resolve() / MODEL, target.resolve() / WEIGHTS}
@@ -42,11 +43,11 @@ def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
         else:
             save_in_folder(lowered, staged)
             if source.name == MODEL and is_model_folder(source.parent):
-                _copy_companions(source.parent, staged)
+                _copy_sidecar_files(source.parent, staged)
     return replaced
 
 
-def _copy_companions(source: Path, target: Path) -> None:
+def _copy_sidecar_files(source: Path, target: Path) -> None:
     for name in COMPANIONS:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)

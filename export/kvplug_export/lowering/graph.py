@@ -1,30 +1,33 @@
-"""Replacing each of our nodes in a graph."""
+"""Replacing each of kvplug's nodes in a graph."""
 
 from collections.abc import Callable
 
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxscript import GraphBuilder
 
 from kvplug.errors import KvplugError
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import present
 from kvplug.ops import DOMAIN, OPSET, find_op
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Call, TensorSpec
-from kvplug_export.lowering import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
+from kvplug_export.lowering.attention_ops import lower_mla_decode, lower_mla_prefill, lower_xqa_attention
+from kvplug_export.lowering.merge_attention import lower_merge_attention
+from kvplug_export.lowering.reshape_and_cache import lower_reshape_and_cache
 
-# (op builder, call, *inputs) -> outputs
+# A rule takes the builder, the checked call and the node's inputs, and returns the outputs.
 RULES: dict[str, Callable[..., list[ir.Value]]] = {
-    "ReshapeAndCache": reshape_and_cache.lower,
-    "XQAAttention": xqa_attention.lower,
-    "MLAPrefill": mla_prefill.lower,
-    "MLADecode": mla_decode.lower,
-    "MergeAttention": merge_attention.lower,
+    "ReshapeAndCache": lower_reshape_and_cache,
+    "XQAAttention": lower_xqa_attention,
+    "MLAPrefill": lower_mla_prefill,
+    "MLADecode": lower_mla_decode,
+    "MergeAttention": lower_merge_attention,
 }
 OLDEST_OPSET = 18
 
 
 def lower_model(model: ir.Model) -> int:
-    """Change `model` in place, and return how many nodes were replaced."""
+    """Lower the model in place, and return how many nodes were replaced."""
     if any(node.domain == DOMAIN for function in model.functions.values() for node in function.all_nodes()):
         common.InlinePass()(model)
     graph = model.graph
@@ -32,22 +35,19 @@ def lower_model(model: ir.Model) -> int:
     if not nodes:
         return 0
     _check_lowerable(graph, nodes)
-    if any(value is not None and value.dtype is None for node in nodes for value in node.inputs):
+    if any(value.dtype is None for node in nodes for value in present(node.inputs)):
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         nodes = [node for node in graph if node.domain == DOMAIN]
 
-    # The builder calls its constants const_*, as it would have in a model that it built itself.
-    for key, value in list(graph.initializers.items()):
-        if key.startswith("const_") and not value.is_graph_input():
-            value.name = f"source.{key}"
-    builder = GraphBuilder(graph)
-    builder.push_module("lowered")
+    op = Builder(graph)
     for node in nodes:
-        inputs = [value for value in node.inputs if value is not None]
-        call = _checked_call(node, inputs)
-        for old, new in zip(node.outputs, RULES[node.op_type](builder.op, call, *inputs), strict=False):
-            name, old.name = old.name, None
-            new.name, new.type, new.shape = name or new.name, old.type or new.type, old.shape or new.shape
+        call = _checked_call(node)
+        outputs = RULES[node.op_type](op, call, *present(node.inputs))
+        for old, new, spec in zip(node.outputs, outputs, call.outputs, strict=False):
+            # Every output keeps its name, by which tools compare the two models.
+            new.name = old.name or new.name
+            new.type = ir.TensorType(ir.DataType.from_numpy(spec.dtype))
+            new.shape = old.shape or (None if spec.shape is None else ir.Shape(spec.shape))
             old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(nodes, safe=True)
     del graph.opset_imports[DOMAIN]
@@ -65,9 +65,9 @@ def _check_lowerable(graph: ir.Graph, nodes: list[ir.Node]) -> None:
         raise KvplugError(f"{nested[0].op_type} '{nested[0].name}' is inside an If or a Loop, where it is not lowered.")
 
 
-def _checked_call(node: ir.Node, inputs: list[ir.Value]) -> Call:
+def _checked_call(node: ir.Node) -> Call:
     specs = []
-    for value in inputs:
+    for value in present(node.inputs):
         if value.dtype is None:
             raise KvplugError(f"{node.op_type}: the type of its input '{value.name}' cannot be inferred.")
         dims = None if value.shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)

@@ -1,4 +1,4 @@
-"""16-bit models: making them, and the baselines that they are judged by."""
+"""16-bit models: downcasting to them, and the baselines that their accuracy is judged against."""
 
 from kvplug_export.precision.baseline import to_plain_run
 

@@ -1,57 +1,59 @@
-"""What a 16-bit model is judged by: its float32 upcast, and a plain run at its own precision."""
+"""The two baselines that a 16-bit model is judged against: its float32 upcast, and a low-precision baseline."""
 
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT32, DType
-from kvplug.graph.passes.upcast import FLOAT, MOVES, NARROW, append, caches, infer_types, take_over, upcast, values
-from kvplug_export.lowering.attention import PLAIN_TYPE_KEY
+from kvplug.graph.builder import Builder
+from kvplug.graph.metadata import BASELINE_TYPE_KEY
+from kvplug.graph.nodes import kind, redirect, take_over
+from kvplug.graph.op_tables import DATA_MOVEMENT
+from kvplug.graph.passes.upcast import upcast
+from kvplug.graph.values import FLOAT, HALF_TYPES, all_values, caches, infer_types
 from kvplug_export.lowering.graph import lower_model
 
 
 def precision_of(model: ir.Model) -> DType:
-    """The coarsest of bfloat16, float16 and float32 among the activations. Weights and our ops' caches are none."""
+    """Return the least precise of bfloat16, float16 and float32 among the activations, ignoring weights and caches."""
     infer_types(model)
     paged = caches(model)
-    found = {value.dtype for value in values(model) if value not in paged and not value.is_initializer()}
-    return next((dtype.numpy() for dtype in NARROW if dtype in found), FLOAT32)
+    found = {value.dtype for value in all_values(model) if value not in paged and not value.is_initializer()}
+    return next((dtype.numpy() for dtype in HALF_TYPES if dtype in found), FLOAT32)
 
 
 def to_float32(model: ir.Model) -> None:
-    """Make every 16-bit float tensor float32, in place: inputs, outputs and caches too. Our ops stay."""
+    """Make every 16-bit float tensor float32, in place, including inputs, outputs and caches. kvplug's ops stay."""
     infer_types(model)
     upcast(model)
 
 
 def to_plain_run(model: ir.Model) -> None:
-    """Lower and upcast the model in place, and round whatever was 16-bit to that type after each op.
+    """Turn a 16-bit model into its low-precision baseline, in place.
 
-    Stock ONNX Runtime runs the result on the CPU. Its inputs and outputs are float32, as after `to_float32`.
+    The model is lowered and upcast, and whatever was 16-bit is rounded to that type after each op. Stock ONNX Runtime
+    runs the result on the CPU. Its inputs and outputs are float32, as after `to_float32`.
     """
     lower_model(model)
     infer_types(model)
-    marked = {value: value.metadata_props.get(PLAIN_TYPE_KEY) for value in values(model)}
-    round_results(upcast(model) | {value: ir.DataType[name] for value, name in marked.items() if name})
+    attention_weights = {
+        value: ir.DataType[name] for value in all_values(model) if (name := value.metadata_props.get(BASELINE_TYPE_KEY))
+    }
+    round_results(model, upcast(model) | attention_weights)
 
 
-def round_results(types: Mapping[ir.Value, ir.DataType]) -> None:
-    """Round each of these float32 tensors to its 16-bit type, wherever it is computed and not only moved."""
+def round_results(model: ir.Model, types: Mapping[ir.Value, ir.DataType]) -> None:
+    """Round each of these float32 tensors to its 16-bit type, unless it is only a copy of other tensors' elements."""
+    op = Builder(model.graph)
     for value, dtype in types.items():
-        producer = value.producer()
-        if isinstance(value.type, ir.TensorType) and (producer is None or producer.op_type not in MOVES):
-            _round(value, dtype)
-
-
-def _round(value: ir.Value, dtype: ir.DataType) -> None:
-    uses = value.uses()
-    narrow = append(value, "Cast", dtype, to=dtype)
-    # ONNX Runtime drops a Cast that the next one undoes, but does not see through this Reshape.
-    rounded = append(
-        append(narrow, "Reshape", dtype, append(narrow, "Shape", ir.DataType.INT64)), "Cast", FLOAT, to=FLOAT
-    )
-    if value.producer() is not None:
-        take_over(value, rounded, uses)
-    else:
-        for node, index in uses:
-            node.replace_input_with(index, rounded)
+        if not isinstance(value.type, ir.TensorType) or kind(value.producer()) in DATA_MOVEMENT:
+            continue
+        uses = value.uses()
+        with op.after(value):
+            half = op.cast(value, dtype)
+            # ONNX Runtime drops a Cast that the next one undoes, but does not see through this Reshape.
+            rounded = op.cast(op("Reshape", half, op("Shape", half)), FLOAT)
+        if value.producer() is None:
+            redirect(uses, rounded)
+        else:
+            take_over(value, rounded, uses)

@@ -1,4 +1,4 @@
-"""Giving a model's caches another type, with a scale for each KV head."""
+"""Changing the type of a model's KV caches, with a scale for each KV head."""
 
 from collections.abc import Mapping
 
@@ -12,35 +12,37 @@ from kvplug.ops import DOMAIN, find_op
 from kvplug_export.precision.downcast import check_cache_range
 from kvplug_export.verify.perplexity import PASSAGE, run_passage
 
-# For values larger than the text's. A float loses nothing by more; an integer pays for it in steps.
+# Room for values larger than the calibration text's. It costs a float no precision, but would cost an integer some.
 HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
 
 
 def measure_caches(model: CpuModel, passages: list[list[int]]) -> dict[str, Array]:
-    """The largest magnitude in each head of each cache."""
+    """Return the largest magnitude that the passages leave in each head of each cache."""
     runner = model.runner(model.limits.blocks_for(PASSAGE))
-    peaks = {name: np.zeros(cache.shape[2]) for name, cache in runner.caches.items()}
+    ranges = {name: np.zeros(cache.shape[2]) for name, cache in runner.caches.items()}
     # Rotary keys turn with their position, so the passages are spread over the whole context.
     last_start = model.manifest.max_context - max(map(len, passages))
     for passage, first_position in zip(passages, np.linspace(last_start, 0, len(passages)).astype(int), strict=True):
         for _ in run_passage(runner, passage, first_position):
             pass
         for name, cache in runner.caches.items():
-            peaks[name] = np.maximum(peaks[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))
-    return peaks
+            ranges[name] = np.maximum(ranges[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))
+    return ranges
 
 
-def retype_caches(model: ir.Model, dtype: DType, peaks: Mapping[str, Array]) -> None:
-    """Change `model` in place."""
-    for cache in (value for value in model.graph.inputs if value.name in peaks):
-        name, peak = str(cache.name), peaks[str(cache.name)]
+def retype_caches(model: ir.Model, dtype: DType, ranges: Mapping[str, Array]) -> None:
+    """Give the caches the type `dtype`, in place, with scales that cover the ranges from `measure_caches`."""
+    for cache in model.graph.inputs:
+        if (peak := ranges.get(str(cache.name))) is None:
+            continue
         if not np.isfinite(peak).all():
-            raise KvplugError(f"{name} holds values that are not finite.")
+            raise KvplugError(f"{cache.name} holds values that are not finite.")
         if dtype == FLOAT16:
-            check_cache_range(name, float(peak.max()), remedy="Use a bfloat16 cache.")
+            check_cache_range(str(cache.name), float(peak.max()), remedy="Use a bfloat16 cache.")
         ((writer, index),) = cache.uses()
-        tensor = find_op(writer.op_type).inputs[index].name
-        written = writer.outputs[[output.updates for output in find_op(writer.op_type).outputs].index(tensor)]
+        schema = find_op(writer.op_type)
+        updated = [output.updates for output in schema.outputs]
+        written = writer.outputs[updated.index(schema.inputs[index].name)]
         for value in (cache, written):
             value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
             if dtype in QUANTISED_RANGE:
@@ -48,7 +50,7 @@ def retype_caches(model: ir.Model, dtype: DType, peaks: Mapping[str, Array]) -> 
 
 
 def _set_scales(cache: ir.Value, scales: Array) -> None:
-    """On each of our nodes that takes the cache, in the attribute that its schema names for that input."""
+    """Set the scales on each kvplug node that takes the cache, in the attribute that its schema names for it."""
     for node, index in cache.uses():
         if node.domain == DOMAIN:
             op = find_op(node.op_type)

@@ -1,4 +1,4 @@
-"""From the source graph to one with the interface of an exported model, in place."""
+"""Converting the source graph, in place, to one with the inputs and outputs of an exported model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +9,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
+from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import EXPERTS_KEY, PICK
-from kvplug.graph.nodes import Builder, Refusal, kind, operand
+from kvplug.graph.nodes import Refusal, kind, operand
+from kvplug.graph.op_tables import GQA, MHA, QUANTISED_GATHER
 from kvplug.model.spec import StateSpec
 from kvplug_export.rewriting import paged
-from kvplug_export.rewriting.analysis.context import table_limit
-from kvplug_export.rewriting.analysis.interface import Cache, Interface, read_interface
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.analysis.trace import StepFailure, Trace
+from kvplug_export.rewriting.analysis import Cache, Interface, StepFailure, Steps, Trace, read_interface, table_limit
 from kvplug_export.rewriting.attention import (
     decomposed,
     group_query_attention,
@@ -37,17 +36,18 @@ from kvplug_export.rewriting.expansions import (
     stacked_experts,
 )
 from kvplug_export.rewriting.expansions.dynamic_quantisation import quantise_by_token
-from kvplug_export.rewriting.lm_head import find_head
-from kvplug_export.rewriting.op_kinds import GQA, MHA
+from kvplug_export.rewriting.lm_head import find_lm_head
 from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
 
+# For each op in which an attention can end, the function that reads it.
 READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | None]] = {
     "MatMul": decomposed.read,
     "Attention": standard_attention.read,
     GQA: group_query_attention.read,
     MHA: multi_head_attention.read,
 }
+# For each op that is replaced with standard ones, the function that builds its outputs.
 EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
     **copies.EXPANSIONS,
     **fused_norms.EXPANSIONS,
@@ -67,7 +67,7 @@ class Conversion:
 
 
 def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Conversion:
-    """The context becomes shorter than `max_context` if the graph's own tables are."""
+    """Convert the model in place. Its context is shorter than `max_context` if the graph's own tables are."""
     graph = model.graph
     op = Builder(graph)
     _flatten(model)
@@ -93,17 +93,17 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
         steps, nodes, layers = read(chunked=False)
     check_diagonals(nodes, steps)
     old_opsets.check_softmaxes(nodes, steps)
-    head = find_head(nodes, interface.logits, steps)
+    lm_head = find_lm_head(nodes, interface.logits, steps)
     vocab_size = _vocab_size(nodes, interface, steps)
     original = Original.of(interface, layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 
     step = paged.step_inputs(speculative)
-    bridges = {layer.output: layer.inputs for layer in layers}
-    if head.last_token is not None:
-        bridges[head.last_token.outputs[0]] = [head.hidden]
-    kept = Packing(op, steps, interface, step["input_ids"], step["position_ids"]).pack(nodes, bridges)
-    head.pick(op, step["logit_rows"])
+    rebuilt = {layer.output: layer.inputs for layer in layers}
+    if lm_head.last_token is not None:
+        rebuilt[lm_head.last_token.outputs[0]] = [lm_head.hidden]
+    kept = Packing(op, steps, interface, step["input_ids"], step["position_ids"]).pack(nodes, rebuilt)
+    lm_head.select_rows(op, step["logit_rows"])
     caches = paged.connect(op, step, layers, interface.logits, steps)
     for node in kept:
         if node in widths:
@@ -115,7 +115,7 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
 
 
 def _flatten(model: ir.Model) -> None:
-    """No functions, and every weight a constant of the main graph."""
+    """Inline the functions, and make every weight a constant of the main graph."""
     try:
         for step in (
             common.TopologicalSortPass,
@@ -129,9 +129,9 @@ def _flatten(model: ir.Model) -> None:
 
 
 def _expand(op: Builder, steps: Steps, nodes: Sequence[ir.Node]) -> None:
-    """No branches or loops over experts, and standard ops in place of ONNX Runtime's own, where there are any."""
+    """Replace branches, loops over experts and ONNX Runtime's fused ops with standard ops, where there are any."""
     for node in nodes:
-        if node.graph is None:  # it went with a loop
+        if node.graph is None:  # it was removed with its loop
             continue
         if kind(node) == "NonZero":
             _expand(op, steps, looped_experts.stack(op, node, steps))
@@ -142,7 +142,7 @@ def _expand(op: Builder, steps: Steps, nodes: Sequence[ir.Node]) -> None:
 
 
 def _live_nodes(graph: ir.Graph, interface: Interface) -> list[ir.Node]:
-    """Those that the logits depend on, in order."""
+    """Return the nodes that the logits depend on, in order."""
     needed: set[ir.Value | None] = {interface.logits}
     nodes = []
     for node in reversed(graph):
@@ -153,11 +153,12 @@ def _live_nodes(graph: ir.Graph, interface: Interface) -> list[ir.Node]:
 
 
 def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> list[Layer]:
-    layers, unread = [], dict(interface.caches)
+    layers = []
+    unread = dict(interface.caches)
     for node in nodes:
         if kind(node) in READERS and (layer := READERS[kind(node)](node, interface.caches, steps)):
             for cache in (layer.keys, layer.values):
-                if unread.pop(cache.joined, None) is None:
+                if unread.pop(cache.extended, None) is None:
                     raise Refusal(node, f"shares the cache '{cache.past.name}' with another attention.")
                 kept = steps.far.shape(cache.present)[cache.axis]
                 if kept < (layer.report.window - 1 if layer.report.window else steps.far.total):
@@ -165,15 +166,19 @@ def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -
             layers.append(layer)
     if unread:
         cache = next(iter(unread.values()))
-        raise Refusal(cache.joiner, f"extends '{cache.past.name}', but what reads it is not softmax(q·k)·v in floats.")
+        raise Refusal(
+            cache.extender, f"extends '{cache.past.name}', but what reads it is not softmax(q·k)·v in floats."
+        )
     return layers
 
 
 def _vocab_size(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> int:
-    """Each logit must be a token that can be fed back."""
+    """Return the number of logits, having checked that each is a token that can be fed back."""
     size = steps.first.shape(interface.logits)[-1]
-    lookups = (node for node in nodes if kind(node).rpartition(".")[2] in ("Gather", "GatherBlockQuantized"))
-    tables = [steps.first.shape(operand(node, 0))[0] for node in lookups if steps.carriers(node) == [operand(node, 1)]]
+    lookups = (node for node in nodes if kind(node) in ("Gather", QUANTISED_GATHER))
+    tables = [
+        steps.first.shape(operand(node, 0))[0] for node in lookups if steps.token_inputs(node) == [operand(node, 1)]
+    ]
     if not tables or size > tables[0] or (size < tables[0] and interface.logits.name != "logits"):
         raise KvplugError(
             f"its output '{interface.logits.name}' does not hold a logit for each token of its embedding."

@@ -12,7 +12,7 @@ from kvplug.backends.cpu import CpuModel
 from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
 from kvplug.graph.passes.experts import route_experts
-from kvplug.graph.passes.upcast import caches, infer_types, upcast
+from kvplug.graph.passes.upcast import upcast_activations
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.ort.session import UpcastWarning
 from kvplug_export.io.onnx_files import load_model
@@ -58,15 +58,14 @@ def run_rerouted(folder: Path, reference: Reference, lead: float) -> Distances:
 
 def _perturb_and_round(model: ir.Model, types: dict[ir.Value, ir.DataType]) -> None:
     perturbations.perturb(model)
-    round_results(types)
+    round_results(model, types)
 
 
 def _run_changed(folder: Path, reference: Reference, change: Change) -> Distances:
     """Run the model upcast to float32 and changed, over the same weight file and caches of the same type."""
     model = load_model(folder / MODEL)
     route_experts(model)
-    infer_types(model)
-    change(model, upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)}))
+    change(model, upcast_activations(model))
     ir.save(model, folder / VARIANT)
     try:
         return reference.distances(replay(open_folder(folder, VARIANT), reference.passages))

@@ -1,20 +1,15 @@
-"""Reading, making and refusing nodes."""
+"""Reading nodes, and rewiring their inputs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 
-MICROSOFT = "com.microsoft."
-
 
 class Refusal(KvplugError):
-    """What the graph does cannot be expressed with our ops."""
+    """A node does something that kvplug's ops cannot express."""
 
     def __init__(self, node: ir.Node, reason: str) -> None:
         super().__init__(f"{describe(node)} {reason}")
@@ -29,8 +24,10 @@ def name_of(node: ir.Node) -> str:
 
 
 def kind(node: ir.Node | None) -> str:
-    """The op's type, after its domain unless that is ONNX's own."""
-    return "" if node is None else f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    """Return the op type, prefixed by its domain unless that is ONNX's own, or "" for no node."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -38,105 +35,67 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an input that may be absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
+    """Return a required input."""
     if (value := optional(node, index)) is None:
         raise Refusal(node, f"lacks its input {index}.")
     return value
 
 
-def maker_of(value: ir.Value) -> ir.Node:
-    """For a value that is known to be a node's output."""
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the producer of a value that is known to have one."""
     node = value.producer()
     assert node is not None
     return node
 
 
 def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
+    """Return the tensor of an initializer or of a Constant node's output."""
     return ir.convenience.get_const_tensor(value)
 
 
 def present(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    """Leave out the absent optional inputs."""
     return [value for value in values if value is not None]
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read its data, and not only its shape."""
+    """Return the nodes that read a value's data, and not only its shape."""
     return [node for node in value.consumers() if kind(node) not in ("Shape", "Size")]
 
 
-def replace(old: ir.Value, new: ir.Value) -> None:
+def check_supported(node: ir.Node, attributes: Collection[str], inputs: Collection[int]) -> None:
+    """Refuse any other attribute or input. Fused ops gain options with each release, and none may be ignored."""
+    if unknown := node.attributes.keys() - attributes:
+        raise Refusal(node, f"has the attribute {min(unknown)}, which kvplug does not reproduce.")
+    for index, value in enumerate(node.inputs):
+        if value is not None and index not in inputs:
+            raise Refusal(node, f"has input {index} ('{value.name}'), which kvplug does not reproduce.")
+
+
+def redirect(uses: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:
+    """Make these node inputs read `new`."""
+    for node, index in uses:
+        node.replace_input_with(index, new)
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """Make every use of `old` read `new`. A graph output keeps its name."""
     if old.is_graph_output():
         new.name, old.name = old.name, new.name
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-class Builder:
-    """Adds nodes to a graph, at its end unless told where. Numbers and arrays become constants."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-        # An earlier builder may have been at work on this graph.
-        names = [*graph.initializers, *(value.name or "" for node in graph for value in node.outputs)]
-        taken = {name.partition(".")[0] for name in names}
-        self._prefix = next(prefix for n in count() if (prefix := f"kvplug{n or ''}") not in taken)
-        self._place: ir.Node | None = None
-        self._added: list[ir.Node] = []
-        self._constants: dict[object, ir.Value] = {}
-        self._numbers = count()
-
-    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.many(op, 1, *inputs, **attributes)[0]
-
-    def many(self, op: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
-        domain, _, op_type = op.rpartition(".")
-        values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
-        name = self._name(op_type)
-        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
-        for index, output in enumerate(node.outputs):
-            output.name = f"{name}.{index}"
-        if self._place is None:
-            self.graph.append(node)
-        else:
-            self.graph.insert_before(self._place, node)
-            self._added.append(node)
-        return node.outputs
-
-    def constant(self, content: Any) -> ir.Value:
-        array = np.asarray(content, np.float32 if type(content) is float else None)
-        if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
-            self._constants[key] = self.initializer(ir.tensor(array.copy()))
-        return self._constants[key]
-
-    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        tensor.name = self._name("constant")
-        self.graph.register_initializer(value := ir.val(tensor.name, const_value=tensor))
-        return value
-
-    def cast(self, value: ir.Value, found: ir.DataType, wanted: ir.DataType) -> ir.Value:
-        return value if found == wanted else self("Cast", value, to=wanted)
-
-    @contextmanager
-    def before(self, node: ir.Node) -> Iterator[None]:
-        self._place, self._added = node, []
-        try:
-            yield
-        finally:
-            self._place = None
-
-    def substitute(self, node: ir.Node, make: Callable[[], Sequence[ir.Value | None]]) -> list[ir.Node]:
-        """`make` gives what takes the place of each of the node's outputs. Returns the nodes that it added."""
-        with self.before(node):
-            made = make()
-        for index, old in enumerate(node.outputs):
-            if index < len(made) and (new := made[index]) is not None:
-                replace(old, new)
-            elif old.uses() or old.is_graph_output():
-                raise Refusal(node, f"has its output {index} in use, which kvplug does not reproduce.")
-        self.graph.remove(node, safe=True)
-        return self._added
-
-    def _name(self, what: str) -> str:
-        return f"{self._prefix}.{what}_{next(self._numbers)}"
+def take_over(old: ir.Value, new: ir.Value, uses: Iterable[tuple[ir.Node, int]]) -> None:
+    """Give `new`, which is computed from `old`, the name, shape and graph outputs of `old`, and these of its uses."""
+    new.name, old.name = old.name, new.name
+    new.shape = old.shape
+    redirect(uses, new)
+    assert old.graph is not None
+    for index, output in enumerate(old.graph.outputs):
+        if output is old:
+            old.graph.outputs[index] = new

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 def numpy_type(type_name: str) -> DType:
-    """From ONNX Runtime's spelling, such as `tensor(float)`."""
+    """Return the NumPy type for ONNX Runtime's name of one, such as `tensor(float)`."""
     code = TensorProto.DataType.Value(type_name.removeprefix("tensor(").removesuffix(")").upper())
     return helper.tensor_dtype_to_np_dtype(code)
 
 
 def bind(binding: IOBinding, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
-    """Bind the arrays' own memory, of any type. The caller keeps them alive."""
+    """Bind the arrays' own memory, whatever their type. The caller keeps them alive."""
     for bind_one, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in arrays.items():
             if not array.flags.c_contiguous:
@@ -35,7 +35,7 @@ def bind(binding: IOBinding, inputs: Mapping[str, Array], outputs: Mapping[str, 
 
 
 def run_bound(session: InferenceSession, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
-    """All the session's outputs. Those in `outputs` are written there; the others are new arrays."""
+    """Run the session and return all its outputs. Those in `outputs` are written there; the rest are new arrays."""
     names = [output.name for output in session.get_outputs()]
     allocated = [name for name in names if name not in outputs]
     binding = session.io_binding()
@@ -48,16 +48,15 @@ def run_bound(session: InferenceSession, inputs: Mapping[str, Array], outputs: M
 
 
 def run_in_place(session: InferenceSession, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """All the session's outputs. One named `X.out` is written into the input `X`."""
+    """Run the session and return all its outputs. One named `X.out` is written into the input `X`."""
     names = {output.name for output in session.get_outputs()}
-    return run_bound(
-        session, inputs, {cache_output(name): inputs[name] for name in inputs if cache_output(name) in names}
-    )
+    caches = {cache_output(name): array for name, array in inputs.items() if cache_output(name) in names}
+    return run_bound(session, inputs, caches)
 
 
 @contextmanager
 def caches_in_place() -> Iterator[None]:
-    """Refuse a run of this thread that copied a cache."""
+    """Raise an error if a run in this block, on this thread, copied a cache."""
     before = cache_copies()
     yield
     if cache_copies() != before:
@@ -68,7 +67,7 @@ def caches_in_place() -> Iterator[None]:
 
 
 def copy_to_array(value: OrtValue) -> Array:
-    # OrtValue.numpy() has no bfloat16 or float8.
+    """Copy a value to a NumPy array. `OrtValue.numpy()` does not support bfloat16 or float8."""
     array = np.empty(value.shape(), numpy_type(value.data_type()))
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)

@@ -19,7 +19,7 @@ from kvplug.model.spec import cache_output
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
 from kvplug.ort.passes import routed
-from kvplug.ort.session import open_session, register
+from kvplug.ort.session import open_session, register, runtime
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding, SessionOptions
@@ -29,7 +29,7 @@ INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
 def gpu_runtime() -> ModuleType:
-    """`onnxruntime`, if it has the CUDA provider and there is a GPU."""
+    """Import `onnxruntime`, and check that it has the CUDA provider and that there is a GPU."""
     try:
         import onnxruntime
     except ImportError as error:
@@ -39,14 +39,13 @@ def gpu_runtime() -> ModuleType:
             f"This ONNX Runtime has no CUDA provider. Run: pip uninstall onnxruntime onnxruntime-gpu && {INSTALL}"
         )
     driver.bindings()
-    module: ModuleType = onnxruntime
-    return module
+    return runtime()
 
 
 def create_cuda_session(
     model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0
 ) -> InferenceSession:
-    """A plain `onnxruntime.InferenceSession` that has every kvplug node on the GPU."""
+    """Create an `onnxruntime.InferenceSession` that has every kvplug node on the GPU."""
     onnxruntime = gpu_runtime()
     options = options or onnxruntime.SessionOptions()
     register(options)
@@ -71,6 +70,7 @@ def create_cuda_session(
 
 
 def ordinal_of(session: InferenceSession) -> int:
+    """Return the number of the GPU that a session runs on."""
     if PROVIDER not in session.get_providers():
         raise KvplugError("The session is not on the CUDA provider.")
     return int(session.get_provider_options()[PROVIDER]["device_id"])
@@ -79,7 +79,10 @@ def ordinal_of(session: InferenceSession) -> int:
 def bind_views(
     binding: IOBinding, ordinal: int, inputs: Mapping[str, DeviceView], outputs: Mapping[str, DeviceView]
 ) -> None:
-    """The caller keeps them alive. The provider's stream does not wait for ours, so this waits for the uploads."""
+    """Bind device memory, which the caller keeps alive.
+
+    It first waits for kvplug's uploads, because the provider's stream does not.
+    """
     driver.call("cuStreamSynchronize", 0)
     for bind_one, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, view in views.items():
@@ -88,8 +91,12 @@ def bind_views(
 
 
 def run_on_device(session: InferenceSession, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """All the session's outputs. One named `X.out` is bound in place on the device, then copied into the input `X`."""
-    ordinal, names = ordinal_of(session), [output.name for output in session.get_outputs()]
+    """Upload the inputs, run the session and return all its outputs.
+
+    An output named `X.out` is written in place on the device, and then copied into the input `X`.
+    """
+    ordinal = ordinal_of(session)
+    names = [output.name for output in session.get_outputs()]
     caches = {cache_output(name): name for name in inputs if cache_output(name) in names}
     allocated = [name for name in names if name not in caches]
     with driver.on_device(ordinal):

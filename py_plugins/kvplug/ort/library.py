@@ -11,7 +11,7 @@ from kvplug.errors import KvplugError
 
 
 def library_path() -> Path:
-    """The custom-op library, for ONNX Runtime's `RegisterCustomOpsLibrary` in any language."""
+    """Return the path of the custom-op library, for ONNX Runtime's `RegisterCustomOpsLibrary` in any language."""
     # An editable install keeps the sources and the built library in different folders.
     for folder in kvplug.__path__:
         if (path := Path(folder, "libkvplug_ort.so")).is_file():
@@ -20,13 +20,13 @@ def library_path() -> Path:
 
 
 def available_kernels() -> list[str]:
-    """The instruction sets whose kernels this CPU runs, best first."""
-    return _ask("kvplug_available_cpu_kernels").split()
+    """Return the instruction sets whose kernels this CPU can run, best first."""
+    return _call_for_string("kvplug_available_cpu_kernels").split()
 
 
 def selected_kernels() -> str:
-    """The instruction set that a new session will use."""
-    if name := _ask("kvplug_selected_cpu_kernels"):
+    """Return the instruction set that a new session will use, or raise if `KVPLUG_CPU_ISA` is invalid."""
+    if name := _call_for_string("kvplug_selected_cpu_kernels"):
         return name
     raise KvplugError(
         f"KVPLUG_CPU_ISA is '{os.environ.get('KVPLUG_CPU_ISA')}', "
@@ -35,17 +35,17 @@ def selected_kernels() -> str:
 
 
 def cache_copies() -> int:
-    """How often ReshapeAndCache could not work in place, in runs made by this thread."""
+    """Return how often ReshapeAndCache could not work in place, in runs made by this thread."""
     return int(_library().kvplug_cache_copies())
 
 
 def cpu_nodes() -> int:
-    """How many kvplug nodes ONNX Runtime has placed on the CPU, in sessions made by this thread."""
+    """Return how many kvplug nodes ONNX Runtime has placed on the CPU, in sessions made by this thread."""
     return int(_library().kvplug_cpu_nodes())
 
 
 def set_planner(callback: object) -> None:
-    """What nodes on the CUDA provider ask for their plans: a ctypes function that the caller keeps alive, or None."""
+    """Set the ctypes function that plans launches on the CUDA provider, or None. The caller keeps it alive."""
     _library().kvplug_set_planner(callback)
 
 
@@ -62,7 +62,7 @@ def multiply_add(flops: int) -> int:
     return int(function(ctypes.c_int64(flops)))
 
 
-def _ask(name: str) -> str:
+def _call_for_string(name: str) -> str:
     function = getattr(_library(), name)
     function.restype = ctypes.c_char_p
     return bytes(function() or b"").decode()

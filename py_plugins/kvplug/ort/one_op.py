@@ -24,7 +24,7 @@ def value_info(name: str, dtype: DType, shape: Sequence[Size] | None) -> onnx.Va
 
 
 def one_op_model(op: Op, inputs: Mapping[str, TensorSpec], attributes: Mapping[str, Any]) -> onnx.ModelProto:
-    """Its outputs have their schema's names, and no types, so that those must be inferred."""
+    """Return a model of one node. Its outputs have their schema's names, and no types, which must be inferred."""
     settings = {attribute.name: attribute.default for attribute in op.attributes} | dict(attributes)
     outputs = [tensor.name for tensor in op.outputs_with(settings)]
     node = helper.make_node(op.name, list(inputs), outputs, domain=DOMAIN, **attributes)
@@ -38,7 +38,7 @@ def one_op_model(op: Op, inputs: Mapping[str, TensorSpec], attributes: Mapping[s
 def one_op_session(
     op: str, inputs: tuple[tuple[str, TensorSpec], ...], attributes: tuple[tuple[str, Any], ...], threads: int | None
 ) -> InferenceSession:
-    """For an op that is called from another framework's model. Layers that are alike share one."""
+    """Return a session for an op that another framework's model calls. Identical layers share one."""
     options = quiet_options(threads)
     # Between two calls, that framework's own threads need the cores.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -18,7 +18,7 @@ from kvplug.ort.forking import keep_after_fork
 from kvplug.ort.library import library_path, selected_kernels
 from kvplug.ort.passes import for_cpu, upcast_bfloat16
 from kvplug.ort.planner_callback import install_planner
-from kvplug.ort.weight_files import check_complete, in_place_of, reloading
+from kvplug.ort.weight_files import check_complete, over_same_weights
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -32,6 +32,7 @@ class UpcastWarning(RuntimeWarning):
 
 
 def runtime() -> ModuleType:
+    """Import `onnxruntime`, which is an optional dependency."""
     return require("onnxruntime", "Running a model", extra="cpu")
 
 
@@ -45,16 +46,19 @@ def register(options: SessionOptions) -> None:
 def create_cpu_session(
     model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None
 ) -> InferenceSession:
-    """A bfloat16 model that the provider has no kernels for runs upcast."""
+    """Create a session on the CPU provider. A bfloat16 model that the provider has no kernels for runs upcast."""
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     # At a lower level the user has asked for standard ops, and joined weights might be joined again on every run.
     fused = int(options.graph_optimization_level) >= int(runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
     try:
-        return reloading(source, open_session(source, options, CPU_PROVIDER, for_cpu(source, fused)))
+        rewritten = for_cpu(source, fused)
+        session_class = _reloading_from(source, options) if rewritten and isinstance(source, Path) else None
+        return open_session(source, options, CPU_PROVIDER, rewritten, session_class)
     except KvplugError as error:
-        if "NOT_IMPLEMENTED" not in str(error.__cause__) or (upcast := upcast_bfloat16(source, fused)) is None:
+        lacks_kernel = isinstance(error.__cause__, runtime().capi.onnxruntime_pybind11_state.NotImplemented)
+        if not lacks_kernel or (upcast := upcast_bfloat16(source, fused)) is None:
             raise
     session = open_session(source, options, CPU_PROVIDER, upcast)
     warnings.warn(
@@ -66,16 +70,34 @@ def create_cpu_session(
     return session
 
 
+def _reloading_from(file: Path, options: SessionOptions) -> type[InferenceSession]:
+    """Return a session class whose `set_providers` loads `file` as it is.
+
+    ONNX Runtime's own method would load the rewritten model again, when the options no longer point to its weights.
+    """
+
+    class Session(runtime().InferenceSession):  # type: ignore[misc]
+        def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+            super().__init__(file, options, providers, provider_options, enable_fallback=False)
+
+    return Session
+
+
 def open_session(
-    source: Path | bytes, options: SessionOptions, providers: Sequence[object], rewritten: bytes | None = None
+    source: Path | bytes,
+    options: SessionOptions,
+    providers: Sequence[object],
+    rewritten: bytes | None = None,
+    session_class: type[InferenceSession] | None = None,
 ) -> InferenceSession:
-    """`rewritten` is loaded in place of `source`, over the same weight files."""
+    """Create a session for `source`, or for `rewritten` over the weight files of `source`."""
+    session_class = session_class or runtime().InferenceSession
     name = "the model" if isinstance(source, bytes) else source
     try:
-        with plain_errors(f"ONNX Runtime cannot load {name}"), in_place_of(source, rewritten, options) as model:
-            session = runtime().InferenceSession(model, options, providers, enable_fallback=False)
+        with plain_errors(f"ONNX Runtime cannot load {name}"), over_same_weights(source, rewritten, options) as model:
+            session = session_class(model, options, providers, enable_fallback=False)
     except KvplugError:
-        # Only now, since the caller's options may hold the weights, or name another folder for them.
+        # The files are only checked after a failure, since the options may hold the weights or name another folder.
         if isinstance(source, Path) and source.suffix != ".ort":
             check_complete(source)
         raise
@@ -84,12 +106,12 @@ def open_session(
 
 
 def stock_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
-    """A session with no ops but those that `options` already has."""
+    """Create a CPU session with no graph passes, and no ops but those that `options` already has."""
     return open_session(model, options, CPU_PROVIDER)
 
 
 def quiet_options(threads: int | None = None) -> SessionOptions:
-    """Options for kvplug's own sessions, which report errors by raising them and not in the log as well."""
+    """Return options for kvplug's own sessions, which raise their errors without also logging them."""
     if threads is not None:
         check_number("threads", threads, Integral, 1, 1024)
     options = runtime().SessionOptions()
@@ -100,7 +122,7 @@ def quiet_options(threads: int | None = None) -> SessionOptions:
 
 @contextmanager
 def plain_errors(what: str) -> Iterator[None]:
-    """ONNX Runtime's exceptions have no common base, and bury the cause under prefixes."""
+    """Turn ONNX Runtime's exceptions, which have no common base and long prefixes, into `KvplugError`."""
     try:
         yield
     except KvplugError:

@@ -16,19 +16,19 @@ from kvplug.errors import KvplugError, incomplete_weights
 from kvplug.files import temporary_folder
 
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, SessionOptions
+    from onnxruntime import SessionOptions
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 LARGEST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
 
-_borrowing = RLock()
+_options_lock = RLock()
 
 
 def _renew_lock() -> None:
     """Replace the lock in a forked child, where the thread that held it does not exist."""
-    global _borrowing
-    _borrowing = RLock()
+    global _options_lock
+    _options_lock = RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
@@ -55,8 +55,8 @@ def check_complete(source: Path) -> None:
 
 
 @contextmanager
-def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionOptions) -> Iterator[Path | bytes]:
-    """What to load with `options`."""
+def over_same_weights(source: Path | bytes, rewritten: bytes | None, options: SessionOptions) -> Iterator[Path | bytes]:
+    """Yield what to load with `options`: `source`, or `rewritten` set up to find the weight files of `source`."""
     import onnxruntime
 
     # A weight above the default limit would be upcast again on every run.
@@ -74,15 +74,16 @@ def in_place_of(source: Path | bytes, rewritten: bytes | None, options: SessionO
             Path(folder, source.name).write_bytes(rewritten)
             yield Path(folder, source.name)
     else:
-        weights_folder, rewritten = _past_links(source, rewritten)
+        weights_folder, rewritten = _resolve_links(source, rewritten)
         _set(options, WEIGHTS_FOLDER, str(weights_folder))
         yield rewritten
 
 
-def _past_links(source: Path, rewritten: bytes) -> tuple[Path, bytes]:
-    """The weights' folder, and the model for it. In Hugging Face's cache each file is a link into one other folder.
+def _resolve_links(source: Path, rewritten: bytes) -> tuple[Path, bytes]:
+    """Return the folder that really holds the weights, and the model with their locations relative to it.
 
-    ONNX Runtime follows such links for a model that it reads from a file, but not for one that it is given as bytes.
+    In Hugging Face's cache each file is a link into one other folder. ONNX Runtime follows such links for a model that
+    it reads from a file, but not for one that it is given as bytes.
     """
     folder, real_folder = source.parent.resolve(), source.resolve().parent
     if real_folder == folder:
@@ -97,24 +98,17 @@ def _past_links(source: Path, rewritten: bytes) -> tuple[Path, bytes]:
 
 
 @contextmanager
-def reusable(options: SessionOptions | None) -> Iterator[None]:
-    """A folder left in the caller's options would give their next model this one's weights, without a word."""
+def restoring_weights_folder(options: SessionOptions | None) -> Iterator[None]:
+    """Restore the options' weights folder after this block, or their next model would get this one's weights."""
     if options is None:
         yield
         return
-    with _borrowing:  # threads may share them too
+    with _options_lock:  # threads may share them too
         before = _entry(options, WEIGHTS_FOLDER)
         try:
             yield
         finally:
             _set(options, WEIGHTS_FOLDER, before)
-
-
-def reloading(source: Path | bytes, session: InferenceSession) -> InferenceSession:
-    """`set_providers` loads a session's model again, when a rewritten one may no longer find its weights."""
-    if isinstance(source, Path):
-        session._model_path, session._model_bytes = str(source), None
-    return session
 
 
 def _set(options: SessionOptions, key: str, value: str) -> None:

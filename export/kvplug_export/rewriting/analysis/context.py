@@ -1,17 +1,17 @@
-"""How many positions the graph's own tables hold."""
+"""The longest context that the graph's own tables allow."""
 
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from kvplug.graph.nodes import attribute, kind, operand, optional
+from kvplug.graph.op_tables import GQA
 from kvplug_export.rewriting.analysis.steps import Steps
 from kvplug_export.rewriting.analysis.trace import Origin
-from kvplug_export.rewriting.op_kinds import GQA
 
 
 def table_limit(nodes: Sequence[ir.Node], steps: Steps) -> int | None:
-    """Learnt position embeddings, rotary tables and stored masks each end somewhere."""
+    """Return the positions in the shortest table, if any: learnt position embeddings, rotary tables or stored masks."""
     return min((limit for node in nodes for limit in _limits(node, steps)), default=None)
 
 

@@ -1,12 +1,12 @@
-"""The type and shapes of the ops that onnx's own inference does not know, or cannot work out from an open head size."""
+"""Shape inference for the ops that onnx does not know, or cannot infer when the head size is dynamic."""
 
 from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import MICROSOFT, attribute, operand, optional
-from kvplug_export.rewriting.op_kinds import EXPERTS, GQA, MHA
+from kvplug.graph.nodes import attribute, operand, optional
+from kvplug.graph.op_tables import FUSED_EXPERTS, GQA, MATMUL_NBITS, MHA, QUANTISED_GATHER
 
 Shapes = tuple[ir.DataType, list[tuple[int, ...]]]
 SpecOf = Callable[[ir.Value], Any]
@@ -16,20 +16,21 @@ def _like_input(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
     return spec(operand(node, 0)).dtype, [spec(operand(node, 0)).shape]
 
 
-def _product(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+def _matmul_nbits(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
     rows = spec(operand(node, 0))
     return rows.dtype, [(*rows.shape[:-1], attribute(node, "N"))]
 
 
-def _lookup(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+def _quantised_gather(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
     table, indices, scales = (spec(operand(node, index)) for index in range(3))
-    packed = 8 // attribute(node, "bits", 4) if table.dtype == ir.DataType.UINT8 else 1
-    shape, axis = (*table.shape[:-1], table.shape[-1] * packed), attribute(node, "gather_axis", 0) % len(table.shape)
+    per_byte = 8 // attribute(node, "bits", 4) if table.dtype == ir.DataType.UINT8 else 1
+    shape = (*table.shape[:-1], table.shape[-1] * per_byte)
+    axis = attribute(node, "gather_axis", 0) % len(shape)
     return scales.dtype, [(*shape[:axis], *indices.shape, *shape[axis + 1 :])]
 
 
 def _attention(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
-    """The output, and the present keys and values."""
+    """Return the shapes of the output, and of the present keys and values."""
     query = spec(operand(node, 0))
     heads = attribute(node, "num_heads") or attribute(node, "q_num_heads") or query.shape[1]
     kv_heads = attribute(node, "kv_num_heads") or heads
@@ -45,7 +46,7 @@ def _attention(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
 
 CONTRIB_SHAPES: dict[str, Callable[[ir.Node, SpecOf, int], Shapes]] = {
     **dict.fromkeys(("Attention", GQA, MHA), _attention),
-    **dict.fromkeys(EXPERTS, _like_input),
-    MICROSOFT + "MatMulNBits": _product,
-    MICROSOFT + "GatherBlockQuantized": _lookup,
+    **dict.fromkeys(FUSED_EXPERTS, _like_input),
+    MATMUL_NBITS: _matmul_nbits,
+    QUANTISED_GATHER: _quantised_gather,
 }

@@ -1,4 +1,4 @@
-"""What the source graph's inputs and outputs are for."""
+"""Identifying the source graph's inputs and outputs: token ids, masks, positions, caches and logits."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.nodes import Refusal, attribute, kind, maker_of, readers
-from kvplug_export.rewriting.op_kinds import PAST_INPUT, PRODUCTS
+from kvplug.graph.nodes import Refusal, attribute, kind, producer_of, readers
+from kvplug.graph.op_tables import MATMULS, PAST_INPUT
 
 ATTENTION = {"Softmax", "com.microsoft.Attention", *PAST_INPUT}
 
@@ -18,13 +18,13 @@ class Cache(NamedTuple):
     """One layer's keys, or its values."""
 
     past: ir.Value
-    joined: ir.Value  # the past and the step's own, from a Concat or a fused attention
-    present: ir.Value
+    extended: ir.Value  # the past and the step's own rows, from a Concat or a fused attention
+    present: ir.Value  # the graph's output
     axis: int  # of positions
 
     @property
-    def joiner(self) -> ir.Node:
-        return maker_of(self.joined)
+    def extender(self) -> ir.Node:
+        return producer_of(self.extended)
 
 
 @dataclass
@@ -32,18 +32,18 @@ class Interface:
     ids: ir.Value
     masks: list[ir.Value]
     positions: list[ir.Value]
-    caches: dict[ir.Value, Cache]  # by `joined`
+    caches: dict[ir.Value, Cache]  # by `extended`
     logits: ir.Value
     # For a merged decoder: the input that chooses a branch, and its value for the branch with a past.
     switch: tuple[ir.Value, bool] | None
 
     @property
     def takes_one_token(self) -> bool:
-        """After the first step, at least."""
+        """Whether every step after the first must have a single token."""
         return self.switch is not None or dims(self.ids)[1] == 1
 
     def feed(self, tokens: Array, start: int) -> dict[ir.Value, Array]:
-        """All inputs but the past, for one sequence."""
+        """Return all inputs but the past, for these tokens of one sequence from position `start`."""
         end = start + len(tokens)
         arrays = {self.ids: tokens} | dict.fromkeys(self.masks, np.ones(end))
         arrays |= dict.fromkeys(self.positions, np.arange(start, end))
@@ -53,12 +53,13 @@ class Interface:
 
 
 def _as_input(value: ir.Value, array: Array) -> Array:
-    """A batch of one."""
+    """Give an array the input's type and rank, as a batch of one."""
     rank = len(dims(value))
     return array.astype(dtype_of(value).numpy()).reshape([1] * (rank - 1) + [-1] if rank else [])
 
 
 def dims(value: ir.Value) -> list[int | None]:
+    """Return an input's declared sizes, with None for a dynamic one."""
     if value.shape is None:
         raise KvplugError(f"its input '{value.name}' declares no shape.")
     return [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
@@ -81,7 +82,7 @@ def read_interface(graph: ir.Graph, switch: tuple[ir.Value, bool] | None) -> Int
             "must be exported with its past keys and values as inputs.",
         )
 
-    # Integers all look alike, so here alone the names count: they are what any caller of the model goes by.
+    # Structure cannot tell the integer inputs apart, so they are identified by name, as by any caller of the model.
     known = {cache.past for cache in caches} | {switch[0] if switch else None}
     others = [value for value in graph.inputs if value not in known]
     masks = [value for value in others if "mask" in str(value.name) and len(dims(value)) == 2]
@@ -102,10 +103,11 @@ def read_interface(graph: ir.Graph, switch: tuple[ir.Value, bool] | None) -> Int
     outputs = [value for value in outputs if value.name == "logits"] or outputs
     if len(outputs) != 1:
         raise KvplugError(f"it has {len(outputs)} outputs beside its caches, and none is called logits.")
-    return Interface(ids, masks, positions, {cache.joined: cache for cache in caches}, outputs[0], switch)
+    return Interface(ids, masks, positions, {cache.extended: cache for cache in caches}, outputs[0], switch)
 
 
 def _as_cache(past: ir.Value) -> Cache | None:
+    """Return the cache that an input is the past of, if it is one."""
     value = past
     while len(nodes := readers(value)) == 1 and kind(nodes[0]) == "Cast":
         value = nodes[0].outputs[0]
@@ -114,13 +116,14 @@ def _as_cache(past: ir.Value) -> Cache | None:
     node = nodes[0]
     index = node.inputs.index(value)
     if kind(node) == "Concat" and (index, len(node.inputs)) == (0, 2):
-        output, axis = 0, attribute(node, "axis", 0) % len(dims(past))
+        output = 0
     elif kind(node) in PAST_INPUT and index - PAST_INPUT[kind(node)] in (0, 1):
-        output, axis = 1 + index - PAST_INPUT[kind(node)], 2
+        output = 1 + index - PAST_INPUT[kind(node)]
     else:
         return None
     if not dtype_of(past).is_floating_point() or dtype_of(past).bitwidth < 16:
         raise Refusal(node, f"has a quantised cache ('{past.name}'). Rewrite the model with a float cache.")
+    axis = attribute(node, "axis", 0) % len(dims(past)) if kind(node) == "Concat" else 2
     copies = list(node.outputs[output : output + 1])
     for copy in copies:
         if copy.is_graph_output():
@@ -130,9 +133,11 @@ def _as_cache(past: ir.Value) -> Cache | None:
 
 
 def _unknown_input(graph: ir.Graph, value: ir.Value) -> KvplugError:
-    """Its way into attention tells what it is."""
-    projected = {value: False}
-    for node in graph if not dtype_of(value).is_integer() or len(dims(value)) > 2 else ():
+    """Explain why an input is not supported, going by how it reaches attention."""
+    # The values that depend on it, and whether each does so through a matmul.
+    could_be_data = not dtype_of(value).is_integer() or len(dims(value)) > 2
+    projected = {value: False} if could_be_data else {}
+    for node in graph:
         found = [projected[item] for item in node.inputs if item in projected]
         if not found or kind(node) == "Shape":
             continue
@@ -141,7 +146,7 @@ def _unknown_input(graph: ir.Graph, value: ir.Value) -> KvplugError:
                 reason = f"is cross-attention: it reads the input '{value.name}', which is not a cache that grows."
                 return Refusal(node, reason)
             return Refusal(node, f"takes an arbitrary mask or bias from the input '{value.name}'.")
-        projected |= dict.fromkeys(node.outputs, any(found) or kind(node) in PRODUCTS)
+        projected |= dict.fromkeys(node.outputs, any(found) or kind(node) in MATMULS)
     return KvplugError(
         f"kvplug has nothing to give its input '{value.name}'. It knows input_ids, attention_mask, position_ids and "
         "past keys and values."

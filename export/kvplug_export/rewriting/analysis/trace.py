@@ -5,7 +5,7 @@ reshapes, also get their content when it is asked for.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,19 +15,12 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
-from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, maker_of, operand, present
+from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, operand, present, producer_of
+from kvplug.graph.op_tables import SHAPE_INPUTS
 from kvplug_export.rewriting.analysis.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.analysis.interface import Interface, dims, dtype_of
-from kvplug_export.rewriting.analysis.standard_ops import Ops
-from kvplug_export.rewriting.op_kinds import REDUCTIONS
+from kvplug_export.rewriting.analysis.standard_ops import Op
 
-# The inputs whose content decides an op's shapes.
-SIZES: dict[str, Sequence[int]] = {
-    **dict.fromkeys(
-        ("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "TopK", "OneHot", *REDUCTIONS), (1,)
-    ),
-    **{"ConstantOfShape": (0,), "Slice": (1, 2, 3, 4), "Range": (0, 1, 2), "Pad": (1, 3)},
-}
 LARGEST_ARRAY = 2**27
 
 
@@ -39,8 +32,8 @@ class Origin(IntEnum):
     """The most that a value depends on."""
 
     CONSTANT = 0
-    STEP = 1  # its sizes and positions
-    TOKENS = 2
+    STEP = 1  # the step's sizes and positions
+    TOKENS = 2  # the token ids or the past
 
 
 class Spec(NamedTuple):
@@ -56,10 +49,13 @@ class Spec(NamedTuple):
 class Trace:
     """A step of `tokens` tokens of one sequence, after `past` others."""
 
-    def __init__(self, interface: Interface, ops: Ops, tokens: int, past: int) -> None:
-        self.tokens, self.past, self.total = tokens, past, past + tokens
+    def __init__(self, interface: Interface, op_of: Callable[[ir.Node], Op], tokens: int, past: int) -> None:
+        self.tokens = tokens
+        self.past = past
+        self.total = past + tokens
         self.positions = np.arange(past, self.total)
-        self._caches, self._ops = interface.caches, ops
+        self._caches = interface.caches
+        self._op_of = op_of
         self._arrays = interface.feed(np.zeros(tokens), past)
         self._specs = {
             value: Spec(dtype_of(value), array.shape, Origin.TOKENS if value is interface.ids else Origin.STEP)
@@ -70,7 +66,8 @@ class Trace:
             self._specs[cache.past] = Spec(dtype_of(cache.past), tuple(shape), Origin.TOKENS)
 
     def spec(self, wanted: ir.Value) -> Spec:
-        # Not by recursion: a model is deeper than Python's stack.
+        """Return a value's type, shape and origin in this step."""
+        # This is a loop because a model is deeper than Python's stack.
         pending = [wanted]
         while wanted not in self._specs:
             value = pending[-1]
@@ -92,19 +89,19 @@ class Trace:
         return self.spec(value).shape
 
     def array(self, value: ir.Value) -> Array:
-        """The content of a value that does not depend on the tokens."""
+        """Return the content of a value that does not depend on the tokens."""
         if value not in self._arrays:
             assert self.spec(value).origin < Origin.TOKENS
             if (tensor := constant_of(value)) is not None:
                 return tensor.numpy()
-            node = maker_of(value)
+            node = producer_of(value)
             if self.spec(value).size > LARGEST_ARRAY:
                 raise StepFailure(node, f"is too large to follow in a context of {self.total}. Lower --max-context.")
             self._arrays.update(zip(node.outputs, self.run(node), strict=False))
         return self._arrays[value]
 
     def run(self, node: ir.Node, given: Mapping[ir.Value, Array] | None = None) -> list[Array]:
-        """The node's outputs. `given` has stand-ins for its inputs that depend on the tokens."""
+        """Compute the node's outputs. `given` has stand-ins for its inputs that depend on the tokens."""
         if kind(node) == "Shape":
             shape = given[operand(node, 0)].shape if given else self.shape(operand(node, 0))
             return [np.array(shape[attribute(node, "start", 0) : attribute(node, "end")], np.int64)]
@@ -116,7 +113,7 @@ class Trace:
             if value is not None
         }
         try:
-            return self._ops[node].run(arrays)
+            return self._op_of(node).run(arrays)
         except Exception as error:  # NumPy's, from any op
             raise self._failure(node, error) from error
 
@@ -126,14 +123,14 @@ class Trace:
         if kind(node) in ("Shape", "Size"):
             return [Spec(ir.DataType.INT64, self.run(node)[0].shape, min(origin, Origin.STEP))]
         if kind(node) == "Concat" and (cache := self._caches.get(node.outputs[0])):
-            # Some graphs leave the past's head size open.
-            shape = [dim + self.past * (axis == cache.axis) for axis, dim in enumerate(inputs["in1"].shape)]
+            # Some graphs leave the past's head size dynamic, so the shape comes from the new rows.
+            shape = [dim + self.past if axis == cache.axis else dim for axis, dim in enumerate(inputs["in1"].shape)]
             return [Spec(inputs["in1"].dtype, tuple(shape), origin)]
         if kind(node) not in CONTRIB_SHAPES and (node.domain or not onnx.defs.has(node.op_type)):
             raise Refusal(node, "is an op that kvplug does not know, so it cannot tell that it keeps tokens apart.")
 
         sizes = {}
-        for index in SIZES.get(kind(node), ()):
+        for index in SHAPE_INPUTS.get(kind(node), ()):
             if (name := f"in{index}") in inputs:
                 if inputs[name].origin == Origin.TOKENS:
                     raise Refusal(node, "has a shape that depends on the tokens' values.")
@@ -142,7 +139,7 @@ class Trace:
             if kind(node) in CONTRIB_SHAPES:
                 dtype, shapes = CONTRIB_SHAPES[kind(node)](node, self.spec, self.past)
                 return [Spec(dtype, shape, origin) for shape in shapes]
-            found = self._ops[node].infer({name: (spec.dtype, spec.shape) for name, spec in inputs.items()}, sizes)
+            found = self._op_of(node).infer({name: (spec.dtype, spec.shape) for name, spec in inputs.items()}, sizes)
         except KvplugError:
             raise
         except Exception as error:  # onnx's have no common base

@@ -1,1 +1,1 @@
-"""Recognising attention in the source graph."""
+"""Recognising attention in the source graph. Each form has a module whose `read` returns a `Layer`."""

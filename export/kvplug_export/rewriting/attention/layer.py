@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Builder
-from kvplug_export.rewriting.analysis.interface import Cache
+from kvplug.graph.builder import Builder
+from kvplug_export.rewriting.analysis import Cache
 
-# (builder, position_ids) -> the step's queries, keys and values, each [tokens, heads, size]
+# Given the builder and position_ids, it returns the step's queries, keys and values, each [tokens, heads, size].
 Operands = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 
 
@@ -36,12 +36,5 @@ class Layer:
     inputs: Sequence[ir.Value]  # all that `operands` reads of the source graph: the queries first, the values last
     operands: Operands
     output: ir.Value
-    heads_first: bool  # in `output`; otherwise the tokens are
-    fixed_buffer: bool = False  # the source's past has room for what is to come
-
-
-def by_token(op: Builder, value: ir.Value, heads: int, size: int, heads_first: bool = False) -> ir.Value:
-    """`[tokens, heads, size]`"""
-    if heads_first:
-        return op("Transpose", op("Reshape", value, [heads, -1, size]), perm=[1, 0, 2])
-    return op("Reshape", value, [-1, heads, size])
+    heads_first: bool  # whether `output` has its heads before its tokens
+    fixed_buffer: bool = False  # whether the source's past is a preallocated buffer

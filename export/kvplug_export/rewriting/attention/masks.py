@@ -1,4 +1,4 @@
-"""Reading a mask by its numbers: it must be causal, with or without a window."""
+"""Reading an attention mask from its values. It must be causal, with or without a sliding window."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,21 +7,22 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Refusal, attribute, kind, operand, optional
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.analysis.trace import Origin, Trace
+from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 
-HIDDEN = -1e3  # a score with this added is as good as gone. Old models add -10,000.
+MASKED = -1e3  # adding this or less masks a score. Old models add -10,000.
 
 
 def read_window(node: ir.Node, steps: Steps, visible: Callable[[Trace], Array]) -> int:
-    """0 for none. `visible` gives the keys that each query of a step sees, to broadcast to `[..., tokens, total]`."""
-    masks = {trace: visible(trace) for trace in steps.meant}
-    far = steps.far
-    seen = int(np.broadcast_to(masks[far], _full_shape(node, masks[far], far))[..., -1, :].sum(axis=-1).max())
-    window = seen if seen < far.total else 0
+    """Return the mask's sliding window, or 0 for none. Refuse any other mask.
+
+    `visible` returns the keys that each query of a step sees, in a shape that broadcasts to `[..., tokens, total]`.
+    """
+    masks = {trace: _broadcast(node, visible(trace), trace) for trace in steps.supported}
+    seen_by_last = int(masks[steps.far][..., -1, :].sum(axis=-1).max())
+    window = seen_by_last if seen_by_last < steps.far.total else 0
     for trace, mask in masks.items():
-        expected = band(trace, window)
-        if wrong := np.argwhere(np.broadcast_to(mask, _full_shape(node, mask, trace)) != expected)[:1].tolist():
+        expected = causal_mask(trace, window)
+        if wrong := np.argwhere(mask != expected)[:1].tolist():
             *_, row, key = wrong[0]
             raise Refusal(
                 node,
@@ -32,7 +33,7 @@ def read_window(node: ir.Node, steps: Steps, visible: Callable[[Trace], Array]) 
 
 
 def check_diagonals(nodes: Sequence[ir.Node], steps: Steps) -> None:
-    """A low diagonal that is counted from a step's first row cuts only steps longer than those that are read."""
+    """Refuse a Trilu that makes a window only within a step. The traced steps are too short to show it."""
     longest = max(trace.tokens for trace in steps.near)
     for node in nodes:
         if kind(node) != "Trilu" or (given := optional(node, 1)) is None or (diagonal := steps.constant(given)) is None:
@@ -47,22 +48,22 @@ def check_diagonals(nodes: Sequence[ir.Node], steps: Steps) -> None:
             )
 
 
-def band(trace: Trace, window: int = 0) -> Array:
-    """`[tokens, total]`: causal attention."""
+def causal_mask(trace: Trace, window: int = 0) -> Array:
+    """Return the `[tokens, total]` mask of causal attention."""
     distance = trace.positions[:, None] - np.arange(trace.total)
     return np.asarray((distance >= 0) & (distance < (window or trace.total)))
 
 
 def unbiased(node: ir.Node, bias: Array) -> Array:
-    """Where a bias leaves the scores alone. Anywhere else it must hide them."""
+    """Return where an additive mask leaves the scores alone. Anywhere else it must mask them."""
     visible = np.asarray(bias == 0)
-    if not (visible | (bias <= HIDDEN)).all():
+    if not (visible | (bias <= MASKED)).all():
         raise Refusal(node, "has a bias added to its scores, such as ALiBi. Only a causal mask can be expressed.")
     return visible
 
 
 def mask_array(node: ir.Node, trace: Trace, mask: ir.Value) -> Array:
-    """With one head, where the heads agree."""
+    """Return a mask's content in one step, reduced to one head if the heads agree."""
     if trace.spec(mask).origin == Origin.TOKENS:
         raise Refusal(node, "has an arbitrary mask or bias, which depends on the tokens.")
     array = trace.array(mask)
@@ -71,17 +72,16 @@ def mask_array(node: ir.Node, trace: Trace, mask: ir.Value) -> Array:
 
 
 def visible_in(node: ir.Node, trace: Trace, mask: ir.Value | None) -> Array:
-    """What a fused attention's mask shows: it is either boolean or added to the scores."""
+    """Return the keys that a fused attention's mask shows, whether it is boolean or additive."""
     if mask is None:
         return np.ones((1, 1), bool)
     array = mask_array(node, trace, mask)
-    visible = array if array.dtype == bool else unbiased(node, array)
-    return np.broadcast_to(visible, _full_shape(node, visible, trace))
+    return _broadcast(node, array if array.dtype == bool else unbiased(node, array), trace)
 
 
-def _full_shape(node: ir.Node, mask: Array, trace: Trace) -> tuple[int, ...]:
+def _broadcast(node: ir.Node, mask: Array, trace: Trace) -> Array:
     try:
-        return np.broadcast_shapes(mask.shape, (trace.tokens, trace.total))
+        return np.broadcast_to(mask, np.broadcast_shapes(mask.shape, (trace.tokens, trace.total)))
     except ValueError:
         reason = f"has a mask of shape {list(mask.shape)} for {trace.tokens} queries and {trace.total} keys."
         raise Refusal(node, reason) from None

@@ -1,4 +1,4 @@
-"""What happens to `q·k` on its way to a softmax, found by passing numbers through those nodes."""
+"""Reading the scale, mask, softcap and sinks between `q·k` and its softmax, by passing numbers through the nodes."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -9,12 +9,11 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.graph.nodes import Refusal, attribute, kind, operand
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.analysis.trace import Origin, Trace
-from kvplug_export.rewriting.attention.masks import HIDDEN, mask_array, read_window, unbiased
-from kvplug_export.rewriting.op_kinds import RESHAPES
+from kvplug.graph.op_tables import RESHAPES
+from kvplug_export.rewriting.analysis import Origin, Steps, Trace
+from kvplug_export.rewriting.attention.masks import MASKED, mask_array, read_window, unbiased
 
-# In NumPy and not through the graph's own types: one float64 stands for all the scores, and nothing is rounded.
+# The nodes are run in NumPy and not in the graph's types: one float64 stands for all scores, and nothing is rounded.
 LINEAR: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -28,8 +27,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = LINEAR | {
     "Min": lambda *arrays: reduce(np.minimum, arrays),
     "Clip": lambda scores, low=None, high=None: np.clip(scores, low, high),
 }
-SMALL, LARGE = 2.0**-30, 2.0**30
-LOGITS = (-400.0, 1.0, 400.0)  # as wide as a mask of HIDDEN still hides
+# A score this small shows the scale, since a softcap is linear there. Its reciprocal shows the softcap.
+TINY = 2.0**-30
+# The scaled scores at which the result is checked: as far apart as adding MASKED still masks.
+LOGITS = (-400.0, 1.0, 400.0)
 
 
 class Scores(NamedTuple):
@@ -40,8 +41,10 @@ class Scores(NamedTuple):
 
 
 def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], heads: int, steps: Steps) -> Scores:
-    """`links` are the nodes from the product to the softmax, each with its input that holds the scores."""
-    nodes, sinks, is_shifted = [], list[float](), False
+    """Read what is done to the scores. `links` are the nodes from the matmul on, each with its input of scores."""
+    nodes = []
+    sinks: list[float] = []
+    is_shifted = False
     for node, scores in links:
         if kind(node) in {*RESHAPES, "Cast"}:
             continue
@@ -59,45 +62,50 @@ def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], hea
         with np.errstate(all="ignore"):
             for node, scores in nodes:
                 arrays = [
-                    result if value is scores else None if value is None else _wide(mask_array(node, trace, value))
+                    result
+                    if value is scores
+                    else None
+                    if value is None
+                    else _as_float64(mask_array(node, trace, value))
                     for value in node.inputs
                 ]
                 result = np.asarray(FUNCTIONS[kind(node)](*arrays))
         return result
 
-    visible = {trace: unbiased(softmax, through(trace, 0)) for trace in steps.meant}
+    visible = {trace: unbiased(softmax, through(trace, 0)) for trace in steps.supported}
     window = read_window(softmax, steps, visible.__getitem__)
 
-    first = steps.meant[0]
-    scale = float(through(first, SMALL)[visible[first]].max()) / SMALL
+    first = steps.supported[0]
+    scale = float(through(first, TINY)[visible[first]].max()) / TINY
     is_capped = any(kind(node) == "Tanh" for node, _ in nodes)
-    softcap = float(through(first, LARGE)[visible[first]].max()) if is_capped else 0.0
+    softcap = float(through(first, 1 / TINY)[visible[first]].max()) if is_capped else 0.0
     if not scale > 0:
         raise Refusal(softmax, f"scales its scores by {scale:.3g}, and only a positive scale can be expressed.")
-    for trace in steps.meant:
+    for trace in steps.supported:
         for logit in LOGITS:
             found = through(trace, logit / scale)
             expected = softcap * np.tanh(logit / softcap) if softcap else logit
-            if not np.where(visible[trace], np.abs(found - expected) < 1e-5, found <= HIDDEN / 2).all():
+            if not np.where(visible[trace], np.abs(found - expected) < 1e-5, found <= MASKED / 2).all():
                 raise Refusal(softmax, "has scores that no one scale and softcap give at every head and position.")
     return Scores(scale, window, softcap, sinks)
 
 
-def _wide(array: Array) -> Array:
+def _as_float64(array: Array) -> Array:
     return array if array.dtype == bool else array.astype(np.float64)
 
 
 def _is_shift(node: ir.Node, steps: Steps) -> bool:
-    """`x - max(x)`, with one maximum for all the keys, which changes no softmax."""
-    if kind(node) != "Sub" or len(steps.carriers(node)) != 2:
+    """Return whether the node is `x - max(x)` with one maximum for all the keys, which changes no softmax."""
+    if kind(node) != "Sub" or len(steps.token_inputs(node)) != 2:
         return False
     largest = operand(node, 1)
     return kind(largest.producer()) == "ReduceMax" and steps.first.shape(largest)[-1:] in ((), (1,))
 
 
 def _sinks(node: ir.Node, scores: ir.Value, heads: int, steps: Steps) -> list[float]:
-    """One more column of scores, with a constant for each head."""
-    column, rank = operand(node, len(node.inputs) - 1), len(steps.first.shape(scores))
+    """Read the sinks from a Concat that adds one column of scores, with a constant for each head."""
+    column = operand(node, len(node.inputs) - 1)
+    rank = len(steps.first.shape(scores))
     if len(node.inputs) == 2 and attribute(node, "axis") % rank == rank - 1 and steps.origin(column) < Origin.TOKENS:
         rows = np.concatenate([trace.array(column).reshape(heads, -1) for trace in steps.all], axis=1)
         if rows.shape[1] == sum(trace.tokens for trace in steps.all) and (rows == rows[:, :1]).all():

@@ -6,25 +6,24 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import attribute, operand, optional
-from kvplug_export.rewriting.analysis.interface import Cache
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.analysis.trace import Trace
-from kvplug_export.rewriting.attention.fused import Fused
+from kvplug.graph.nodes import attribute, check_supported, operand, optional
+from kvplug_export.rewriting.analysis import Cache, Steps, Trace
+from kvplug_export.rewriting.attention.fused import FusedAttention
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.attention.masks import read_window, visible_in
-from kvplug_export.rewriting.op_kinds import check_known
 
-ATTRIBUTES = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
-ATTRIBUTES |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
+ATTRIBUTES = {
+    *("is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"),
+    *("qk_matmul_output_mode", "left_window_size", "right_window_size"),
+}
 
 
 def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer:
-    check_known(node, ATTRIBUTES, range(6))
+    check_supported(node, ATTRIBUTES, range(6))
     shape = steps.first.shape(operand(node, 0))
-    fused = Fused(node, caches, steps, shape[1] if len(shape) == 4 else attribute(node, "q_num_heads"))
-    left, right = (attribute(node, f"{side}_window_size", -1) for side in ("left", "right"))
-    right = 0 if attribute(node, "is_causal") else right
+    fused = FusedAttention(node, caches, steps, shape[1] if len(shape) == 4 else attribute(node, "q_num_heads"))
+    left = attribute(node, "left_window_size", -1)
+    right = 0 if attribute(node, "is_causal") else attribute(node, "right_window_size", -1)
 
     def visible(trace: Trace) -> Array:
         # Without a past of its own, the op counts queries from key 0, whatever came before them.

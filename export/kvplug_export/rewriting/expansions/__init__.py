@@ -1,1 +1,1 @@
-"""One rule a file: what a form in the source graph means, and what it becomes."""
+"""Rules that reduce the source graph to standard ops with fixed shapes: no branches, loops or fused ops."""

@@ -1,18 +1,19 @@
-"""An `If` gives way to the one branch that counts."""
+"""Replacing an `If` with the one branch that counts."""
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Builder, Refusal, kind, operand
-from kvplug_export.rewriting.analysis.steps import Steps
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import Refusal, kind, operand
+from kvplug_export.rewriting.analysis import Steps
 
 BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
 def unmerge(op: Builder) -> tuple[ir.Value, bool] | None:
-    """A merged decoder keeps its branch with a past. Returns the input that chose it, and the value that did."""
+    """Keep a merged decoder's branch with a past. Return the input that chose it, and that input's value."""
     for node in op.graph:
         if kind(node) == "If" and (switch := operand(node, 0)).is_graph_input():
-            reads = {choice: _graph_inputs(node.attributes[name].as_graph()) for choice, name in BRANCHES.items()}
+            reads = {choice: _count_graph_inputs(node.attributes[name].as_graph()) for choice, name in BRANCHES.items()}
             choice = reads[True] >= reads[False]
             _inline(op, node, choice)
             return switch, choice
@@ -20,7 +21,7 @@ def unmerge(op: Builder) -> tuple[ir.Value, bool] | None:
 
 
 def settle(op: Builder, node: ir.Node, steps: Steps) -> list[ir.Node]:
-    """An If that goes the same way in every step. Returns the nodes that took its place."""
+    """Inline an If that takes the same branch in every step, and return the nodes that took its place."""
     if (choice := steps.constant(operand(node, 0))) is None:
         raise Refusal(
             node,
@@ -30,7 +31,7 @@ def settle(op: Builder, node: ir.Node, steps: Steps) -> list[ir.Node]:
     return _inline(op, node, bool(choice.item()))
 
 
-def _graph_inputs(branch: ir.Graph) -> int:
+def _count_graph_inputs(branch: ir.Graph) -> int:
     return len({value for node in branch.all_nodes() for value in node.inputs if value and value.is_graph_input()})
 
 

@@ -1,11 +1,12 @@
-"""Nodes that change nothing, or take only a type from their input, would hide what is connected to what."""
+"""Removing the nodes that change nothing, or take only a type from an input, since they hide how values connect."""
 
 from functools import partial
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Builder, constant_of, kind, operand, present
-from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import constant_of, kind, operand, present
+from kvplug_export.rewriting.analysis import Trace
 
 
 def drop_copies(op: Builder) -> None:

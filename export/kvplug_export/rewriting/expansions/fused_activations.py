@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import attribute, operand, optional
+from kvplug.graph.op_tables import MICROSOFT
+from kvplug_export.rewriting.analysis import Trace
 
 
 def _expand(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:

@@ -1,10 +1,12 @@
-"""ONNX Runtime's fused matrix products, in standard ops."""
+"""ONNX Runtime's fused matmuls, in standard ops."""
 
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import attribute, operand, optional
+from kvplug.graph.op_tables import MICROSOFT
+from kvplug_export.rewriting.analysis import Trace
 
 
 def _fused(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
@@ -15,23 +17,24 @@ def _fused(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
         if attribute(node, f"transBatch{side}"):
             order = [*order[1:-1], 0, order[-1]]
         if attribute(node, f"trans{side}"):
-            order[-2:] = order[:-3:-1]
+            order[-2:] = reversed(order[-2:])
         sides.append(value if order == sorted(order) else op("Transpose", value, perm=order))
-    product, alpha = op("MatMul", *sides), attribute(node, "alpha", 1)
-    return [product if alpha == 1 else op("Mul", product, np.array(alpha, trace.spec(product).dtype.numpy()))]
+    result = op("MatMul", *sides)
+    alpha = attribute(node, "alpha", 1)
+    return [result if alpha == 1 else op("Mul", result, np.array(alpha, trace.spec(result).dtype.numpy()))]
 
 
 def _integer(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
-    weight_scale = operand(node, 2 if node.op_type == "DynamicQuantizeMatMul" else 3)
+    zero: ir.Value | None
     if node.op_type == "DynamicQuantizeMatMul":
         rows, scale, zero = op.many("DynamicQuantizeLinear", 3, operand(node, 0))
-        zeros, bias = [zero, optional(node, 3)], optional(node, 4)
+        weight_scale, weight_zero, bias = operand(node, 2), optional(node, 3), optional(node, 4)
     else:
-        rows, scale = operand(node, 0), operand(node, 2)
-        zeros, bias = [optional(node, 4), optional(node, 5)], optional(node, 6)
-    sums = op("Cast", op("MatMulInteger", rows, operand(node, 1), *zeros), to=trace.spec(weight_scale).dtype)
-    product = op("Mul", sums, op("Mul", scale, weight_scale))
-    return [product if bias is None else op("Add", product, bias)]
+        rows, scale, weight_scale = (operand(node, index) for index in (0, 2, 3))
+        zero, weight_zero, bias = (optional(node, index) for index in (4, 5, 6))
+    sums = op.cast(op("MatMulInteger", rows, operand(node, 1), zero, weight_zero), trace.spec(weight_scale).dtype)
+    result = op("Mul", sums, op("Mul", scale, weight_scale))
+    return [result if bias is None else op("Add", result, bias)]
 
 
 EXPANSIONS = {

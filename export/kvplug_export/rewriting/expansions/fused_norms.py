@@ -1,36 +1,47 @@
-"""ONNX Runtime's fused norms, in standard ops. Its sessions fuse them again."""
+"""ONNX Runtime's fused norms, in standard ops. Its sessions fuse them aweight."""
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import MICROSOFT, Builder, attribute, operand, optional
-from kvplug_export.rewriting.analysis.trace import Trace
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import attribute, operand, optional
+from kvplug.graph.op_tables import MICROSOFT
+from kvplug_export.rewriting.analysis import Trace
 
 
 def rms_norm(
-    op: Builder, rows: ir.Value, dtype: ir.DataType, gain: ir.Value, result: ir.DataType, epsilon: float, axes: int = 1
+    op: Builder,
+    rows: ir.Value,
+    dtype: ir.DataType,
+    weight: ir.Value,
+    result: ir.DataType,
+    epsilon: float,
+    axes: int = 1,
 ) -> ir.Value:
-    """Over the last `axes`, in float32."""
-    rows = op.cast(rows, dtype, ir.DataType.FLOAT)
+    """Add an RMS norm over the last `axes` of rows of type `dtype`. It is computed in float32, and cast to `result`."""
+    rows = op.cast(rows, ir.DataType.FLOAT, dtype)
     mean = op("ReduceMean", op("Pow", rows, 2.0), list(range(-axes, 0)))
-    return op("Mul", op.cast(op("Div", rows, op("Sqrt", op("Add", mean, epsilon))), ir.DataType.FLOAT, result), gain)
+    return op("Mul", op.cast(op("Div", rows, op("Sqrt", op("Add", mean, epsilon))), result, ir.DataType.FLOAT), weight)
 
 
 def _simplified(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
-    rows, gain = operand(node, 0), operand(node, 1)
-    rank, epsilon = len(trace.shape(rows)), attribute(node, "epsilon", 1e-5)
+    rows, weight = (operand(node, index) for index in range(2))
+    epsilon = attribute(node, "epsilon", 1e-5)
+    rank = len(trace.shape(rows))
     axes = rank - attribute(node, "axis", -1) % rank
-    return [rms_norm(op, rows, trace.spec(rows).dtype, gain, trace.spec(gain).dtype, epsilon, axes)]
+    return [rms_norm(op, rows, trace.spec(rows).dtype, weight, trace.spec(weight).dtype, epsilon, axes)]
 
 
 def _skip(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
-    is_simplified, gain, epsilon = "Simplified" in node.op_type, operand(node, 2), attribute(node, "epsilon", 1e-12)
+    is_simplified = "Simplified" in node.op_type
+    weight = operand(node, 2)
+    epsilon = attribute(node, "epsilon", 1e-12)
     total = op("Add", operand(node, 0), operand(node, 1))
     if (bias := optional(node, 3 if is_simplified else 4)) is not None:
         total = op("Add", total, bias)
     if is_simplified:
-        normed = rms_norm(op, total, trace.spec(total).dtype, gain, trace.spec(gain).dtype, epsilon)
+        normed = rms_norm(op, total, trace.spec(total).dtype, weight, trace.spec(weight).dtype, epsilon)
     else:
-        normed = op("LayerNormalization", total, gain, optional(node, 3), epsilon=epsilon)
+        normed = op("LayerNormalization", total, weight, optional(node, 3), epsilon=epsilon)
     return [normed, None, None, total]
 
 

@@ -1,4 +1,7 @@
-"""A traced loop over experts: `NonZero` finds the tokens of each, and `ScatterElements` puts its results back."""
+"""Replacing a traced loop over experts with the stacked form of an export.
+
+In such a loop, `NonZero` finds each expert's tokens, and `ScatterElements` puts its results back.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,29 +10,41 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import Builder, Refusal, attribute, constant_of, kind, operand, present, readers
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.analysis.trace import Origin, Trace
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, operand, present, readers
+from kvplug.graph.op_tables import MATMULS, RESHAPES
+from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 from kvplug_export.rewriting.expansions import stacked_experts
-from kvplug_export.rewriting.op_kinds import PRODUCTS, RESHAPES
 
+# The ops between the router's OneHot and an expert's NonZero.
 SELECTING = {*RESHAPES, "Transpose", "Gather", "Cast", "Greater", "ReduceSum"}
-# None of these can limit an expert's tokens to a number that only a long step would reach.
-ROUTING = {*RESHAPES, "Transpose", "Gather", "Cast", "Split", "Shape", "Concat", "Expand", "Add", "Mul"}
-ROUTING |= {"ScatterElements"}
+# The ops around an expert's own. None of them can limit its tokens to a number that only a long step would reach.
+ROUTING = {
+    *RESHAPES,
+    "Transpose",
+    "Gather",
+    "Cast",
+    "Split",
+    "Shape",
+    "Concat",
+    "Expand",
+    "Add",
+    "Mul",
+    "ScatterElements",
+}
 OTHER_SUM = "routes tokens to experts, but the result is not the sum of each token's experts, weighted by its shares."
 
 
 class Expert(NamedTuple):
     body: list[ir.Node]
     hidden: ir.Value  # which it takes its rows from
-    shares: ir.Value
+    shares: ir.Value  # the routing weights
     scatter: ir.Node
 
 
 def stack(op: Builder, node: ir.Node, steps: Steps) -> list[ir.Node]:
-    """If this NonZero is a loop's first, the whole loop is replaced. Returns the nodes that took its place."""
-    hot = _way_back(operand(node, 0), lambda item: kind(item) in SELECTING)[-1].producer()
+    """Replace the whole loop, if this NonZero is the first of one, and return the nodes that took its place."""
+    hot = _walk_back(operand(node, 0), lambda item: kind(item) in SELECTING).producer()
     if hot is None or kind(hot) != "OneHot" or kind((chosen := operand(hot, 0)).producer()) != "TopK":
         return []
     finders = _finders(hot, steps.first.array(operand(hot, 1)).item())
@@ -38,43 +53,44 @@ def stack(op: Builder, node: ir.Node, steps: Steps) -> list[ir.Node]:
     if attribute(last, "reduction", "none") == "none":
         last = next(iter(readers(last.outputs[0])), last)
     loop = [*finders, *_after(finders, lambda item: item is last)]
-    size, each = (steps.first.shape(value)[-1] for value in (hidden, chosen))
+    size, top_k = (steps.first.shape(value)[-1] for value in (hidden, chosen))
 
     def weighted_sum() -> list[ir.Value]:
         results = stacked_experts.stack(op, [expert.body for expert in experts], op("Reshape", hidden, [-1, size]))
-        _check_sum(loop, experts, chosen, last, steps.prompt(len(experts) // each + 2))
-        picked = stacked_experts.pick(op, results, op("Reshape", chosen, [-1, each]))
-        return [op("ReduceSum", op("Mul", picked, op("Reshape", shares, [-1, each, 1])), [1], keepdims=0)]
+        _check_sum(loop, experts, chosen, last, steps.trace(len(experts) // top_k + 2, 0))
+        picked = stacked_experts.pick(op, results, op("Reshape", chosen, [-1, top_k]))
+        return [op("ReduceSum", op("Mul", picked, op("Reshape", shares, [-1, top_k, 1])), [1], keepdims=0)]
 
-    made = op.substitute(last, weighted_sum)
+    added = op.substitute(last, weighted_sum)
     op.graph.remove([item for item in loop if item is not last], safe=True)
-    return made
+    return added
 
 
-def _way_back(value: ir.Value, passes: Callable[[ir.Node], bool]) -> list[ir.Value]:
-    """By first inputs."""
-    values = [value]
-    while (node := values[-1].producer()) is not None and passes(node):
-        values.append(operand(node, 0))
-    return values
+def _walk_back(value: ir.Value, passes: Callable[[ir.Node], bool]) -> ir.Value:
+    """Follow first inputs back from `value` through the nodes that pass, and return where that ends."""
+    while (node := value.producer()) is not None and passes(node):
+        value = operand(node, 0)
+    return value
 
 
 def _after(starts: Sequence[ir.Node], is_last: Callable[[ir.Node], bool]) -> list[ir.Node]:
-    """What reads them, the nearest first."""
-    nodes, seen = list(starts), set(starts)
-    for node in nodes:
-        for value in () if is_last(node) else node.outputs:
-            nodes += (new := [item for item in value.consumers() if item not in seen])
+    """Return the nodes downstream of `starts`, the nearest first, up to and including those that are last."""
+    nodes = list(starts)
+    seen = set(starts)
+    for node in nodes:  # which grows meanwhile
+        if not is_last(node):
+            new = [item for item in node.successors() if item not in seen]
+            nodes += new
             seen.update(new)
     return nodes[len(starts) :]
 
 
 def _finders(hot: ir.Node, count: int) -> list[ir.Node]:
-    """Each expert's NonZero."""
+    """Return each expert's NonZero."""
     found = {}
     for node in _after([hot], lambda item: kind(item) not in {"OneHot", *SELECTING}):
         if kind(node) == "NonZero":
-            lookup = _way_back(operand(node, 0), lambda item: kind(item) in {*RESHAPES, "Cast"})[-1].producer()
+            lookup = _walk_back(operand(node, 0), lambda item: kind(item) in {*RESHAPES, "Cast"}).producer()
             if lookup and kind(lookup) == "Gather" and (index := constant_of(operand(lookup, 1))) is not None:
                 found[index.numpy().item()] = node
     if sorted(found) != list(range(count)):
@@ -87,34 +103,41 @@ def _finders(hot: ir.Node, count: int) -> list[ir.Node]:
 
 
 def _expert(finder: ir.Node) -> Expert:
+    """Read the expert whose tokens this NonZero finds."""
     nodes = _after([finder], lambda item: kind(item) == "ScatterElements")
     first = next((node for node in nodes if kind(node) not in ROUTING), finder)
-    body, values = list[ir.Node](), [operand(first, 0)]
-    for value in values:
+    # The expert's body is all that is computed from its rows and constants alone.
+    body: list[ir.Node] = []
+    values = [operand(first, 0)]
+    for value in values:  # which grows meanwhile
         for node in readers(value):
-            if node not in body and all(
-                item in values or constant_of(item) is not None for item in present(node.inputs)
-            ):
+            is_own = all(item in values or constant_of(item) is not None for item in present(node.inputs))
+            if is_own and node not in body:
                 body.append(node)
                 values += node.outputs
-    weighing, scatters = readers(values[-1]), [node for node in nodes if kind(node) == "ScatterElements"]
+    weighing = readers(values[-1])
+    scatters = [node for node in nodes if kind(node) == "ScatterElements"]
     is_plain = first in body and all(kind(node) in ROUTING for node in nodes if node not in body)
     if not is_plain or len(scatters) != 1 or [kind(node) for node in weighing] != ["Mul"]:
         raise Refusal(finder, OTHER_SUM)
 
     def source(value: ir.Value) -> ir.Value:
-        return _way_back(value, lambda node: kind(node) in RESHAPES or (kind(node) == "Gather" and node in nodes))[-1]
+        return _walk_back(value, lambda node: kind(node) in RESHAPES or (kind(node) == "Gather" and node in nodes))
 
-    share = operand(weighing[0], int(operand(weighing[0], 0) is values[-1]))
+    share = operand(weighing[0], 1 if operand(weighing[0], 0) is values[-1] else 0)
     return Expert(body, source(values[0]), source(share), scatters[0])
 
 
 def _check_sum(
     loop: Sequence[ir.Node], experts: Sequence[Expert], chosen: ir.Value, last: ir.Node, trace: Trace
 ) -> None:
-    """Pass small integers through the loop, in which each expert only flips signs, in a pattern of its own."""
+    """Check that the loop computes each token's weighted sum of its experts.
+
+    Small integers are passed through it, with each expert replaced by a pattern of sign flips of its own.
+    """
     _, hidden, shares, _ = experts[-1]
-    generator, inside = np.random.default_rng(0), set(loop)
+    generator = np.random.default_rng(0)
+    inside = set(loop)
     known: dict[ir.Value, Array] = {
         value: generator.integers(1, 5, trace.shape(value)).astype(trace.spec(value).dtype.numpy())
         for value in (hidden, shares)
@@ -130,7 +153,7 @@ def _check_sum(
                 return trace.array(value)
             if node in results:
                 known[value] = array(results[node][0]) * results[node][1]
-            elif node is None or kind(node) in PRODUCTS:
+            elif node is None or kind(node) in MATMULS:
                 raise Refusal(loop[0], OTHER_SUM)
             else:
                 given = {item: array(item) for item in present(node.inputs)}

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.graph.nodes import Builder, Refusal, attribute, kind
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import Refusal, attribute, kind
+from kvplug.graph.op_tables import REDUCTIONS
 from kvplug_export.lowering.graph import OLDEST_OPSET
-from kvplug_export.rewriting.analysis.steps import Steps
-from kvplug_export.rewriting.op_kinds import REDUCTIONS
+from kvplug_export.rewriting.analysis import Steps
 
 OLDEST_SOURCE = 11
 FLATTENS = "kvplug.flattens"
+# The attribute of each op that has since become its second input.
 NOW_INPUTS = {"Split": "split"} | dict.fromkeys(("Squeeze", "Unsqueeze", *REDUCTIONS), "axes")
 
 
 def upgrade(op: Builder) -> int:
-    """Returns the opset that the graph then has."""
+    """Upgrade the graph if it is older than that, and return the opset that it then has."""
     version = op.graph.opset_imports.get("", 0)
     if version < OLDEST_SOURCE:
         raise KvplugError(f"it has ONNX opset {version}, and {OLDEST_SOURCE} or later is needed.")
@@ -37,7 +39,7 @@ def upgrade(op: Builder) -> int:
 
 
 def check_softmaxes(nodes: Sequence[ir.Node], steps: Steps) -> None:
-    """Before opset 13, a softmax also took in every axis after its own."""
+    """Refuse an old softmax whose meaning has changed. Before opset 13, it also covered every axis after its own."""
     for node in nodes:
         if node.meta.get(FLATTENS) and math.prod(steps.first.shape(node.outputs[0])[attribute(node, "axis") :][1:]) > 1:
             raise Refusal(node, "works over several axes at once. Convert the model to opset 13 or later.")

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import MICROSOFT, Builder, Refusal, attribute, operand
-from kvplug_export.rewriting.analysis.trace import Trace
-from kvplug_export.rewriting.attention.layer import by_token
-from kvplug_export.rewriting.op_kinds import check_known
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import Refusal, attribute, check_supported, operand
+from kvplug.graph.op_tables import ROTARY
+from kvplug_export.rewriting.analysis import Trace
+from kvplug_export.rewriting.layout import by_token
 
 
 def rotate(
@@ -19,7 +20,7 @@ def rotate(
     positions: ir.Value,
     interleaved: bool,
 ) -> ir.Value:
-    """`rows` is `[tokens, heads, size]`, and the tables of cosines and sines are `[positions, half]`."""
+    """Rotate `rows` of `[tokens, heads, size]`, given tables of cosines and sines of `[positions, half]`."""
     column = op("Reshape", positions, [-1, 1])
     cos, sin = (op("Gather", table, column) for table in tables)
     spans = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half, 1), (half, 2 * half, 1))
@@ -36,12 +37,14 @@ def rotate(
 
 
 def _expand(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
-    check_known(node, {"interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"}, range(4))
+    check_supported(node, {"interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"}, range(4))
     rows, positions, *tables = (operand(node, index) for index in range(4))
     if trace.spec(positions).size != trace.tokens or attribute(node, "scale", 1) != 1:
         raise Refusal(node, "has a scale, or one position for the whole step.")
-    shape, width = trace.shape(rows), trace.shape(tables[0])[1]
-    half, heads_first = attribute(node, "rotary_embedding_dim", 0) // 2 or width, len(shape) == 4
+    shape = trace.shape(rows)
+    width = trace.shape(tables[0])[1]
+    half = attribute(node, "rotary_embedding_dim", 0) // 2 or width
+    heads_first = len(shape) == 4
     heads = shape[1] if heads_first else attribute(node, "num_heads") or shape[2] // (2 * half)
     size = shape[3] if heads_first else shape[2] // heads
     if half < width:
@@ -53,4 +56,4 @@ def _expand(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
     return [op("Reshape", rows, [1, -1, heads * size])]
 
 
-EXPANSIONS = {MICROSOFT + "RotaryEmbedding": _expand}
+EXPANSIONS = {ROTARY: _expand}

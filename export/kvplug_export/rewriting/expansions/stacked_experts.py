@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
-from kvplug.graph.nodes import Builder, Refusal, constant_of, kind, maker_of, operand, present
-from kvplug_export.rewriting.analysis.mixing import ELEMENTWISE
+from kvplug.graph.nodes import Refusal, constant_of, kind, operand, present, producer_of
+from kvplug.graph.op_tables import ELEMENTWISE
 from kvplug_export.rewriting.expansions import fused_activations
 
 STACKABLE = {*ELEMENTWISE, *fused_activations.EXPANSIONS} - {"DequantizeLinear", "QuantizeLinear"}
 
 
 class _Stack(ir.LazyTensor):
-    """It is written one part at a time, so it is never whole in memory."""
+    """A stack of tensors that is saved one part at a time, so that it is never whole in memory."""
 
     def __init__(self, parts: Sequence[ir.TensorProtocol], shape: Sequence[int]) -> None:
         self._parts: Sequence[Any] = parts
@@ -32,48 +33,48 @@ class _Stack(ir.LazyTensor):
 
 
 def stack(op: Builder, bodies: Sequence[Sequence[ir.Node]], hidden: ir.Value) -> ir.Value:
-    """`[experts, tokens, size]`, from each expert's nodes in order. The first of them reads its rows of `hidden`."""
+    """Run all experts on all of `hidden`, and return `[experts, tokens, size]`. `bodies` has each one's nodes."""
     for body in bodies:
-        if _form(body) != _form(bodies[0]):
+        if _signature(body) != _signature(bodies[0]):
             raise Refusal(body[0], "begins an expert that differs from the first in more than its weights.")
-    made: dict[ir.Value | None, ir.Value] = {operand(bodies[0][0], 0): hidden}
+    stacked: dict[ir.Value | None, ir.Value] = {operand(bodies[0][0], 0): hidden}
     for peers in zip(*bodies, strict=True):
         node = peers[0]
-        is_product = kind(node) == "MatMul" and operand(node, 1) not in made
-        if not is_product and (kind(node) not in STACKABLE or hidden in map(made.get, node.inputs)):
+        is_matmul = kind(node) == "MatMul" and operand(node, 1) not in stacked
+        if not is_matmul and (kind(node) not in STACKABLE or hidden in map(stacked.get, node.inputs)):
             raise Refusal(
                 node,
                 "is in an expert, where only float products and what works element by element can be expressed. "
                 "If the experts are quantised, rewrite the float model with --weights.",
             )
-        inputs = [value and (made.get(value) or _constant(op, peers, at)) for at, value in enumerate(node.inputs)]
-        made[node.outputs[0]] = op(kind(node), *inputs, **node.attributes)
+        inputs = [value and (stacked.get(value) or _constant(op, peers, at)) for at, value in enumerate(node.inputs)]
+        stacked[node.outputs[0]] = op(kind(node), *inputs, **node.attributes)
         if hidden in inputs:
-            _mark(made[node.outputs[0]], FIRST_PRODUCT)
-    return made[bodies[0][-1].outputs[0]]
+            _mark(stacked[node.outputs[0]], FIRST_PRODUCT)
+    return stacked[bodies[0][-1].outputs[0]]
 
 
 def pick(op: Builder, results: ir.Value, chosen: ir.Value) -> ir.Value:
-    """`[tokens, experts of a token, size]`, in a form that is plainly of one token at a time."""
+    """Select each token's results as `[tokens, top_k, size]`, in a form that visibly keeps the tokens apart."""
     by_token = op("Transpose", results, perm=[1, 0, 2])
     return _mark(op("GatherND", by_token, op("Unsqueeze", chosen, [2]), batch_dims=1), PICK)
 
 
 def pick_by_row(op: Builder, node: ir.Node, size: int) -> None:
-    """A `pick` becomes the export's. That counts the step's rows, as nothing may until the graph has been packed."""
-    results, chosen = (operand(maker_of(value), 0) for value in present(node.inputs))
+    """Turn a `pick` into an export's form. That uses the step's length, which is only allowed after packing."""
+    results, chosen = (operand(producer_of(value), 0) for value in present(node.inputs))
     tokens = op("Squeeze", op("Shape", chosen, end=1))
     rows = op("Add", op("Mul", chosen, tokens), op("Unsqueeze", op("Range", 0, tokens, 1), [1]))
     op.substitute(node, lambda: [_mark(op("Gather", op("Reshape", results, [-1, size]), rows), PICK)])
 
 
 def _mark(value: ir.Value, mark: str) -> ir.Value:
-    maker_of(value).metadata_props[EXPERTS_KEY] = mark
+    producer_of(value).metadata_props[EXPERTS_KEY] = mark
     return value
 
 
-def _form(body: Sequence[ir.Node]) -> list[object]:
-    """All but the content of its constants."""
+def _signature(body: Sequence[ir.Node]) -> list[object]:
+    """Describe an expert's nodes, leaving out the contents of their constants."""
     places = {value: at for at, value in enumerate([operand(body[0], 0), *(node.outputs[0] for node in body)])}
 
     def source(value: ir.Value | None) -> object:
@@ -87,7 +88,7 @@ def _form(body: Sequence[ir.Node]) -> list[object]:
 
 
 def _constant(op: Builder, peers: Sequence[ir.Node], index: int) -> ir.Value:
-    """One input of the same node of each expert: a matrix, a bias, or a number."""
+    """Stack one input of the same node of each expert: a matrix or a bias. A number must be the same in all."""
     node = peers[0]
     parts = [tensor for peer in peers if (tensor := constant_of(operand(peer, index))) is not None]
     shape = parts[0].shape.numpy()

@@ -1,130 +1,72 @@
 """Making a 16-bit model compute in float32, which is what ONNX Runtime's CPU provider has kernels for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
+from kvplug.graph.builder import Builder
+from kvplug.graph.nodes import redirect, take_over
+from kvplug.graph.values import FLOAT, HALF_TYPES, all_values, caches, infer_types
 from kvplug.ops import DOMAIN, find_op
-from kvplug.ops.schema import CACHE, TypeGroup
+from kvplug.ops.schema import CACHE
 
-FLOAT = ir.DataType.FLOAT
-NARROW = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)  # the coarser first
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# These compute nothing, so they lose nothing, and the CPU provider has them for every type.
-MOVES = {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-def infer_types(model: ir.Model) -> None:
-    """A function's body has no types of its own, so it is inlined."""
-    if model.functions:
-        common.InlinePass()(model)
-    if any(value.name and value.dtype is None for value in values(model)):
-        common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-
-
-def values(model: ir.Model) -> Iterator[ir.Value]:
-    """Each once, those of subgraphs included."""
-    for graph in model.graphs():
-        yield from dict.fromkeys((*graph.inputs, *graph.initializers.values()))
-        for node in graph:
-            yield from node.outputs
-
-
-def caches(model: ir.Model) -> set[ir.Value]:
-    """What our nodes take or give as a cache."""
-    return in_group(model, CACHE)
-
-
-def in_group(model: ir.Model, group: TypeGroup) -> set[ir.Value]:
-    """The inputs and outputs of our nodes that have one of the schemas' types."""
-    return {
-        value
-        for node in model.graph.all_nodes()
-        if node.domain == DOMAIN
-        for found, declared in (
-            (node.inputs, find_op(node.op_type).inputs),
-            (node.outputs, find_op(node.op_type).outputs),
-        )
-        for value, tensor in zip(found, declared, strict=False)
-        if value is not None and tensor.group is group
-    }
+def upcast_activations(model: ir.Model) -> dict[ir.Value, ir.DataType]:
+    """Upcast a model, but keep the types of its inputs, outputs and caches."""
+    infer_types(model)
+    return upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)})
 
 
 def upcast(model: ir.Model, kept: Collection[ir.Value] = ()) -> dict[ir.Value, ir.DataType]:
-    """Make every 16-bit float tensor float32, in place, and return the type that each had.
+    """Make every 16-bit float tensor of a typed model float32, in place, and return the type that each had.
 
     Those in `kept` keep their type, with a Cast between them and the rest. So do weights, which therefore stay in
     their file: a session folds those casts as it loads.
     """
-    paged = caches(model).intersection(kept)
-    narrow = {value: value.dtype for value in values(model) if value.dtype is not None and value.dtype in NARROW}
+    op = Builder(model.graph)
+    kept_caches = caches(model).intersection(kept)
+    old_types = {value: dtype for value in all_values(model) if (dtype := value.dtype) and dtype in HALF_TYPES}
     for node in model.graph.all_nodes():
         _upcast_attributes(node)
     changed = {}
-    for value, dtype in narrow.items():
+    for value, dtype in old_types.items():
         producer = value.producer()
         # Our ops take float32 activations over a 16-bit cache, so that it is still written in place.
-        as_cache = [use for use in value.uses() if value in paged and _is_cache_input(*use)]
+        cache_uses = [use for use in value.uses() if value in kept_caches and _is_cache_input(*use)]
         if value not in kept and not value.is_initializer():
-            _retype(value)
+            _make_float32(value)
             changed[value] = dtype
-        elif producer is None or (value in paged and producer.domain == DOMAIN):
-            _widen_for(value, [use for use in value.uses() if use not in as_cache])
+        elif producer is None or (value in kept_caches and producer.domain == DOMAIN):
+            # It arrives in 16 bits, so its readers get a float32 copy.
+            if other_uses := [use for use in value.uses() if use not in cache_uses]:
+                with op.after(value):
+                    redirect(other_uses, op.cast(value, FLOAT))
         else:
-            _retype(value)
-            narrowed = append(value, "Cast", dtype, to=dtype)
-            take_over(value, narrowed, as_cache)
+            # It is computed in float32, and cast back.
+            _make_float32(value)
+            with op.after(value):
+                take_over(value, op.cast(value, dtype), cache_uses)
     return changed
 
 
-def append(value: ir.Value, op_type: str, dtype: ir.DataType, *others: ir.Value, **attributes: int) -> ir.Value:
-    """The output of a new node on `value`, placed as early as its last input allows."""
-    node = ir.node(op_type, [value, *others], attributes)
-    output, graph = node.outputs[0], value.graph
-    output.name, output.type = f"{value.name}.{op_type}.{dtype.name}", ir.TensorType(dtype)
-    assert isinstance(graph, ir.Graph)
-    if (producer := (value, *others)[-1].producer()) is not None:
-        graph.insert_after(producer, node)
-    else:
-        graph.insert_before(graph[0], node)
-    return output
-
-
-def take_over(old: ir.Value, new: ir.Value, uses: Collection[tuple[ir.Node, int]]) -> None:
-    """`new` gets a node output's name, its place among the graph's outputs, and `uses`."""
-    old.name, new.name, new.shape = new.name, old.name, old.shape
-    for node, index in uses:
-        node.replace_input_with(index, new)
-    assert old.graph is not None
-    for index, output in enumerate(old.graph.outputs):
-        if output is old:
-            old.graph.outputs[index] = new
-
-
 def _is_cache_input(node: ir.Node, index: int) -> bool:
-    return node.domain == DOMAIN and any(item.group is CACHE for item in find_op(node.op_type).inputs[index:][:1])
+    declared = find_op(node.op_type).inputs if node.domain == DOMAIN else ()
+    return index < len(declared) and declared[index].group is CACHE
 
 
-def _widen_for(value: ir.Value, uses: Collection[tuple[ir.Node, int]]) -> None:
-    if uses:
-        wide = append(value, "Cast", FLOAT, to=FLOAT)
-        for node, index in uses:
-            node.replace_input_with(index, wide)
-
-
-def _retype(value: ir.Value) -> None:
+def _make_float32(value: ir.Value) -> None:
     # Values can share one type object, so it is replaced and not changed.
     is_sequence = isinstance(value.type, ir.SequenceType)
     value.type = ir.SequenceType(ir.TensorType(FLOAT)) if is_sequence else ir.TensorType(FLOAT)
-    if not value.is_initializer():
-        value.const_value = None
+    value.const_value = None
 
 
 def _upcast_attributes(node: ir.Node) -> None:
     for name, attribute in list(node.attributes.items()):
-        if name in TYPE_ATTRIBUTES and attribute.value in NARROW:
+        if name in TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
             node.attributes[name] = ir.AttrInt64(name, FLOAT)
-        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in NARROW:
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALF_TYPES:
             node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32)))

@@ -2,34 +2,37 @@
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Builder
-from kvplug.graph.passes.fusion.patterns import RESHAPES, Op, each, stand_in
+from kvplug.graph.builder import Builder
+from kvplug.graph.op_tables import RESHAPES
+from kvplug.graph.passes.fusion.patterns import Expr, find
 
 
-def drop_idle_casts(op: Builder) -> None:
-    """Upcasting leaves them."""
-    for node, cast in each(op.graph, "Cast"):
+def drop_identity_casts(op: Builder) -> None:
+    """Drop the casts from float32 to float32 that upcasting leaves."""
+    for cast in find(op.graph, "Cast"):
         if cast.is_float and cast.inputs[0].is_float:
-            _bypass(node, cast.inputs[0])
+            _bypass(op.graph, cast, cast.inputs[0])
 
 
 def cancel_transposes(op: Builder) -> None:
-    for node, outer in each(op.graph, "Transpose"):
+    """Drop each Transpose that undoes the one before it."""
+    for outer in find(op.graph, "Transpose"):
         if (inner := outer.inputs[0]).kind == "Transpose":
             first, second = inner.attribute("perm"), outer.attribute("perm")
             if first and second and [first[axis] for axis in second] == sorted(first):
-                _bypass(node, inner.inputs[0])
+                _bypass(op.graph, outer, inner.inputs[0])
 
 
-def join_reshapes(op: Builder) -> None:
-    for node, last in each(op.graph, *RESHAPES):
-        wanted = [size if isinstance(size, int) else -1 for size in last.shape]
-        if wanted and wanted.count(-1) <= 1 and all(wanted) and last.inputs[0].kind in RESHAPES:
-            with op.before(node):
-                stand_in(last, op("Reshape", last.unshaped.value, wanted))
+def merge_reshapes(op: Builder) -> None:
+    """Replace each run of reshapes with one Reshape, if at most one of its sizes is dynamic."""
+    for last in find(op.graph, *RESHAPES):
+        shape = [size if isinstance(size, int) else -1 for size in last.shape]
+        if shape and shape.count(-1) <= 1 and all(shape) and last.inputs[0].kind in RESHAPES:
+            with op.before(last.node):
+                last.replace_with(op("Reshape", last.before_reshapes.value, shape))
 
 
-def _bypass(node: ir.Node, source: Op) -> None:
-    if not node.outputs[0].is_graph_output() and node.graph is not None:
-        node.outputs[0].replace_all_uses_with(source.value)
-        node.graph.remove(node, safe=True)
+def _bypass(graph: ir.Graph, result: Expr, source: Expr) -> None:
+    if not result.value.is_graph_output():
+        result.value.replace_all_uses_with(source.value)
+        graph.remove(result.node, safe=True)

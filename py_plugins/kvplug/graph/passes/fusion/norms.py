@@ -1,45 +1,53 @@
-"""An RMS norm's seven nodes become one, which also takes the sum with the residual before it."""
+"""Fusing an RMS norm's seven nodes into one, which also takes the residual sum before it."""
 
-from kvplug.graph.nodes import MICROSOFT, Builder, maker_of
-from kvplug.graph.passes.fusion.patterns import Op, each, stand_in
+from kvplug.graph.builder import Builder
+from kvplug.graph.op_tables import MICROSOFT
+from kvplug.graph.passes.fusion.patterns import Expr, find
 
 
-def fuse_norms(op: Builder) -> None:
-    for node, result in each(op.graph, "Mul"):
-        scaled, gain = result.inputs
-        if not (gain.is_constant and gain.is_float and len(gain.shape) == 1 and (found := _normed(scaled))):
+def fuse_rms_norms(op: Builder) -> None:
+    for result in find(op.graph, "Mul"):
+        scaled, weight = result.inputs
+        if not (weight.is_constant and weight.is_float and len(weight.shape) == 1 and (found := _match_norm(scaled))):
             continue
         rows, epsilon = found
-        if rows.shape[-1:] != gain.shape:
+        if rows.shape[-1:] != weight.shape:
             continue
         if _is_residual_sum(rows):
-            # Where the sum was, so that it still comes before all its readers.
-            with op.before(maker_of(rows.value)):
+            # The node goes where the sum was, so that it still comes before all the sum's readers.
+            with op.before(rows.node):
                 terms = (term.value for term in rows.inputs)
                 normed, mean, deviation, total = op.many(
-                    MICROSOFT + "SkipSimplifiedLayerNormalization", 4, *terms, gain.value, epsilon=epsilon
+                    MICROSOFT + "SkipSimplifiedLayerNormalization", 4, *terms, weight.value, epsilon=epsilon
                 )
             mean.name = deviation.name = ""
-            stand_in(rows, total)
+            rows.replace_with(total)
         else:
-            with op.before(node):
-                normed = op("SimplifiedLayerNormalization", rows.value, gain.value, epsilon=epsilon, axis=-1)
-        stand_in(result, normed)
+            with op.before(result.node):
+                normed = op("SimplifiedLayerNormalization", rows.value, weight.value, epsilon=epsilon, axis=-1)
+        result.replace_with(normed)
 
 
-def _normed(scaled: Op) -> tuple[Op, float] | None:
-    """The rows and the epsilon."""
+def _match_norm(scaled: Expr) -> tuple[Expr, float] | None:
+    """Match `rows / sqrt(mean(rows ** 2) + epsilon)`, and return the rows and the epsilon."""
     match scaled:
-        case Op("Mul", [rows, Op("Reciprocal", [Op("Sqrt", [square])]) | Op("Pow", [square, Op(content=-0.5)])]) | Op(
-            "Div", [rows, Op("Sqrt", [square])]
+        case (
+            Expr("Mul", [rows, Expr("Reciprocal", [Expr("Sqrt", [variance])])])
+            | Expr("Mul", [rows, Expr("Pow", [variance, Expr(content=-0.5)])])
+            | Expr("Div", [rows, Expr("Sqrt", [variance])])
         ):
-            match square:
-                case Op("Add", [Op("ReduceMean", [power, Op(content=[-1])]) as mean, Op(content=float(epsilon))]):
-                    is_square = power.kind == "Pow" and power.inputs[0] == rows and power.inputs[1].content == 2
-                    return (rows, epsilon) if is_square and mean.attribute("keepdims", 1) else None
+            match variance:
+                case Expr(
+                    "Add",
+                    [
+                        Expr("ReduceMean", [Expr("Pow", [base, Expr(content=2)]), Expr(content=[-1])]) as mean,
+                        Expr(content=float(epsilon)),
+                    ],
+                ) if base == rows and mean.attribute("keepdims", 1):
+                    return rows, epsilon
     return None
 
 
-def _is_residual_sum(rows: Op) -> bool:
-    is_known = len(rows.shape) == 3 and None not in rows.shape
-    return rows.kind == "Add" and is_known and all(term.shape == rows.shape for term in rows.inputs)
+def _is_residual_sum(rows: Expr) -> bool:
+    has_shape = len(rows.shape) == 3 and None not in rows.shape
+    return rows.kind == "Add" and has_shape and all(term.shape == rows.shape for term in rows.inputs)

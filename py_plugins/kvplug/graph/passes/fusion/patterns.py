@@ -1,49 +1,56 @@
-"""Matching nodes with `match`, and standing in for what was matched."""
+"""A view of a graph's values on which Python's `match` statement works.
+
+WHY
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import attribute, constant_of, kind, present, replace
-
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+from kvplug.graph.nodes import attribute, constant_of, kind, present, producer_of, replace_value
+from kvplug.graph.op_tables import RESHAPES
 
 
 @dataclass(frozen=True)
-class Op:
-    """A value by how it is made, as in `case Op("Mul", [x, Op(content=2)])`. A constant factor or term comes last."""
+class Expr:
+    """A value, seen as the expression that computes it: `case Expr("Mul", [x, Expr(content=2)])`."""
 
     __match_args__ = ("kind", "inputs")
     value: ir.Value
+
+    @property
+    def node(self) -> ir.Node:
+        return producer_of(self.value)
 
     @property
     def kind(self) -> str:
         return kind(self.value.producer())
 
     @property
-    def inputs(self) -> list[Op]:
-        inputs = [*map(Op, present(node.inputs))] if (node := self.value.producer()) else []
+    def inputs(self) -> list[Expr]:
+        """The producer's inputs. Of an Add or a Mul, a constant comes last."""
+        inputs = [Expr(value) for value in present(self.node.inputs)] if self.kind else []
         return sorted(inputs, key=lambda each: each.is_constant) if self.kind in ("Add", "Mul") else inputs
 
     @property
     def is_constant(self) -> bool:
-        """An upcast weight is too: the session folds its Cast. An input's initializer is only its default."""
+        """Whether it is a weight, or a Cast of one, which the session folds. An input's default value is neither."""
         if self.kind == "Cast":
             return self.inputs[0].is_constant
         return self.value.is_initializer() and not self.value.is_graph_input()
 
     @property
     def content(self) -> Any:
-        """Of a small constant, as a number or a list."""
+        """A small constant's content, as a number or a list. It is None for any other value."""
         if self.kind == "Cast" and self.is_float:
             return self.inputs[0].content
         tensor = None if self.value.is_graph_input() else constant_of(self.value)
-        is_small = tensor is not None and tensor.size <= 8 and not isinstance(tensor, ir.ExternalTensor)
-        return tensor.numpy().tolist() if tensor is not None and is_small else None
+        if tensor is None or tensor.size > 8 or isinstance(tensor, ir.ExternalTensor):
+            return None
+        return tensor.numpy().tolist()
 
     @property
     def is_float(self) -> bool:
@@ -51,7 +58,7 @@ class Op:
 
     @property
     def shape(self) -> list[int | str | None]:
-        """Empty if it is not known."""
+        """The sizes and the names of dynamic axes, or [] if the shape is unknown."""
         if self.kind == "Cast" and self.value.shape is None:
             return self.inputs[0].shape
         return [size if isinstance(size, int) else size.value for size in self.value.shape or ()]
@@ -61,21 +68,21 @@ class Op:
         return self.attribute("axis", 0) in (-1, len(self.shape) - 1)
 
     @property
-    def unshaped(self) -> Op:
-        """The same elements in the same order, before any reshaping."""
-        return self.inputs[0].unshaped if self.kind in RESHAPES else self
+    def before_reshapes(self) -> Expr:
+        """The value that has the same elements in the same order, before any reshaping."""
+        return self.inputs[0].before_reshapes if self.kind in RESHAPES else self
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        node = self.value.producer()
-        found = attribute(node, name, default) if node else default
+        found = attribute(self.node, name, default)
         return list(found) if isinstance(found, tuple) else found
 
+    def replace_with(self, new: ir.Value) -> None:
+        """Give `new` this value's type, shape and readers."""
+        new.type = self.value.type
+        new.shape = ir.Shape(self.shape) if self.shape else None
+        replace_value(self.value, new)
 
-def each(graph: ir.Graph, *kinds: str) -> Iterator[tuple[ir.Node, Op]]:
-    """The nodes of these kinds with their first outputs, in order."""
-    return ((node, Op(node.outputs[0])) for node in list(graph) if kind(node) in kinds)
 
-
-def stand_in(old: Op, new: ir.Value) -> None:
-    new.type, new.shape = old.value.type, ir.Shape(old.shape) if old.shape else None
-    replace(old.value, new)
+def find(graph: ir.Graph, *kinds: str) -> list[Expr]:
+    """Return the first output of each node of these kinds, in order."""
+    return [Expr(node.outputs[0]) for node in graph if kind(node) in kinds]
