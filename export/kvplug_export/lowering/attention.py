@@ -7,9 +7,8 @@ the shapes stay independent of the lengths, and one sequence's NaN cannot reach 
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import BASELINE_TYPE_KEY
-from kvplug.graph.values import FLOAT
+from kvplug.graph.toolkit import FLOAT, Builder
 from kvplug.ops.schema import Call
 from kvplug_export.lowering.layout import StepLayout
 

@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.values import FLOAT, INT64
+from kvplug.graph.toolkit import FLOAT, INT64, Builder
 from kvplug.ops.schema import Call
 from kvplug_export.lowering.attention import attend
 from kvplug_export.lowering.layout import StepLayout, table_capacity

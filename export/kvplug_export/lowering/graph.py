@@ -6,8 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import present
+from kvplug.graph.toolkit import Builder, infer_types, present
 from kvplug.ops import DOMAIN, OPSET, find_op
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Call, TensorSpec
@@ -36,8 +35,7 @@ def lower_model(model: ir.Model) -> int:
         return 0
     _check_lowerable(graph, nodes)
     if any(value.dtype is None for node in nodes for value in present(node.inputs)):
-        common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        nodes = [node for node in graph if node.domain == DOMAIN]
+        infer_types(model)
 
     op = Builder(graph)
     for node in nodes:

@@ -5,8 +5,7 @@ Every sequence is padded to the same `capacity`: the number of positions that a 
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.values import FLOAT, INT64
+from kvplug.graph.toolkit import FLOAT, INT64, Builder
 
 
 def table_capacity(op: Builder, block_table: ir.Value, cache: ir.Value) -> ir.Value:

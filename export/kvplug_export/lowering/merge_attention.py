@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.values import FLOAT
+from kvplug.graph.toolkit import FLOAT, Builder
 from kvplug.ops.schema import Call
 
 

@@ -3,8 +3,7 @@
 import onnx_ir as ir
 
 from kvplug.dtypes import QUANTISED_RANGE
-from kvplug.graph.builder import Builder
-from kvplug.graph.values import FLOAT, INT64
+from kvplug.graph.toolkit import FLOAT, INT64, Builder
 from kvplug.ops.schema import Call
 from kvplug_export.lowering.rows import flat_cache, per_head, token_rows
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
+from kvplug.graph.toolkit import Builder
 
 
 def per_head(scales: Sequence[float]) -> Array:

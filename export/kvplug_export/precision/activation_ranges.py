@@ -10,8 +10,7 @@ import tokenizers
 
 from kvplug.backends.base import allocate_caches
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.values import FLOAT, all_values
+from kvplug.graph.toolkit import FLOAT, Builder, all_values
 from kvplug.model.folder import MODEL, TOKENIZER
 from kvplug.model.spec import ModelSpec, Step
 from kvplug.model.step import Segment, completed, pack_step

@@ -5,12 +5,20 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from kvplug.dtypes import FLOAT32, DType
-from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import BASELINE_TYPE_KEY
-from kvplug.graph.nodes import kind, redirect, take_over
-from kvplug.graph.op_tables import DATA_MOVEMENT
 from kvplug.graph.passes.upcast import upcast
-from kvplug.graph.values import FLOAT, HALF_TYPES, all_values, caches, infer_types
+from kvplug.graph.toolkit import (
+    DATA_MOVEMENT,
+    FLOAT,
+    HALF_TYPES,
+    Builder,
+    all_values,
+    caches,
+    infer_types,
+    kind,
+    redirect,
+    take_over,
+)
 from kvplug_export.lowering.graph import lower_model
 
 

@@ -13,10 +13,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import take_over
-from kvplug.graph.op_tables import FLOAT_MATMULS, NORMS
-from kvplug.graph.values import FLOAT, caches, in_group, infer_types
+from kvplug.graph.toolkit import FLOAT, FLOAT_MATMULS, NORMS, Builder, caches, in_group, infer_types, take_over
 from kvplug.ops import DOMAIN
 from kvplug.ops.schema import LSE
 

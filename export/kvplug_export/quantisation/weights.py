@@ -11,10 +11,17 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import attribute, kind, operand, optional
-from kvplug.graph.op_tables import CONTRIB_DOMAIN, FLOAT_MATMULS, MATMUL_NBITS
 from kvplug.graph.passes.experts import route_experts
+from kvplug.graph.toolkit import (
+    CONTRIB_DOMAIN,
+    FLOAT_MATMULS,
+    MATMUL_NBITS,
+    Builder,
+    attribute,
+    kind,
+    operand,
+    optional,
+)
 from kvplug.ort.session import runtime
 from kvplug_export.precision.downcast import routers
 
@@ -48,7 +55,7 @@ def quantise_weights(model: ir.Model, folder: Path, bits: int) -> None:
     # MatMulNBits takes one matrix, so each expert needs nodes of its own.
     route_experts(model)
     ir.external_data.set_base_dir(model.graph, folder)
-    matmuls = {node: weight for node in model.graph if node not in kept and (weight := _weight_of(node))}
+    matmuls = {node: found for node in model.graph if node not in kept and (found := _weight_of(node))}
     if not matmuls:
         raise KvplugError("The model has no float weights to quantise.")
     op = Builder(model.graph)

@@ -1,21 +1,18 @@
 """Converting the source graph, in place, to one with the inputs and outputs of an exported model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import EXPERTS_KEY, PICK
-from kvplug.graph.nodes import Refusal, kind, operand
-from kvplug.graph.op_tables import GQA, MHA, QUANTISED_GATHER
+from kvplug.graph.toolkit import GQA, MHA, QUANTISED_GATHER, Builder, Refusal, kind, operand
 from kvplug.model.spec import StateSpec
 from kvplug_export.rewriting import paged
-from kvplug_export.rewriting.analysis import Cache, Interface, StepFailure, Steps, Trace, read_interface, table_limit
+from kvplug_export.rewriting.analysis import Interface, StepFailure, Steps, read_interface, table_limit
 from kvplug_export.rewriting.attention import (
     decomposed,
     group_query_attention,
@@ -26,13 +23,10 @@ from kvplug_export.rewriting.attention.layer import Layer, LayerReport
 from kvplug_export.rewriting.attention.masks import check_diagonals
 from kvplug_export.rewriting.expansions import (
     branches,
+    contrib_ops,
     copies,
-    fused_activations,
-    fused_matmuls,
-    fused_norms,
     looped_experts,
     old_opsets,
-    rotary_embedding,
     stacked_experts,
 )
 from kvplug_export.rewriting.expansions.dynamic_quantisation import quantise_by_token
@@ -41,20 +35,13 @@ from kvplug_export.rewriting.original import Original
 from kvplug_export.rewriting.packing import Packing
 
 # For each op in which an attention can end, the function that reads it.
-READERS: dict[str, Callable[[ir.Node, Mapping[ir.Value, Cache], Steps], Layer | None]] = {
+READERS: dict[str, Callable[[ir.Node, Steps], Layer | None]] = {
     "MatMul": decomposed.read,
     "Attention": standard_attention.read,
     GQA: group_query_attention.read,
     MHA: multi_head_attention.read,
 }
-# For each op that is replaced with standard ones, the function that builds its outputs.
-EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[Any]]] = {
-    **copies.EXPANSIONS,
-    **fused_norms.EXPANSIONS,
-    **fused_activations.EXPANSIONS,
-    **fused_matmuls.EXPANSIONS,
-    **rotary_embedding.EXPANSIONS,
-}
+EXPANSIONS = contrib_ops.EXPANSIONS | {"CastLike": copies.cast_like}
 
 
 @dataclass(frozen=True)
@@ -84,7 +71,7 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
         interface.logits = graph.outputs[place]
         nodes = _live_nodes(graph, interface)
         steps.end_at(min(max_context, table_limit(nodes, steps) or max_context))
-        return steps, nodes, _read_layers(nodes, interface, steps)
+        return steps, nodes, _read_layers(nodes, steps)
 
     try:
         steps, nodes, layers = read(chunked=True)
@@ -94,15 +81,15 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
     check_diagonals(nodes, steps)
     old_opsets.check_softmaxes(nodes, steps)
     lm_head = find_lm_head(nodes, interface.logits, steps)
-    vocab_size = _vocab_size(nodes, interface, steps)
-    original = Original.of(interface, layers, steps, nodes)
+    vocab_size = _vocab_size(nodes, steps)
+    original = Original.of(layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 
     step = paged.step_inputs(speculative)
     rebuilt = {layer.output: layer.inputs for layer in layers}
     if lm_head.last_token is not None:
         rebuilt[lm_head.last_token.outputs[0]] = [lm_head.hidden]
-    kept = Packing(op, steps, interface, step["input_ids"], step["position_ids"]).pack(nodes, rebuilt)
+    kept = Packing(op, steps, step["input_ids"], step["position_ids"]).pack(nodes, rebuilt)
     lm_head.select_rows(op, step["logit_rows"])
     caches = paged.connect(op, step, layers, interface.logits, steps)
     for node in kept:
@@ -152,11 +139,11 @@ def _live_nodes(graph: ir.Graph, interface: Interface) -> list[ir.Node]:
     return nodes[::-1]
 
 
-def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> list[Layer]:
+def _read_layers(nodes: Sequence[ir.Node], steps: Steps) -> list[Layer]:
     layers = []
-    unread = dict(interface.caches)
+    unread = dict(steps.interface.caches)
     for node in nodes:
-        if kind(node) in READERS and (layer := READERS[kind(node)](node, interface.caches, steps)):
+        if kind(node) in READERS and (layer := READERS[kind(node)](node, steps)):
             for cache in (layer.keys, layer.values):
                 if unread.pop(cache.extended, None) is None:
                     raise Refusal(node, f"shares the cache '{cache.past.name}' with another attention.")
@@ -172,15 +159,14 @@ def _read_layers(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -
     return layers
 
 
-def _vocab_size(nodes: Sequence[ir.Node], interface: Interface, steps: Steps) -> int:
+def _vocab_size(nodes: Sequence[ir.Node], steps: Steps) -> int:
     """Return the number of logits, having checked that each is a token that can be fed back."""
-    size = steps.first.shape(interface.logits)[-1]
+    logits = steps.interface.logits
+    size = steps.first.shape(logits)[-1]
     lookups = (node for node in nodes if kind(node) in ("Gather", QUANTISED_GATHER))
     tables = [
         steps.first.shape(operand(node, 0))[0] for node in lookups if steps.token_inputs(node) == [operand(node, 1)]
     ]
-    if not tables or size > tables[0] or (size < tables[0] and interface.logits.name != "logits"):
-        raise KvplugError(
-            f"its output '{interface.logits.name}' does not hold a logit for each token of its embedding."
-        )
+    if not tables or size > tables[0] or (size < tables[0] and logits.name != "logits"):
+        raise KvplugError(f"its output '{logits.name}' does not hold a logit for each token of its embedding.")
     return size

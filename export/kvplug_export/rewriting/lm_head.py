@@ -7,9 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, kind, present, redirect, replace_value
-from kvplug.graph.op_tables import MATMULS
+from kvplug.graph.toolkit import MATMULS, Builder, Refusal, kind, present, redirect, replace_value
 from kvplug_export.rewriting.analysis import Origin, Steps, token_axis
 
 

@@ -11,10 +11,8 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.nodes import kind
-from kvplug.graph.op_tables import MATMUL_NBITS, MICROSOFT
 from kvplug.graph.passes.upcast import upcast_activations
-from kvplug.graph.values import HALF_TYPES
+from kvplug.graph.toolkit import HALF_TYPES, MATMUL_NBITS, MICROSOFT, kind
 from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
 from kvplug_export.rewriting.analysis import Interface, Steps, dims, dtype_of
 from kvplug_export.rewriting.analysis.trace import Spec
@@ -52,7 +50,8 @@ class Original:
     half_angles: bool  # rotary angles are 16-bit, and whether ONNX Runtime rounds those depends on the nodes nearby
 
     @staticmethod
-    def of(interface: Interface, layers: Sequence[Layer], steps: Steps, nodes: Sequence[ir.Node]) -> "Original":
+    def of(layers: Sequence[Layer], steps: Steps, nodes: Sequence[ir.Node]) -> "Original":
+        interface = steps.interface
         pasts = []
         for layer in layers:
             for cache in (layer.keys, layer.values):

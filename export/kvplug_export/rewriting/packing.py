@@ -12,10 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, describe, kind, operand
-from kvplug.graph.op_tables import SHAPE_INPUTS
-from kvplug_export.rewriting.analysis import Interface, Origin, Steps, check_keeps_tokens_apart, token_axis
+from kvplug.graph.toolkit import SHAPE_INPUTS, Builder, Refusal, attribute, describe, kind, operand
+from kvplug_export.rewriting.analysis import Origin, Steps, check_keeps_tokens_apart, token_axis
 
 LARGEST_FOLDED = 4096  # elements
 
@@ -24,7 +22,6 @@ LARGEST_FOLDED = 4096  # elements
 class Packing:
     op: Builder
     steps: Steps
-    interface: Interface
     ids: ir.Value
     positions: ir.Value
     _replacements: dict[ir.Value, ir.Value | None] = field(default_factory=dict)
@@ -38,7 +35,7 @@ class Packing:
         needed: dict[ir.Value, ir.Node] = {}
         kept = []
         for node in reversed(nodes):
-            wanted = [value for value in node.outputs if value in needed or value is self.interface.logits]
+            wanted = [value for value in node.outputs if value in needed or value is self.steps.interface.logits]
             if not wanted or (origin := self.steps.origin(wanted[0])) == Origin.CONSTANT:
                 continue
             user = node if origin == Origin.TOKENS else needed[wanted[0]]
@@ -70,7 +67,7 @@ class Packing:
 
     def _replacement(self, node: ir.Node, index: int, user: ir.Node) -> ir.Value | None:
         value = operand(node, index)
-        if value is self.interface.ids:
+        if value is self.steps.interface.ids:
             return self._shaped_like(node, value, self.ids)
         if self.steps.origin(value) != Origin.STEP:
             return None

@@ -6,9 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import replace_value
-from kvplug.graph.values import FLOAT
+from kvplug.graph.toolkit import FLOAT, Builder, replace_value
 from kvplug.model.spec import ModelSpec, StateSpec, cache_output
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE

@@ -6,10 +6,17 @@ import ml_dtypes
 import onnx_ir as ir
 
 from kvplug.dtypes import INT8
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import attribute, kind, operand
-from kvplug.graph.op_tables import FUSED_EXPERTS, MATMUL_NBITS
-from kvplug.graph.values import caches, in_group, infer_types
+from kvplug.graph.toolkit import (
+    FUSED_EXPERTS,
+    MATMUL_NBITS,
+    Builder,
+    attribute,
+    caches,
+    in_group,
+    infer_types,
+    kind,
+    operand,
+)
 from kvplug.ops.schema import ACTIVATION
 from kvplug_export.io.onnx_files import our_nodes
 

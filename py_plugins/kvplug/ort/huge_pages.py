@@ -23,13 +23,10 @@ MIN_BYTES = 16 << 20  # more than a thread's stack, which would only grow
 @contextmanager
 def on_huge_pages() -> Iterator[None]:
     """Ask the kernel to move the anonymous memory that is mapped during this block to huge pages."""
-    if not _is_on_request():
-        yield
-        return
-    before = _anonymous()
+    before = _anonymous() if _is_on_request() else None
     yield
-    for span in _anonymous():
-        for new in without(span, before):
+    if before is not None:
+        for new in (part for span in _anonymous() for part in without(span, before)):
             if len(new) >= MIN_BYTES:
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(new.start), ctypes.c_size_t(len(new)), MADV_COLLAPSE)
 

@@ -63,7 +63,7 @@ def _apply_passes(
     import onnx_ir as ir
 
     from kvplug.graph.passes import experts, fusion, upcast
-    from kvplug.graph.values import uses_type
+    from kvplug.graph.toolkit import uses_type
 
     model = ir.from_proto(proto)
     if _has_experts(proto):

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import attribute, kind, operand, optional
-from kvplug.graph.op_tables import GQA
+from kvplug.graph.toolkit import GQA, attribute, kind, operand, optional
 from kvplug_export.rewriting.analysis.steps import Steps
 from kvplug_export.rewriting.analysis.trace import Origin
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import attribute, operand, optional
-from kvplug.graph.op_tables import FUSED_EXPERTS, GQA, MATMUL_NBITS, MHA, QUANTISED_GATHER
+from kvplug.graph.toolkit import FUSED_EXPERTS, GQA, MATMUL_NBITS, MHA, QUANTISED_GATHER, attribute, operand, optional
 
 Shapes = tuple[ir.DataType, list[tuple[int, ...]]]
 SpecOf = Callable[[ir.Value], Any]

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.nodes import Refusal, attribute, kind, producer_of, readers
-from kvplug.graph.op_tables import MATMULS, PAST_INPUT
+from kvplug.graph.toolkit import MATMULS, PAST_INPUT, Refusal, attribute, kind, producer_of, readers
 
 ATTENTION = {"Softmax", "com.microsoft.Attention", *PAST_INPUT}
 

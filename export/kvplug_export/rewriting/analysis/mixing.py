@@ -5,8 +5,21 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Refusal, attribute, kind, operand, optional, present
-from kvplug.graph.op_tables import ELEMENTWISE, FUSED_EXPERTS, MATMULS, NORMS, QUANTISED_GATHER, REDUCTIONS, RESHAPES
+from kvplug.graph.toolkit import (
+    ELEMENTWISE,
+    FUSED_EXPERTS,
+    MATMULS,
+    NORMS,
+    QUANTISED_GATHER,
+    REDUCTIONS,
+    RESHAPES,
+    Refusal,
+    attribute,
+    kind,
+    operand,
+    optional,
+    present,
+)
 from kvplug_export.rewriting.analysis.steps import Steps
 
 # These mix tokens only if their result has no axis of tokens, or has two.

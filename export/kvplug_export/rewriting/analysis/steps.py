@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.nodes import present
+from kvplug.graph.toolkit import present
 from kvplug_export.rewriting.analysis.interface import Interface
 from kvplug_export.rewriting.analysis.standard_ops import op_finder
 from kvplug_export.rewriting.analysis.trace import Origin, StepFailure, Trace
@@ -29,7 +29,7 @@ class Steps:
 
     def __init__(self, interface: Interface, opset: int, max_context: int, chunked: bool) -> None:
         self.chunked = chunked
-        self._one_token = interface.takes_one_token
+        self.interface = interface
         # trace(tokens, past) returns the trace of that step, which is made once.
         self.trace = cache(partial(Trace, interface, op_finder(opset)))
         past = 2 if chunked else 0
@@ -41,11 +41,11 @@ class Steps:
         """Put the far step at the end of a context of this length."""
         if max_context < SHORTEST_CONTEXT:
             raise KvplugError(f"its context is {max_context} tokens, and at least {SHORTEST_CONTEXT} are needed.")
-        tokens = 2 if self.chunked and not self._one_token else 1
+        tokens = 2 if self.chunked and not self.interface.takes_one_token else 1
         self.far = self.trace(tokens, max_context - tokens)
         self.all = [*self.near, self.far]
         # A branch that was traced with one token may have no causal mask.
-        self.supported = [trace for trace in self.all if trace.tokens == 1 or not self._one_token]
+        self.supported = [trace for trace in self.all if trace.tokens == 1 or not self.interface.takes_one_token]
         if tokens == 1:
             # It takes two far positions to tell a sliding window from chunked attention.
             self.supported.append(self.trace(1, max_context - 2))

@@ -1,7 +1,7 @@
 """Following the tokens' data backwards through the graph, such as from attention to its caches."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,9 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, kind, operand
-from kvplug.graph.op_tables import DATA_MOVEMENT
+from kvplug.graph.toolkit import DATA_MOVEMENT, Builder, Refusal, kind, operand
 from kvplug_export.rewriting.analysis import Cache, Origin, Steps
 
 
@@ -91,8 +89,9 @@ class CachedOperand(NamedTuple):
         return gain
 
 
-def cached_operand(value: ir.Value, caches: Mapping[ir.Value, Cache], steps: Steps) -> CachedOperand | None:
+def cached_operand(value: ir.Value, steps: Steps) -> CachedOperand | None:
     """Trace `value` back to a cache's Concat, or return None if it does not come from one."""
+    caches = steps.interface.caches
     links = list(takewhile(lambda link: caches.keys().isdisjoint(link[0].outputs), chain(value, steps)))
     source = links[-1][1] if links else value
     if source not in caches or kind(source.producer()) != "Concat":

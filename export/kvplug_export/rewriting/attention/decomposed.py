@@ -1,23 +1,21 @@
 """Attention in plain ops: `Softmax(q @ Concat(past, k)) @ Concat(past, v)`, with any scaling and masking between."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, kind, name_of, operand
-from kvplug.graph.op_tables import RESHAPES
-from kvplug_export.rewriting.analysis import Cache, Steps
+from kvplug.graph.toolkit import RESHAPES, Builder, Refusal, attribute, kind, name_of, operand
+from kvplug_export.rewriting.analysis import Steps
 from kvplug_export.rewriting.attention.chains import cached_operand, chain, factor
 from kvplug_export.rewriting.attention.layer import Layer, LayerReport
 from kvplug_export.rewriting.attention.scores import read_scores
-from kvplug_export.rewriting.layout import by_token
+from kvplug_export.rewriting.subgraphs import by_token
 
 
-def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer | None:
+def read(node: ir.Node, steps: Steps) -> Layer | None:
     """Read the attention that ends in this MatMul, or return None if it is not the second matmul of one."""
-    if len(steps.token_inputs(node)) != 2 or (values := cached_operand(operand(node, 1), caches, steps)) is None:
+    if len(steps.token_inputs(node)) != 2 or (values := cached_operand(operand(node, 1), steps)) is None:
         return None
     after = [link[0] for link in chain(operand(node, 0), steps)]
     if (softmax := next((item for item in after if kind(item) == "Softmax"), None)) is None:
@@ -26,7 +24,7 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
     matmul = (before[-1][1] if before else operand(softmax, 0)).producer()
     if matmul is None or kind(matmul) != "MatMul":
         raise Refusal(softmax, "has an arbitrary mask or bias, which depends on the tokens.")
-    if (keys := cached_operand(operand(matmul, 1), caches, steps)) is None:
+    if (keys := cached_operand(operand(matmul, 1), steps)) is None:
         raise Refusal(matmul, "does not take its keys straight from Concat(past, new).")
 
     # A scale that is applied to the queries becomes part of attention's own.
@@ -48,14 +46,14 @@ def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer
     gain *= keys.gain(steps, _broadcast(matmul, steps), "hsp")
     if values.gain(steps, _broadcast(node, steps), "hps") != 1:
         raise Refusal(node, "takes values that are scaled after their cache.")
-    scores = read_scores(softmax, before[::-1], heads, steps)
-    _check_probabilities(after[: after.index(softmax)], bool(scores.sinks), steps)
+    scale, window, softcap, sinks = read_scores(softmax, before[::-1], heads, steps)
+    _check_probabilities(after[: after.index(softmax)], bool(sinks), steps)
 
     def operands(op: Builder, positions: ir.Value) -> Sequence[ir.Value]:
         return by_token(op, query, heads, keys.size, heads_first=True), keys.by_token(op), values.by_token(op)
 
     sizes = heads, keys.kv_heads, keys.size, values.size
-    report = LayerReport(name_of(softmax), "MatMul, Softmax, MatMul", *sizes, gain * scores.scale, *scores[1:])
+    report = LayerReport(name_of(softmax), "MatMul, Softmax, MatMul", *sizes, gain * scale, window, softcap, sinks)
     return Layer(
         report, keys.cache, values.cache, [query, keys.new, values.new], operands, node.outputs[0], heads_first=True
     )

@@ -5,19 +5,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, kind, name_of, operand, optional
-from kvplug.graph.op_tables import PAST_INPUT
+from kvplug.graph.toolkit import PAST_INPUT, Builder, Refusal, attribute, kind, name_of, operand, optional
 from kvplug_export.rewriting.analysis import Cache, Steps
 from kvplug_export.rewriting.attention.chains import CachedOperand, cached_operand
 from kvplug_export.rewriting.attention.layer import Layer, LayerReport, Operands
-from kvplug_export.rewriting.layout import by_token
+from kvplug_export.rewriting.subgraphs import by_token
 
 
 class FusedAttention:
     """The caches, sizes and operands of an Attention, MultiHeadAttention or GroupQueryAttention node."""
 
-    def __init__(self, node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps, heads: int) -> None:
+    def __init__(self, node: ir.Node, steps: Steps, heads: int) -> None:
         self.node = node
         self.heads = heads
         self.has_past = optional(node, PAST_INPUT[kind(node)]) is not None
@@ -26,9 +24,9 @@ class FusedAttention:
         self._key_gain = 1.0
         self._cached: Sequence[CachedOperand] = ()
         if self.has_past:
-            self._read_own_past(caches)
+            self._read_own_past(steps.interface.caches)
         else:
-            self._read_concats(caches, steps)
+            self._read_concats(steps)
         if heads % self.kv_heads:
             raise Refusal(node, f"has {heads} heads, which is not a multiple of its {self.kv_heads} KV heads.")
 
@@ -40,9 +38,9 @@ class FusedAttention:
         self.value_size = self._shape(self.node.outputs[2])[3]
         self._inputs = [operand(self.node, index) for index in range(1 if self.is_packed else 3)]
 
-    def _read_concats(self, caches: Mapping[ir.Value, Cache], steps: Steps) -> None:
+    def _read_concats(self, steps: Steps) -> None:
         keys, values = (
-            None if self.is_packed else cached_operand(operand(self.node, index), caches, steps) for index in (1, 2)
+            None if self.is_packed else cached_operand(operand(self.node, index), steps) for index in (1, 2)
         )
         if keys is None or values is None or keys.kv_heads != values.kv_heads:
             raise Refusal(self.node, "attends to keys that do not come straight from a KV cache.")

@@ -1,19 +1,17 @@
 """ONNX Runtime's `GroupQueryAttention`, with the norms and the rotary embedding that it can hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, check_supported, operand, optional, present
-from kvplug_export.rewriting.analysis import Cache, Origin, Steps, Trace
+from kvplug.graph.toolkit import Builder, Refusal, attribute, check_supported, operand, optional, present
+from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 from kvplug_export.rewriting.attention.fused import FusedAttention
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.attention.masks import causal_mask, mask_array, read_window, visible_in
-from kvplug_export.rewriting.expansions.fused_norms import rms_norm
-from kvplug_export.rewriting.expansions.rotary_embedding import rotate
+from kvplug_export.rewriting.subgraphs import rms_norm, rotate
 
 # The indices of its inputs.
 LENGTHS = 5
@@ -27,9 +25,9 @@ ATTRIBUTES = {
 }
 
 
-def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer:
+def read(node: ir.Node, steps: Steps) -> Layer:
     check_supported(node, ATTRIBUTES, [*range(SINKS + 1), QUERY_NORM, KEY_NORM])
-    fused = FusedAttention(node, caches, steps, attribute(node, "num_heads"))
+    fused = FusedAttention(node, steps, attribute(node, "num_heads"))
     if any(mask_array(node, trace, operand(node, LENGTHS)).ravel()[0] != trace.total - 1 for trace in steps.supported):
         raise Refusal(node, "is given lengths that are not those of its past and the step.")
     tables = [operand(node, COS), operand(node, SIN)] if attribute(node, "do_rotary") else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
+from kvplug.graph.toolkit import Builder
 from kvplug_export.rewriting.analysis import Cache
 
 # Given the builder and position_ids, it returns the step's queries, keys and values, each [tokens, heads, size].

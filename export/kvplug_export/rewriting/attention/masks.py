@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import Refusal, attribute, kind, operand, optional
+from kvplug.graph.toolkit import Refusal, attribute, kind, operand, optional
 from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 
 MASKED = -1e3  # adding this or less masks a score. Old models add -10,000.

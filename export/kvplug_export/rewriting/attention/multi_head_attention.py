@@ -1,14 +1,13 @@
 """ONNX Runtime's `MultiHeadAttention`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, check_supported, optional
-from kvplug_export.rewriting.analysis import Cache, StepFailure, Steps, Trace
+from kvplug.graph.toolkit import Builder, Refusal, attribute, check_supported, optional
+from kvplug_export.rewriting.analysis import StepFailure, Steps, Trace
 from kvplug_export.rewriting.attention.fused import FusedAttention
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.attention.masks import causal_mask, mask_array, read_window, visible_in
@@ -16,9 +15,9 @@ from kvplug_export.rewriting.attention.masks import causal_mask, mask_array, rea
 BIAS, PADDING, ATTENTION_BIAS = range(3, 6)  # the indices of these inputs
 
 
-def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer:
+def read(node: ir.Node, steps: Steps) -> Layer:
     check_supported(node, {"num_heads", "scale", "unidirectional", "mask_filter_value"}, range(8))
-    fused = FusedAttention(node, caches, steps, attribute(node, "num_heads"))
+    fused = FusedAttention(node, steps, attribute(node, "num_heads"))
     bias = None if (value := optional(node, BIAS)) is None else steps.constant(value)
     if value is not None and (bias is None or not fused.has_past):
         raise Refusal(node, "has a bias that is not a constant for the step's own queries, keys and values.")

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import Refusal, attribute, kind, operand
-from kvplug.graph.op_tables import RESHAPES
+from kvplug.graph.toolkit import RESHAPES, Refusal, attribute, kind, operand
 from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 from kvplug_export.rewriting.attention.masks import MASKED, mask_array, read_window, unbiased
 
@@ -33,15 +32,13 @@ TINY = 2.0**-30
 LOGITS = (-400.0, 1.0, 400.0)
 
 
-class Scores(NamedTuple):
-    scale: float
-    window: int
-    softcap: float
-    sinks: list[float]
+def read_scores(
+    softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], heads: int, steps: Steps
+) -> tuple[float, int, float, list[float]]:
+    """Return the scale, window, softcap and sinks that are applied to the scores.
 
-
-def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], heads: int, steps: Steps) -> Scores:
-    """Read what is done to the scores. `links` are the nodes from the matmul on, each with its input of scores."""
+    `links` are the nodes from the matmul to the softmax, each with its input that holds the scores.
+    """
     nodes = []
     sinks: list[float] = []
     is_shifted = False
@@ -87,7 +84,7 @@ def read_scores(softmax: ir.Node, links: Sequence[tuple[ir.Node, ir.Value]], hea
             expected = softcap * np.tanh(logit / softcap) if softcap else logit
             if not np.where(visible[trace], np.abs(found - expected) < 1e-5, found <= MASKED / 2).all():
                 raise Refusal(softmax, "has scores that no one scale and softcap give at every head and position.")
-    return Scores(scale, window, softcap, sinks)
+    return scale, window, softcap, sinks
 
 
 def _as_float64(array: Array) -> Array:

@@ -1,13 +1,11 @@
 """ONNX's own `Attention`, from opset 23."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.nodes import attribute, check_supported, operand, optional
-from kvplug_export.rewriting.analysis import Cache, Steps, Trace
+from kvplug.graph.toolkit import attribute, check_supported, operand, optional
+from kvplug_export.rewriting.analysis import Steps, Trace
 from kvplug_export.rewriting.attention.fused import FusedAttention
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.attention.masks import read_window, visible_in
@@ -18,10 +16,10 @@ ATTRIBUTES = {
 }
 
 
-def read(node: ir.Node, caches: Mapping[ir.Value, Cache], steps: Steps) -> Layer:
+def read(node: ir.Node, steps: Steps) -> Layer:
     check_supported(node, ATTRIBUTES, range(6))
     shape = steps.first.shape(operand(node, 0))
-    fused = FusedAttention(node, caches, steps, shape[1] if len(shape) == 4 else attribute(node, "q_num_heads"))
+    fused = FusedAttention(node, steps, shape[1] if len(shape) == 4 else attribute(node, "q_num_heads"))
     left = attribute(node, "left_window_size", -1)
     right = 0 if attribute(node, "is_causal") else attribute(node, "right_window_size", -1)
 

@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, kind, operand
+from kvplug.graph.toolkit import Builder, Refusal, kind, operand
 from kvplug_export.rewriting.analysis import Steps
 
 BRANCHES = {True: "then_branch", False: "else_branch"}

@@ -4,8 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import constant_of, kind, operand, present
+from kvplug.graph.toolkit import Builder, constant_of, kind, operand, present
 from kvplug_export.rewriting.analysis import Trace
 
 
@@ -23,8 +22,5 @@ def _is_empty(value: ir.Value) -> bool:
     return (tensor := constant_of(value)) is not None and tensor.size == 0
 
 
-def _cast_like(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+def cast_like(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
     return [op("Cast", operand(node, 0), to=trace.spec(operand(node, 1)).dtype)]
-
-
-EXPANSIONS = {"CastLike": _cast_like}

@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, kind, operand, optional, replace_value
+from kvplug.graph.toolkit import Builder, Refusal, kind, operand, optional, replace_value
 
 
 def quantise_by_token(op: Builder, node: ir.Node, width: int) -> None:

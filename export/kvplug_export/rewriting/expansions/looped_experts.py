@@ -10,9 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, constant_of, kind, operand, present, readers
-from kvplug.graph.op_tables import MATMULS, RESHAPES
+from kvplug.graph.toolkit import (
+    MATMULS,
+    RESHAPES,
+    Builder,
+    Refusal,
+    attribute,
+    constant_of,
+    kind,
+    operand,
+    present,
+    readers,
+)
 from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 from kvplug_export.rewriting.expansions import stacked_experts
 

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import Refusal, attribute, kind
-from kvplug.graph.op_tables import REDUCTIONS
+from kvplug.graph.toolkit import REDUCTIONS, Builder, Refusal, attribute, kind
 from kvplug_export.lowering.graph import OLDEST_OPSET
 from kvplug_export.rewriting.analysis import Steps
 

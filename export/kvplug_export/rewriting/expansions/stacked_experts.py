@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
-from kvplug.graph.nodes import Refusal, constant_of, kind, operand, present, producer_of
-from kvplug.graph.op_tables import ELEMENTWISE
-from kvplug_export.rewriting.expansions import fused_activations
+from kvplug.graph.toolkit import ELEMENTWISE, Builder, Refusal, constant_of, kind, operand, present, producer_of
+from kvplug_export.rewriting.expansions.contrib_ops import ACTIVATIONS
 
-STACKABLE = {*ELEMENTWISE, *fused_activations.EXPANSIONS} - {"DequantizeLinear", "QuantizeLinear"}
+STACKABLE = {*ELEMENTWISE, *ACTIVATIONS} - {"DequantizeLinear", "QuantizeLinear"}
 
 
 class _Stack(ir.LazyTensor):

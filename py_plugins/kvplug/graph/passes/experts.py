@@ -9,10 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.errors import KvplugError
-from kvplug.graph.builder import Builder
 from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
-from kvplug.graph.nodes import operand, present
-from kvplug.graph.values import INT64
+from kvplug.graph.toolkit import INT64, Builder, operand, present
 
 
 def route_experts(model: ir.Model) -> None:

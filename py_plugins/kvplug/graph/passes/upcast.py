@@ -5,9 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import redirect, take_over
-from kvplug.graph.values import FLOAT, HALF_TYPES, all_values, caches, infer_types
+from kvplug.graph.toolkit import FLOAT, HALF_TYPES, Builder, all_values, caches, infer_types, redirect, take_over
 from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.schema import CACHE
 

@@ -8,14 +8,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import present
-from kvplug.graph.op_tables import CONTRIB_DOMAIN
 from kvplug.graph.passes.fusion.logit_rows import gather_logit_rows_early
 from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_identity_casts, merge_reshapes
 from kvplug.graph.passes.fusion.norms import fuse_rms_norms
 from kvplug.graph.passes.fusion.projections import pack_qkv_projections
 from kvplug.graph.passes.fusion.rotary import fuse_rotary_embeddings
+from kvplug.graph.toolkit import CONTRIB_DOMAIN, Builder, present
 
 RULES = (
     drop_identity_casts,

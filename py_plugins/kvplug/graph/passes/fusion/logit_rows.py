@@ -7,10 +7,8 @@ from functools import cache
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.nodes import attribute, kind, present
-from kvplug.graph.op_tables import ELEMENTWISE, FLOAT_MATMULS, MATMUL_NBITS, RESHAPES
 from kvplug.graph.passes.fusion.patterns import Expr, find
+from kvplug.graph.toolkit import ELEMENTWISE, FLOAT_MATMULS, MATMUL_NBITS, RESHAPES, Builder, attribute, kind, present
 
 
 def gather_logit_rows_early(op: Builder) -> None:

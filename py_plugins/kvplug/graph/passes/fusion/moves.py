@@ -2,9 +2,8 @@
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.op_tables import RESHAPES
 from kvplug.graph.passes.fusion.patterns import Expr, find
+from kvplug.graph.toolkit import RESHAPES, Builder
 
 
 def drop_identity_casts(op: Builder) -> None:

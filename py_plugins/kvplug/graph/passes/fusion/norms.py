@@ -1,8 +1,7 @@
 """Fusing an RMS norm's seven nodes into one, which also takes the residual sum before it."""
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.op_tables import MICROSOFT
 from kvplug.graph.passes.fusion.patterns import Expr, find
+from kvplug.graph.toolkit import MICROSOFT, Builder
 
 
 def fuse_rms_norms(op: Builder) -> None:

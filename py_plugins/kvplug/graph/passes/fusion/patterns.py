@@ -1,6 +1,9 @@
 """A view of a graph's values on which Python's `match` statement works.
 
-WHY
+onnxscript's rewriter is not used, because its fusions (as of 0.7) do not give the graphs that are needed here. Its RMS
+norm fusions look through the Cast of a 16-bit weight, and so make a SkipSimplifiedLayerNormalization of mixed types,
+which ONNX Runtime does not load. They also miss `x * pow(variance, -0.5)`, and skip a norm whose inner value is a graph
+output. The rules for `logit_rows` and for the QKV projection depend on kvplug's ops, and would remain in any case.
 """
 
 from __future__ import annotations
@@ -10,8 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.nodes import attribute, constant_of, kind, present, producer_of, replace_value
-from kvplug.graph.op_tables import RESHAPES
+from kvplug.graph.toolkit import RESHAPES, attribute, constant_of, kind, present, producer_of, replace_value
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.op_tables import MATMUL_NBITS, ROTARY
 from kvplug.graph.passes.fusion.patterns import Expr, find
+from kvplug.graph.toolkit import MATMUL_NBITS, ROTARY, Builder
 from kvplug.ops import DOMAIN
 
 

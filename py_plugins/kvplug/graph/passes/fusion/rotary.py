@@ -8,9 +8,8 @@ from functools import cache, partial
 
 import onnx_ir as ir
 
-from kvplug.graph.builder import Builder
-from kvplug.graph.op_tables import ROTARY
 from kvplug.graph.passes.fusion.patterns import Expr, find
+from kvplug.graph.toolkit import ROTARY, Builder
 
 SWAP = [0, 2, 1, 3]  # heads and tokens
 

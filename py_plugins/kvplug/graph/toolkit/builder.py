@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.nodes import Refusal, replace_value
+from kvplug.graph.toolkit.nodes import Refusal, replace_value
 
 
 class Builder:
@@ -24,9 +24,8 @@ class Builder:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         # The graph may hold an earlier builder's names.
-        nodes = list(graph.all_nodes())
-        named = [*graph.initializers.values(), *nodes, *(value for node in nodes for value in node.outputs)]
-        taken = {str(item.name).partition(".")[0] for item in named}
+        names = [name for node in graph.all_nodes() for name in (node.name, *(value.name for value in node.outputs))]
+        taken = {str(name).partition(".")[0] for name in (*graph.initializers, *names)}
         self._prefix = next(prefix for n in count() if (prefix := f"kvplug{n or ''}") not in taken)
         self._numbers = count()
         self._constants: dict[object, ir.Value] = {}
