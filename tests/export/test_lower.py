@@ -144,6 +144,7 @@ MLA_STEPS = {
 
 
 @pytest.mark.parametrize("op, inputs, attributes", MLA_STEPS.values(), ids=MLA_STEPS)
+@pytest.mark.fast
 def test_lowered_mla_keeps_the_contract(op, inputs, attributes):
     assert_close(lowered(op, inputs, **attributes, return_lse=1), reference(op, inputs, **attributes, return_lse=1))
 

@@ -17,6 +17,7 @@ from kvplug_export.lowering.graph import lower_model
 from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_run
 from support.backends import described, make_model
 
+pytestmark = pytest.mark.fast
 both_types = pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 
 
@@ -53,7 +54,7 @@ def test_the_upcast_rounds_nothing(dtype):
 
 
 @both_types
-def test_a_plain_run_rounds_after_each_op_and_overflows(dtype):
+def test_the_low_precision_baseline_rounds_after_each_op_and_overflows(dtype):
     proto, x, weight = arithmetic(dtype)
     x[0] = 300
     to_plain_run(model := ir.from_proto(proto))
@@ -77,7 +78,7 @@ def test_a_16_bit_cache_alone_does_not_set_the_precision(dtype):
 
 @both_types
 @pytest.mark.parametrize("stored_lowered", [False, True])
-def test_a_plain_attention_rounds_its_weights(dtype, stored_lowered):
+def test_the_low_precision_baseline_rounds_attention_weights(dtype, stored_lowered):
     # The weights are 1 and exp(-2**-13), which rounds to 1. Only then do the values 1 and -1 cancel.
     inputs = {
         "query": np.ones((1, 1, 1), dtype),

@@ -1,6 +1,7 @@
 """Single ops on the CUDA provider: the real one where there is a GPU, and otherwise its stand-in."""
 
 import itertools
+import math
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops import DOMAIN
 from kvplug.ort import library, planner_callback
+from kvplug.ort.binding import bind
 from kvplug.ort.cuda_session import PROVIDER, bind_views, create_cuda_session, run_on_device
 from kvplug.ort.session import plain_errors, quiet_options
 from kvplug.testing.backends import one_node_model, reference
@@ -155,24 +157,33 @@ def test_a_known_shape_runs_while_another_thread_holds_the_gil(stand_in):
     inputs = attention_inputs([20, 3])
     session = attention_session(inputs, layers=30, scale=new_scale())
     attend(session, inputs)
-    stop, interval = threading.Event(), sys.getswitchinterval()
+    output = np.full_like(inputs["query"], np.nan)
+    elements = memoryview(output.reshape(-1))
+    binding = session.io_binding()
+    bind(binding, inputs, {"output_29": output})
+    started = threading.Event()
 
-    def spin():
-        while not stop.is_set():
-            pass
+    def run():
+        # The stand-in's own method would release the GIL before the run, to choose the stream.
+        with session._on(session.stream):
+            started.set()
+            super(type(session), session).run_with_iobinding(binding)
 
-    busy = threading.Thread(target=spin)
-    sys.setswitchinterval(0.1)
-    busy.start()
+    runner = threading.Thread(target=run)
+    interval = sys.getswitchinterval()
+    # This thread gets the GIL when the run releases it, and keeps it until the last layer has written.
+    sys.setswitchinterval(1000)
     try:
-        start = time.perf_counter()
-        session.run(None, inputs)
-        elapsed = time.perf_counter() - start
+        runner.start()
+        started.wait(60)
+        give_up = time.monotonic() + 60
+        while math.isnan(elements[0]) and time.monotonic() < give_up:
+            pass
+        written = not math.isnan(elements[0])
     finally:
-        stop.set()
-        busy.join()
         sys.setswitchinterval(interval)
-    assert elapsed < 2  # a wait for each layer would take 3 s
+        runner.join()
+    assert written
 
 
 def test_threads_with_no_context_share_a_session(provider):

@@ -68,6 +68,7 @@ class Edited:
     [(LLAMA, ALL), (DEEPSEEK, {"norms": 9, "rotations": 0, "packed": 0, "picks": 3})],
     ids=["1", "2"],
 )
+@pytest.mark.fast
 def test_a_stored_format_is_fused_and_gives_the_same(folder, expected):
     assert fusions(folder) == expected
     assert_fusing_changes_nothing(folder)
@@ -91,13 +92,13 @@ NEAR_MISSES = {
     "another tensor's mean": (lambda m: m.set_input("pow_2", 0, "embedding"), {"norms": 4}),
     "a sum of squares": (lambda m: m.set_op("mean", "ReduceSum"), {"norms": 4}),
     "no root": (lambda m: m.set_op("val_18", "Abs"), {"norms": 4}),
-    "a gain that varies": (lambda m: m.set_input("mul_45", 0, "embedding"), {"norms": 4}),
-    "one gain for all": (lambda m: m.set_input("mul_45", 0, 0.5), {"norms": 4}),
+    "a weight that varies": (lambda m: m.set_input("mul_45", 0, "embedding"), {"norms": 4}),
+    "one weight for all": (lambda m: m.set_input("mul_45", 0, 0.5), {"norms": 4}),
     "a residual that is subtracted": (lambda m: m.set_op("add_184", "Sub"), {}),
     "a residual that is broadcast": (lambda m: m.set_input("add_184", 0, 0.5), {}),
     "no negation": (lambda m: m.set_op("neg", "Abs"), NO_QUERY_ROTATION),
     "the first half twice": (lambda m: m.set_input("neg", 0, "slice_1"), NO_QUERY_ROTATION),
-    "a difference of the products": (lambda m: m.set_op("add_106", "Sub"), NO_QUERY_ROTATION),
+    "a difference of the two terms": (lambda m: m.set_op("add_106", "Sub"), NO_QUERY_ROTATION),
     "halves with angles of their own": (lambda m: m.put_after("cat", "CumSum", -1), {"rotations": 0, "packed": 0}),
     "queries with other angles than keys": (
         lambda m: m.set_input("mul_84", 1, "unsqueeze_4"),
@@ -115,6 +116,7 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.fast
 def test_a_near_miss_is_left_alone(tmp_path, name):
     edit, changes = NEAR_MISSES[name]
     edit(model := Edited(tmp_path))
@@ -178,6 +180,7 @@ def test_an_initializer_that_an_input_can_override_is_no_constant(tmp_path):
 
 
 @pytest.mark.parametrize("make_options", [quiet_options, lambda: None])
+@pytest.mark.fast
 def test_a_fused_session_can_set_its_providers(make_options):
     expected = logits_of(session := create_session(LLAMA / MODEL, make_options()))
     session.set_providers(["CPUExecutionProvider"])

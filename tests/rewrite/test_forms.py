@@ -150,6 +150,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.fast
 def test_attention_is_read_from_the_graph(form, tmp_path):
     options, differences = FORMS[form]
     expected = {"heads": HEADS, "kv_heads": 2, "scale": 0.25, "window": 0, "softcap": 0, "sinks": []} | differences

@@ -226,6 +226,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
+@pytest.mark.fast
 def test_it_is_refused_with_the_node_and_the_reason(case, tmp_path):
     options, message = REFUSED[case]
     file = save(Decoder(**options).model(), tmp_path)

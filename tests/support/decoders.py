@@ -155,7 +155,7 @@ def write_tokenizer(folder):
 
 
 def source_logits(file, tokens, chunk=CONTEXT):
-    """On stock ONNX Runtime. The graph's outputs must be the logits, then the caches in the order of its inputs."""
+    """Run the source on stock ONNX Runtime. Its outputs must be the logits, then the caches in the inputs' order."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -176,7 +176,7 @@ def source_logits(file, tokens, chunk=CONTEXT):
 
 
 def batched_logits(folder, sequences, prompts):
-    """Each sequence's logits at every position. One step holds all the prompts, and each later one a token of each."""
+    """Return each sequence's logits. The first step holds all the prompts, and each later one a token of each."""
     width = max(map(len, sequences)) // 16 + 1
     runner, rows = CpuModel(folder, threads=1).runner(width * len(sequences)), [[] for _ in sequences]
     while live := [index for index, tokens in enumerate(sequences) if len(rows[index]) < len(tokens)]:
@@ -192,7 +192,7 @@ def batched_logits(folder, sequences, prompts):
 
 
 def rewritten(model, folder, atol=2e-5, chunk=CONTEXT, source=None, check=True):
-    """The report, once a batch of unequal lengths has given the source's logits."""
+    """Rewrite the model, check a batch of unequal lengths against the source's logits, and return the report."""
     file = save(model.model() if isinstance(model, Decoder) else model, folder / "source")
     report = rewrite(file, folder / "out", max_context=CONTEXT, check=check)
     for tokens, found in zip(SEQUENCES, batched_logits(folder / "out", SEQUENCES, PROMPTS), strict=True):

@@ -23,7 +23,7 @@ STEPS = [
 
 
 def fusions(folder):
-    """Norms, rotations, layers with one product for Q, K and V, and whether `logit_rows` are picked early."""
+    """Count the fused norms, rotary embeddings and QKV projections, and the early gathers of `logit_rows`."""
     nodes = onnx.load_from_string(for_cpu(folder / MODEL, fused=True)).graph.node
     kinds = Counter(node.op_type for node in nodes)
     return {
@@ -35,7 +35,7 @@ def fusions(folder):
 
 
 def outputs(folder, fused):
-    """Of each step, the caches included."""
+    """Return the outputs of each step, including the caches."""
     options, manifest = quiet_options(threads=1), read_manifest(folder)
     if not fused:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
