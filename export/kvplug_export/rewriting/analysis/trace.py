@@ -16,9 +16,9 @@ import onnx_ir as ir
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
 from kvplug.graph.toolkit import SHAPE_INPUTS, Refusal, attribute, constant_of, kind, operand, present, producer_of
-from kvplug.ops.schema import Op
 from kvplug_export.rewriting.analysis.contrib_shapes import CONTRIB_SHAPES
 from kvplug_export.rewriting.analysis.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.analysis.standard_ops import Op
 
 LARGEST_ARRAY = 2**27
 
