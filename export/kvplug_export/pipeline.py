@@ -16,8 +16,8 @@ from kvplug.model.spec import ModelSpec
 from kvplug_export.io.atomic import staged_folder
 from kvplug_export.io.onnx_files import node_attributes, save_in_folder
 from kvplug_export.io.sidecars import TextFiles
-from kvplug_export.precision.activation_ranges import measure_peaks, peak_sequences
-from kvplug_export.precision.downcast import narrow
+from kvplug_export.precision.activation_ranges import calibration_sequences, measure_ranges
+from kvplug_export.precision.downcast import downcast
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.verify.policy import Verdict
 from kvplug_export.verify.reference import Reference
@@ -107,8 +107,10 @@ def _downcast(converted: Converted, folder: Path) -> None:
     spec = converted.spec
     ranges = {}
     if converted.dtype == "float16":  # bfloat16 has float32's range
-        ranges = measure_peaks(converted.model, spec, peak_sequences(folder, spec.vocab_size, spec.max_context), folder)
-    narrow(converted.model, MODEL_TYPES[converted.dtype], ranges)
+        ranges = measure_ranges(
+            converted.model, spec, calibration_sequences(folder, spec.vocab_size, spec.max_context), folder
+        )
+    downcast(converted.model, MODEL_TYPES[converted.dtype], ranges)
 
 
 def _manifest(converted: Converted, text: TextFiles) -> Manifest:
