@@ -52,6 +52,17 @@ def test_format_3_passes_by_its_own_logits_and_checksums():
     assert tokens_of(FORMAT_3) == [103, 228, 252, 228]
 
 
+def test_format_2_is_not_checked_if_its_reference_leaves_an_expert_unused(tmp_path):
+    path = shutil.copytree(FORMAT_2, tmp_path / "copy") / SOURCE_LOGITS
+    arrays = dict(np.load(path))
+    # The first two tokens of its shortest sequence.
+    start = arrays["lengths"][:-1].sum()
+    logits = arrays["logits"][-arrays["lengths"][-1] :]
+    np.savez(path, **arrays | {"tokens": arrays["tokens"][start:][:2], "lengths": [2], "logits": logits[:2]})
+    check = checks_of(path.parent, status=1)["sequences"]
+    assert (check["result"], "of its experts" in check["note"]) == ("not checked", True)
+
+
 @pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2, FORMAT_3], ids=lambda folder: folder.name)
 def test_damage_fails_by_the_logits(folder, tmp_path):
     assert checks_of(with_zero_weights(folder, tmp_path / "copy"), status=1)["sequences"]["result"] == "failed"

@@ -125,7 +125,7 @@ def test_the_optimised_graph_casts_no_cache(folder, tmp_path):
 def test_a_lowered_export_runs_on_the_cpu(folder, tmp_path):
     lower(folder, tmp_path / "lowered")
     onnx.checker.check_model(tmp_path / "lowered" / MODEL, full_check=True)
-    assert check_logits(folder, "lowered", CpuModel(tmp_path / "lowered")).result == "passed"
+    assert check_logits(folder / MODEL, "lowered", CpuModel(tmp_path / "lowered")).result == "passed"
 
 
 def test_tensorrt_parses_a_lowered_export(folder, tmp_path):
@@ -147,7 +147,7 @@ def test_a_head_that_is_a_fifth_too_large_is_outside_the_bound(folder, tmp_path)
     with (copy / WEIGHTS).open("r+b") as file:
         file.seek(head.offset)
         file.write(damaged)
-    assert check_logits(copy, "trt", CpuModel(copy)).result == "failed"  # with a GPU's wider limits
+    assert check_logits(copy / MODEL, "trt", CpuModel(copy)).result == "failed"  # with a GPU's wider limits
 
 
 def test_a_manifest_without_a_type_means_float32(llama_copy):

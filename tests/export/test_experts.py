@@ -117,10 +117,10 @@ def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, m
 
     monkeypatch.setattr(tracing, "trace", tipped)
     export(model, folder)
-    check = check_logits(folder, "cpu", CpuModel(folder))
+    check = check_logits(folder / MODEL, "cpu", CpuModel(folder))
     assert (check.result, check.largest_error > 0.1) == ("passed", True)
     set_attribute(folder, "scale", 8**-0.5 * 1.01)
-    assert check_logits(folder, "cpu", CpuModel(folder)).result == "failed"
+    assert check_logits(folder / MODEL, "cpu", CpuModel(folder)).result == "failed"
 
 
 def test_experts_that_were_edited_are_refused(layer, tmp_path):

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from kvplug import KvplugError
+from kvplug.model.folder import read_manifest
 from kvplug_export import rewrite
+from support.commands import run_json
 from support.decoders import batched_logits
 
 if not (folder := os.environ.get("KVPLUG_GRAPHS")):
@@ -24,6 +26,13 @@ def test_a_batch_of_unequal_lengths_has_the_expected_logits(name, tmp_path):
         tokens, expected = arrays["input_ids"].tolist(), arrays["logits"]
     for found in batched_logits(tmp_path / "out", [tokens[:11], tokens, tokens[:19]], [3, 16, 19]):
         np.testing.assert_allclose(found, expected[: len(found)], atol=GRAPHS[name]["atol"], rtol=0)
+
+
+def test_a_graph_that_quantises_its_activations_keeps_its_own_logits_and_passes_at_twenty_seeds(tmp_path):
+    rewrite(Path(folder, "optimum-llama-int8", "model.onnx"), tmp_path / "out")
+    assert read_manifest(tmp_path / "out").reference == "own"
+    for seed in range(20):
+        assert run_json("compare", tmp_path / "out", "--backend", "cpu", "--seed", seed)["passed"]
 
 
 @pytest.mark.parametrize("name", [name for name, entry in GRAPHS.items() if not entry["rewritable"]])

@@ -145,13 +145,13 @@ def quantise(folder, text=None, kv_cache=None, weights=None):
 
 def logit_error(folder, model):
     """The largest error against the folder's reference, with its limit."""
-    return check_logits(folder, "cpu", model).measures[0]
+    return check_logits(folder / MODEL, "cpu", model).measures[0]
 
 
 def assert_passes_as_on_a_gpu(source, folder, scratch):
     """With every tensor rounded: against the folder's own logits, and against transformers' with its noise."""
     model, stored = plain_run(folder, scratch), Reference.read(folder / REFERENCE_LOGITS)
-    assert check_logits(folder, "trt", model).result == "passed"
+    assert check_logits(folder / MODEL, "trt", model).result == "passed"
     (loaded := Source(source)).load_weights()
     reference = replace(source_reference(loaded, stored.passages, model.manifest.dtype), rerouted=stored.rerouted)
     verdict = judge_logits(reference.distances(replay(model, stored.passages)), reference, model.manifest.dtype)

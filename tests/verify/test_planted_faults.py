@@ -8,8 +8,9 @@ import pytest
 from onnx import TensorProto
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.model.folder import MODEL
 from kvplug_export import export, rewrite
-from kvplug_export.verify.checks import check_logits
+from kvplug_export.verify.checks import check_experts, check_logits
 from kvplug_export.verify.sequences import SAMPLE
 from support import faults
 from support.commands import run_json
@@ -103,4 +104,18 @@ def test_a_fault_fails_by_the_logits(made, tmp_path, name, fault):
 def test_zeroing_any_matrix_of_any_expert_fails(made, tmp_path, name):
     for stack, expert in product(range(4), range(8)):
         faults.planted(partial(faults.zeroed_expert, stack=stack, expert=expert), made(name), tmp_path)
-        assert check_logits(tmp_path, "cpu", CpuModel(tmp_path)).result == "failed", (stack, expert)
+        assert check_logits(tmp_path / MODEL, "cpu", CpuModel(tmp_path)).result == "failed", (stack, expert)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, pytest.param({}, marks=pytest.mark.exhaustive)], ids=str)
+def test_an_expert_that_the_text_hardly_uses_is_checked_too(tmp_path, options):
+    settings = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 16}
+    source = save_model(tmp_path / "source", "qwen3_moe", **GROUPED, **settings)
+    byte_tokenizer().save_pretrained(source)
+    export(source, whole := tmp_path / "whole", **options)
+    assert check_experts(whole / MODEL).result == "passed"
+    for expert in range(32):
+        wrong = faults.planted(partial(faults.zeroed_expert, expert=expert), whole, tmp_path / "wrong")
+        assert check_experts(wrong / MODEL).result == "failed", expert
+    checks = run_json("compare", wrong, "--backend", "cpu", status=1)["checks"]
+    assert [check["result"] for check in checks if check["name"] == "experts"] == ["failed"]

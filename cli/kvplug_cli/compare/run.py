@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvplug.errors import KvplugError
 from kvplug.graph.metadata import MAX_CONTEXT_KEY
-from kvplug.model.folder import Manifest, is_model_folder, read_manifest
+from kvplug.model.folder import EXPERT_LOGITS, Manifest, is_model_folder, read_manifest
 from kvplug_cli.compare.backends import Compared, open_backends
 from kvplug_cli.compare.steps import compare_with_lowered
 from kvplug_cli.output import Progress
@@ -76,10 +76,12 @@ def _folder_checks(
     """Check the model against its folder's records. The lowered model repeats a wrong weight or attribute."""
     found = []
     if manifest.checked:
-        found += [checks.check_logits(file.parent, name, backend.model()) for name, backend in backends.items()]
+        found += [checks.check_logits(file, name, backend.model()) for name, backend in backends.items()]
     elif not has_reference:
         reason = "The model was rewritten with --no-check, so it has no reference logits. Rewrite it without that."
         found.append(checks.logits_not_checked(reason))
+    if (file.parent / EXPERT_LOGITS).is_file():
+        found.append(checks.check_experts(file))
     found.append(checks.check_attributes(file, manifest))
     if _has_only_perplexity(manifest):
         found.append(checks.check_perplexity(file, text))

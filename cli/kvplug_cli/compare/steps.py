@@ -83,7 +83,7 @@ def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:
         runners = [UpcastRunner(reference, EXPECTED), BaselineRunner(reference, BASELINE)]
     if perturbations.rounds_coarsely(model):
         runners.append(PerturbedRunner(reference, PERTURBED))
-    if perturbations.has_experts(model):
+    if perturbations.routers(model):
         name, lead = (REROUTED, perturbations.ANY_LEAD) if len(runners) > 1 else (FLIPPED, perturbations.NEAR_TIE)
         runners.append(ReroutedRunner(reference, name, lead))
     return runners

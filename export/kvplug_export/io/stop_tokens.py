@@ -34,7 +34,7 @@ def stop_tokens(configs: Sequence[Fields], tokenizer: TokenizerSpec) -> list[int
 
 
 def _stop_strings(configs: Sequence[Fields]) -> list[str]:
-    found = next((config["stop_strings"] for config in configs if config.get("stop_strings")), [])
+    found: object = next((config["stop_strings"] for config in configs if config.get("stop_strings")), [])
     return [*map(str, found)] if isinstance(found, list) else [str(found)]
 
 

@@ -14,7 +14,6 @@ from kvplug.model.folder import (
     EDITABLE,
     MANIFEST,
     REFERENCE_LOGITS,
-    SOURCE_LOGITS,
     TOKENIZER,
     Manifest,
     changed_files,
@@ -22,6 +21,7 @@ from kvplug.model.folder import (
 from kvplug.runtime.text.chat import ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from kvplug_export.io.onnx_files import load_model, node_attributes
+from kvplug_export.verify.experts import judge_experts
 from kvplug_export.verify.first_formats import judge_source_logits
 from kvplug_export.verify.noise import open_folder
 from kvplug_export.verify.perplexity import HeldOutRun, cut_into_passages, read_text
@@ -53,19 +53,24 @@ class Check:
         )
 
 
-def check_logits(folder: Path, backend: str, model: Model) -> Check:
-    """Compare the model's logits with those that its folder keeps."""
+def check_logits(file: Path, backend: str, model: Model) -> Check:
+    """Compare the logits of the model that was loaded from `file` with those that its folder keeps."""
     manifest = model.manifest
     if manifest.reference is None:
-        verdict, rows = judge_source_logits(folder / SOURCE_LOGITS, model)
+        verdict, rows = judge_source_logits(file, model)
         return Check.of("sequences", "source", backend, rows, verdict)
-    reference = Reference.read(folder / REFERENCE_LOGITS)
+    reference = Reference.read(file.parent / REFERENCE_LOGITS)
     found = reference.distances(replay(model, reference.passages))
     # The CPU provider has no bfloat16 arithmetic, so there only the caches round.
     is_upcast = (backend, manifest.dtype, manifest.reference) == ("cpu", "bfloat16", "own")
     verdict = judge_logits(found, reference, "float32" if is_upcast else manifest.dtype)
     against = "stored" if manifest.reference == "own" else "source"
     return Check.of("sequences", against, backend, len(found.error), verdict)
+
+
+def check_experts(file: Path) -> Check:
+    verdict, rows = judge_experts(file)
+    return Check.of("experts", "stored", None, rows, verdict)
 
 
 def logits_not_checked(reason: str) -> Check:

@@ -6,6 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from kvplug.backends.base import Model
+from kvplug.model.folder import SOURCE_LOGITS
+from kvplug_export.io.onnx_files import load_model
+from kvplug_export.verify.experts import unchosen_experts
+from kvplug_export.verify.perturbations import routers
 from kvplug_export.verify.policy import MARGIN, Measure, Verdict, doubt_about, float32_bound, typical_range
 from kvplug_export.verify.reference import Reference, stored_arrays, stored_sequences
 from kvplug_export.verify.replay import replay
@@ -15,9 +19,9 @@ TAIL = 24
 REMEDY = "Export or rewrite the model again, and it will have a reference that can."
 
 
-def judge_source_logits(path: Path, model: Model) -> tuple[Verdict, int]:
-    """Return the verdict and the number of rows compared."""
-    with stored_arrays(path) as arrays:
+def judge_source_logits(file: Path, model: Model) -> tuple[Verdict, int]:
+    """Judge the model that was loaded from `file`. Return the verdict and the number of rows compared."""
+    with stored_arrays(file.parent / SOURCE_LOGITS) as arrays:
         passages = [Passage(tokens, max(len(tokens) - TAIL, 0)) for tokens in stored_sequences(arrays)]
         logits = arrays["logits"]
         columns = np.broadcast_to(arrays["columns"], logits.shape)
@@ -37,6 +41,8 @@ def judge_source_logits(path: Path, model: Model) -> tuple[Verdict, int]:
         best = np.sort(errors)[: -math.ceil(len(errors) / 10)]
         measure = Measure("90th percentile error", float(best.max(initial=0)), limit, "logits")
         doubt = f"This folder's reference has no limit for a tenth of its rows, so it cannot show all damage. {REMEDY}"
+    elif routers(load_model(file)) and (unchosen := unchosen_experts(file, passages)):
+        doubt = f"This folder's reference misses {unchosen} of its experts, so it cannot show all damage. {REMEDY}"
     if model.manifest.perplexity:
         doubt = f"This folder's reference is from before it was quantised, so it cannot show all damage. {REMEDY}"
     return Verdict([measure], doubt), len(errors)

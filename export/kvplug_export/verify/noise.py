@@ -1,4 +1,4 @@
-"""Measuring how far rounding alone moves the logits of a model folder that is being made."""
+"""Measuring how far rounding alone moves the logits of a model folder."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from kvplug.errors import KvplugError
 from kvplug.graph.passes.experts import route_experts
 from kvplug.graph.passes.upcast import upcast_activations
 from kvplug.model.folder import MODEL, read_manifest
-from kvplug.ort.session import UpcastWarning
+from kvplug.ort.session import CPU_PROVIDER, UpcastWarning, open_session, quiet_options, register
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.precision.baseline import precision_of, round_results
 from kvplug_export.verify import perturbations
@@ -22,7 +22,6 @@ from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import replay
 from kvplug_export.verify.sequences import Passage
 
-VARIANT = "variant.onnx"
 # A pass over a model that was upcast. It also gets the type that each tensor had.
 Change = Callable[[ir.Model, dict[ir.Value, ir.DataType]], None]
 
@@ -47,7 +46,7 @@ def own_reference(folder: Path, passages: Sequence[Passage]) -> Reference:
         raise KvplugError(f"The model overflows when it computes in {dtype}, as on a GPU. Use a wider type.")
     if dtype == "bfloat16":  # which the CPU provider computes in float32
         noise["float32"] = _run_changed(folder, reference, lambda model, _: perturbations.perturb(model))
-    if perturbations.has_experts(load_model(folder / MODEL)):
+    if perturbations.routers(load_model(folder / MODEL)):
         reference = replace(reference, rerouted=run_rerouted(folder, reference, perturbations.ANY_LEAD))
     return replace(reference, noise=noise)
 
@@ -61,13 +60,16 @@ def _perturb_and_round(model: ir.Model, types: dict[ir.Value, ir.DataType]) -> N
     round_results(model, types)
 
 
-def _run_changed(folder: Path, reference: Reference, change: Change) -> Distances:
-    """Run the model upcast to float32 and changed, over the same weight file and caches of the same type."""
-    model = load_model(folder / MODEL)
+def open_changed(file: Path, change: Change) -> CpuModel:
+    """Open a folder's model upcast to float32 and changed, with caches of the same type. Nothing is written."""
+    model = load_model(file)
     route_experts(model)
     change(model, upcast_activations(model))
-    ir.save(model, folder / VARIANT)
-    try:
-        return reference.distances(replay(open_folder(folder, VARIANT), reference.passages))
-    finally:
-        (folder / VARIANT).unlink()
+    options = quiet_options()
+    register(options)
+    session = open_session(file, options, CPU_PROVIDER, ir.to_proto(model).SerializeToString())
+    return CpuModel(file.parent, file=file.name, session=session)
+
+
+def _run_changed(folder: Path, reference: Reference, change: Change) -> Distances:
+    return reference.distances(replay(open_changed(folder / MODEL, change), reference.passages))

@@ -1,6 +1,6 @@
 """Graph passes that change a model as much as another correct implementation might. Each changes it in place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import onnx_ir as ir
@@ -21,7 +21,7 @@ from kvplug.ops.schema import ACTIVATION
 from kvplug_export.io.onnx_files import our_nodes
 
 # These op types, in any domain, round activations to integers.
-ROUNDING_OPS = {"MatMulNBits", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"}
+ROUNDING_OPS = {"MatMulNBits", "MatMulInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"}
 # The relative change to keys and values: some hundred times float32's own error, so that many roundings flip.
 PERTURBATION = 2**-13
 # Values for `reroute`'s `lead`, as a fraction of a token's best router score.
@@ -60,25 +60,41 @@ def perturb(model: ir.Model) -> None:
                     node.replace_input_with(index, op("Mul", value, 1 + PERTURBATION))
 
 
-def has_experts(model: ir.Model) -> bool:
-    return any(map(_chooses_experts, model.graph))
+class Router(NamedTuple):
+    """A node that gives each token the experts with the highest scores."""
+
+    node: ir.Node
+    input: int  # the index of the scores among its inputs
+    top_k: ir.Value | list[int]  # how many experts a token gets
+    axis: int
+
+    @property
+    def scores(self) -> ir.Value:
+        return operand(self.node, self.input)
+
+    def last_choice(self, op: Builder) -> tuple[ir.Value, ir.Value]:
+        """Add nodes for the score of each token's last choice, and for the largest magnitude of its choices."""
+        chosen, _ = op.many("TopK", 2, self.scores, self.top_k, axis=self.axis)
+        return op("ReduceMin", chosen, [self.axis]), op("ReduceMax", op("Abs", chosen), [self.axis])
+
+
+def routers(model: ir.Model) -> list[Router]:
+    found = []
+    for node in model.graph:
+        if kind(node) in FUSED_EXPERTS:
+            found.append(Router(node, 1, [attribute(node, "k", 1)], -1))
+        # A TopK of the smallest sorts tokens by their expert, and one whose indices are not read chooses nothing.
+        elif kind(node) == "TopK" and attribute(node, "largest", 1) and node.outputs[1].uses():
+            found.append(Router(node, 0, operand(node, 1), attribute(node, "axis", -1)))
+    return found
 
 
 def reroute(model: ir.Model, lead: float) -> None:
     """In a float32 model, let the runner-up replace a token's last choice of expert that is within `lead` of it."""
     op = Builder(model.graph)
-    for node in list(filter(_chooses_experts, model.graph)):
-        index = 0 if kind(node) == "TopK" else 1
-        count = node.inputs[1] if kind(node) == "TopK" else [attribute(node, "k", 1)]
-        scores = operand(node, index)
-        axis = attribute(node, "axis", -1)
-        with op.before(node):
-            chosen, _ = op.many("TopK", 2, scores, count, axis=axis)
-            penalty = op("Mul", op("ReduceMax", op("Abs", chosen), [axis]), lead)
-            is_last = op("Equal", scores, op("ReduceMin", chosen, [axis]))
-            node.replace_input_with(index, op("Where", is_last, op("Sub", scores, penalty), scores))
-
-
-def _chooses_experts(node: ir.Node) -> bool:
-    # A TopK of the smallest sorts tokens by their expert.
-    return kind(node) in FUSED_EXPERTS or (kind(node) == "TopK" and bool(attribute(node, "largest", 1)))
+    for router in routers(model):
+        scores = router.scores
+        with op.before(router.node):
+            last, largest = router.last_choice(op)
+            lowered = op("Sub", scores, op("Mul", largest, lead))
+            router.node.replace_input_with(router.input, op("Where", op("Equal", scores, last), lowered, scores))

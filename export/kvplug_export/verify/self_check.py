@@ -6,6 +6,7 @@ from pathlib import Path
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.verify import perturbations
+from kvplug_export.verify.experts import store_expert_logits
 from kvplug_export.verify.noise import open_folder, own_reference, rounds, run_rerouted
 from kvplug_export.verify.policy import MARGIN, Verdict, float32_bound, judge_logits
 from kvplug_export.verify.reference import Reference
@@ -18,7 +19,7 @@ def self_check(folder: Path, source: Reference) -> tuple[Verdict, Reference]:
     dtype = model.manifest.dtype
     found = source.distances(replay(model, source.passages))
     del model  # one model at a time
-    if perturbations.has_experts(load_model(folder / MODEL)):
+    if perturbations.routers(load_model(folder / MODEL)):
         source = _allowing_for_experts(folder, source, dtype)
     return judge_logits(found, source, dtype), source
 
@@ -47,5 +48,7 @@ def store_reference(folder: Path, source: Reference | None) -> None:
         is_own = bool(manifest.perplexity) or rounds(load_model(folder / MODEL))
         reference = own_reference(folder, source.passages) if is_own else source
         reference.write(folder / REFERENCE_LOGITS)
+        if perturbations.routers(load_model(folder / MODEL)):
+            store_expert_logits(folder, source.passages)
         manifest = replace(manifest, reference="own" if is_own else "source")
     manifest.with_checksums(folder).write(folder)

@@ -21,10 +21,11 @@ from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
 class CpuModel:
     """A `Model` in a session on the CPU provider."""
 
-    def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL) -> None:
+    def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL, session: Any = None) -> None:
+        """Load the folder's `file`, unless a `session` with the same inputs is given."""
         self.manifest = read_manifest(folder)
         with on_huge_pages():
-            self.session = create_cpu_session(folder / file, quiet_options(threads))
+            self.session = session or create_cpu_session(folder / file, quiet_options(threads))
         check_inputs(self.session, self.manifest, folder / file)
 
     @property

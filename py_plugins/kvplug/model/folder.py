@@ -13,7 +13,7 @@ from kvplug.model.spec import CACHE_TYPES, ModelSpec, StateSpec, decode_state_na
 from kvplug.ops.schema import ACTIVATION
 
 # Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
-# SOURCE_LOGITS.
+# SOURCE_LOGITS. A model with experts also has EXPERT_LOGITS.
 FORMAT_VERSION = 3
 
 MANIFEST = "kvplug.json"
@@ -108,7 +108,7 @@ def changed_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> lis
         if name != MANIFEST:
             return checksum(folder / name) != manifest.checksums.get(name)
         fields = json.loads((folder / name).read_bytes())
-        return _fields_checksum(fields) != fields.get("manifest_checksum", _fields_checksum(fields))
+        return fields.get("manifest_checksum") not in (None, _fields_checksum(fields))
 
     return [name for name in names if (folder / name).is_file() and is_changed(name)]
 

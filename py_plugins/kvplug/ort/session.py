@@ -129,6 +129,7 @@ def plain_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = re.split(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ", str(error))[-1]
+        cause = " ".join(cause.split())  # a command's failure is one line
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
-            cause = f"out of memory ({cause.strip()}). Free some, or use a smaller cache or a quantised model."
-        raise KvplugError(f"{what}: {cause.strip()}") from error
+            cause = f"out of memory ({cause}). Free some, or use a smaller cache or a quantised model."
+        raise KvplugError(f"{what}: {cause}") from error
