@@ -48,7 +48,8 @@ def test_format_2_gives_its_sources_logits_and_tokens():
 @pytest.mark.fast
 def test_format_3_passes_by_its_own_logits_and_checksums():
     checks = checks_of(FORMAT_3)
-    assert (checks["sequences"]["against"], checks["files"]["compared"]) == ("stored", 5)
+    assert (checks["sequences"]["against"], checks["experts"]["result"]) == ("stored", "passed")
+    assert checks["files"]["compared"] == 6
     assert tokens_of(FORMAT_3) == [103, 228, 252, 228]
 
 
