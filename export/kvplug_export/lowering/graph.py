@@ -7,7 +7,7 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import Builder, infer_types, present
-from kvplug.ops import DOMAIN, OPSET, find_op
+from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Call, TensorSpec
 from kvplug_export.lowering.attention_ops import lower_mla_decode, lower_mla_prefill, lower_xqa_attention
@@ -55,8 +55,8 @@ def lower_model(model: ir.Model) -> int:
 
 
 def _check_lowerable(graph: ir.Graph, nodes: list[ir.Node]) -> None:
-    if (version := graph.opset_imports.get(DOMAIN)) != OPSET:
-        raise KvplugError(f"The model uses opset {version} of {DOMAIN}, but this release has opset {OPSET}.")
+    if DOMAIN not in graph.opset_imports:
+        raise KvplugError(f"The model has ops of the domain {DOMAIN}, but imports no opset of it.")
     if (version := graph.opset_imports.setdefault("", 21)) < OLDEST_OPSET:
         raise KvplugError(f"The model uses ONNX opset {version}, but lowering needs {OLDEST_OPSET} or later.")
     if nested := [node for node in nodes if node.graph is not graph]:
@@ -64,13 +64,15 @@ def _check_lowerable(graph: ir.Graph, nodes: list[ir.Node]) -> None:
 
 
 def _checked_call(node: ir.Node) -> Call:
+    assert node.graph is not None
+    schema = find_op(node.op_type, node.graph.opset_imports[DOMAIN])
     specs = []
     for value in present(node.inputs):
         if value.dtype is None:
             raise KvplugError(f"{node.op_type}: the type of its input '{value.name}' cannot be inferred.")
         dims = None if value.shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
         specs.append(TensorSpec(value.dtype.numpy(), dims))
-    call = check_call(find_op(node.op_type), specs, {name: item.value for name, item in node.attributes.items()})
+    call = check_call(schema, specs, {name: item.value for name, item in node.attributes.items()})
     outputs = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=0)
     if outputs != len(call.outputs):
         raise KvplugError(

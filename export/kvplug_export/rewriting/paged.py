@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import FLOAT, Builder, replace_value
 from kvplug.model.spec import ModelSpec, StateSpec, cache_output
-from kvplug.ops import DOMAIN, OPSET
+from kvplug.ops import DOMAIN, OPS, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug_export.io.onnx_files import clear_metadata
 from kvplug_export.rewriting.analysis import Steps
@@ -70,13 +70,16 @@ def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Step
         for operand, own, row in zip(layer.operands(op, step["position_ids"]), found, rows, strict=True)
     )
     caches = [ir.val("", stored, ["num_blocks", "block_size", *row]) for row in rows[1:]]
-    written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, key, caches[0], step["slot_mapping"], value, caches[1])
+    operands = key, caches[0], step["slot_mapping"], value, caches[1]
+    written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, *operands, **OPS["ReshapeAndCache"].version_attributes)
     for cache, row in zip(written, rows[1:], strict=True):
         _typed(cache, stored, "num_blocks", "block_size", *row)
     options = {"window": report.window, "softcap": report.softcap, "sinks": report.sinks}
     tables = (step[name] for name in ("block_table", "seq_lens", "cu_seqlens_q", "tree_mask") if name in step)
     attributes = {"scale": report.scale} | {name: option for name, option in options.items() if option}
-    output = op(f"{DOMAIN}.XQAAttention", query, *written, *tables, **attributes)
+    output = op(
+        f"{DOMAIN}.XQAAttention", query, *written, *tables, **attributes, **OPS["XQAAttention"].version_attributes
+    )
     _typed(output, dtype, "tokens", report.heads, report.value_size)
 
     shape = list(spec(layer.output).shape)

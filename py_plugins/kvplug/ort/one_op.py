@@ -27,7 +27,7 @@ def one_op_model(op: Op, inputs: Mapping[str, TensorSpec], attributes: Mapping[s
     """Return a model of one node. Its outputs have their schema's names, and no types, which must be inferred."""
     settings = {attribute.name: attribute.default for attribute in op.attributes} | dict(attributes)
     outputs = [tensor.name for tensor in op.outputs_with(settings)]
-    node = helper.make_node(op.name, list(inputs), outputs, domain=DOMAIN, **attributes)
+    node = helper.make_node(op.name, list(inputs), outputs, domain=DOMAIN, **op.version_attributes | dict(attributes))
     described = [value_info(name, *spec) for name, spec in inputs.items()]
     graph = helper.make_graph([node], op.name, described, [*map(helper.make_empty_tensor_value_info, outputs)])
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, OPSET)]
