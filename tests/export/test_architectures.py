@@ -10,7 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import kvplug
 from kvplug import KvplugError
 from kvplug_export import export
-from kvplug_export.hf import sizes, tracing
+from kvplug_export.hf import sizes
+from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.source import Source
 from support.models import GROUPED, SMALL, greedy, load_source, save_model
 
@@ -100,11 +101,11 @@ def with_attention_argument(llama_source, **arguments):
 @pytest.mark.parametrize("value", [torch.zeros(2), 0.5, False])
 def test_an_unknown_attention_argument_is_refused(llama_source, value):
     with pytest.raises(KvplugError, match="it passes `novel` to attention, which kvplug does not apply"):
-        tracing.survey_model(with_attention_argument(llama_source, novel=value))
+        discover_layers(with_attention_argument(llama_source, novel=value))
 
 
 def test_an_unknown_attention_argument_may_be_none(llama_source):
-    assert len(tracing.survey_model(with_attention_argument(llama_source, novel=None)).layers) == 2
+    assert len(discover_layers(with_attention_argument(llama_source, novel=None)).layers) == 2
 
 
 def test_a_loaded_hybrid_is_refused_before_it_is_copied():

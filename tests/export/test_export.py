@@ -13,7 +13,7 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
 from kvplug_export import export
-from kvplug_export.hf import tracing
+from kvplug_export.hf.discovery import discover_layers
 from support.models import GROUPED, contents, greedy, save_model
 
 
@@ -50,15 +50,14 @@ def test_an_export_holds_no_local_path(llama, llama_source):
 
 def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_path, llama_copy, monkeypatch):
     source = save_model(tmp_path / "source", "mistral", **GROUPED, sliding_window=600, max_position_embeddings=999)
-    survey_model = tracing.survey_model
 
     def without_window(model):
-        survey = survey_model(model)
-        for layer in survey.layers:
+        found = discover_layers(model)
+        for layer in found.layers:
             del layer.attributes["window"]
-        return survey
+        return found
 
-    monkeypatch.setattr(tracing, "survey_model", without_window)
+    monkeypatch.setattr("kvplug_export.hf.front_end.discover_layers", without_window)
     before = contents(tmp_path)
     with pytest.raises(KvplugError, match="logits differ from the source's: largest error"):
         export(source, llama_copy)

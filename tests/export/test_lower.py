@@ -161,7 +161,8 @@ def test_nan_among_packed_keys_stays_in_its_sequence(name):
 
 BUILD = """
 import onnx
-from kvplug.trt.builder import ShapeRange, build_engine
+from kvplug.trt.builder import build_engine
+from kvplug.trt.shapes import ShapeRange
 
 def ranges(tensor):
     dims = tensor.type.tensor_type.shape.dim

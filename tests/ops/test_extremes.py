@@ -16,7 +16,7 @@ from kvplug.ops.checks import check_arrays
 from kvplug.ops.schema import FLOAT32_MAX, INDEX, INT32_MAX
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_bound
-from kvplug.ort.session import plain_errors
+from kvplug.ort.session import translate_errors
 from kvplug.testing.backends import OnCpu, one_node_model, reference
 from kvplug.testing.inputs import attention_inputs, ints, write_inputs
 from kvplug.testing.judge import allowance_for, assert_close, check
@@ -141,7 +141,7 @@ def test_an_output_too_large_to_exist_is_an_error(tokens):
 
 def run_on(call, outputs, model=None):
     model = model or one_node_model(call.op, call.inputs, **call.attributes)
-    with plain_errors("The run failed"):
+    with translate_errors("The run failed"):
         return run_bound(create_session(model.SerializeToString()), call.inputs, outputs)
 
 

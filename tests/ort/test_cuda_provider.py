@@ -22,7 +22,7 @@ from kvplug.ops import DOMAIN
 from kvplug.ort import library, planner_callback
 from kvplug.ort.binding import bind
 from kvplug.ort.cuda_session import PROVIDER, bind_views, create_cuda_session, run_on_device
-from kvplug.ort.session import plain_errors, quiet_options
+from kvplug.ort.session import quiet_options, translate_errors
 from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, ints, merge_inputs, write_inputs
@@ -71,7 +71,7 @@ def attention_session(inputs, layers=1, ordinal=0, **attributes):
 
 
 def attend(session, inputs):
-    with plain_errors("The run failed"):
+    with translate_errors("The run failed"):
         return list(run_on_device(session, inputs).values())
 
 

@@ -11,7 +11,7 @@ from kvplug import KvplugError
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_arrays
 from kvplug.ort.binding import run_bound
-from kvplug.ort.session import plain_errors, quiet_options, stock_session
+from kvplug.ort.session import quiet_options, stock_session, translate_errors
 from kvplug.testing.backends import OnCpu, one_node_model
 
 GUARD_BYTES = 2**20
@@ -55,7 +55,7 @@ class InGuardedMemory(OnCpu):
         }
         written |= {name: Region(junk, True, self.at_start) for name, junk in _junk_outputs(op, inputs, attributes)}
         try:
-            with plain_errors("The run failed"):
+            with translate_errors("The run failed"):
                 arrays = ({name: region.array for name, region in side.items()} for side in (read, written))
                 return list(run_bound(session, *arrays).values())
         finally:

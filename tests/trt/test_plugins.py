@@ -27,8 +27,9 @@ from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, merge_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug.testing.judge import assert_close, assert_same
 from kvplug.trt import plugin_state
-from kvplug.trt.builder import ShapeRange, build_engine
+from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context, Engine
+from kvplug.trt.shapes import ShapeRange
 from support.backends import described, make_model
 from support.device import finished, python
 

@@ -12,17 +12,18 @@ from kvplug_bench.cpu.step_data import shuffled_blocks
 from kvplug_bench.harness import Implementation
 from kvplug_bench.peers.deepseek import DeepseekLayer
 from kvplug_bench.workload import BLOCK_SIZE
+from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.quiet import quiet
-from kvplug_export.hf.tracing import states_of, survey_model, trace
+from kvplug_export.hf.tracing import states_of, trace
 
 
 def exported_layer(layer: DeepseekLayer, copies: int, threads: int) -> Implementation:
     """Return the layer's export, over the same cached rows. Each copy has its own weights and cache, as in a model."""
     work = layer.work
-    survey = survey_model(layer)
+    discovery = discover_layers(layer)
     with quiet():
-        model = ir.to_proto(trace(layer, survey)).SerializeToString()
-    (state,) = states_of(survey)
+        model = ir.to_proto(trace(layer, discovery)).SerializeToString()
+    (state,) = states_of(discovery)
     table, slots = shuffled_blocks(work.context)
     step = pack_step([Segment([0], len(layer.past), table[0].tolist())], BLOCK_SIZE).inputs()
     output = np.empty((1, work.hidden_size), np.float32)

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvplug.errors import KvplugError
 from kvplug.machine import installed_version
 from kvplug.ort.library import selected_kernels
-from kvplug.ort.session import plain_errors, runtime
+from kvplug.ort.session import runtime, translate_errors
 from kvplug.testing.report import Progress, Report, Table
 from kvplug_bench.cpu.compare import Settings
 from kvplug_bench.cpu.grid import Grid, needed_bytes
@@ -41,7 +41,7 @@ def benchmark_cpu(grid: Grid, rounds: int, llama_cpp: Path | None, progress: Pro
     for number, work in enumerate(works, 1):
         if work not in too_large:
             progress(f"Timing {work.title} ({number} of {len(works)})")
-            with plain_errors(f"{work.title} cannot be timed"):
+            with translate_errors(f"{work.title} cannot be timed"):
                 results[work] = list(suite.run(work))
     text: list[str | Table] = [
         ", ".join(f"{name}: {value or 'not installed, so not timed'}" for name, value in setting.items()),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvplug.errors import KvplugError
-from kvplug.ort.session import plain_errors
+from kvplug.ort.session import translate_errors
 from kvplug_bench.model.workloads import Request
 
 PEER = "onnxruntime-genai"
@@ -33,7 +33,7 @@ class Genai:
         # It must have a stop token, which `min_length` then forbids. The last token is one that is seldom wanted.
         last = vocab_size - 1
         session = {"session_options": {"intra_op_num_threads": threads}}
-        with plain_errors(f"{PEER} cannot load {folder}"):
+        with translate_errors(f"{PEER} cannot load {folder}"):
             config = self._library.Config(str(folder))
             config.overlay(json.dumps({"model": {"eos_token_id": last, "pad_token_id": last, "decoder": session}}))
             self._model = self._library.Model(config)

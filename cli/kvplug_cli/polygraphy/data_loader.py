@@ -14,7 +14,7 @@ from kvplug.dtypes import INT8, Array, DType
 from kvplug.graph.metadata import MAX_CONTEXT_KEY
 from kvplug.ops.schema import INT32_MAX
 from kvplug.ort.binding import run_in_place
-from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
+from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_export.io.onnx_files import load_model, model_file
 from kvplug_export.verify.model_inputs import ModelInputs
@@ -88,7 +88,7 @@ class StepLoader:
             if name not in indices
         }
         if session and (history := step.history()):
-            with plain_errors("The model failed"):
+            with translate_errors("The model failed"):
                 run_in_place(session, others | self._by_name(history))
         feed = others | indices
         return {name: feed[name].astype(exchange_type(dtype), copy=False) for name, dtype in self._inputs.types.items()}

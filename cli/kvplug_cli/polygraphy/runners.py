@@ -19,7 +19,7 @@ from kvplug.files import temporary_folder
 from kvplug.model.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
 from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime, run_on_device
-from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options, stock_session
+from kvplug.ort.session import create_cpu_session, quiet_options, stock_session, translate_errors
 from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder
@@ -71,7 +71,7 @@ class InPlaceRunner(BaseRunner):
         }
         self._prepare(inputs)
         start = time.perf_counter()
-        with plain_errors(f"{self.name} failed"):
+        with translate_errors(f"{self.name} failed"):
             outputs = self._run(inputs)
         self.inference_time = time.perf_counter() - start
         return {name: array.astype(exchange_type(array.dtype), copy=False) for name, array in outputs.items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvplug.errors import KvplugError
-from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_MATMUL, PICK
 
 
 class AllExperts(torch.nn.Module):
@@ -40,7 +40,7 @@ class AllExperts(torch.nn.Module):
         """Mix the chosen experts' results. `hidden` is `[tokens, size]`, and the others are `[tokens, top_k]`."""
         tokens, size = hidden.shape
         experts, _, width = self.up.shape
-        inner = _biased(_marked(FIRST_PRODUCT, "MatMul", hidden, self.up, (experts, tokens, width)), self.up_bias)
+        inner = _biased(_marked(FIRST_MATMUL, "MatMul", hidden, self.up, (experts, tokens, width)), self.up_bias)
         results = _biased(self.activate(inner) @ self.down, self.down_bias)
         rows = chosen * tokens + torch.arange(tokens)[:, None]
         picked = _marked(PICK, "Gather", results.reshape(-1, size), rows, (*chosen.shape, size))

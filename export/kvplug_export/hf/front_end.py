@@ -7,6 +7,7 @@ from typing import Any
 from kvplug.errors import KvplugError, first_line
 from kvplug.model.spec import ModelSpec
 from kvplug_export.hf import tracing
+from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.reference import source_reference
 from kvplug_export.hf.rope import long_rope_after
@@ -42,21 +43,21 @@ class TransformersFrontEnd:
         passages = check_passages(corpus, source.max_context, source.window, switch)
         try:
             with quiet():
-                survey = tracing.survey_model(source.model)
+                discovery = discover_layers(source.model)
                 self.progress("Running the source model")
                 reference = source_reference(source, passages, self.dtype)
                 self.progress("Tracing it to ONNX")
-                traced = tracing.trace(source.model, survey, self.speculative)
+                traced = tracing.trace(source.model, discovery, self.speculative)
         except Exception as error:  # the model's own code runs here, and can raise anything
             raise self.refusal(first_line(error.__cause__ or error)) from error
         del source.model
         return Converted(
             traced,
-            ModelSpec(tracing.states_of(survey), self.speculative, reference.vocab_size, source.max_context),
+            ModelSpec(tracing.states_of(discovery), self.speculative, reference.vocab_size, source.max_context),
             self.dtype,
             source.config.model_type,
-            layers=len(survey.layers),
-            heads=survey.layers[0].heads,
+            layers=len(discovery.layers),
+            heads=discovery.layers[0].heads,
             reference=reference,
             long_rope_after=switch,
         )

@@ -8,11 +8,11 @@ import transformers
 from kvplug.errors import KvplugError
 from kvplug_export.hf.adapters import refuse_adapter_files, refuse_adapter_tensors, refuse_loaded_adapters
 from kvplug_export.hf.architecture import config_obstacles, layer_configs, not_a_decoder
+from kvplug_export.hf.discovery import discovery_obstacle
 from kvplug_export.hf.files import CheckpointListing
 from kvplug_export.hf.loading import build_skeleton, copy_model, load_architecture, load_config, read_model, summary
 from kvplug_export.hf.quantised import declared_quantisation, is_mxfp4
 from kvplug_export.hf.sizes import oversized_weights
-from kvplug_export.hf.survey import survey_obstacle
 from kvplug_export.hf.tensors import broken_tie, missing_or_unused, tensor_mismatch
 from kvplug_export.hf.tokenizer import read_text_files
 from kvplug_export.hf.weight_files import StoredTensors, stored_tensors
@@ -88,7 +88,7 @@ class Source:
         except Exception as error:  # the model's own code runs here, and can raise anything
             self._refuse(*reasons)
             raise self.refusal(f"transformers cannot build it from its configuration: {summary(error)}") from error
-        self._refuse(*reasons, survey_obstacle(self._skeleton, is_explained=bool(reasons)))
+        self._refuse(*reasons, discovery_obstacle(self._skeleton, is_explained=bool(reasons)))
         self._check_context()
         self._refuse(oversized_weights(whole, self._skeleton))
         self._checked: StoredTensors | None = None

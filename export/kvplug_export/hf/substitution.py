@@ -32,7 +32,7 @@ INERT_ARGUMENTS = {
 }
 
 
-class Survey(torch.nn.Module):
+class LayerDiscovery(torch.nn.Module):
     """Makes our form of each attention and each set of experts that the model calls, and computes none."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Survey(torch.nn.Module):
         if not options.get("is_causal", getattr(module, "is_causal", True)):
             raise KvplugError("its attention is not causal.")
         sinks = options.get("s_aux")
-        if sinks is not None and sinks.is_meta:  # a survey without weights needs only their number
+        if sinks is not None and sinks.is_meta:  # without weights, only their number is needed
             sinks = torch.zeros_like(sinks, device="cpu")
         attributes = {
             "scale": None if options.get("scaling") is None else float(options["scaling"]),
@@ -67,16 +67,16 @@ class Survey(torch.nn.Module):
 
 @dataclass
 class Emitter:
-    """Calls what a survey made, each in its turn."""
+    """Calls the layers that were discovered, each in its turn."""
 
-    survey: Survey
+    discovery: LayerDiscovery
     step: Indices
     caches: Sequence[Tensor]
     written: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._layers = iter(self.survey.layers)
-        self._experts = iter(self.survey.experts)
+        self._layers = iter(self.discovery.layers)
+        self._experts = iter(self.discovery.experts)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
@@ -92,7 +92,7 @@ class Emitter:
 
 
 # Not every model hands its keyword arguments down to attention, so the handler cannot travel as one.
-_handler: ContextVar[Survey | Emitter] = ContextVar("handler")
+_handler: ContextVar[LayerDiscovery | Emitter] = ContextVar("handler")
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -110,7 +110,7 @@ ExpertsInterface.register(IMPLEMENTATION, _experts)
 
 
 @contextmanager
-def handled_by(model: Any, handler: Survey | Emitter) -> Iterator[None]:
+def handled_by(model: Any, handler: LayerDiscovery | Emitter) -> Iterator[None]:
     """In this block, send the model's calls of attention and experts to `handler`.
 
     `model` is a whole model or any part of one that has its `config`, and takes a batch of one.

@@ -17,8 +17,7 @@ from kvplug.model.spec import ModelSpec, StateSpec
 from kvplug.model.step import Segment, completed, pack_step, padded
 from kvplug_export.hf.attention import Indices
 from kvplug_export.hf.rope import FixedRope
-from kvplug_export.hf.substitution import Emitter, Survey, handled_by
-from kvplug_export.hf.survey import check_survey, run_survey
+from kvplug_export.hf.substitution import Emitter, LayerDiscovery, handled_by
 from kvplug_export.io.onnx_files import clear_metadata
 
 ONNX_OPSET = 21
@@ -36,17 +35,17 @@ class ComplexAsPairs(TorchFunctionMode):
 class PagedModel(torch.nn.Module):
     """The exported model's interface. Its packed tokens pass through the source model as a batch of one."""
 
-    def __init__(self, model: Any, survey: Survey, spec: ModelSpec) -> None:
+    def __init__(self, model: Any, discovery: LayerDiscovery, spec: ModelSpec) -> None:
         super().__init__()
         self.model = model
-        self.paged = survey
+        self.discovery = discovery
         self.spec = spec
         self.rope = FixedRope(model)
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.spec.inputs, inputs, strict=True))
         tokens, positions, rows = (step.pop(name) for name in ("input_ids", "position_ids", "logit_rows"))
-        emitter = Emitter(self.paged, Indices(**step), caches)
+        emitter = Emitter(self.discovery, Indices(**step), caches)
         with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
             output = self.model(
                 input_ids=tokens[None], position_ids=positions[None], logits_to_keep=rows, use_cache=False
@@ -54,25 +53,18 @@ class PagedModel(torch.nn.Module):
         return output.logits.squeeze(0), *emitter.written
 
 
-def survey_model(model: Any) -> Survey:
-    """Find the model's attention and experts, and refuse a model with a layer that cannot be replaced."""
-    survey = run_survey(model)
-    check_survey(model, survey)
-    return survey
-
-
-def states_of(survey: Survey) -> list[StateSpec]:
+def states_of(discovery: LayerDiscovery) -> list[StateSpec]:
     """Return the float32 caches of the layers that were found."""
     return [
         StateSpec(kind, index, "float32", *row)
-        for index, layer in enumerate(survey.layers)
+        for index, layer in enumerate(discovery.layers)
         for kind, row in layer.cache_rows.items()
     ]
 
 
-def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
+def trace(model: Any, discovery: LayerDiscovery, speculative: bool = False) -> ir.Model:
     """Return the float32 ONNX graph of the model, with our ops and the inputs of a step."""
-    spec = ModelSpec(states_of(survey), speculative)
+    spec = ModelSpec(states_of(discovery), speculative)
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]
@@ -80,7 +72,7 @@ def trace(model: Any, survey: Survey, speculative: bool = False) -> ir.Model:
     try:
         with _linear_optimiser():
             program = torch.onnx.export(
-                PagedModel(model, survey, spec).eval(),
+                PagedModel(model, discovery, spec).eval(),
                 (inputs, caches),
                 input_names=spec.input_names,
                 output_names=spec.output_names,

@@ -15,7 +15,7 @@ from kvplug.model.folder import MODEL, TOKENIZER
 from kvplug.model.spec import ModelSpec, Step
 from kvplug.model.step import Segment, completed, pack_step
 from kvplug.ort.binding import run_in_place
-from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
+from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
 from kvplug_export.io.onnx_files import save_in_folder
 from kvplug_export.verify.sequences import random_corpus, sample_corpus
 
@@ -61,7 +61,7 @@ def measure_ranges(model: ir.Model, spec: ModelSpec, sequences: Sequence[Array],
         save_in_folder(observed, Path(folder))
         session = create_cpu_session(Path(folder, MODEL), quiet_options())
         for step in _steps(sequences):
-            with plain_errors("it fails in float32"):
+            with translate_errors("it fails in float32"):
                 results = run_in_place(session, completed(step, spec).inputs() | caches)
             ranges |= {name: max(ranges.get(name, 0), float(results[output])) for name, output in output_names.items()}
     return ranges

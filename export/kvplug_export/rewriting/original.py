@@ -13,7 +13,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.graph.passes.upcast import upcast_activations
 from kvplug.graph.toolkit import HALF_TYPES, MATMUL_NBITS, MICROSOFT, kind
-from kvplug.ort.session import CPU_PROVIDER, open_session, plain_errors, quiet_options
+from kvplug.ort.session import CPU_PROVIDER, open_session, quiet_options, translate_errors
 from kvplug_export.rewriting.analysis import Interface, Steps, dims, dtype_of
 from kvplug_export.rewriting.analysis.trace import Spec
 from kvplug_export.rewriting.attention.layer import Layer
@@ -124,7 +124,7 @@ class Original:
         for start, end in pairwise([0, *ends]):
             feed = {value.name: array for value, array in self.inputs.feed(tokens[start:end], start).items()}
             feed |= {past.name: cache for past, cache in zip(self.pasts, caches, strict=True)}
-            with plain_errors(f"The source model fails on {end - start} tokens after {start} others"):
+            with translate_errors(f"The source model fails on {end - start} tokens after {start} others"):
                 logits, *caches = session.run(outputs, feed)
             yield logits.reshape(-1, logits.shape[-1]).astype(np.float32, copy=False)
             if disturbance:

@@ -15,7 +15,7 @@ from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
 from kvplug.model.step import checked_step
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.huge_pages import on_huge_pages
-from kvplug.ort.session import create_cpu_session, plain_errors, quiet_options
+from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
 
 
 class CpuModel:
@@ -50,7 +50,7 @@ class CpuRunner:
     def run(self, step: Step) -> Array:
         step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
-        with caches_in_place(), plain_errors("The model failed"):
+        with caches_in_place(), translate_errors("The model failed"):
             bind(self._binding, step.inputs(), {LOGITS: logits})
             self.model.session.run_with_iobinding(self._binding)
         return logits

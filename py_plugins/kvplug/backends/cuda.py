@@ -14,7 +14,7 @@ from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
 from kvplug.model.step import checked_step
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
-from kvplug.ort.session import plain_errors, quiet_options
+from kvplug.ort.session import quiet_options, translate_errors
 
 CACHE_SHARE = 0.9  # of the free memory: the provider takes a step's activations from the rest
 
@@ -54,7 +54,7 @@ class CudaRunner:
 
     def run(self, step: Step) -> Array:
         step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
-        with driver.on_device(self.model.ordinal), caches_in_place(), plain_errors("The model failed"):
+        with driver.on_device(self.model.ordinal), caches_in_place(), translate_errors("The model failed"):
             inputs = self._memory.upload(step, stream=0)
             logits = inputs.pop(LOGITS)
             bind_views(self._binding, self.model.ordinal, inputs, {LOGITS: logits})

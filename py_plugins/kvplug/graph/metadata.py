@@ -9,5 +9,5 @@ BASELINE_TYPE_KEY = "kvplug.plain_type"
 
 # On two nodes of a layer's experts, with one of the values below.
 EXPERTS_KEY = "kvplug.experts"
-FIRST_PRODUCT = "first_product"  # their first MatMul
+FIRST_MATMUL = "first_product"  # their first MatMul
 PICK = "pick"  # the Gather that selects among their results

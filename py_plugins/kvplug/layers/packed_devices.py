@@ -22,7 +22,7 @@ from kvplug.ops.checks import check_call, naming, read_attributes
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_session
-from kvplug.ort.session import plain_errors
+from kvplug.ort.session import translate_errors
 
 CACHES = ("key_cache", "value_cache")
 PACKED = ("query", "key", "value")  # the same buffer is bound to all three
@@ -132,7 +132,7 @@ class CpuCache:
         arrays = {**dict.fromkeys(PACKED, qkv.owner.reshape(-1, self._layer.width)), **self.caches, **indices}
         written = {f"{name}_out": cache for name, cache in self.caches.items()}
         attended = {"output": out.owner.reshape(-1, self._layer.heads, self._layer.head_size)}
-        with plain_errors("The call failed"):
+        with translate_errors("The call failed"):
             for (session, names), outputs in zip(self._sessions, (written, attended), strict=True):
                 run_bound(session, {name: arrays[name] for name in names}, outputs)
 

@@ -94,7 +94,10 @@ def open_session(
     session_class = session_class or runtime().InferenceSession
     name = "the model" if isinstance(source, bytes) else source
     try:
-        with plain_errors(f"ONNX Runtime cannot load {name}"), over_same_weights(source, rewritten, options) as model:
+        with (
+            translate_errors(f"ONNX Runtime cannot load {name}"),
+            over_same_weights(source, rewritten, options) as model,
+        ):
             session = session_class(model, options, providers, enable_fallback=False)
     except KvplugError:
         # The files are only checked after a failure, since the options may hold the weights or name another folder.
@@ -121,7 +124,7 @@ def quiet_options(threads: int | None = None) -> SessionOptions:
 
 
 @contextmanager
-def plain_errors(what: str) -> Iterator[None]:
+def translate_errors(what: str) -> Iterator[None]:
     """Turn ONNX Runtime's exceptions, which have no common base and long prefixes, into `KvplugError`."""
     try:
         yield

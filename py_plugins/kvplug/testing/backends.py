@@ -18,7 +18,7 @@ from kvplug.ops.checks import check_arrays
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_model
-from kvplug.ort.session import plain_errors, quiet_options, stock_session
+from kvplug.ort.session import quiet_options, stock_session, translate_errors
 from kvplug.testing.inputs import Inputs
 
 Backend = Callable[..., list[Array]]
@@ -45,7 +45,7 @@ def run_model(model: onnx.ModelProto, inputs: Inputs, options: Any) -> list[Arra
     session = stock_session(model.SerializeToString(), options)
     names = {output.name for output in model.graph.output}
     caches = {f"{name}_out": array for name, array in inputs.items() if f"{name}_out" in names}
-    with plain_errors("The run failed"):
+    with translate_errors("The run failed"):
         return list(run_bound(session, inputs, caches).values())
 
 

@@ -13,7 +13,7 @@ from kvplug.files import cache_folder
 from kvplug.machine import installed_version
 from kvplug.ort.cuda_session import gpu_runtime
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
-from kvplug.ort.session import plain_errors, runtime
+from kvplug.ort.session import runtime, translate_errors
 from kvplug.testing.backends import OnCpu
 from kvplug.testing.cases import CASES
 from kvplug.testing.judge import Mismatch
@@ -60,7 +60,7 @@ def _runtime() -> str:
 
 
 def _try_ops() -> str:
-    with plain_errors("The ops do not run"):
+    with translate_errors("The ops do not run"):
         try:
             for name in ("ReshapeAndCache: aligned, float32", "XQAAttention: decode, float32"):
                 CASES[name](OnCpu(threads=1))

@@ -19,8 +19,9 @@ from kvplug.testing.backends import BoundCases, OnGpu, one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, write_inputs
 from kvplug.testing.judge import Mismatch, assert_same
-from kvplug.trt.builder import ShapeRange, build_engine
+from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context, Engine
+from kvplug.trt.shapes import ShapeRange
 
 # Each takes a build of some seconds, so they are few.
 CHOSEN = [

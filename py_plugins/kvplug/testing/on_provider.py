@@ -11,7 +11,7 @@ from kvplug.cuda.memory import DeviceView
 from kvplug.ops.schema import Op
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session
-from kvplug.ort.session import plain_errors, quiet_options
+from kvplug.ort.session import quiet_options, translate_errors
 from kvplug.testing.backends import Execute, OnGpu, one_node_model
 
 
@@ -25,7 +25,7 @@ def run_on_provider(
     ordinal = driver.default_device()
     session = create_cuda_session(model.SerializeToString(), quiet_options(1), ordinal)
     binding = session.io_binding()
-    with caches_in_place(), plain_errors("The run failed"):
+    with caches_in_place(), translate_errors("The run failed"):
         bind_views(binding, ordinal, read, written)
         session.run_with_iobinding(binding)
 

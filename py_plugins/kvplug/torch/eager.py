@@ -10,7 +10,7 @@ from kvplug.ops.checks import naming
 from kvplug.ops.schema import CACHE, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_session
-from kvplug.ort.session import plain_errors
+from kvplug.ort.session import translate_errors
 from kvplug.torch.calls import NUMPY_TYPES, TorchCall
 
 
@@ -29,7 +29,7 @@ def run(call: TorchCall) -> list[Tensor]:
     else:
         specs = tuple((name, TensorSpec(NUMPY_TYPES[x.dtype], (None,) * x.ndim)) for name, x in inputs.items())
         session = one_op_session(call.op.name, specs, tuple(call.attributes.items()), torch.get_num_threads())
-        with plain_errors("The call failed"):
+        with translate_errors("The call failed"):
             run_bound(session, *({name: _array(x) for name, x in side.items()} for side in (inputs, outputs)))
     return list(outputs.values())
 

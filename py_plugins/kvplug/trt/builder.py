@@ -15,9 +15,7 @@ from kvplug.signals import deferring_signals
 from kvplug.trt.library import failure, forget_causes, is_rtx, logger, product, tensorrt
 from kvplug.trt.parsing import check_model
 from kvplug.trt.registry import register
-from kvplug.trt.shapes import Profile, ShapeRange
-
-__all__ = ["ShapeRange", "build_engine"]
+from kvplug.trt.shapes import Profile
 
 
 def build_engine(

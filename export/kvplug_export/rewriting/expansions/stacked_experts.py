@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_MATMUL, PICK
 from kvplug.graph.toolkit import ELEMENTWISE, Builder, Refusal, constant_of, kind, operand, present, producer_of
 from kvplug_export.rewriting.expansions.contrib_ops import ACTIVATIONS
 
@@ -51,7 +51,7 @@ def stack(op: Builder, bodies: Sequence[Sequence[ir.Node]], hidden: ir.Value) ->
         inputs = [value and (stacked.get(value) or _constant(op, peers, at)) for at, value in enumerate(node.inputs)]
         stacked[node.outputs[0]] = op(kind(node), *inputs, **node.attributes)
         if hidden in inputs:
-            _mark(stacked[node.outputs[0]], FIRST_PRODUCT)
+            _mark(stacked[node.outputs[0]], FIRST_MATMUL)
     return stacked[bodies[0][-1].outputs[0]]
 
 

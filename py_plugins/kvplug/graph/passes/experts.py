@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.errors import KvplugError
-from kvplug.graph.metadata import EXPERTS_KEY, FIRST_PRODUCT, PICK
+from kvplug.graph.metadata import EXPERTS_KEY, FIRST_MATMUL, PICK
 from kvplug.graph.toolkit import INT64, Builder, operand, present
 
 
@@ -86,10 +86,10 @@ def _expert_nodes(graph: ir.Graph, pick: ir.Node) -> list[ir.Node]:
     while pending:
         node = pending.pop()
         found.add(node)
-        inputs = node.inputs[1:] if node.metadata_props.get(EXPERTS_KEY) == FIRST_PRODUCT else node.inputs
+        inputs = node.inputs[1:] if node.metadata_props.get(EXPERTS_KEY) == FIRST_MATMUL else node.inputs
         pending |= {producer(value) for value in present(inputs) if not value.is_initializer()} - found
     body = [node for node in graph if node in found]
-    if body[0].metadata_props.get(EXPERTS_KEY) != FIRST_PRODUCT:
+    if body[0].metadata_props.get(EXPERTS_KEY) != FIRST_MATMUL:
         raise refusal
     return body
 

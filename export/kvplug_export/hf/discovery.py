@@ -9,43 +9,50 @@ from kvplug.errors import KvplugError, first_line
 from kvplug_export.hf.architecture import layer_configs
 from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.rope import ADAPTIVE_ROPE
-from kvplug_export.hf.substitution import Survey, handled_by
+from kvplug_export.hf.substitution import LayerDiscovery, handled_by
 
 NO_INTERFACE = "it has no attention that goes through transformers' AttentionInterface, so none can be replaced."
 
 
 @torch.no_grad()
-def run_survey(model: Any) -> Survey:
+def _run(model: Any) -> LayerDiscovery:
     """Run the model on two tokens, and collect what it passes to transformers' interfaces."""
-    survey = Survey()
+    found = LayerDiscovery()
     try:
-        with handled_by(model, survey):
+        with handled_by(model, found):
             model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
     except Exception:
         # Attention that bypasses the interface can fail here, for want of the mask that is no longer made.
-        if survey.layers or _imports_attention_interface(model):
+        if found.layers or _imports_attention_interface(model):
             raise
         raise KvplugError(NO_INTERFACE) from None
-    if not survey.layers:
+    if not found.layers:
         raise KvplugError(NO_INTERFACE)
-    return survey
+    return found
 
 
-def check_survey(model: Any, survey: Survey) -> None:
+def _check(model: Any, found: LayerDiscovery) -> None:
     """Refuse a model whose calls of attention are not all that its configuration describes."""
     config = model.config.get_text_config()
-    if len(survey.layers) != config.num_hidden_layers:
+    if len(found.layers) != config.num_hidden_layers:
         raise KvplugError(
-            f"its {config.num_hidden_layers} layers call attention {len(survey.layers)} times, and not once each."
+            f"its {config.num_hidden_layers} layers call attention {len(found.layers)} times, and not once each."
         )
     # The export makes no masks, so it would lose a window that attention is not told of.
     window = _declared_window(config)
-    if window and not any("window" in layer.attributes for layer in survey.layers):
+    if window and not any("window" in layer.attributes for layer in found.layers):
         raise KvplugError(f"it has a sliding window of {window} tokens, but does not pass that to attention.")
 
 
-def survey_obstacle(skeleton: Any, is_explained: bool) -> str | None:
-    """Survey a model on the meta device, and return the reason to refuse it.
+def discover_layers(model: Any) -> LayerDiscovery:
+    """Find the model's attention and experts, and refuse a model with a layer that cannot be replaced."""
+    found = _run(model)
+    _check(model, found)
+    return found
+
+
+def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
+    """Discover the layers of a model on the meta device, and return the reason to refuse it, if there is one.
 
     If its configuration has already given a reason (`is_explained`), what may only follow from that is left out.
     """
@@ -54,9 +61,9 @@ def survey_obstacle(skeleton: Any, is_explained: bool) -> str | None:
             module.rope_type = "default"
     with quiet(), torch.device("meta"):
         try:
-            survey = run_survey(skeleton)
+            found = _run(skeleton)
             if not is_explained:
-                check_survey(skeleton, survey)
+                _check(skeleton, found)
         except KvplugError as error:
             return str(error)
         except Exception as error:  # the model's own code runs here, and can raise anything
