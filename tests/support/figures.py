@@ -1,4 +1,4 @@
-"""Figures that a test has checked, for docs/performance.md. `pytest -s` shows them."""
+"""Figures that a test has checked, for the docs. `pytest -s` shows them."""
 
 import json
 
