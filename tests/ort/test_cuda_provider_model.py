@@ -54,13 +54,15 @@ def zeroed_pool(folder):
 
 
 def test_greedy_tokens_equal_the_sources_with_every_node_in_the_emulator(emulated, monkeypatch, llama, expected):
-    with emulated_cuda_provider(monkeypatch), emulator.profile() as launches:
-        assert generate(CudaModel(llama), PROMPTS) == expected
+    with emulated_cuda_provider(monkeypatch):
+        model = CudaModel(llama)
+        with emulator.profile() as launches:
+            assert generate(model, PROMPTS) == expected
     graph = onnx.load(llama / "model.onnx", load_external_data=False).graph
     nodes = Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
     kernels = {"reshape_and_cache": "ReshapeAndCache", "schedule": "XQAAttention", "plain_attention": "XQAAttention"}
     assert set(nodes) == set(kernels.values())
-    assert Counter(launch.kernel for launch in launches) == {
+    assert Counter(launch.kernel for launch in launches) == {"sample": NEW_TOKENS} | {
         name: NEW_TOKENS * nodes[op] for name, op in kernels.items()
     }
 

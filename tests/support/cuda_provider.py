@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import weakref
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ from kvplug.cuda.graphs import Graph
 from kvplug.ort import library
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _register = onnxruntime.SessionOptions.register_custom_ops_library
 _allocate = onnxruntime.OrtValue.ortvalue_from_shape_and_type
@@ -91,7 +93,8 @@ def _built():
 
 
 class Session(onnxruntime.InferenceSession):
-    """It takes the options `device_id` and, for a graph of kvplug's nodes alone, `enable_cuda_graph`."""
+    """It takes the options `device_id`, `user_compute_stream` and, for a graph of kvplug's nodes alone,
+    `enable_cuda_graph`. A run on a stream that is being captured becomes one node, which runs the session."""
 
     def __init__(self, model, sess_options=None, providers=None, **keywords):
         asked = dict((item, {}) if isinstance(item, str) else item for item in providers or [])
@@ -100,7 +103,7 @@ class Session(onnxruntime.InferenceSession):
             self.settings = {"device_id": "0"} | {name: str(value) for name, value in asked[CUDA].items()}
             with driver.on_device(int(self.settings["device_id"])):
                 self.context = int(driver.call("cuCtxGetCurrent"))
-                self.stream = int(driver.call("cuStreamCreate", 1))
+                self.stream = int(self.settings.get("user_compute_stream") or driver.call("cuStreamCreate", 1))
         with self._on(self.stream):
             super().__init__(model, sess_options, [CPU], **keywords)
 
@@ -124,6 +127,9 @@ class Session(onnxruntime.InferenceSession):
 
         if self.graph:
             return self.graph.launch(self.stream)
+        if self.settings and driver.call("cuStreamIsCapturing", self.stream):
+            assert run_options.get_run_config_entry("disable_synchronize_execution_providers") == "1"
+            return binding.capture(self, run_options)
         enqueue(self.stream)
         if self.settings and self.settings.get("enable_cuda_graph") == "1":
             with driver.on_device(int(self.settings["device_id"])):
@@ -141,7 +147,17 @@ class Session(onnxruntime.InferenceSession):
 class Binding(onnxruntime.IOBinding):
     def __init__(self, session):
         super().__init__(session)
-        self.stream, self.inputs = session.stream, {}
+        self.stream, self.inputs, self.replay = session.stream, {}, None
+
+    def capture(self, session, run_options):
+        binding = weakref.ref(self)
+        self.replay = HostFunction(lambda _: session.run_with_iobinding(binding(), run_options))
+        address = ctypes.c_void_p()
+        emulator.load().cuGetProcAddress_v2(
+            b"emulatorLaunchAsKernel", ctypes.byref(address), 0, ctypes.c_uint64(0), None
+        )
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, HostFunction, ctypes.c_void_p)(address.value)
+        assert launch(self.stream, self.replay, None) == 0
 
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         _check_place(device_type, device_id, shape, buffer_ptr)

@@ -14,6 +14,7 @@ from kvplug.runtime.sampling.params import SamplingParams
 from kvplug.runtime.sampling.sampler import Sampler
 from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.drafts import Drafter
+from support.sampling import reference_sample
 
 VOCAB_SIZE, CONTEXT = 3, 64
 
@@ -24,7 +25,10 @@ def _logits(rows, noise):
 
 
 class ToyModel:
-    def __init__(self, trees=True, noise=0.0, **limits):
+    """With `on_device`, its runners sample as a GPU's do."""
+
+    def __init__(self, trees=True, noise=0.0, on_device=False, **limits):
+        self.on_device = on_device
         self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
         cache = StateSpec("key", 0, "float32", 1, 3)
         self.manifest = Manifest(
@@ -64,6 +68,12 @@ class ToyRunner:
         is_long = (step.seq_lens[owners] > limits.long_rope_after) & bool(limits.long_rope_after)
         self.cache.reshape(-1, 3)[step.slot_mapping] = np.stack([step.input_ids, step.position_ids, is_long], 1)
         return np.stack([_logits(self._seen(step, owners[row], row), self.model.noise) for row in step.logit_rows])
+
+    def sample(self, step, rows):
+        logits = self.run(step)
+        if not self.model.on_device:
+            return logits
+        return [own if row.needs_logits else reference_sample(own, row) for own, row in zip(logits, rows, strict=True)]
 
     def move_rows(self, moves):
         self.model.moves += moves

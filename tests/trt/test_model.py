@@ -56,9 +56,9 @@ def test_greedy_tokens_equal_the_sources_though_the_prompts_pass_every_limit(bui
 def test_prompts_that_together_pass_the_engines_tokens_are_split_over_steps(tensorrt, llama_copy, monkeypatch):
     run_json("build", llama_copy, "--max-tokens", 256)
     prompts, options = np.random.default_rng(0).integers(3, 259, (10, 100)).tolist(), FREE | {"max_new_tokens": 1}
-    sizes, run_step = [], TrtRunner.run
+    sizes, sample = [], TrtRunner.sample
     monkeypatch.setattr(
-        TrtRunner, "run", lambda runner, step: sizes.append(len(step.input_ids)) or run_step(runner, step)
+        TrtRunner, "sample", lambda runner, step, rows: sizes.append(len(step.input_ids)) or sample(runner, step, rows)
     )
     ours, cpu = (kvplug.LLM(llama_copy, backend=name).generate(prompts, **options) for name in ("trt", "cpu"))
     assert [answer.tokens for answer in ours] == [answer.tokens for answer in cpu]
@@ -76,17 +76,17 @@ def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llam
     with emulator.profile() as launches:
         (answer,) = (llm := kvplug.LLM(llama_copy, backend="trt")).generate(PROMPTS[1:2], **FREE)
     assert answer.tokens == expected[1]
-    # Two layers. Six steps launch; the prefill, the first decode and its capture enqueue.
-    assert Counter(launch.kernel for launch in launches) == dict.fromkeys(
+    # Two layers. Six steps launch; the prompt and the first decode enqueue, and so do their captures.
+    assert Counter(launch.kernel for launch in launches) == {"sample": 6} | dict.fromkeys(
         ["reshape_and_cache", "schedule", "plain_attention"], 12
     )
-    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}
+    assert enqueues == {"ReshapeAndCache": 8, "XQAAttention": 8}
     assert llm.generate(PROMPTS[3:4], **FREE)[0].tokens == expected[3]
-    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}  # the pool was kept, and its graph with it
+    assert enqueues == {"ReshapeAndCache": 8, "XQAAttention": 8}  # the pool was kept, and its graph with it
 
 
 def test_a_step_that_cannot_be_captured_still_runs(built, expected, monkeypatch):
-    monkeypatch.setattr("kvplug.backends.trt.Graph", Mock(side_effect=KvplugError("No.")))
+    monkeypatch.setattr("kvplug.backends.gpu.Graph", Mock(side_effect=KvplugError("No.")))
     with pytest.warns(UserWarning, match="cannot be captured") as caught:
         assert kvplug.LLM(built, backend="trt").generate(PROMPTS[1:2], **FREE)[0].tokens == expected[1]
     assert len(caught) == 1

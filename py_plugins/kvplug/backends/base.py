@@ -1,11 +1,12 @@
 """What the runtime needs of a back end: a model that holds the weights, and runners that hold the caches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from kvplug.dtypes import Array, DType
 from kvplug.memory import allocating_cache
 from kvplug.model.folder import Manifest
+from kvplug.model.sampling import RowSettings, StepResults
 from kvplug.model.spec import BLOCK_SIZE, ModelSpec, Shape, Step
 
 Buffer = TypeVar("Buffer")
@@ -23,6 +24,7 @@ class Limits(NamedTuple):
     max_tokens: int = 1024
     max_rows: int = 1024
     long_rope_after: int = 0
+    device_blocks: int | None = None  # what a GPU's free memory holds, whatever else limits the cache
 
     def hides_length(self, end: int, length: int) -> bool:
         """Whether a step that ends at `end` would give short rotary factors to a sequence that needs the long ones."""
@@ -40,6 +42,13 @@ class ModelRunner(Protocol):
 
     def run(self, step: Step) -> Array:
         """Return the logits of the step's `logit_rows`. A bad step changes no cache."""
+
+    def sample(self, step: Step, rows: Iterable[RowSettings]) -> StepResults:
+        """Run the step, and return a result for each of its `logit_rows`.
+
+        A runner on a GPU samples there, and returns the logits of only the rows that ask for them. One whose logits are
+        on the host anyway returns them all, and does not read `rows`.
+        """
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         """In every cache, copy from the first slot of each pair to the second. No later pair reads what one wrote."""

@@ -1,6 +1,6 @@
 """The `cpu` back end: ONNX Runtime's CPU provider, over caches that are written in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.memory import aligned_zeros, physical_bytes
 from kvplug.model.folder import MANIFEST, MODEL, Manifest, read_manifest
+from kvplug.model.sampling import RowSettings
 from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
 from kvplug.model.step import checked_step
 from kvplug.ort.binding import bind, caches_in_place
@@ -54,6 +55,9 @@ class CpuRunner:
             bind(self._binding, step.inputs(), {LOGITS: logits})
             self.model.session.run_with_iobinding(self._binding)
         return logits
+
+    def sample(self, step: Step, rows: Iterable[RowSettings]) -> Array:
+        return self.run(step)
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         sources, targets = np.transpose(moves)

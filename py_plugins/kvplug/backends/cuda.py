@@ -1,66 +1,119 @@
-"""The `cuda` back end: ONNX Runtime's CUDA provider, over caches that stay on the device."""
+"""The `cuda` back end: ONNX Runtime's CUDA provider, over caches that stay on the device.
 
-from collections.abc import Sequence
+kvplug captures the provider's work itself, on a stream that it gives the session, and does not use `enable_cuda_graph`.
+The provider's own graphs belong to the thread that captured them, last as long as the session, and cannot hold the
+sampling kernel.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from kvplug.backends.base import Limits, allocate_caches, memory_limits
-from kvplug.backends.cpu import check_inputs
-from kvplug.backends.device_memory import StepMemory, free_bytes, move_rows
-from kvplug.cuda import driver
-from kvplug.cuda.memory import empty
-from kvplug.dtypes import Array
-from kvplug.model.folder import MODEL, read_manifest
-from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
-from kvplug.model.step import checked_step
-from kvplug.ort.binding import caches_in_place
-from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, ordinal_of
-from kvplug.ort.session import quiet_options, translate_errors
+import onnx
 
-CACHE_SHARE = 0.9  # of the free memory: the provider takes a step's activations from the rest
+from kvplug.backends.base import Limits, memory_limits
+from kvplug.backends.buckets import BucketSize
+from kvplug.backends.cpu import check_inputs
+from kvplug.backends.device_memory import StepMemory, cache_bytes
+from kvplug.backends.gpu import Executor, GpuRunner, WorkQueue
+from kvplug.cuda import driver
+from kvplug.cuda.graphs import Graph
+from kvplug.cuda.memory import DeviceView
+from kvplug.errors import KvplugError
+from kvplug.graph.metadata import EXPERTS_KEY
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.model.spec import BLOCK_SIZE, LOGITS, cache_output
+from kvplug.model.step import Segment, pack_step, padded
+from kvplug.ort.binding import caches_in_place
+from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime
+from kvplug.ort.session import quiet_options, translate_errors
 
 
 class CudaModel:
-    """A `Model` in a session on the CUDA provider."""
+    """A `Model` in a session on the CUDA provider. Its runners take turns, since they share its stream and arena."""
 
     def __init__(self, folder: Path, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
-        gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
-        self.session = create_cuda_session(folder / file, quiet_options())
-        self.ordinal = ordinal_of(self.session)
+        onnxruntime = gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
+        self.ordinal = 0
+        with driver.on_device(self.ordinal):
+            self.queue = WorkQueue(self.ordinal)
+        options = quiet_options()
+        options.enable_mem_pattern = False  # a pattern is allocated in a shape's second run, which is the captured one
+        self.session = create_cuda_session(folder / file, options, self.ordinal, self.queue.stream.handle)
+        self.session.kept_stream = self.queue.stream  # the provider uses it until it is destroyed itself
         check_inputs(self.session, self.manifest, folder / file)
+        self.run_options = onnxruntime.RunOptions()
+        self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # Routed experts have shapes that depend on the tokens, which a graph cannot follow.
+        self.has_fixed_shapes = not _has_experts(folder / file)
+        self.most_tokens = 0  # of any step so far
+        self._run_largest_step()
 
     @property
     def limits(self) -> Limits:
+        step_bytes = StepMemory.nbytes(self.manifest.vocab_size, memory_limits(self.manifest, 0).max_batch)
         with driver.on_device(self.ordinal):
-            return memory_limits(self.manifest, int(CACHE_SHARE * free_bytes()))
+            limits = memory_limits(self.manifest, cache_bytes(reserved=step_bytes))
+        return limits._replace(device_blocks=limits.max_blocks)
 
     def runner(self, num_blocks: int) -> "CudaRunner":
         return CudaRunner(self, num_blocks, BLOCK_SIZE)
 
+    def _run_largest_step(self) -> None:
+        """Make the provider's arena take what activations need now, so that the cache is sized from the rest."""
+        limits = self.limits
+        step = pack_step([Segment([0], 0, [0])], BLOCK_SIZE)
+        self.runner(1).run(padded(step, tokens=limits.max_tokens, batch=limits.max_batch, rows=limits.max_batch))
 
-class CudaRunner:
-    """A `ModelRunner` whose caches are in device memory."""
+
+class Binding:
+    """An `Executor` for a session."""
+
+    def __init__(self, model: CudaModel, caches: Mapping[str, DeviceView]) -> None:
+        self._model = model
+        self._binding = model.session.io_binding()
+        bind_views(self._binding, model.ordinal, caches, {cache_output(name): cache for name, cache in caches.items()})
+
+    def bind(self, views: Mapping[str, DeviceView]) -> None:
+        inputs = {name: view for name, view in views.items() if name != LOGITS}
+        with translate_errors("The model failed"):
+            bind_views(self._binding, self._model.ordinal, inputs, {LOGITS: views[LOGITS]})
+
+    def enqueue(self, stream: int) -> None:
+        assert stream == self._model.queue.stream.handle, "a session has one stream"
+        with caches_in_place(), translate_errors("The model failed"):
+            self._model.session.run_with_iobinding(self._binding, self._model.run_options)
+
+
+class CudaRunner(GpuRunner):
+    """A `GpuRunner` with an I/O binding for each bucket. Their activations share the provider's arena."""
 
     def __init__(self, model: CudaModel, num_blocks: int, block_size: int) -> None:
         self.model = model
-        self.num_blocks = num_blocks
-        self.block_size = block_size
-        self._binding = model.session.io_binding()
+        limits = model.limits._replace(block_size=block_size)
         with driver.on_device(model.ordinal):
-            self.caches = allocate_caches(model.manifest.spec, num_blocks, block_size, empty)
-            self._memory = StepMemory(model.manifest.vocab_size)
-            updated = {cache_output(name): cache for name, cache in self.caches.items()}
-            bind_views(self._binding, model.ordinal, self.caches, updated)
+            super().__init__(model.manifest.spec, limits, num_blocks, model.queue, pads=model.has_fixed_shapes)
 
-    def run(self, step: Step) -> Array:
-        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
-        with driver.on_device(self.model.ordinal), caches_in_place(), translate_errors("The model failed"):
-            inputs = self._memory.upload(step, stream=0)
-            logits = inputs.pop(LOGITS)
-            bind_views(self._binding, self.model.ordinal, inputs, {LOGITS: logits})
-            self.model.session.run_with_iobinding(self._binding)  # it waits for the provider's stream
-            return logits.download()
+    def _new_executor(self, size: BucketSize | None) -> Binding:
+        return Binding(self.model, self.caches)
 
-    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
-        with driver.on_device(self.model.ordinal):
-            move_rows(self.caches, moves, stream=0)
+    def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
+        self.model.most_tokens = max(self.model.most_tokens, views["input_ids"].shape[0], views[LOGITS].shape[0])
+        executor.bind(views)
+        executor.enqueue(self._queue.stream.handle)
+
+    def _runtime_state(self) -> int:
+        # Gemm adds its bias through a vector of ones, which the provider frees when a step needs a longer one.
+        return self.model.most_tokens
+
+    def _capture(self, enqueue: Callable[[int], None]) -> Graph:
+        graph = super()._capture(enqueue)
+        # Some of the provider's kernels pass arguments through host buffers, which it frees at the end of the run.
+        if graph.uses_host():
+            raise KvplugError("One of the model's nodes uses the host's memory while it runs.")
+        return graph
+
+
+def _has_experts(file: Path) -> bool:
+    nodes = onnx.load(file, load_external_data=False).graph.node
+    return any(entry.key == EXPERTS_KEY for node in nodes for entry in node.metadata_props)

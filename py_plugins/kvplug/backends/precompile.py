@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from kvplug.cuda import driver, tuning
 from kvplug.cuda.cubins import precompile_kernel
 from kvplug.cuda.device import Device
-from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans import reachable_kernels, sample
 from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import FLOAT8, DType, can_cache
@@ -26,13 +26,14 @@ from kvplug.ops.onnx_schema import tensor_spec
 def compile_variants(
     variants: Iterable[Variant], architectures: Sequence[int], progress: Callable[[str], object]
 ) -> list[str]:
-    """Compile every kernel of the variants into the cache, and return the files' names.
+    """Compile every kernel of the variants, and the sampling kernel, into the cache, and return the files' names.
 
     Without architectures, they are compiled for this machine's cards.
     """
     cards = [driver.as_switched(Device(architecture)) for architecture in architectures] or _local_cards()
     devices = [device for card in cards for device in tuning.with_each_store(card)]
     kernels = {kernel for pair in product(variants, devices) for kernel in reachable_kernels(*pair)}
+    kernels |= {sample.kernel(card) for card in cards}
     files = []
     with ThreadPoolExecutor(core_count()) as pool:
         for path in pool.map(precompile_kernel, sorted(kernels, key=str)):

@@ -1,5 +1,6 @@
 """Device memory of kvplug's own, and copies to and from the host."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Iterator
@@ -34,16 +35,17 @@ class DeviceView:
     def overlaps(self, other: "DeviceView") -> bool:
         return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
 
-    def download(self, stream: int = 0) -> Array:
-        """Copy the array to the host, and wait for the stream."""
-        array = np.empty(self.shape, self.dtype)
+    def download(self, stream: int = 0, out: Array | None = None) -> Array:
+        """Copy the array to the host, into `out` or a new array, and wait for the stream."""
+        array = np.empty(self.shape, self.dtype) if out is None else out
+        assert array.nbytes == self.nbytes and array.flags.c_contiguous
         if self.nbytes:
             driver.call("cuMemcpyDtoHAsync", array.ctypes.data, self.address, self.nbytes, stream)
         driver.call("cuStreamSynchronize", stream)
         return array
 
     def upload(self, array: Array, stream: int = 0) -> None:
-        """Copy `array` to the device. This does not wait for the stream, but `array` may be reused once it returns."""
+        """Copy `array` to the device, without waiting for the stream. Unless it is pinned, it may then be reused."""
         array = np.ascontiguousarray(array, self.dtype).reshape(self.shape)
         if self.nbytes:
             driver.call("cuMemcpyHtoDAsync", self.address, array.ctypes.data, self.nbytes, stream)
@@ -54,8 +56,16 @@ def empty(shape: tuple[int, ...], dtype: DType) -> DeviceView:
     view = DeviceView(0, dtype, shape)
     if view.nbytes:
         view.address = int(driver.call("cuMemAlloc", view.nbytes))
-        weakref.finalize(view, _free, driver.call("cuCtxGetCurrent"), view.address).atexit = False
+        weakref.finalize(view, _free, "cuMemFree", driver.call("cuCtxGetCurrent"), view.address).atexit = False
     return view
+
+
+def pinned(size: int, dtype: DType) -> Array:
+    """Allocate a vector in page-locked host memory, which a GPU copies without staging. Its last view frees it."""
+    address = int(driver.call("cuMemHostAlloc", size * dtype.itemsize, 0))
+    buffer = (ctypes.c_byte * (size * dtype.itemsize)).from_address(address)
+    weakref.finalize(buffer, _free, "cuMemFreeHost", driver.call("cuCtxGetCurrent"), address).atexit = False
+    return np.frombuffer(buffer, dtype)
 
 
 def uploaded(array: Array, stream: int = 0) -> DeviceView:
@@ -90,11 +100,11 @@ def _pool(ordinal: int) -> Any:
     return pool
 
 
-def _free(context: Any, address: int) -> None:
+def _free(function: str, context: Any, address: int) -> None:
     # The collector may run in any thread, and after the context has gone, which took the memory with it.
     with suppress(KvplugError):
         driver.call("cuCtxPushCurrent", context)
         try:
-            driver.call("cuMemFree", address)
+            driver.call(function, address)
         finally:
             driver.call("cuCtxPopCurrent")

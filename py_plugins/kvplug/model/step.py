@@ -10,6 +10,9 @@ from kvplug.errors import KvplugError
 from kvplug.model.spec import STEP_INPUTS, ModelSpec, Step
 from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
 
+# Up to about this many tokens a step is bound by reading the weights, so drafts and padding cost little.
+MEMORY_BOUND_TOKENS = 64
+
 
 class Segment(NamedTuple):
     """One sequence's share of a step."""
@@ -110,6 +113,11 @@ def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int)
     check_bounds("cu_seqlens_q", step.cu_seqlens_q, sizes["tokens"])
     check_sequences(BlockTable(step.block_table, num_blocks, block_size), step.seq_lens, step.cu_seqlens_q)
     return step
+
+
+def check_row_count(step: Step, count: int) -> None:
+    if count != len(step.logit_rows):
+        raise KvplugError(f"The step has {len(step.logit_rows)} rows of logits, but settings for {count}.")
 
 
 def _check_input(name: str, array: Array, sizes: dict[str, int]) -> None:

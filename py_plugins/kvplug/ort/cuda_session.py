@@ -43,7 +43,7 @@ def gpu_runtime() -> ModuleType:
 
 
 def create_cuda_session(
-    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0
+    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0, stream: int = 0
 ) -> InferenceSession:
     """Create an `onnxruntime.InferenceSession` that has every kvplug node on the GPU."""
     onnxruntime = gpu_runtime()
@@ -53,7 +53,8 @@ def create_cuda_session(
     rewritten = routed(source)
     if hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
-    providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0})]
+    on_stream = {"user_compute_stream": str(stream)} if stream else {}
+    providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0, **on_stream})]
     before = cpu_nodes()
     session = open_session(source, options, providers, rewritten)
     # In both cases ONNX Runtime would carry on, on the CPU.

@@ -1,13 +1,13 @@
 """The engine's step: schedule, run the model, sample, and return the outputs."""
 
 import heapq
-from collections import deque
+from collections import abc, deque
 from numbers import Integral
 
 from kvplug.backends.base import Model, ModelRunner
-from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, NonFiniteLogitsError, RequestError, check_number
 from kvplug.model.folder import Manifest
+from kvplug.model.sampling import RowResult, RowSettings, StepResults
 from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.results import Chunk
 from kvplug.runtime.scheduler import Scheduler
@@ -63,8 +63,8 @@ class Engine:
             runner = self._prepare_runner()
             if segments := self.scheduler.schedule():
                 trees = self._add_drafts(segments)
-                logits = _run(runner, list(segments.values()))
-                self._sample(runner, segments, trees, logits)
+                results = _run(runner, segments, trees)
+                self._sample(runner, segments, trees, results)
                 self.scheduler.free_finished()
         except BaseException as error:
             # The runner stays: the traceback may hold it for long, and a GPU may have no room for a second cache.
@@ -141,16 +141,16 @@ class Engine:
         return trees
 
     def _sample(
-        self, runner: ModelRunner, segments: dict[Sequence, Segment], trees: dict[Sequence, Tree], logits: Array
+        self, runner: ModelRunner, segments: dict[Sequence, Segment], trees: dict[Sequence, Tree], results: StepResults
     ) -> None:
         """Sample a token for each segment that has logits, and one more for each of its drafts that is accepted."""
         last_nodes = {}
         first_row = 0
         for sequence, segment in segments.items():
             if segment.logits:
-                self._sample_token(sequence, logits[first_row])
+                self._sample_token(sequence, results[first_row])
             if sequence in trees:
-                branch = self._verify_drafts(sequence, trees[sequence], logits[first_row:])
+                branch = self._verify_drafts(sequence, trees[sequence], results[first_row : first_row + segment.logits])
                 if moves := compaction_moves(segment, branch, runner.block_size):
                     runner.move_rows(moves)
                 self.scheduler.advance(sequence, len(branch) - 1)
@@ -159,7 +159,7 @@ class Engine:
         if self._drafter:
             self._drafter.accept(last_nodes)
 
-    def _verify_drafts(self, sequence: Sequence, tree: Tree, logits: Array) -> list[int]:
+    def _verify_drafts(self, sequence: Sequence, tree: Tree, results: StepResults) -> list[int]:
         """Go on sampling while each new token is one of the drafts, and return the nodes of that branch.
 
         Every token is sampled from the model's own logits, as it is without drafts. A draft that equals the token only
@@ -169,13 +169,13 @@ class Engine:
         while not sequence.finished and (node := tree.children.get((branch[-1], sequence.tokens[-1]))):
             sequence.accepted += 1
             branch.append(node)
-            self._sample_token(sequence, logits[node])
+            self._sample_token(sequence, results[node])
         return branch
 
-    def _sample_token(self, sequence: Sequence, logits: Array) -> None:
+    def _sample_token(self, sequence: Sequence, result: RowResult) -> None:
         """Give the sequence its next token. An error here fails this sequence alone."""
         try:
-            token = sequence.sampler.sample(logits)
+            token = sequence.sampler.token_from(result)
             try:
                 chunk = sequence.append(token)
                 self._outputs.append((sequence, chunk))
@@ -195,10 +195,20 @@ class Engine:
         sequence.finished = True
 
 
-def _run(runner: ModelRunner, segments: list[Segment]) -> Array:
-    if not any(segment.logits for segment in segments):
-        segments[0] = segments[0]._replace(logits=1)  # a model gives at least one row
-    return runner.run(pack_step(segments, runner.block_size))
+def _run(runner: ModelRunner, segments: dict[Sequence, Segment], trees: dict[Sequence, Tree]) -> StepResults:
+    packed = list(segments.values())
+    rows: abc.Iterable[RowSettings] = _row_settings(segments, trees)
+    if not any(segment.logits for segment in packed):
+        packed[0] = packed[0]._replace(logits=1)  # a model gives at least one row
+        rows = [RowSettings()]
+    return runner.sample(pack_step(packed, runner.block_size), rows)
+
+
+def _row_settings(segments: dict[Sequence, Segment], trees: dict[Sequence, Tree]) -> abc.Iterator[RowSettings]:
+    """Yield the settings of each row of logits. A draft's row has the position that it would have without drafts."""
+    for sequence, segment in segments.items():
+        for depth in trees[sequence].depths if sequence in trees else range(segment.logits):
+            yield sequence.sampler.settings(len(sequence.tokens) + depth)
 
 
 def _non_finite_cause(manifest: Manifest) -> str:

@@ -4,12 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from kvplug.backends.base import Limits
-from kvplug.model.step import Segment
+from kvplug.model.step import MEMORY_BOUND_TOKENS, Segment
 from kvplug.runtime.cache.block_manager import BlockManager
 from kvplug.runtime.sequence import Sequence
-
-# Up to about this many tokens a step is bound by reading the weights, so drafts cost little. Past it they cost compute.
-MEMORY_BOUND_TOKENS = 64
 
 
 class Scheduler:

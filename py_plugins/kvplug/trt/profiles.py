@@ -7,6 +7,7 @@ from kvplug.cuda.plan import ceil_div
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
 from kvplug.model.spec import BLOCK_SIZE, ModelSpec
+from kvplug.model.step import MEMORY_BOUND_TOKENS
 from kvplug.ops.schema import INT32_MAX
 from kvplug.trt.shapes import Profile, ShapeRange
 
@@ -14,6 +15,7 @@ PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
 SPARE_ROWS = 256
 TREE_WORDS = 8  # the most in a row of tree_mask
+CARD_SHARE = 0.9  # of a card's memory, for the weights and the cache. The rest is for activations and the runtime.
 TOO_LARGE = "would need more than 2^31 - 1 elements in one place, which is TensorRT's limit for a tensor."
 
 
@@ -26,6 +28,13 @@ class Defaults(NamedTuple):
 WITH_PLUGINS = Defaults(max_batch=64, max_tokens=2048, max_context=8192)
 # A lowered model holds a score for every head, sequence, token and position at once.
 LOWERED = Defaults(max_batch=4, max_tokens=256, max_context=1024)
+
+
+class Memory(NamedTuple):
+    """The memory of the card that an engine is built for, and what the model's weights take of it, in bytes."""
+
+    card: int
+    weights: int
 
 
 @dataclass(frozen=True)
@@ -45,17 +54,22 @@ class EngineSizes:
         return min(self.max_tokens, max(self.max_batch, SPARE_ROWS))
 
 
-def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> EngineSizes:
-    """Choose and check an engine's sizes. `given` has fields of EngineSizes, where None stands for the default."""
+def choose_sizes(manifest: Manifest, plugins: bool, memory: Memory | None = None, **given: int | None) -> EngineSizes:
+    """Choose and check an engine's sizes. `given` has fields of EngineSizes, where None stands for the default.
+
+    With `memory`, the default context and number of blocks are no more than the card holds.
+    """
     defaults = WITH_PLUGINS if plugins else LOWERED
+    block_size = given.get("block_size") or BLOCK_SIZE
+    is_sized = given.get("num_blocks") and given.get("max_context")
+    card_blocks = _card_blocks(manifest, plugins, block_size, memory) if memory and not is_sized else INT32_MAX
     max_batch = given.get("max_batch") or min(defaults.max_batch, given.get("max_tokens") or INT32_MAX)
-    max_context = given.get("max_context") or min(defaults.max_context, manifest.max_context)
+    max_context = given.get("max_context") or min(defaults.max_context, manifest.max_context, card_blocks * block_size)
     switch = manifest.long_rope_after if manifest.long_rope_after < max_context else 0
     max_tokens = given.get("max_tokens") or max(defaults.max_tokens, switch + max_batch)
-    block_size = given.get("block_size") or BLOCK_SIZE
     width = ceil_div(max_context, block_size)
     max_blocks = _max_slots(manifest, plugins, max_tokens) // block_size
-    num_blocks = given.get("num_blocks") or max(min(max_batch * width, max_blocks), width)
+    num_blocks = given.get("num_blocks") or max(min(max_batch * width, max_blocks, card_blocks), width)
 
     if max_batch > max_tokens:
         raise KvplugError(f"--max-batch is {max_batch}, but cannot be more than --max-tokens, {max_tokens}.")
@@ -74,6 +88,19 @@ def choose_sizes(manifest: Manifest, plugins: bool, **given: int | None) -> Engi
     sizes = EngineSizes(max_batch, max_tokens, max_context, block_size, num_blocks)
     _check_tensors(manifest, plugins, sizes)
     return sizes
+
+
+def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Memory) -> int:
+    """Return the blocks that fit beside the weights. Without plugins there are two sets of caches."""
+    block_bytes = manifest.spec.bytes_per_token * block_size * (1 if plugins else 2)
+    spare = int(CARD_SHARE * memory.card) - memory.weights
+    if spare <= 0:
+        raise KvplugError(
+            f"The model's weights take {memory.weights / 2**30:,.1f} GiB of the card's {memory.card / 2**30:,.1f}, "
+            "which leaves no room for a cache. Export it with a 16-bit --dtype or with --weights. "
+            "To build it anyway, give --max-context and --num-blocks."
+        )
+    return max(spare // block_bytes, 1)
 
 
 def _max_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
@@ -103,6 +130,7 @@ def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> Non
 def profiles(spec: ModelSpec, sizes: EngineSizes) -> list[Profile]:
     """Return PREFILL, which takes every step, and DECODE, for whose few tokens TensorRT picks other matmul kernels."""
     batch = sizes.max_batch
+    few_tokens = max(batch, min(MEMORY_BOUND_TOKENS, sizes.max_tokens))  # a decode step, or one with drafts
     prefill = _profile(
         spec,
         sizes,
@@ -113,7 +141,7 @@ def profiles(spec: ModelSpec, sizes: EngineSizes) -> list[Profile]:
         spec,
         sizes,
         opt=dict.fromkeys(("tokens", "batch", "rows"), min(batch, 8)),
-        largest=dict.fromkeys(("tokens", "batch", "rows"), batch),
+        largest={"tokens": few_tokens, "batch": batch, "rows": few_tokens},
     )
     return [prefill, decode]
 

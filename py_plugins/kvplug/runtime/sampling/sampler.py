@@ -1,14 +1,18 @@
 """Sampling a sequence's next token from its logits."""
 
+import math
+from functools import cached_property
+
 import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import NonFiniteLogitsError
+from kvplug.model.sampling import RowResult, RowSettings, Sample
 from kvplug.runtime.sampling.params import SamplingParams
 
 
 class Sampler:
-    """Samples the tokens of one sequence, with a random generator of its own.
+    """Samples the tokens of one sequence, or says how a GPU should, with random numbers of its own.
 
     With a seed, a prompt draws the same numbers in any batch. `repeat` tells apart the sequences that have the same
     prompt and seed.
@@ -17,12 +21,32 @@ class Sampler:
     def __init__(self, params: SamplingParams, prompt: list[int], repeat: int = 0) -> None:
         self.params = params
         entropy = None if params.seed is None else _entropy(int(params.seed), prompt, repeat)
-        self.generator = np.random.default_rng(entropy)
+        self._seeds = np.random.SeedSequence(entropy)
+        self.generator = np.random.default_rng(self._seeds)
+        self.needs_logits = False  # whether a GPU must hand over this sequence's logits, and not sample from them
+
+    def settings(self, position: int) -> RowSettings:
+        """Return how a GPU should sample the token at this position."""
+        params = self.params
+        key = self._key if params.temperature else 0
+        return RowSettings(
+            params.temperature, params.top_k, params.top_p, key, position, needs_logits=self.needs_logits
+        )
+
+    @cached_property
+    def _key(self) -> int:
+        return int(self._seeds.generate_state(1, np.uint64)[0])
+
+    def token_from(self, result: RowResult) -> int:
+        """Return the token that a GPU sampled, or sample one from logits."""
+        if not isinstance(result, Sample):
+            return self.sample(result)
+        _check_finite(result.max_logit)
+        return result.token
 
     def sample(self, logits: Array) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
-        if not np.isfinite(logits[best]):
-            raise NonFiniteLogitsError(f"The model gave a logit of {logits[best]}.")
+        _check_finite(logits[best])
         if not self.params.temperature:
             return best
         with np.errstate(over="ignore"):
@@ -32,6 +56,11 @@ class Sampler:
         # Gumbel-max sampling: argmax(p / Exp(1)). Unlike a search of the cumulative sum, it gives the same token
         # under the different rounding of another batch, unless two tokens nearly tie.
         return int((weights / self.generator.standard_exponential(len(weights))).argmax())
+
+
+def _check_finite(max_logit: float) -> None:
+    if not math.isfinite(max_logit):
+        raise NonFiniteLogitsError(f"The model gave a logit of {max_logit}.")
 
 
 def _cutoff(weights: Array, top_k: int, top_p: float) -> float:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvplug.backends.base import Limits, Model, ModelRunner
-from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.model.sampling import RowResult, RowSettings, Sample
 from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.drafts import Branches, Drafter
@@ -25,16 +25,11 @@ class _Proposal:
     alternatives: Branches = field(default_factory=list)
     probability: float = 1.0
 
-    def extend(self, logits: Array) -> None:
-        with np.errstate(invalid="ignore"):
-            weights = np.exp(logits - logits.max())
-        probabilities = self.probability * weights / weights.sum()
-        best = int(weights.argmax())
-        self.probability = probabilities[best]
-        probabilities[best] = 0
-        if probabilities.max() >= MIN_ALTERNATIVE_PROBABILITY:
-            self.alternatives.append([*self.chain, int(probabilities.argmax())])
-        self.chain.append(best)
+    def extend(self, top: Sample) -> None:
+        if self.probability * top.second_probability >= MIN_ALTERNATIVE_PROBABILITY:
+            self.alternatives.append([*self.chain, top.second_token])
+        self.probability *= top.probability
+        self.chain.append(top.token)
 
 
 class DraftModel(Drafter):
@@ -57,6 +52,10 @@ class DraftModel(Drafter):
                 f"The draft model has blocks of {own.block_size} tokens, but the model of {limits.block_size}. "
                 "Build both with the same --block-size."
             )
+        if limits.device_blocks and own.device_blocks:
+            # Each model has counted on all of the GPU's free memory, but a block is needed in both caches.
+            both = limits.device_blocks * own.device_blocks // (limits.device_blocks + own.device_blocks)
+            own = own._replace(max_blocks=min(own.max_blocks, both), usual_blocks=min(own.usual_blocks, both // 2))
         return limits._replace(
             max_blocks=min(limits.max_blocks, own.max_blocks),
             usual_blocks=min(limits.usual_blocks, own.usual_blocks),
@@ -71,11 +70,11 @@ class DraftModel(Drafter):
         context = self._limits.max_context
         self._proposals = {sequence: _Proposal() for sequence in budgets if sequence.num_cached <= context}
         while step:
-            logits = self._run(step)
+            results = self._run(step)
             step = {}
-            for sequence in logits.keys() & self._proposals.keys():
+            for sequence in results.keys() & self._proposals.keys():
                 proposal = self._proposals[sequence]
-                proposal.extend(logits[sequence])
+                proposal.extend(_top_two(results[sequence], self._vocab_size))
                 end = sequence.num_cached + len(proposal.chain)
                 has_room = len(proposal.chain) < budgets[sequence] and end <= context
                 if has_room and proposal.probability >= MIN_CHAIN_PROBABILITY:
@@ -92,8 +91,8 @@ class DraftModel(Drafter):
             }
         )
 
-    def _run(self, step: Mapping[Sequence, Segment]) -> dict[Sequence, Array]:
-        """Return the logits after each segment, leaving out what lies past the draft model's context."""
+    def _run(self, step: Mapping[Sequence, Segment]) -> dict[Sequence, RowResult]:
+        """Return the result after each segment, leaving out what lies past the draft model's context."""
         assert self._runner, "the engine calls resize before any step"
         context = self._limits.max_context
         segments = {
@@ -101,11 +100,27 @@ class DraftModel(Drafter):
             for sequence, (tokens, start, blocks, *_) in step.items()
             if start < context
         }
-        logits: dict[Sequence, Array] = {}
+        settings = RowSettings(vocab_size=self._vocab_size, top_two=True)
+        results: dict[Sequence, RowResult] = {}
         for part in _split(segments, self._limits.max_tokens):
-            rows = self._runner.run(pack_step(list(part.values()), self._runner.block_size))
-            logits.update(zip(part, rows[:, : self._vocab_size], strict=True))
-        return logits
+            rows = self._runner.sample(pack_step(list(part.values()), self._runner.block_size), [settings] * len(part))
+            results.update(zip(part, rows, strict=True))
+        return results
+
+
+def _top_two(result: RowResult, vocab_size: int) -> Sample:
+    """Return the two likeliest tokens, which a GPU has found already."""
+    if isinstance(result, Sample):
+        return result
+    logits = result[:vocab_size]
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(logits - logits.max())
+    probabilities = weights / weights.sum()
+    best = int(weights.argmax())
+    probability = float(probabilities[best])
+    probabilities[best] = 0
+    second = int(probabilities.argmax())
+    return Sample(best, float(logits[best]), probability, second, float(probabilities[second]))
 
 
 def _split(step: Mapping[Sequence, Segment], max_tokens: int) -> Iterable[dict[Sequence, Segment]]:

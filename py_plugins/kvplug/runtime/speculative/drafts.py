@@ -26,6 +26,7 @@ class Tree:
     def __init__(self, root: int, branches: Branches, budget: int) -> None:
         self.tokens = [root]
         self.parents = [-1]
+        self.depths = [0]
         self.children: dict[tuple[int, int], int] = {}  # by parent and token
         for branch in branches:
             node = 0
@@ -36,6 +37,7 @@ class Tree:
                     self.children[node, token] = len(self.tokens)
                     self.tokens.append(token)
                     self.parents.append(node)
+                    self.depths.append(self.depths[node] + 1)
                 node = self.children[node, token]
 
     @property

@@ -1,5 +1,6 @@
 // Allocation, copies and fills.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "driver/api.h"
@@ -106,6 +107,17 @@ void unregister_host(uint64_t address) {
   global_memory().release(address);
 }
 
+void allocate_host(uint64_t* address, size_t bytes, unsigned flags) {
+  forbid_during_capture("cuMemHostAlloc");
+  *address = reinterpret_cast<uint64_t>(std::malloc(bytes));
+  register_host(*address, bytes, flags);
+}
+
+void free_host(uint64_t address) {
+  unregister_host(address);
+  std::free(host_pointer(address));
+}
+
 void get_device_pointer(uint64_t* pointer, uint64_t address, unsigned) {
   current_context();
   allocation_holding(address, 1);
@@ -172,7 +184,9 @@ struct Transfer;
 template <class Target, class Source, void (*kTransfer)(Target, Source, size_t)>
 struct Transfer<kTransfer> {
   static void in_order(Target target, Source source, size_t count, Stream* stream) {
-    submit(stream, [=] { count ? kTransfer(target, source, count) : void(); });
+    constexpr bool kFromHost = std::is_pointer_v<Source>, kToHost = std::is_pointer_v<Target>;
+    constexpr NodeKind kKind{sizeof(Source) == 8 ? NodeKind::kCopy : NodeKind::kKernel, kFromHost, kToHost};
+    submit(stream, [=] { count ? kTransfer(target, source, count) : void(); }, kKind);
   }
 
   static void now(Target target, Source source, size_t count) {
@@ -193,6 +207,8 @@ EntryPoints memory_entry_points() {
           {"cuMemPoolCreate", entry<create_pool>()},
           {"cuMemPoolSetAttribute", entry<set_pool_attribute>()},
           {"cuMemPoolDestroy", entry<Handles<Pool>::remove>()},
+          {"cuMemHostAlloc", entry<allocate_host>()},
+          {"cuMemFreeHost", entry<free_host>()},
           {"cuMemHostRegister", entry<register_host>()},
           {"cuMemHostUnregister", entry<unregister_host>()},
           {"cuMemHostGetDevicePointer", entry<get_device_pointer>()},

@@ -8,8 +8,13 @@
 
 namespace emulator {
 
+struct Node {
+  Work work;
+  NodeKind kind;
+};
+
 struct Graph {
-  std::vector<Work> work;  // in the order of submission, which respects every dependency
+  std::vector<Node> nodes;  // in the order of submission, which respects every dependency
 };
 
 struct Capture {
@@ -109,12 +114,29 @@ void instantiate(ExecutableGraph** executable, Graph* graph, uint64_t) {
 
 void launch_graph(ExecutableGraph* executable, Stream* stream) {
   submit(stream, [graph = Handles<ExecutableGraph>::get(executable)] {
-    for (const Work& work : graph->work) work();
+    for (const Node& node : graph->nodes) node.work();
   });
 }
 
+void get_nodes(Graph* graph, Node** nodes, size_t* count) {
+  std::vector<Node>& all = Handles<Graph>::get(graph)->nodes;
+  *count = nodes ? std::min(*count, all.size()) : all.size();
+  for (size_t index = 0; nodes && index < *count; ++index) nodes[index] = &all[index];
+}
+
+void get_node_type(Node* node, int* type) { *type = node->kind.type; }
+
+// Of a CUDA_MEMCPY3D, only the two memory types are filled in.
+void get_copy_parameters(Node* node, int* fields) {
+  enum { kSourceType = 8, kTargetType = 30, kHost = 1, kDevice };
+  if (node->kind.type != NodeKind::kCopy) fail(INVALID_VALUE, "the node is not a copy");
+  fields[kSourceType] = node->kind.from_host ? kHost : kDevice;
+  fields[kTargetType] = node->kind.to_host ? kHost : kDevice;
+}
+
+template <NodeKind::Type kType>
 void launch_host_function(Stream* stream, void (*function)(void*), void* data) {
-  submit(stream, [=] { function(data); });
+  submit(stream, [=] { function(data); }, {kType});
 }
 
 void create_event(Event** event, unsigned flags) {
@@ -158,9 +180,9 @@ Context& context_of(Stream* stream) {
   return *context;
 }
 
-void submit(Stream* stream, Work work) {
+void submit(Stream* stream, Work work, NodeKind kind) {
   const auto capture = capture_for(stream);
-  capture ? capture->graph.work.push_back(std::move(work)) : work();
+  capture ? capture->graph.nodes.push_back({std::move(work), kind}) : work();
 }
 
 void forbid_waiting_for_captures(const Context& context) {
@@ -192,7 +214,12 @@ EntryPoints stream_entry_points() {
           {"cuGraphLaunch", entry<launch_graph>()},
           {"cuGraphDestroy", entry<Handles<Graph>::remove>()},
           {"cuGraphExecDestroy", entry<Handles<ExecutableGraph>::remove>()},
-          {"cuLaunchHostFunc", entry<launch_host_function>()},
+          {"cuGraphGetNodes", entry<get_nodes>()},
+          {"cuGraphNodeGetType", entry<get_node_type>()},
+          {"cuGraphMemcpyNodeGetParams", entry<get_copy_parameters>()},
+          {"cuLaunchHostFunc", entry<launch_host_function<NodeKind::kHostFunction>>()},
+          // For a stand-in that computes on the host what the real thing does with kernels.
+          {"emulatorLaunchAsKernel", entry<launch_host_function<NodeKind::kKernel>>()},
           {"cuEventCreate", entry<create_event>()},
           {"cuEventRecord", entry<record_event>()},
           {"cuEventSynchronize", entry<synchronize_event>()},

@@ -10,8 +10,14 @@ namespace emulator {
 struct Stream;
 using Work = std::function<void()>;
 
+// What a graph tells of a piece of work. Anything but a copy or a host function passes for a kernel.
+struct NodeKind {
+  enum Type { kKernel, kCopy, kHostFunction = 3 } type = kKernel;
+  bool from_host = false, to_host = false;
+};
+
 // The work must own its arguments: a graph runs it later, and many times.
-void submit(Stream* stream, Work work);
+void submit(Stream* stream, Work work, NodeKind kind = {});
 
 // The context that work on this stream runs in.
 Context& context_of(Stream* stream);
