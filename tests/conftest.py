@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import emulator
 import kvplug
+import null_device
 import tensorrt_host
 from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
@@ -146,3 +147,12 @@ def llama_copy(llama, tmp_path):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def on_null_device():
+    """Calls a function in a process where onnxruntime-gpu's own CUDA provider runs: see null_device/README.md."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the null device has only been built on x86-64")
+    with null_device.Process() as process:
+        yield process

@@ -18,13 +18,14 @@ from kvplug.model.folder import onnx_file
 from kvplug.model.spec import cache_output
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
-from kvplug.ort.passes import routed
-from kvplug.ort.session import open_session, register, runtime
+from kvplug.ort.passes import for_cuda, has_experts, load_checked
+from kvplug.ort.session import allows_fusion, open_session, register, runtime
 
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, IOBinding, SessionOptions
+    from onnxruntime import InferenceSession, IOBinding, RunOptions, SessionOptions
 
 PROVIDER = "CUDAExecutionProvider"
+NO_GRAPH = -1
 INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
@@ -43,19 +44,34 @@ def gpu_runtime() -> ModuleType:
 
 
 def create_cuda_session(
-    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0
+    model: str | os.PathLike[str] | bytes,
+    options: SessionOptions | None = None,
+    ordinal: int = 0,
+    *,
+    stream: int | None = None,
+    graphs: bool = False,
 ) -> InferenceSession:
-    """Create an `onnxruntime.InferenceSession` that has every kvplug node on the GPU."""
+    """Create an `onnxruntime.InferenceSession` that has every kvplug node on the GPU.
+
+    With `stream`, which must outlive the session, all its runs are queued there. With `graphs`, it is set up for CUDA
+    graphs if the model allows them: ask `can_capture`, and give every run its `run_options`.
+    """
     onnxruntime = gpu_runtime()
     options = options or onnxruntime.SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    rewritten = routed(source)
+    proto = load_checked(source)
+    rewritten = for_cuda(proto, allows_fusion(options))
     if hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
-    providers = [(PROVIDER, {"device_id": ordinal, "use_tf32": 0})]
+    settings = {"device_id": ordinal, "use_tf32": 0}
+    if stream is not None:
+        settings["user_compute_stream"] = stream
+    # The shapes of routed experts depend on values, which a replay would not read again.
+    if graphs and not has_experts(proto):
+        settings["enable_cuda_graph"] = 1
     before = cpu_nodes()
-    session = open_session(source, options, providers, rewritten)
+    session = open_session(source, options, [(PROVIDER, settings)], rewritten)
     # In both cases ONNX Runtime would carry on, on the CPU.
     if PROVIDER not in session.get_providers():
         raise KvplugError(
@@ -74,6 +90,24 @@ def ordinal_of(session: InferenceSession) -> int:
     if PROVIDER not in session.get_providers():
         raise KvplugError("The session is not on the CUDA provider.")
     return int(session.get_provider_options()[PROVIDER]["device_id"])
+
+
+def can_capture(session: InferenceSession) -> bool:
+    """Return whether the session's runs can be captured in CUDA graphs."""
+    return bool(session.get_provider_options()[PROVIDER].get("enable_cuda_graph") == "1")
+
+
+def run_options(graph_id: int = NO_GRAPH, wait: bool = True) -> RunOptions:
+    """Return the options for a run of a CUDA session. Without `wait`, the run returns once its work is queued.
+
+    The provider captures the first run with each `graph_id` on each thread, and later ones replay it with the same
+    addresses and shapes, whatever is bound. A run with NO_GRAPH and no wait can be captured by the stream's owner
+    instead, together with other work, after an ordinary run of the same shapes.
+    """
+    options = runtime().RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    options.add_run_config_entry("disable_synchronize_execution_providers", "0" if wait else "1")
+    return options
 
 
 def bind_views(

@@ -14,16 +14,24 @@ from kvplug.graph.metadata import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
 from kvplug.ops.node_checks import check_nodes, walk
 
 
-def routed(source: Path | bytes) -> bytes | None:
-    """Route the model's experts, if it has any."""
-    proto = _load_checked(source)
-    return _apply_passes(proto) if _has_experts(proto) else None
+def for_cuda(proto: onnx.ModelProto, fused: bool) -> bytes | None:
+    """Route the model's experts, and with `fused` fuse its small ops. This lists all of a CUDA session's passes."""
+    fused = fused and _is_fusable(proto)
+    if not fused and not has_experts(proto):
+        return None
+    import onnx_ir as ir
+
+    from kvplug.graph.passes import experts
+
+    model = ir.from_proto(proto)
+    experts.route_experts(model)
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def for_cpu(source: Path | bytes, fused: bool) -> bytes | None:
     """Route the model's experts, and with `fused` fuse its small ops."""
-    proto = _load_checked(source)
-    if _has_experts(proto):
+    proto = load_checked(source)
+    if has_experts(proto):
         # The provider would upcast float16 itself, but older versions then convert each expert's weights on every run.
         return _apply_passes(proto, fused, upcast_from=FLOAT16)
     return _apply_passes(proto, fused) if fused and _is_fusable(proto) else None
@@ -31,10 +39,10 @@ def for_cpu(source: Path | bytes, fused: bool) -> bytes | None:
 
 def upcast_bfloat16(source: Path | bytes, fused: bool) -> bytes | None:
     """Do as `for_cpu` does, and make the model compute in float32. Return None if it has no bfloat16."""
-    return _apply_passes(_load_checked(source), fused, upcast_from=BFLOAT16, must_upcast=True)
+    return _apply_passes(load_checked(source), fused, upcast_from=BFLOAT16, must_upcast=True)
 
 
-def _load_checked(source: Path | bytes) -> onnx.ModelProto:
+def load_checked(source: Path | bytes) -> onnx.ModelProto:
     """Read the graph and check kvplug's nodes. A damaged file or an .ort file is left for ONNX Runtime to read."""
     try:
         proto = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes())
@@ -44,7 +52,7 @@ def _load_checked(source: Path | bytes) -> onnx.ModelProto:
     return proto
 
 
-def _has_experts(proto: onnx.ModelProto) -> bool:
+def has_experts(proto: onnx.ModelProto) -> bool:
     return any(entry.key == EXPERTS_KEY for node in proto.graph.node for entry in node.metadata_props)
 
 
@@ -66,7 +74,7 @@ def _apply_passes(
     from kvplug.graph.toolkit import uses_type
 
     model = ir.from_proto(proto)
-    if _has_experts(proto):
+    if has_experts(proto):
         experts.route_experts(model)
     if upcast_from is not None and uses_type(model, ir.DataType.from_numpy(upcast_from)):
         upcast.upcast_activations(model)

@@ -43,6 +43,11 @@ def register(options: SessionOptions) -> None:
     options.register_custom_ops_library(str(library_path()))
 
 
+def allows_fusion(options: SessionOptions) -> bool:
+    """At a lower level the user has asked for standard ops, and joined weights might be joined again on every run."""
+    return int(options.graph_optimization_level) >= int(runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
+
+
 def create_cpu_session(
     model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None
 ) -> InferenceSession:
@@ -50,8 +55,7 @@ def create_cpu_session(
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    # At a lower level the user has asked for standard ops, and joined weights might be joined again on every run.
-    fused = int(options.graph_optimization_level) >= int(runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
+    fused = allows_fusion(options)
     try:
         rewritten = for_cpu(source, fused)
         session_class = _reloading_from(source, options) if rewritten and isinstance(source, Path) else None

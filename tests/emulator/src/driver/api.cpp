@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "machine/global_memory.h"
 #include "machine/launch.h"
 
 namespace emulator {
@@ -89,6 +90,12 @@ Status cuGetExportTable(const void**, const void*) { return NOT_SUPPORTED; }
 void emulator_shuffle(bool enabled, uint64_t seed) {
   const std::lock_guard guard(lock);
   controls().shuffle_seed = enabled ? std::optional(seed) : std::nullopt;
+}
+
+// Makes an allocation count as written, for memory that kernels outside the emulator are meant to fill. It holds zeros.
+void emulator_assume_written(uint64_t address) {
+  const std::lock_guard guard(lock);
+  if (Allocation* allocation = global_memory().find_live(address)) allocation->initialised = nullptr;
 }
 
 // Returns what to pass to emulator_close_profile.
