@@ -39,7 +39,9 @@ def test_an_engine_without_plugins_fails_the_demo(stand_in, llama_copy):
 
 def test_plugins_that_launch_nothing_fail_the_demo(stand_in, llama_copy, monkeypatch):
     run_json("build", llama_copy, "--max-batch", 1, "--max-tokens", 32)
-    monkeypatch.setattr(PreparedPlan, "launch", lambda *_: None)
+    launch = PreparedPlan.launch
+    # The sampling kernel, which alone has three tensors, must still give tokens.
+    monkeypatch.setattr(PreparedPlan, "launch", lambda plan, *given: len(given[0]) == 3 and launch(plan, *given))
     with pytest.raises(KvplugError, match="launches do not match"):
         demo_trt.answer(llama_copy, emulated=True)
 

@@ -16,7 +16,7 @@ from kvplug.backends import precompile
 from kvplug.cuda import cubins, driver, launch
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import Device
-from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans import reachable_kernels, sample
 from kvplug.cuda.plans.tiling import choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
@@ -264,6 +264,7 @@ def test_only_sm_90_heeds_the_switch(emulated, monkeypatch, tmp_path, switch, ar
     monkeypatch.setattr(precompile, "precompile_kernel", lambda kernel: written.add(kernel) or tmp_path)
     run_json("precompile", "--head-size", 64, "--mla", "128/64/128/512", "--dtype", "float16", "--arch", architecture)
     variants = PREFILL, MLA_PREFILL, MLA_DECODE
+    written.remove(sample.kernel(device))
     assert written == {kernel for variant in variants for kernel in reachable_kernels(variant, device)}
     assert {kernel for kernel in written if kernel.target == "sm_90a"} == {*map(kernel_of, variants * on)}
 

@@ -140,7 +140,7 @@ void* emulator_function(const char* name) {
 void log_call(const char* kind, const std::string& name, size_t bytes) { append(&line(nullptr, kind, name, bytes)); }
 
 int log_work(void* stream, const char* kind, const std::string& name, size_t bytes) {
-  return emulated("cuLaunchHostFunc", stream, append, &line(stream, kind, name, bytes));
+  return emulated("emulatorLaunchAsKernel", stream, append, &line(stream, kind, name, bytes));
 }
 
 int driver_version(int* version) {

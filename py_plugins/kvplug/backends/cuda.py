@@ -8,8 +8,6 @@ sampling kernel.
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import onnx
-
 from kvplug.backends.base import Limits, memory_limits
 from kvplug.backends.buckets import BucketSize
 from kvplug.backends.cpu import check_inputs
@@ -19,12 +17,12 @@ from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph
 from kvplug.cuda.memory import DeviceView
 from kvplug.errors import KvplugError
-from kvplug.graph.metadata import EXPERTS_KEY
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import BLOCK_SIZE, LOGITS, cache_output
 from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ort.binding import caches_in_place
-from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime
+from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, run_options
+from kvplug.ort.passes import has_experts, load_checked
 from kvplug.ort.session import quiet_options, translate_errors
 
 
@@ -33,19 +31,17 @@ class CudaModel:
 
     def __init__(self, folder: Path, file: str = MODEL) -> None:
         self.manifest = read_manifest(folder)
-        onnxruntime = gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
+        gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
         self.ordinal = 0
         with driver.on_device(self.ordinal):
             self.queue = WorkQueue(self.ordinal)
         options = quiet_options()
         options.enable_mem_pattern = False  # a pattern is allocated in a shape's second run, which is the captured one
-        self.session = create_cuda_session(folder / file, options, self.ordinal, self.queue.stream.handle)
+        self.session = create_cuda_session(folder / file, options, self.ordinal, stream=self.queue.stream.handle)
         self.session.kept_stream = self.queue.stream  # the provider uses it until it is destroyed itself
         check_inputs(self.session, self.manifest, folder / file)
-        self.run_options = onnxruntime.RunOptions()
-        self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # Routed experts have shapes that depend on the tokens, which a graph cannot follow.
-        self.has_fixed_shapes = not _has_experts(folder / file)
+        self.has_fixed_shapes = not has_experts(load_checked(folder / file))
         self.most_tokens = 0  # of any step so far
         self._run_largest_step()
 
@@ -81,8 +77,10 @@ class Binding:
 
     def enqueue(self, stream: int) -> None:
         assert stream == self._model.queue.stream.handle, "a session has one stream"
+        # Only a run that waits frees the provider's host buffers, so every run waits if it may.
+        options = run_options(wait=not driver.call("cuStreamIsCapturing", stream))
         with caches_in_place(), translate_errors("The model failed"):
-            self._model.session.run_with_iobinding(self._binding, self._model.run_options)
+            self._model.session.run_with_iobinding(self._binding, options)
 
 
 class CudaRunner(GpuRunner):
@@ -107,13 +105,13 @@ class CudaRunner(GpuRunner):
         return self.model.most_tokens
 
     def _capture(self, enqueue: Callable[[int], None]) -> Graph:
-        graph = super()._capture(enqueue)
-        # Some of the provider's kernels pass arguments through host buffers, which it frees at the end of the run.
-        if graph.uses_host():
-            raise KvplugError("One of the model's nodes uses the host's memory while it runs.")
+        try:
+            graph = super()._capture(enqueue)
+            # Some of the provider's kernels get their arguments through host buffers, which later runs reuse.
+            if graph.uses_host():
+                raise KvplugError("One of the model's nodes uses the host's memory while it runs.")
+        except KvplugError:
+            # Repeating a step changes nothing, but frees those buffers. The session's destructor cannot do so safely.
+            enqueue(self._queue.stream.handle)
+            raise
         return graph
-
-
-def _has_experts(file: Path) -> bool:
-    nodes = onnx.load(file, load_external_data=False).graph.node
-    return any(entry.key == EXPERTS_KEY for node in nodes for entry in node.metadata_props)

@@ -29,7 +29,7 @@ class Executor(Protocol):
     def bind(self, views: Mapping[str, DeviceView]) -> None: ...
 
     def enqueue(self, stream: int) -> None:
-        """Queue the model's work, and do not wait for it."""
+        """Queue the model's work. The stream may be one that is being captured."""
 
 
 @dataclass
