@@ -75,7 +75,7 @@ def print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvplu
     return list(finished.values())
 
 
-def print_report(answers: Sequence["kvplug.Stats"]) -> None:
+def print_stats(answers: Sequence["kvplug.Stats"]) -> None:
     """Print the speed, cache hits and accepted drafts of answers that ran together."""
     total = {name: sum(getattr(stats, name) for stats in answers) for name in vars(answers[0])}
     report = f"first token in {1000 * median(stats.first_token_seconds for stats in answers):,.0f} ms"

@@ -5,34 +5,32 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.model.folder import read_manifest
+from kvplug_cli.text import Lines, print_result
 
 
-def report_fields(folder: Path) -> dict[str, Any]:
-    manifest = read_manifest(folder)
-    fields: dict[str, Any] = {"self_check": list(manifest.self_check)}
-    if manifest.perplexity:
-        fields |= {"perplexity": dict(manifest.perplexity), "quantisation_loss": dict(manifest.quantisation_loss)}
-    return fields
-
-
-def print_report(folder: Path) -> None:
+def print_export(folder: Path, fields: dict[str, Any], text: Lines, as_json: bool) -> None:
+    """Print a command's own fields or text, followed by what the folder's manifest records."""
     from kvplug_export.verify.policy import Measure
 
     manifest = read_manifest(folder)
-    if manifest.checked:
-        print("It passed the check against its source:")
-        for fields in manifest.self_check:
-            print(f"  {Measure(**fields)}")
-    else:
-        print("It was not checked against its source.")
+    fields = {"output": str(folder), **fields, "self_check": list(manifest.self_check)}
+    if manifest.perplexity:
+        fields |= {"perplexity": dict(manifest.perplexity), "quantisation_loss": dict(manifest.quantisation_loss)}
+
+    text = [
+        *text,
+        "It passed the check against its source:" if manifest.checked else "It was not checked against its source.",
+        *(f"  {Measure(**measure)}" for measure in manifest.self_check),
+    ]
     causes = {
         "weights": f"{manifest.weights} weights change",
         "kv_cache": f"The {manifest.caches[0].dtype} cache changes",
     }
     for (_, before), (stage, after) in pairwise(manifest.perplexity.items()):
         loss = manifest.quantisation_loss[stage]
-        print(f"{causes[stage]} its perplexity from {before:.2f} to {after:.2f} ({after / before - 1:+.2%}).")
-        print(
+        text += [
+            f"{causes[stage]} its perplexity from {before:.2f} to {after:.2f} ({after / before - 1:+.2%}).",
             f"  Against the unquantised model: mean KL divergence {loss['kl_divergence']:.3g} nats, "
-            f"top-1 agreement {loss['top_1_agreement']:.1%}."
-        )
+            f"top-1 agreement {loss['top_1_agreement']:.1%}.",
+        ]
+    print_result(fields, text, as_json)

@@ -25,6 +25,7 @@ class _RunnerArgs(BaseRunnerArgs):
     runner: str
     flag: str
     title: str
+    options: dict[str, Any] | None = None  # the runner's keyword arguments
 
     def get_name_opt_impl(self) -> tuple[str, str]:
         return self.title, self.flag
@@ -36,13 +37,10 @@ class _RunnerArgs(BaseRunnerArgs):
         else:
             model = self.arg_groups[ModelArgs].path
         script.add_import(imports=[self.runner], frm=PACKAGE)
-        script.add_runner(make_invocable(self.runner, model, **self._options()))
+        script.add_runner(make_invocable(self.runner, model, **self.options or {}))
         # Polygraphy has no hook for a default data loader, and asks for its own after the runners are added.
         if (data := self.arg_groups[DataLoaderArgs]).is_using_random_data():
             data.add_to_script_impl = self._add_step_loader
-
-    def _options(self) -> dict[str, Any]:
-        return {}
 
     def _add_step_loader(self, script: Script) -> Any:
         model = self.arg_groups[ModelArgs]
@@ -106,7 +104,7 @@ class TrtRunnerArgs(_RunnerArgs):
     title = "TensorRT with kvplug's plugins"
 
     def parse_impl(self, args: Any) -> None:
-        self._save_engine = getattr(args, "save_engine", None)
+        self.options = {"save_engine": getattr(args, "save_engine", None)}
         self._ignored = [f"--{name.replace('_', '-')}" for name in BUILDER_FLAGS if getattr(args, name, None)]
 
     def add_to_script_impl(self, script: Script) -> None:
@@ -117,9 +115,6 @@ class TrtRunnerArgs(_RunnerArgs):
                 f"--kvplug-trt ignores {', '.join(self._ignored)}: types and shapes follow from the model."
             )
         super().add_to_script_impl(script)
-
-    def _options(self) -> dict[str, Any]:
-        return {"save_engine": self._save_engine}
 
 
 class LoweredRunnerArgs(_RunnerArgs):

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.files import staged_file
-from kvplug.testing.report import Report
+from kvplug.testing.report import Report, Table
+
+Lines = Sequence[str | Table]
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -32,6 +34,11 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_result(fields: dict[str, Any], text: Lines, as_json: bool) -> None:
+    """Print a command's result: its fields as JSON, or else its lines and tables."""
+    print_report(Report(fields, list(text)), as_json)
 
 
 def print_report(report: Report, as_json: bool = False, path: Path | None = None) -> None:

@@ -17,7 +17,8 @@ from kvplug.backends.registry import open_model
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
-from kvplug_cli.polygraphy.runners import PerturbedRunner
+from kvplug_cli.compare.steps import PERTURBED
+from kvplug_cli.polygraphy.runners import ReferenceRunner
 from kvplug_export import export
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.verify.perplexity import cut_into_passages, read_text
@@ -136,13 +137,15 @@ def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, 
     has_experts = model_type != "gpt2"
     assert bool(len(Reference.read(folder / REFERENCE_LOGITS).rerouted.error)) == has_experts
     if has_experts:
-        infer = PerturbedRunner.infer_impl
+        infer = ReferenceRunner.infer_impl
 
         def with_a_rerouted_token(runner, feed):
-            (outputs := infer(runner, feed))["logits"][0] += 100
+            outputs = infer(runner, feed)
+            if runner.name == PERTURBED:
+                outputs["logits"][0] += 100
             return outputs
 
-        monkeypatch.setattr(PerturbedRunner, "infer_impl", with_a_rerouted_token)
+        monkeypatch.setattr(ReferenceRunner, "infer_impl", with_a_rerouted_token)
         set_attribute(wrong := shutil.copytree(folder, tmp_path / "wrong"), "scale", 0.5, "MLADecode")
         checks = run_json("compare", wrong / MODEL, "--reference", folder, "--backend", "cpu", status=1)["checks"]
         assert checks[1]["different"] == ["logits"]

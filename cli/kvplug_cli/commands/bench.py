@@ -63,8 +63,17 @@ def bench(
     if len(backends) > 1 and model is None:
         raise KvplugError("--backend can be repeated only with a model.")
     subject = f"--backend {backends[0]}" if model is None else "a model"
-    given: dict[str, object] = {"--shape": shape, "--batch": batch, "--threads": threads, "--only": only}
-    given |= {"--grid": grid, "--part": part, "--cache": cache, "--llama-cpp": llama_cpp, "--tune": tune}
+    given = {
+        "--shape": shape,
+        "--batch": batch,
+        "--threads": threads,
+        "--only": only,
+        "--grid": grid,
+        "--part": part,
+        "--cache": cache,
+        "--llama-cpp": llama_cpp,
+        "--tune": tune,
+    }
     if misplaced := [name for name, value in given.items() if value and name not in TAKES[subject]]:
         raise KvplugError(f"{misplaced[0]} does not apply to {subject}.")
     check_writable(output)

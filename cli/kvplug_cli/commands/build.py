@@ -14,14 +14,13 @@ from kvplug.trt.profiles import choose_sizes
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_result
 
 SUFFIXES = (".engine", ".plan", ".trt")
 
 
-def _size(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(min=1, max=2**31 - 1, help=text, show_default=False)
-    return option
+def _size(text: str) -> object:
+    return typer.Option(min=1, max=2**31 - 1, help=text, show_default=False)
 
 
 def build(
@@ -56,18 +55,23 @@ def build(
 
     folder = model_folder(model)
     output = output or folder / ENGINE
-    steps = {"max_batch": max_batch, "max_tokens": max_tokens, "max_context": max_context}
-    sizes = choose_sizes(read_manifest(folder), plugins, **steps, block_size=block_size, num_blocks=num_blocks)
+    sizes = choose_sizes(
+        read_manifest(folder),
+        plugins,
+        max_batch=max_batch,
+        max_tokens=max_tokens,
+        max_context=max_context,
+        block_size=block_size,
+        num_blocks=num_blocks,
+    )
     with showing_progress() as progress:
         write_engine(folder, output, sizes, plugins=plugins, alias_caches=alias_caches, progress=progress)
 
     size = output.stat().st_size
-    if as_json:
-        print_json({"output": str(output), "bytes": size, "builder": product(), "plugins": plugins, **asdict(sizes)})
-        return
-    without = "" if plugins else ", without plugins"
-    print(printable(f"Built {output} ({size / 1e6:,.1f} MB) with {product()}{without}."))
-    print(
+    fields = {"output": str(output), "bytes": size, "builder": product(), "plugins": plugins, **asdict(sizes)}
+    lines = [
+        f"Built {output} ({size / 1e6:,.1f} MB) with {product()}{'' if plugins else ', without plugins'}.",
         f"It takes steps of up to {sizes.max_tokens} tokens and {sizes.max_batch} sequences, sequences of up to "
-        f"{sizes.max_context} tokens, and pools of up to {sizes.num_blocks} blocks of {sizes.block_size}."
-    )
+        f"{sizes.max_context} tokens, and pools of up to {sizes.num_blocks} blocks of {sizes.block_size}.",
+    ]
+    print_result(fields, lines, as_json)

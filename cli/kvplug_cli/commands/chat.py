@@ -103,7 +103,7 @@ def _answer(llm: "kvplug.LLM", messages: list[dict[str, str]], options: Options,
     }
     print(json.dumps(result) if as_json else "", flush=True)
     if stats and not as_json:
-        answering.print_report([stats])
+        answering.print_stats([stats])
     return text
 
 

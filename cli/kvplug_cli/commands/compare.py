@@ -8,7 +8,7 @@ from kvplug.ort.library import selected_kernels
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, JsonFlag
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_result, printable
 
 
 def compare(
@@ -30,7 +30,7 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare kvplug's kernels with standard ONNX ops through Polygraphy, and the model with its stored reference."""
-    from kvplug_cli.compare.report import print_report, report_fields, why_not_passed
+    from kvplug_cli.compare.report import report_fields, report_text, why_not_passed
     from kvplug_cli.compare.run import run_checks
     from kvplug_export.io.onnx_files import model_file
 
@@ -39,10 +39,7 @@ def compare(
     asked = [name.value for name in backend or ()]
     with showing_progress() as progress:
         report = run_checks(file, reference, asked, atol=atol, rtol=rtol, seed=seed, text=text, progress=progress)
-    if as_json:
-        print_json(report_fields(report, kernels))
-    else:
-        print_report(report)
+    print_result(report_fields(report, kernels), report_text(report), as_json)
     if reason := why_not_passed(report):
         print(printable(f"kvplug: {reason}"), file=sys.stderr)
         raise typer.Exit(1)

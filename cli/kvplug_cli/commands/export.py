@@ -4,10 +4,9 @@ from typing import Annotated
 import typer
 
 from kvplug.model.folder import MODEL_TYPES
-from kvplug_cli.export_report import print_report, report_fields
+from kvplug_cli.export_report import print_export
 from kvplug_cli.models import export_quietly
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
-from kvplug_cli.text import print_json, printable
 
 
 def export(
@@ -26,12 +25,14 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Export a transformers model with kvplug's ops, and check it against its source."""
-    quantisation = {"kv_cache": kv_cache, "weights": weights, "text": text}
     error = export_quietly(
-        model, output, dtype=dtype, speculative=speculative, trust_remote_code=trust_remote_code, **quantisation
+        model,
+        output,
+        dtype=dtype,
+        speculative=speculative,
+        kv_cache=kv_cache,
+        weights=weights,
+        text=text,
+        trust_remote_code=trust_remote_code,
     )
-    if as_json:
-        print_json({"output": str(output), "largest_logit_error": error, **report_fields(output)})
-    else:
-        print(printable(f"Exported {model} to {output}."))
-        print_report(output)
+    print_export(output, {"largest_logit_error": error}, [f"Exported {model} to {output}."], as_json)

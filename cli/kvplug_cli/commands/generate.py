@@ -62,7 +62,7 @@ def generate(
             answers = enumerate(llm.generate(asked, **options))
             print_json([{"prompt": asked[number // samples], **asdict(answer)} for number, answer in answers])
         else:
-            answering.print_report(answering.print_in_order(asked, samples, llm.stream(asked, **options)))
+            answering.print_stats(answering.print_in_order(asked, samples, llm.stream(asked, **options)))
     except InputError as error:
         if file and error.index is not None:
             raise InputError(f"{list(by_place)[error.index]} of {file}", error.problem, error.remedy) from error

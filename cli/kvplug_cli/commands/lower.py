@@ -5,7 +5,7 @@ import typer
 
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_result
 
 
 def lower(
@@ -21,7 +21,5 @@ def lower(
     with showing_progress() as progress:
         progress("Lowering")
         replaced = kvplug_export.lower(source, output)
-    if as_json:
-        print_json({"output": str(output), "nodes_lowered": replaced})
-    else:
-        print(printable(f"Lowered {replaced} nodes, and wrote {output}."))
+    fields = {"output": str(output), "nodes_lowered": replaced}
+    print_result(fields, [f"Lowered {replaced} nodes, and wrote {output}."], as_json)

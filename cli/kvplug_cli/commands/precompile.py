@@ -9,7 +9,7 @@ from kvplug.cuda.cubins import kernel_folder
 from kvplug.errors import KvplugError
 from kvplug_cli.options import JsonFlag
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_result
 
 
 def precompile(
@@ -32,10 +32,8 @@ def precompile(
         variants = variants_of_sizes(head_sizes, mla_sizes, dtype or ["float16", "bfloat16"], kv_cache or [])
     with showing_progress() as progress:
         files = compile_variants(variants, [_parse_architecture(name) for name in arch or []], progress)
-    if as_json:
-        print_json({"folder": str(kernel_folder()), "files": files})
-    else:
-        print(printable(f"{len(files)} kernels are ready in {kernel_folder()}"))
+    fields = {"folder": str(kernel_folder()), "files": files}
+    print_result(fields, [f"{len(files)} kernels are ready in {kernel_folder()}"], as_json)
 
 
 def _parse_architecture(name: str) -> int:

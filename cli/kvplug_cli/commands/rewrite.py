@@ -5,10 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from kvplug.model.folder import TOKENIZER
-from kvplug_cli.export_report import print_report, report_fields
+from kvplug_cli.export_report import print_export
 from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_json, print_table, printable
 
 
 def rewrite(
@@ -41,20 +40,15 @@ def rewrite(
             text=text,
             progress=progress,
         )
-    if as_json:
-        print_json({"output": str(output), "checked": not no_check, **asdict(report), **report_fields(output)})
-        return
 
-    rows = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
-    for index, layer in enumerate(report.layers):
-        rows.append([str(index), layer.found, printable(layer.node), _attributes(layer)])
-    print_table(rows)
+    table = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
+    table += [[str(index), layer.found, layer.node, _attributes(layer)] for index, layer in enumerate(report.layers)]
     note = ", since nothing beside the model gives one. --max-context sets another" if report.context_assumed else ""
-    print(f"The context is {report.max_context} tokens{note}.")
+    lines = [f"The context is {report.max_context} tokens{note}."]
     if not (output / TOKENIZER).exists():
-        print(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
-    print(printable(f"Rewrote {model} to {output}."))
-    print_report(output)
+        lines.append(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
+    lines.append(f"Rewrote {model} to {output}.")
+    print_export(output, {"checked": not no_check, **asdict(report)}, [table, *lines], as_json)
 
 
 def _attributes(layer: Any) -> str:

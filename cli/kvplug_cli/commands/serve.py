@@ -7,7 +7,7 @@ from kvplug.errors import require
 from kvplug_cli import answering
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, Draft, DraftTokens, JsonFlag
-from kvplug_cli.text import print_json, printable
+from kvplug_cli.text import print_result
 from kvplug_serve.settings import Settings
 
 
@@ -57,8 +57,6 @@ def serve(
 
 
 def _announce(settings: Settings, url: str, as_json: bool) -> None:
-    if as_json:
-        print_json({"base_url": url, "model": settings.name, "replicas": settings.replicas})
-    else:
-        print(printable(f"Serving {settings.name} at {url}. Ctrl-C stops it."))
+    fields = {"base_url": url, "model": settings.name, "replicas": settings.replicas}
+    print_result(fields, [f"Serving {settings.name} at {url}. Ctrl-C stops it."], as_json)
     sys.stdout.flush()

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvplug_cli.compare.run import Report
 from kvplug_cli.compare.steps import layer_of
-from kvplug_cli.text import print_table, printable
+from kvplug_cli.text import Lines
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.policy import Measure, Result
 
@@ -31,20 +31,17 @@ def report_fields(report: Report, kernels: str) -> dict[str, Any]:
     }
 
 
-def print_report(report: Report) -> None:
+def report_text(report: Report) -> Lines:
     rows = [["back end", "check", "against", "compared", "measure", "value", "limit", "result"]]
     for check in report.checks:
         title = [check.backend or "", check.name, check.against, str(check.compared)]
         for cells in [_cells(check, measure) for measure in _shown(check.measures)] or [["", "", "", check.result]]:
-            rows.append([*title, *map(printable, cells)])
+            rows.append([*title, *cells])
             title = [""] * len(title)
-    print_table(rows)
     notes = [*(check.note for check in report.checks if check.note), *report.notes]
     notes += [f"Not run: {name}. {reason}" for name, reason in report.not_run.items()]
-    for note in dict.fromkeys(notes):
-        print(printable(note))
-    for name, description in report.backends.items():
-        print(f"{report.result(name).upper()} on {name}: {description}.")
+    results = [f"{report.result(name).upper()} on {name}: {about}." for name, about in report.backends.items()]
+    return [rows, *dict.fromkeys(notes), *results]
 
 
 def why_not_passed(report: Report) -> str:

@@ -89,7 +89,7 @@ def _folder_checks(
 
 
 def _has_only_perplexity(manifest: Manifest) -> bool:
-    """Whether that is all that the folder has stored of the quantised model's own outputs."""
+    """Return whether the perplexity is all that the folder records of the quantised model's own outputs."""
     return bool(manifest.perplexity) and manifest.reference is None
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,9 +16,9 @@ from kvplug.errors import KvplugError
 from kvplug.model.spec import decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
-from kvplug_cli.polygraphy.runners import BaselineRunner, InPlaceRunner, PerturbedRunner, ReroutedRunner, UpcastRunner
+from kvplug_cli.polygraphy.runners import InPlaceRunner, ReferenceRunner
 from kvplug_export.io.onnx_files import load_model, our_nodes
-from kvplug_export.precision.baseline import precision_of
+from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_run
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step
@@ -30,7 +30,6 @@ BASELINE = "low-precision baseline"
 PERTURBED = "perturbed"
 FLIPPED = "near ties flipped"
 REROUTED = "rerouted"
-Outputs = Mapping[str, Array]
 
 
 def layer_of(output: str) -> int | None:
@@ -51,7 +50,10 @@ def compare_with_lowered(
     try:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
             feeds = list(StepLoader(model, seed=seed).within(limits))
-            results = {name: [*map(_arrays, run)] for name, run in Comparator.run(runners, data_loader=feeds).items()}
+            results = {
+                name: [dict(step.items()) for step in run]
+                for name, run in Comparator.run(runners, data_loader=feeds).items()
+            }
     except PolygraphyException as error:
         raise KvplugError(str(error)) from error
     for backend in backends:
@@ -80,20 +82,22 @@ def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:
     """Return the runner of the expected outputs, and those that show how far rounding moves them."""
     runners: list[InPlaceRunner] = [KvplugLoweredRunner(reference, EXPECTED)]
     if precision_of(model) != FLOAT32:
-        runners = [UpcastRunner(reference, EXPECTED), BaselineRunner(reference, BASELINE)]
+        runners = [ReferenceRunner(reference, EXPECTED, to_float32), ReferenceRunner(reference, BASELINE, to_plain_run)]
     if perturbations.rounds_coarsely(model):
-        runners.append(PerturbedRunner(reference, PERTURBED))
+        runners.append(ReferenceRunner(reference, PERTURBED, _upcast, perturbations.perturb))
     if perturbations.routers(model):
         name, lead = (REROUTED, perturbations.ANY_LEAD) if len(runners) > 1 else (FLIPPED, perturbations.NEAR_TIE)
-        runners.append(ReroutedRunner(reference, name, lead))
+        runners.append(ReferenceRunner(reference, name, _upcast, partial(perturbations.reroute, lead=lead)))
     return runners
 
 
-def _arrays(iteration: Any) -> Outputs:
-    return dict(iteration.items())
+def _upcast(model: ir.Model) -> None:
+    """Upcast a 16-bit model. A float32 one keeps its caches, however narrow they are."""
+    if precision_of(model) != FLOAT32:
+        to_float32(model)
 
 
-def _steps(run: Sequence[Outputs], name: str) -> list[Array]:
+def _steps(run: Sequence[Mapping[str, Array]], name: str) -> list[Array]:
     return [outputs[name] for outputs in run]
 
 

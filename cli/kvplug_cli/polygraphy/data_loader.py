@@ -1,11 +1,9 @@
 """Random inputs that are a valid step. Polygraphy's own random indices are not."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,9 +19,6 @@ from kvplug_export.verify.model_inputs import ModelInputs
 from kvplug_export.verify.random_steps import KINDS, RandomStep
 from kvplug_export.verify.sequences import sample_corpus
 
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
 # For sizes that neither the model nor the step fixes.
 FALLBACK_SIZES = {"num_heads": 4, "kv_heads": 2, "key_size": 16, "value_size": 16, "nope_size": 8, "row_size": 24}
 
@@ -35,7 +30,7 @@ class StepLoader:
     the sequences' earlier tokens. Every other value is random.
     """
 
-    @reported
+    @reported()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -67,14 +62,14 @@ class StepLoader:
     def __len__(self) -> int:
         return self.iterations
 
-    @reported
+    @reported()
     def __iter__(self) -> Iterator[dict[str, Array]]:
         # A trained model magnifies rounding a hundredfold over random keys, so it writes its own past.
         session = create_cpu_session(self._path, quiet_options()) if self._writes_history else None
         return (self._feed(index, session) for index in range(self.iterations))
 
-    @reported
-    def _feed(self, index: int, session: InferenceSession | None) -> dict[str, Array]:
+    @reported()
+    def _feed(self, index: int, session: Any) -> dict[str, Array]:
         generator = np.random.default_rng([self.seed, index])
         step = RandomStep(list(KINDS)[index % len(KINDS)], self._fixed, self._corpus, generator)
         indices = self._by_name(step.inputs())

@@ -1,16 +1,12 @@
 """Where kvplug's types and errors meet Polygraphy's."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT32, DType
 from kvplug.errors import KvplugError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def exchange_type(dtype: DType) -> DType:
@@ -18,15 +14,10 @@ def exchange_type(dtype: DType) -> DType:
     return FLOAT32 if dtype in (BFLOAT16, FLOAT8) else dtype
 
 
-def reported(function: Callable[P, R]) -> Callable[P, R]:
+@contextmanager
+def reported() -> Iterator[None]:
     """Raise our errors as Polygraphy's, which its command prints without a traceback."""
-
-    @wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return function(*args, **kwargs)
-        except KvplugError as error:
-            G_LOGGER.critical(str(error))
-            raise
-
-    return wrapper
+    try:
+        yield
+    except KvplugError as error:
+        G_LOGGER.critical(str(error))  # raises PolygraphyException

@@ -14,7 +14,7 @@ from polygraphy import util
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
-from kvplug.dtypes import BFLOAT16, FLOAT32, Array
+from kvplug.dtypes import BFLOAT16, Array
 from kvplug.files import temporary_folder
 from kvplug.model.folder import MODEL
 from kvplug.ort.binding import numpy_type, run_in_place
@@ -24,9 +24,8 @@ from kvplug_cli.polygraphy.interop import exchange_type, reported
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder
 from kvplug_export.lowering.graph import lower_model
-from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_run
+from kvplug_export.precision.baseline import precision_of, to_plain_run
 from kvplug_export.verify.model_inputs import ModelInputs
-from kvplug_export.verify.perturbations import perturb, reroute
 
 ModelSource = str | os.PathLike[str] | bytes | Callable[[], Any]
 Arrays = dict[str, Array]
@@ -49,7 +48,7 @@ class InPlaceRunner(BaseRunner):
     def _prepare(self, inputs: Arrays) -> None:
         """Do any work that is not part of the inference time."""
 
-    @reported
+    @reported()
     def activate_impl(self) -> None:
         model, _ = util.invoke_if_callable(self._model)
         model = model if isinstance(model, bytes) else model_file(Path(model))
@@ -62,7 +61,7 @@ class InPlaceRunner(BaseRunner):
             metadata.add(name, dtype=exchange_type(self._inputs.types[name]), shape=shape)
         return metadata
 
-    @reported
+    @reported()
     def infer_impl(self, feed_dict: Mapping[str, Any]) -> Arrays:
         # Copies, because the next runner gets the same feed, and must find the caches unwritten.
         inputs = {
@@ -122,43 +121,16 @@ class KvplugLoweredRunner(InPlaceRunner):
         return lambda inputs: run_in_place(session, {name: inputs[name].astype(types[name]) for name in types})
 
 
-class UpcastRunner(KvplugLoweredRunner):
-    """Runs a 16-bit model in float32, which gives its expected outputs."""
+class ReferenceRunner(KvplugLoweredRunner):
+    """Applies graph passes to the model before it is lowered."""
 
-    def _lower(self, model: ir.Model) -> None:
-        to_float32(model)
-        lower_model(model)
-
-
-class BaselineRunner(KvplugLoweredRunner):
-    """Runs a 16-bit model with the result of every op rounded."""
-
-    def _lower(self, model: ir.Model) -> None:
-        to_plain_run(model)
-
-
-class PerturbedRunner(KvplugLoweredRunner):
-    """Runs a quantised model with many of its roundings going the other way."""
-
-    def _lower(self, model: ir.Model) -> None:
-        if precision_of(model) != FLOAT32:
-            to_float32(model)
-        perturb(model)
-        lower_model(model)
-
-
-class ReroutedRunner(KvplugLoweredRunner):
-    """Runs a model in which a runner-up within `lead` of a token's last choice of expert replaces it."""
-
-    def __init__(self, model: ModelSource, name: str, lead: float) -> None:
+    def __init__(self, model: Path, name: str, *passes: Callable[[ir.Model], None]) -> None:
         super().__init__(model, name)
-        self._lead = lead
+        self._passes = passes
 
     def _lower(self, model: ir.Model) -> None:
-        if precision_of(model) != FLOAT32:
-            to_float32(model)
-        reroute(model, self._lead)
-        lower_model(model)
+        for apply in (*self._passes, lower_model):
+            apply(model)
 
 
 def _loaded(model: Path | bytes) -> ir.Model:
