@@ -189,7 +189,7 @@ EMPTY = assembled(models.BPE(numbered(), []), pre_tokenizers.Whitespace(), None)
         ("tokenizer.json", "{}", "tokenizer.json cannot be read"),
         ("tokenizer.json", '{"normalizer": {"type": "Precompiled"}}', "tokenizer.json cannot be read"),
         ("tokenizer.json", EMPTY, "tokenizer.json has no vocabulary"),
-        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git-LFS pointer"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("tokenizer_config.json", "[]", "tokenizer_config.json cannot be read"),
         ("tokenizer_config.json", json.dumps({"chat_template": NAMED[:1]}), "tool_use, but none named default"),
         ("tokenizer_config.json", '{"chat_template": 5}', "must be a string"),

@@ -224,16 +224,16 @@ DAMAGE = {
     "no file": (lambda file: file.unlink(), "There is no ONNX file"),
     "empty": (lambda file: file.write_bytes(b""), "not an ONNX model"),
     "truncated": (lambda file: os.truncate(file, file.stat().st_size // 2), "not a readable ONNX file"),
-    "pointer": (lambda file: file.write_text(POINTER), "model.onnx is a git-LFS pointer"),
+    "pointer": (lambda file: file.write_text(POINTER), "model.onnx is a Git LFS pointer"),
     "no weights": (lambda file: file.with_name("weights").unlink(), "weights, is missing"),
     "short weights": (lambda file: os.truncate(file.with_name("weights"), 5000), "weights, is cut short"),
-    "weights pointer": (lambda file: file.with_name("weights").write_text(POINTER), "weights is a git-LFS pointer"),
+    "weights pointer": (lambda file: file.with_name("weights").write_text(POINTER), "weights is a Git LFS pointer"),
     "weights above": (lambda file: relocate(file, f"../{move_out(file).name}"), "outside its folder"),
     "weights by full path": (lambda file: relocate(file, move_out(file)), "outside its folder"),
     "weights by link": (lambda file: file.with_name("weights").symlink_to(move_out(file)), "outside its folder"),
     "hard link": (lambda file: file.with_name("weights").hardlink_to(move_out(file)), "hard link"),
     "config": (lambda file: file.with_name("config.json").write_text("{"), "config.json cannot be read"),
-    "tokenizer": (lambda file: file.with_name("tokenizer.json").write_text(POINTER), "tokenizer.json is a git-LFS"),
+    "tokenizer": (lambda file: file.with_name("tokenizer.json").write_text(POINTER), "tokenizer.json is a Git LFS"),
 }
 
 

@@ -23,10 +23,11 @@ class Indices:
     cu_seqlens_q: Tensor
     tree_mask: Tensor | None = None
 
-    def __post_init__(self) -> None:
-        self.paged = [self.block_table, self.seq_lens, self.cu_seqlens_q]
-        if self.tree_mask is not None:
-            self.paged.append(self.tree_mask)
+    @property
+    def paged(self) -> list[Tensor]:
+        """The inputs that follow the caches in XQAAttention and MLADecode."""
+        tables = [self.block_table, self.seq_lens, self.cu_seqlens_q]
+        return tables if self.tree_mask is None else [*tables, self.tree_mask]
 
     @cached_property
     def prefix_lens(self) -> Tensor:

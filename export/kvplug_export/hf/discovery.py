@@ -15,8 +15,8 @@ NO_INTERFACE = "it has no attention that goes through transformers' AttentionInt
 
 
 @torch.no_grad()
-def _run(model: Any) -> LayerDiscovery:
-    """Run the model on two tokens, and collect what it passes to transformers' interfaces."""
+def discover_layers(model: Any, check_config: bool = True) -> LayerDiscovery:
+    """Find the model's attention and experts by running it on two tokens. Refuse a layer that cannot be replaced."""
     found = LayerDiscovery()
     try:
         with handled_by(model, found):
@@ -28,10 +28,12 @@ def _run(model: Any) -> LayerDiscovery:
         raise KvplugError(NO_INTERFACE) from None
     if not found.layers:
         raise KvplugError(NO_INTERFACE)
+    if check_config:
+        _check_config(model, found)
     return found
 
 
-def _check(model: Any, found: LayerDiscovery) -> None:
+def _check_config(model: Any, found: LayerDiscovery) -> None:
     """Refuse a model whose calls of attention are not all that its configuration describes."""
     config = model.config.get_text_config()
     if len(found.layers) != config.num_hidden_layers:
@@ -44,13 +46,6 @@ def _check(model: Any, found: LayerDiscovery) -> None:
         raise KvplugError(f"it has a sliding window of {window} tokens, but does not pass that to attention.")
 
 
-def discover_layers(model: Any) -> LayerDiscovery:
-    """Find the model's attention and experts, and refuse a model with a layer that cannot be replaced."""
-    found = _run(model)
-    _check(model, found)
-    return found
-
-
 def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
     """Discover the layers of a model on the meta device, and return the reason to refuse it, if there is one.
 
@@ -61,9 +56,7 @@ def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
             module.rope_type = "default"
     with quiet(), torch.device("meta"):
         try:
-            found = _run(skeleton)
-            if not is_explained:
-                _check(skeleton, found)
+            discover_layers(skeleton, check_config=not is_explained)
         except KvplugError as error:
             return str(error)
         except Exception as error:  # the model's own code runs here, and can raise anything

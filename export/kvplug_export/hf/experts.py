@@ -1,6 +1,6 @@
 """A layer's experts with no data-dependent shape, as torch code for the tracer."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +26,8 @@ class AllExperts(torch.nn.Module):
         super().__init__()
         if source.has_post_expert_norm:
             raise KvplugError("its experts have norms of their own.")
-        self.activate: Callable[[Tensor], Tensor] = lambda rows: (
-            source._apply_gate if source.has_gate else source.act_fn
-        )(rows)
+        # Wrapped, so that torch does not register an activation module as a part of this one.
+        self.activate = partial(source._apply_gate if source.has_gate else source.act_fn)
         for ours, theirs in (("up", "gate_up_proj" if source.has_gate else "up_proj"), ("down", "down_proj")):
             # Views: a weight is laid out anew only as it is written.
             weights = getattr(source, theirs).detach()

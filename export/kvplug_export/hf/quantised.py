@@ -55,11 +55,10 @@ def _in_side_files(files: CheckpointListing) -> Iterator[tuple[str | None, str]]
 
 
 def _quantises_the_checkpoint(settings: Any) -> bool:
-    if not isinstance(settings, dict):
-        return bool(settings)
-    if "reduce_range" in settings:  # ONNX Runtime's settings, for ONNX files that are published beside the weights
+    fields = _fields(settings)
+    if "reduce_range" in fields:  # ONNX Runtime's settings, for ONNX files that are published beside the weights
         return False
-    if "quant_algo" in settings:  # ModelOpt writes null for a model that it left as it was
+    if "quant_algo" in fields:  # ModelOpt writes null for a model that it left as it was
         return _method(settings) is not None
     return bool(settings)
 
@@ -71,5 +70,5 @@ def _method(settings: Any) -> str | None:
 
 
 def _fields(settings: Any) -> dict[str, Any]:
-    """transformers makes an object of some parts of a configuration, and leaves others as they were read."""
+    """Return the fields of a part of a configuration, which transformers keeps as a dict or as an object."""
     return settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})

@@ -36,7 +36,9 @@ class Source:
                 )
             self.name = model.name_or_path or type(model).__name__
             self._loaded = model
-            self._open_loaded(model)
+            self._set_config(model.config, type(model) if model.can_generate() else None, files=None)
+            self._refuse(*config_obstacles(self.config))
+            self._check_context()
         self.text = read_text_files(self.name, self._loaded, tokenizer, trusted)
 
     def load_weights(self) -> None:
@@ -71,11 +73,6 @@ class Source:
         """The longest reach of any local attention that takes effect within the context."""
         reaches = [getattr(layer, "sliding_window", None) or 0 for layer in layer_configs(self.config)]
         return max((reach for reach in reaches if reach < self.max_context), default=0)
-
-    def _open_loaded(self, model: Any) -> None:
-        self._set_config(model.config, type(model) if model.can_generate() else None, files=None)
-        self._refuse(*config_obstacles(self.config))
-        self._check_context()
 
     def _open_checkpoint(self) -> None:
         self._files = CheckpointListing(self.name)

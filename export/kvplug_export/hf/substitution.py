@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -65,22 +64,19 @@ class LayerDiscovery(torch.nn.Module):
         return torch.zeros_like(hidden)
 
 
-@dataclass
 class Emitter:
     """Calls the layers that were discovered, each in its turn."""
 
-    discovery: LayerDiscovery
-    step: Indices
-    caches: Sequence[Tensor]
-    written: list[Tensor] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._layers = iter(self.discovery.layers)
-        self._experts = iter(self.discovery.experts)
+    def __init__(self, discovery: LayerDiscovery, step: Indices, caches: Sequence[Tensor]) -> None:
+        self.step = step
+        self.written: list[Tensor] = []
+        self._layers = iter(discovery.layers)
+        self._experts = iter(discovery.experts)
+        self._caches = iter(caches)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
-        caches = self.caches[len(self.written) :][: len(layer.cache_rows)]
+        caches = [next(self._caches) for _ in layer.cache_rows]
         results: tuple[Tensor, list[Tensor]] = layer(query, key, value, self.step, caches)
         output, written = results
         self.written += written

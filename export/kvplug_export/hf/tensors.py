@@ -79,7 +79,7 @@ def _is_unneeded(name: str, config: Any) -> bool:
 
 
 def _quantised_types(skeleton: Any, stored: StoredTensors) -> str | None:
-    """transformers would cast such a weight to a float, without its scale."""
+    """Return the reason to refuse a weight that is not stored as a float. transformers would drop its scale."""
     is_float = {_leaf(name): tensor.is_floating_point() for name, tensor in skeleton.state_dict().items()}
     for name, header in sorted(stored.items()):
         if header is None or header.dtype in FLOAT_TYPES or _is_unneeded(name, skeleton.config):

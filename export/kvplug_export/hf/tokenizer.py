@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
+from huggingface_hub import is_offline_mode, snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 from huggingface_hub.utils import disable_progress_bars
 
 from kvplug.errors import KvplugError, first_line
 from kvplug.model.folder import TOKENIZER
+from kvplug_export.hf.files import local_folder
 from kvplug_export.hf.loading import NEEDS_TRUST, wants_trust
 from kvplug_export.io.added_tokens import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from kvplug_export.io.chat_templates import NAMED_TEMPLATES, TEMPLATE_CONFIGS, TEMPLATE_FILES, default_template
@@ -33,10 +34,10 @@ PIPELINE_PARTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "dec
 
 
 def read_text_files(name: str, loaded: Any, tokenizer: Any, trusted: bool) -> TextFiles:
-    """Read them for the folder or hub id `name`, or for the `loaded` model. `tokenizer` replaces the model's own."""
+    """Read the text files of the folder or hub id `name`, or of the `loaded` model. `tokenizer` replaces its own."""
     if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise KvplugError(f"tokenizer is a {type(tokenizer).__name__}, but must be a tokenizer of transformers.")
-    has_files = loaded is None or _local_folder(loaded.name_or_path, "config.json") is not None
+    has_files = loaded is None or local_folder(loaded.name_or_path, "config.json") is not None
     files = _fetch(name, TEXT_FILES) if has_files else CheckpointFiles()
     configs = read_configs(files)
     if loaded is not None:
@@ -62,19 +63,6 @@ def _fetch(name: str, wanted: Sequence[str]) -> CheckpointFiles:
         return CheckpointFiles(Path(error.snapshot_path))
     except Exception as error:  # of the hub, the network or the disk
         raise KvplugError(f"The tokenizer of {name} cannot be downloaded: {first_line(error)}") from error
-
-
-def _local_folder(name: str, file: str) -> Path | None:
-    """Return the folder `name`, or the snapshot in the cache that has this file of the hub id `name`."""
-    if not name:
-        return None
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        cached = try_to_load_from_cache(name, file)
-    except ValueError:  # neither a folder nor an id
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def _convert(name: str, trusted: bool) -> TokenizerSpec | None:
@@ -131,7 +119,7 @@ def _restored(tokenizer: Any) -> str:
     A part that differs from a fresh load of the checkpoint is the caller's own change, and stays.
     """
     text = _backend_json(tokenizer)
-    folder = _local_folder(tokenizer.name_or_path, TOKENIZER)
+    folder = local_folder(tokenizer.name_or_path, TOKENIZER)
     if folder is None or not (folder / TOKENIZER).is_file():
         return text
     try:

@@ -12,11 +12,11 @@ from transformers.modeling_utils import load_state_dict
 
 from kvplug.errors import KvplugError, first_line
 from kvplug_export.hf.files import CheckpointListing
+from kvplug_export.io.external_data import check_not_pointer
 
 # In the order in which transformers looks for them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".npz")
-LFS_POINTER = b"version https://git-lfs"
 HUB_REQUESTS = 8  # at a time
 
 
@@ -68,8 +68,6 @@ def _entry_file(files: CheckpointListing, config: Any) -> str | None:
 
 def _read_index(files: CheckpointListing, file: str) -> dict[str, str]:
     """Return the shard of each tensor."""
-    if path := files.on_disk(file):
-        _refuse_lfs_pointer(files, path)
     index = files.read_json(file).get("weight_map")
     if not (index and isinstance(index, dict) and all(isinstance(shard, str) for shard in index.values())):
         raise _unloadable(files, f"{file} has no weight_map from tensors to files.")
@@ -80,7 +78,7 @@ def _read_shard(files: CheckpointListing, shard: str) -> dict[str, Header] | Non
     path = files.on_disk(shard)
     if path is None:
         return _read_hub_header(files.name, shard) if files.has(shard) and shard.endswith(".safetensors") else None
-    _refuse_lfs_pointer(files, path)
+    check_not_pointer(path)
     try:
         return _read_safetensors(path) if shard.endswith(".safetensors") else _read_pickle(path)
     except UnpicklingError as error:  # torch's own message advises running it
@@ -88,16 +86,6 @@ def _read_shard(files: CheckpointListing, shard: str) -> dict[str, Header] | Non
     except Exception as error:  # torch raises several kinds for a short file
         reason = f"{shard} is truncated or damaged ({first_line(error)}). Download or copy it again."
         raise _unloadable(files, reason) from error
-
-
-def _refuse_lfs_pointer(files: CheckpointListing, path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-    except OSError as error:
-        raise _unloadable(files, f"{path.name} cannot be read: {error.strerror}.") from error
-    if start == LFS_POINTER:
-        raise _unloadable(files, f"{path.name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
 
 
 def _read_safetensors(path: Path) -> dict[str, Header]:

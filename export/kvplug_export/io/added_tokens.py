@@ -88,7 +88,7 @@ def add_numbered_tokens(tokenizer: Tokenizer, tokens: Mapping[int, AddedToken]) 
 
 
 def add_special_tokens(tokenizer: Tokenizer, tokens: Iterable[AddedToken]) -> None:
-    """Make each a single token. One that has no id yet gets the next, as in transformers."""
+    """Make the tokenizer read each of these as one token. One that has no id yet gets the next, as in transformers."""
     added = _added_contents(tokenizer)
     # Some fine-tunes pad with a character such as "!", which must not vanish from answers.
     wanted = [token for token in tokens if len(token.content) > 1]

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from kvplug.errors import KvplugError
 from kvplug.files import flush, staging
@@ -18,25 +17,20 @@ AT_FDCWD = -100
 RENAME_EXCHANGE = 2
 
 
-class FolderKind(NamedTuple):
-    """What an output may replace."""
-
-    name: str
-    matches: Callable[[Path], bool]
-
-
-EXPORT = FolderKind("an earlier export", is_model_folder)
-
-
 @contextmanager
-def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
-    """Yield an empty folder to fill. It becomes `target` if the block ends well, and inherits the user's files."""
+def staged_folder(
+    target: Path, kind: str = "an earlier export", is_kind: Callable[[Path], bool] = is_model_folder
+) -> Iterator[Path]:
+    """Yield an empty folder to fill. It becomes `target` if the block ends well, and inherits the user's files.
+
+    An existing `target` must be empty or pass `is_kind`. `kind` says in words what that test looks for.
+    """
     target = target.resolve()
-    _check_replaceable(target, kind)
+    _check_replaceable(target, kind, is_kind)
     with staging(target) as staged:
         staged.mkdir()
         yield staged
-        _check_replaceable(target, kind)
+        _check_replaceable(target, kind, is_kind)
         notices = keep_edits(target, staged)
         for path in staged.iterdir():
             flush(path)
@@ -57,15 +51,13 @@ def staged_folder(target: Path, kind: FolderKind = EXPORT) -> Iterator[Path]:
         warnings.warn(notice, stacklevel=1)
 
 
-def _check_replaceable(target: Path, kind: FolderKind) -> None:
+def _check_replaceable(target: Path, kind: str, is_kind: Callable[[Path], bool]) -> None:
     if not target.exists():
         return
     if not target.is_dir():
         raise KvplugError(f"{target} is a file, but the output is a folder.")
-    if any(target.iterdir()) and not kind.matches(target):
-        raise KvplugError(
-            f"{target} holds something other than {kind.name}, so it is left alone. Choose another output."
-        )
+    if any(target.iterdir()) and not is_kind(target):
+        raise KvplugError(f"{target} holds something other than {kind}, so it is left alone. Choose another output.")
     if target.is_mount() or Path.cwd().is_relative_to(target):
         raise KvplugError(
             f"The output is replaced as a whole, which cannot be done to {target}: it is a mount point or holds the "

@@ -25,9 +25,14 @@ def locate_weights(model: ir.Model, folder: Path) -> None:
 
 
 def check_not_pointer(file: Path) -> None:
-    with file.open("rb") as content:
-        if content.read(len(LFS_HEADER)) == LFS_HEADER:
-            raise KvplugError(f"{file} is a git-LFS pointer, not the file itself. Fetch it with: git lfs pull")
+    """Refuse a file that cannot be read, or that Git LFS has not fetched."""
+    try:
+        with file.open("rb") as content:
+            start = content.read(len(LFS_HEADER))
+    except OSError as error:
+        raise KvplugError(f"{file} cannot be read: {error.strerror}.") from error
+    if start == LFS_HEADER:
+        raise KvplugError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its folder.")
 
 
 def _initializers(model: ir.Model) -> Iterator[ir.Value]:

@@ -51,7 +51,7 @@ def read_tokenizer(files: CheckpointFiles, converted: TokenizerSpec | None = Non
         _warn_if_bos_differs(settings, backend, named)
     else:
         return TokenizerSpec(end_tokens=[number for number, token in numbered.items() if token.content in ends])
-    return TokenizerSpec(backend, text, read_template(files), named, _token_ids(backend, _end_texts(named) + ends))
+    return TokenizerSpec(backend, text, read_template(files), named, end_token_ids(backend, named, *ends))
 
 
 def parse_tokenizer(text: str, owner: str) -> Tokenizer:
@@ -70,12 +70,9 @@ def parse_tokenizer(text: str, owner: str) -> Tokenizer:
     return tokenizer
 
 
-def end_token_ids(tokenizer: Tokenizer, named: dict[str, str]) -> list[int]:
-    return _token_ids(tokenizer, _end_texts(named))
-
-
-def _token_ids(tokenizer: Tokenizer, texts: list[str]) -> list[int]:
-    return [token for token in map(tokenizer.token_to_id, texts) if token is not None]
+def end_token_ids(tokenizer: Tokenizer, named: dict[str, str], *others: str) -> list[int]:
+    """Return the ids of the end tokens among `named`, and of `others`, leaving out those that the tokenizer lacks."""
+    return [token for token in map(tokenizer.token_to_id, [*_end_texts(named), *others]) if token is not None]
 
 
 def _end_texts(settings: Fields) -> list[str]:

@@ -8,7 +8,7 @@ from kvplug.errors import KvplugError
 from kvplug.files import staged_file
 from kvplug.graph.metadata import LOWERED_KEY
 from kvplug.model.folder import COMPANIONS, MODEL, WEIGHTS, is_model_folder, read_manifest
-from kvplug_export.io.atomic import FolderKind, staged_folder
+from kvplug_export.io.atomic import staged_folder
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, model_file, save_in_folder, save_single_file, weight_files
 from kvplug_export.lowering.graph import lower_model
@@ -16,9 +16,6 @@ from kvplug_export.lowering.graph import lower_model
 
 def _holds_lowered_model(folder: Path) -> bool:
     return (folder / MODEL).is_file() and LOWERED_KEY in load_model(folder / MODEL).metadata_props
-
-
-LOWERED = FolderKind("a lowered model", _holds_lowered_model)
 
 
 def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
@@ -35,7 +32,7 @@ def lower(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> int:
         raise KvplugError(f"Writing {target} would overwrite the model that is being lowered. Choose another output.")
 
     locate_weights(lowered, source.parent)
-    with staged_file(target) if is_file else staged_folder(target, LOWERED) as staged:
+    with staged_file(target) if is_file else staged_folder(target, "a lowered model", _holds_lowered_model) as staged:
         replaced = lower_model(lowered)
         lowered.metadata_props[LOWERED_KEY] = "1"
         if is_file:
