@@ -36,7 +36,6 @@ class Converted:
     spec: ModelSpec
     dtype: str  # the type that the folder is to have; a float32 model is downcast to it
     model_type: str
-    layers: int
     heads: int
     reference: Reference | None  # the source's logits, unless the check is skipped
     long_rope_after: int = 0
@@ -117,7 +116,7 @@ def _manifest(converted: Converted, text: TextFiles) -> Manifest:
     spec = converted.spec
     return Manifest(
         model_type=converted.model_type,
-        layers=converted.layers,
+        layers=len({state.layer for state in spec.states}),
         heads=converted.heads,
         vocab_size=spec.vocab_size,
         max_context=spec.max_context,

@@ -56,7 +56,6 @@ class TransformersFrontEnd:
             ModelSpec(tracing.states_of(discovery), self.speculative, reference.vocab_size, source.max_context),
             self.dtype,
             source.config.model_type,
-            layers=len(discovery.layers),
             heads=discovery.layers[0].heads,
             reference=reference,
             long_rope_after=switch,

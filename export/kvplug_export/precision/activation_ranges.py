@@ -1,7 +1,7 @@
 """Measuring the activation ranges of a traced model on sample sequences."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,12 @@ from kvplug.backends.base import allocate_caches
 from kvplug.dtypes import Array
 from kvplug.graph.toolkit import FLOAT, Builder, all_values
 from kvplug.model.folder import MODEL, TOKENIZER
-from kvplug.model.spec import ModelSpec, Step
-from kvplug.model.step import Segment, completed, pack_step
+from kvplug.model.spec import ModelSpec
+from kvplug.model.step import completed
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
 from kvplug_export.io.onnx_files import save_in_folder
+from kvplug_export.verify.replay import chunked_steps
 from kvplug_export.verify.sequences import random_corpus, sample_corpus
 
 # Short steps, because the session may hold every tensor of a step until it has reduced them.
@@ -60,15 +61,9 @@ def measure_ranges(model: ir.Model, spec: ModelSpec, sequences: Sequence[Array],
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_in_folder(observed, Path(folder))
         session = create_cpu_session(Path(folder, MODEL), quiet_options())
-        for step in _steps(sequences):
-            with translate_errors("it fails in float32"):
-                results = run_in_place(session, completed(step, spec).inputs() | caches)
-            ranges |= {name: max(ranges.get(name, 0), float(results[output])) for name, output in output_names.items()}
+        for tokens in sequences:
+            for step in chunked_steps(tokens.tolist(), CHUNK, 1, MAX_LENGTH, all_logits=True):
+                with translate_errors("it fails in float32"):
+                    results = run_in_place(session, completed(step, spec).inputs() | caches)
+                ranges |= {name: max(ranges.get(name, 0), float(results[peak])) for name, peak in output_names.items()}
     return ranges
-
-
-def _steps(sequences: Sequence[Array]) -> Iterator[Step]:
-    for sequence in sequences:
-        for start in range(0, min(len(sequence), MAX_LENGTH), CHUNK):
-            tokens = sequence[start : start + CHUNK].tolist()
-            yield pack_step([Segment(tokens, start, [0], len(tokens))], MAX_LENGTH)

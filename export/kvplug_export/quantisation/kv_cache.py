@@ -10,7 +10,8 @@ from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, find_op
 from kvplug_export.precision.downcast import check_cache_range
-from kvplug_export.verify.perplexity import PASSAGE, run_passage
+from kvplug_export.verify.perplexity import CHUNK, PASSAGE
+from kvplug_export.verify.replay import chunked_steps
 
 # Room for values larger than the calibration text's. It costs a float no precision, but would cost an integer some.
 HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
@@ -23,8 +24,8 @@ def measure_caches(model: CpuModel, passages: list[list[int]]) -> dict[str, Arra
     # Rotary keys turn with their position, so the passages are spread over the whole context.
     last_start = model.manifest.max_context - max(map(len, passages))
     for passage, first_position in zip(passages, np.linspace(last_start, 0, len(passages)).astype(int), strict=True):
-        for _ in run_passage(runner, passage, first_position):
-            pass
+        for step in chunked_steps(passage, CHUNK, runner.num_blocks, runner.block_size, all_logits=False):
+            runner.run(step._replace(position_ids=step.position_ids + first_position))
         for name, cache in runner.caches.items():
             ranges[name] = np.maximum(ranges[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))
     return ranges

@@ -18,7 +18,7 @@ from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
 from kvplug_export.quantisation.loss import LossMeter
 from kvplug_export.quantisation.weights import quantise_weights, quantiser
 from kvplug_export.verify.noise import open_folder
-from kvplug_export.verify.perplexity import cut_into_passages, enough_tokens, read_text
+from kvplug_export.verify.perplexity import check_enough_tokens, cut_into_passages, read_text
 from kvplug_export.verify.sequences import SAMPLE
 
 KV_CACHE_TYPES = {**{name: CACHE_TYPES[name] for name in ("float16", "bfloat16", "int8")}, "fp8": FLOAT8}
@@ -49,7 +49,7 @@ class Quantisation:
             return
         if not (folder / TOKENIZER).exists():
             raise KvplugError(f"kv_cache and weights are judged on text, but the model has no {TOKENIZER}.")
-        enough_tokens(Tokenizer(folder, {}).encode(self._text))
+        check_enough_tokens(Tokenizer(folder, {}).encode(self._text))
 
     def check_type(self, dtype: str) -> None:
         if self._cache is not None and not can_cache(CACHE_TYPES[dtype], self._cache):

@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 from kvplug.errors import KvplugError
 from kvplug.graph.metadata import EXPERTS_KEY, PICK
 from kvplug.graph.toolkit import GQA, MHA, QUANTISED_GATHER, Builder, Refusal, kind, operand
-from kvplug.model.spec import StateSpec
+from kvplug.model.spec import ModelSpec
 from kvplug_export.rewriting import paged
 from kvplug_export.rewriting.analysis import Interface, StepFailure, Steps, read_interface, table_limit
 from kvplug_export.rewriting.attention import (
@@ -47,9 +47,7 @@ EXPANSIONS = contrib_ops.EXPANSIONS | {"CastLike": copies.cast_like}
 @dataclass(frozen=True)
 class Conversion:
     layers: list[LayerReport]
-    caches: list[StateSpec]
-    vocab_size: int
-    max_context: int
+    spec: ModelSpec
     original: Original
 
 
@@ -81,24 +79,24 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
     check_diagonals(nodes, steps)
     old_opsets.check_softmaxes(nodes, steps)
     lm_head = find_lm_head(nodes, interface.logits, steps)
-    vocab_size = _vocab_size(nodes, steps)
+    spec = ModelSpec(paged.states_of(layers, steps), speculative, _vocab_size(nodes, steps), steps.far.total)
     original = Original.of(layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 
-    step = paged.step_inputs(speculative)
+    step = paged.step_inputs(spec)
     rebuilt = {layer.output: layer.inputs for layer in layers}
     if lm_head.last_token is not None:
         rebuilt[lm_head.last_token.outputs[0]] = [lm_head.hidden]
     kept = Packing(op, steps, step["input_ids"], step["position_ids"]).pack(nodes, rebuilt)
     lm_head.select_rows(op, step["logit_rows"])
-    caches = paged.connect(op, step, layers, interface.logits, steps)
+    paged.connect(op, step, layers, spec, steps)
     for node in kept:
         if node in widths:
             quantise_by_token(op, node, widths[node])
         elif node.metadata_props.get(EXPERTS_KEY) == PICK:
             stacked_experts.pick_by_row(op, node, steps.first.shape(node.outputs[0])[-1])
     paged.tidy(model)
-    return Conversion([layer.report for layer in layers], caches, vocab_size, steps.far.total, original)
+    return Conversion([layer.report for layer in layers], spec, original)
 
 
 def _flatten(model: ir.Model) -> None:

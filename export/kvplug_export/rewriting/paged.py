@@ -7,7 +7,7 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import FLOAT, Builder, replace_value
-from kvplug.model.spec import ModelSpec, StateSpec, cache_output
+from kvplug.model.spec import ModelSpec, StateSpec
 from kvplug.ops import DOMAIN, OPS, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug_export.io.onnx_files import clear_metadata
@@ -17,46 +17,48 @@ from kvplug_export.rewriting.attention.layer import Layer
 IR_VERSION = 10
 
 
-def step_inputs(speculative: bool) -> dict[str, ir.Value]:
-    inputs = ModelSpec(speculative=speculative).inputs
-    return {name: ir.val(name, ir.DataType.from_numpy(spec.dtype), spec.symbols) for name, spec in inputs.items()}
+def states_of(layers: Sequence[Layer], steps: Steps) -> list[StateSpec]:
+    """Return each layer's cache of keys and cache of values, in the type of the source's past."""
+    return [
+        StateSpec(kind, index, steps.first.spec(layer.keys.past).dtype.numpy().name, layer.report.kv_heads, size)
+        for index, layer in enumerate(layers)
+        for kind, size in (("key", layer.report.key_size), ("value", layer.report.value_size))
+    ]
 
 
-def connect(
-    op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], logits: ir.Value, steps: Steps
-) -> list[StateSpec]:
-    """Put our ops in place of each layer's attention, and give the graph an exported model's inputs and outputs."""
+def step_inputs(spec: ModelSpec) -> dict[str, ir.Value]:
+    return {name: ir.val(name, ir.DataType.from_numpy(item.dtype), item.symbols) for name, item in spec.inputs.items()}
+
+
+def connect(op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], spec: ModelSpec, steps: Steps) -> None:
+    """Put our ops in place of each layer's attention, and give the graph the inputs and outputs of `spec`."""
     graph = op.graph
-    source = steps.first.spec(logits)
+    logits = steps.interface.logits
+    dtype = steps.first.spec(logits).dtype
     graph.outputs.clear()
-    # The last layer goes first, so that what a layer reads is still the source's own value.
-    caches: list[tuple[ir.Value, ir.Value]] = []
-    for layer in reversed(layers):
-        caches = _attend(op, step, layer, steps) + caches
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if value.name in step or str(value.name).startswith(("logits", "key_cache.", "value_cache.")):
             value.name = f"source.{value.name}"
 
-    states = []
-    for index, (cache, written) in enumerate(caches):
-        assert cache.dtype is not None and cache.shape is not None
-        kind = "value" if index % 2 else "key"
-        state = StateSpec(kind, index // 2, cache.dtype.numpy().name, *ir.Shape(cache.shape[2:]).numpy())
-        states.append(state)
-        cache.name = state.name
-        written.name = cache_output(state.name)
-    vocab_size = source.shape[-1]
-    result = _typed(op.cast(op("Reshape", logits, [-1, vocab_size]), FLOAT, source.dtype), FLOAT, "rows", vocab_size)
-    result.name = "logits"
+    caches = [ir.val(state.name, ir.DataType.from_numpy(state.element_type), state.symbols) for state in spec.states]
+    written: list[ir.Value] = []
+    # The last layer goes first, so that what a layer reads is still the source's own value.
+    for index, layer in reversed(list(enumerate(layers))):
+        written = [*_attend(op, step, layer, caches[2 * index : 2 * index + 2], steps), *written]
+    result = op.cast(op("Reshape", logits, [-1, spec.vocab_size]), FLOAT, dtype)
+
     graph.inputs.clear()
-    graph.inputs.extend([*step.values(), *(cache for cache, _ in caches)])
-    graph.outputs.extend([result, *(written for _, written in caches)])
+    graph.inputs.extend([*step.values(), *caches])
+    graph.outputs.extend([_typed(result, FLOAT, "rows", spec.vocab_size), *written])
+    for output, name in zip(graph.outputs, spec.output_names, strict=True):
+        output.name = name
     graph.opset_imports[DOMAIN] = OPSET
-    return states
 
 
-def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Steps) -> list[tuple[ir.Value, ir.Value]]:
-    """Add one layer's ReshapeAndCache and XQAAttention, and return each cache before and after the write."""
+def _attend(
+    op: Builder, step: Mapping[str, ir.Value], layer: Layer, caches: Sequence[ir.Value], steps: Steps
+) -> Sequence[ir.Value]:
+    """Add one layer's ReshapeAndCache and XQAAttention, and return its two caches after the write."""
     report = layer.report
     spec = steps.first.spec
     if (size := max(report.key_size, report.value_size)) > MAX_HEAD_SIZE:
@@ -69,7 +71,6 @@ def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Step
         _typed(op.cast(operand, dtype, own), dtype, "tokens", *row)
         for operand, own, row in zip(layer.operands(op, step["position_ids"]), found, rows, strict=True)
     )
-    caches = [ir.val("", stored, ["num_blocks", "block_size", *row]) for row in rows[1:]]
     operands = key, caches[0], step["slot_mapping"], value, caches[1]
     written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, *operands, **OPS["ReshapeAndCache"].version_attributes)
     for cache, row in zip(written, rows[1:], strict=True):
@@ -87,7 +88,7 @@ def _attend(op: Builder, step: Mapping[str, ir.Value], layer: Layer, steps: Step
     if layer.heads_first:
         output = op("Transpose", output, perm=[1, 0, 2])
     replace_value(layer.output, op.cast(op("Reshape", output, shape), spec(layer.output).dtype, dtype))
-    return list(zip(caches, written, strict=True))
+    return written
 
 
 def _typed(value: ir.Value, dtype: ir.DataType, *shape: int | str) -> ir.Value:

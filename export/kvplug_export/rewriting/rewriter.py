@@ -6,7 +6,6 @@ from numbers import Integral
 from pathlib import Path
 
 from kvplug.errors import KvplugError, check_number
-from kvplug.model.spec import ModelSpec
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
 from kvplug_export.io.onnx_files import model_file
@@ -103,16 +102,15 @@ class OnnxFrontEnd:
         reference = self._run_source(found, folder) if self.check else None
         self.report = Report(
             found.layers,
-            found.max_context,
-            context_assumed=not stated and found.max_context == ASSUMED_CONTEXT,
+            found.spec.max_context,
+            context_assumed=not stated and found.spec.max_context == ASSUMED_CONTEXT,
             unstable_positions=None if reference is None else unstable_rows(reference),
         )
         return Converted(
             model,
-            ModelSpec(found.caches, self.speculative, found.vocab_size, found.max_context),
-            found.caches[0].dtype,
+            found.spec,
+            found.spec.states[0].dtype,
             self._sidecars.model_type,
-            layers=len(found.layers),
             heads=found.layers[0].heads,
             reference=reference,
         )
@@ -136,8 +134,8 @@ class OnnxFrontEnd:
     def _run_source(self, found: Conversion, folder: Path) -> Reference:
         self.progress("Running the source model")
         window = max(layer.window for layer in found.layers)
-        passages = check_passages(sample_corpus(folder, found.vocab_size), found.max_context, window)
+        passages = check_passages(sample_corpus(folder, found.spec.vocab_size), found.spec.max_context, window)
         try:
-            return found.original.reference(self.file, passages, found.caches[0].dtype)
+            return found.original.reference(self.file, passages, found.spec.states[0].dtype)
         except KvplugError as error:
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error

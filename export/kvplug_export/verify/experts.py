@@ -29,13 +29,8 @@ CHOICES = "kvplug.choices."
 
 def store_expert_logits(folder: Path, passages: Sequence[Passage]) -> None:
     """Record the model's logits with its experts taken in turn, and their noise."""
-
-    def perturbed(model: ir.Model, types: object) -> None:
-        _route_in_turn(model, types)
-        perturb(model)
-
     reference = Reference.of(passages, replay(open_changed(folder / MODEL, _route_in_turn), passages))
-    noise = reference.distances(replay(open_changed(folder / MODEL, perturbed), passages))
+    noise = reference.distances(replay(open_changed(folder / MODEL, _route_in_turn, perturb), passages))
     replace(reference, noise={"float32": noise}).write(folder / EXPERT_LOGITS)
 
 
@@ -61,7 +56,7 @@ def unchosen_experts(file: Path, passages: Sequence[Passage]) -> int:
     return sum(int((count == 0).sum()) for count in counts.values())
 
 
-def _route_in_turn(model: ir.Model, _: object) -> None:
+def _route_in_turn(model: ir.Model) -> None:
     """Give the token at position `p` the `k` experts from `p * k` on, with equal scores."""
     op = Builder(model.graph)
     positions = next(value for value in model.graph.inputs if value.name == "position_ids")
@@ -76,7 +71,7 @@ def _route_in_turn(model: ir.Model, _: object) -> None:
             router.node.replace_input_with(router.input, op("Reshape", scores, op("Shape", router.scores)))
 
 
-def _output_choices(model: ir.Model, _: object) -> None:
+def _output_choices(model: ir.Model) -> None:
     """Add an output for each router, with 1 for each expert that a token chooses."""
     op = Builder(model.graph)
     for index, router in enumerate(routers(model)):

@@ -17,7 +17,7 @@ class ModelInputs:
     """The types, shapes and roles of any graph's inputs."""
 
     def __init__(self, graph: ir.Graph, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
-        """Read them from the graph. `shapes` replace its own."""
+        """Read the graph's inputs. `shapes` replace those that it declares."""
         inputs = {value.name: value for value in graph.inputs if value.name and not value.is_initializer()}
         self.types = {name: (value.dtype or ir.DataType.FLOAT).numpy() for name, value in inputs.items()}
         self.roles = {name: _role(value) for name, value in inputs.items()}

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,54 +23,51 @@ from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import replay
 from kvplug_export.verify.sequences import Passage
 
-# A pass over a model that was upcast. It also gets the type that each tensor had.
-Change = Callable[[ir.Model, dict[ir.Value, ir.DataType]], None]
-
 
 def open_folder(folder: Path, file: str = MODEL) -> CpuModel:
-    """Open it without the warning of an upcast, which is for those who go on to use the model."""
+    """Open a model folder without the warning of an upcast, which is for those who go on to use the model."""
     with warnings.catch_warnings(action="ignore", category=UpcastWarning):
         return CpuModel(folder, file=file)
 
 
 def rounds(model: ir.Model) -> bool:
-    """Whether it rounds to less than float32 as it runs, so that two correct runs differ."""
+    """Return whether the model rounds to less than float32 as it runs, so that two correct runs differ."""
     return precision_of(model) != FLOAT32 or perturbations.rounds_coarsely(model)
 
 
 def own_reference(folder: Path, passages: Sequence[Passage]) -> Reference:
     """Record the model's own logits, with their noise in each type that a back end may compute it in."""
     reference = Reference.of(passages, replay(open_folder(folder), passages))
+    file = folder / MODEL
     dtype = read_manifest(folder).dtype
-    noise = {dtype: _run_changed(folder, reference, _perturb_and_round)}
+    noise = {dtype: reference.distances(replay(open_changed(file, perturbations.perturb, rounded=True), passages))}
     if not np.isfinite(noise[dtype].error).all():
         raise KvplugError(f"The model overflows when it computes in {dtype}, as on a GPU. Use a wider type.")
     if dtype == "bfloat16":  # which the CPU provider computes in float32
-        noise["float32"] = _run_changed(folder, reference, lambda model, _: perturbations.perturb(model))
-    if perturbations.routers(load_model(folder / MODEL)):
+        noise["float32"] = reference.distances(replay(open_changed(file, perturbations.perturb), passages))
+    if perturbations.routers(load_model(file)):
         reference = replace(reference, rerouted=run_rerouted(folder, reference, perturbations.ANY_LEAD))
     return replace(reference, noise=noise)
 
 
 def run_rerouted(folder: Path, reference: Reference, lead: float) -> Distances:
-    return _run_changed(folder, reference, lambda model, _: perturbations.reroute(model, lead))
+    model = open_changed(folder / MODEL, partial(perturbations.reroute, lead=lead))
+    return reference.distances(replay(model, reference.passages))
 
 
-def _perturb_and_round(model: ir.Model, types: dict[ir.Value, ir.DataType]) -> None:
-    perturbations.perturb(model)
-    round_results(model, types)
+def open_changed(file: Path, *passes: Callable[[ir.Model], None], rounded: bool = False) -> CpuModel:
+    """Open a folder's model, upcast to float32 and changed by the passes. Its caches keep their type.
 
-
-def open_changed(file: Path, change: Change) -> CpuModel:
-    """Open a folder's model upcast to float32 and changed, with caches of the same type. Nothing is written."""
+    With `rounded`, each tensor is then rounded to the type that it had. Nothing is written.
+    """
     model = load_model(file)
     route_experts(model)
-    change(model, upcast_activations(model))
+    types = upcast_activations(model)
+    for apply in passes:
+        apply(model)
+    if rounded:
+        round_results(model, types)
     options = quiet_options()
     register(options)
     session = open_session(file, options, CPU_PROVIDER, ir.to_proto(model).SerializeToString())
     return CpuModel(file.parent, file=file.name, session=session)
-
-
-def _run_changed(folder: Path, reference: Reference, change: Change) -> Distances:
-    return reference.distances(replay(open_changed(folder / MODEL, change), reference.passages))

@@ -25,7 +25,7 @@ class ExpectedOutput:
     rerouted: Array = field(default_factory=lambda: np.zeros(0))
 
     def allowing_for(self, noise: Sequence[Run], rerouted: Sequence[Run]) -> "ExpectedOutput":
-        """Return it with the errors of these other correct runs."""
+        """Return a copy that allows for the errors of these other correct runs."""
         return replace(self, noise=self._pooled(noise), rerouted=self._pooled(rerouted))
 
     def row_errors(self, step: int, found: Array, rtol: float) -> Array:

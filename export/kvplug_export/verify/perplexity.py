@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvplug.backends.base import Model, ModelRunner
-from kvplug.dtypes import Array
+from kvplug.backends.base import Model
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
-from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.reference import log_sum_exp
-from kvplug_export.verify.replay import Row
+from kvplug_export.verify.replay import Row, chunked_steps
 from kvplug_export.verify.sequences import Passage, tokenize
 
 MOST_CHARACTERS = 2**16
@@ -24,7 +22,7 @@ CHUNK = 128
 
 
 class Passages(NamedTuple):
-    """They alternate in the text, so that the model is judged on some that it was not calibrated on."""
+    """A text's passages, dealt in turn into two sets, so that a model is not judged on what it was calibrated on."""
 
     calibration: list[list[int]]
     held_out: list[list[int]]
@@ -40,15 +38,14 @@ def read_text(path: Path) -> str:
         raise KvplugError(f"The text {path} is not in UTF-8.") from None
 
 
-def enough_tokens(tokens: list[int]) -> list[int]:
+def check_enough_tokens(tokens: list[int]) -> None:
     if len(tokens) < FEWEST_TOKENS:
         raise KvplugError(f"The text has {len(tokens)} tokens, but must have at least {FEWEST_TOKENS}.")
-    return tokens
 
 
 def cut_into_passages(text: str, folder: Path, manifest: Manifest) -> Passages:
     start, body = (part.tolist() for part in tokenize(text, folder, manifest.vocab_size))
-    enough_tokens(start + body)
+    check_enough_tokens(start + body)
     size = min(min(PASSAGE, manifest.max_context) - len(start), len(body) // 2)
     passages = [start + body[at : at + size] for at in range(0, len(body), size)]
     # Models keep some of their largest values for control tokens, which plain text lacks.
@@ -58,7 +55,7 @@ def cut_into_passages(text: str, folder: Path, manifest: Manifest) -> Passages:
 
 
 class HeldOutRun:
-    """Iterate over it for a model's logits on the held-out passages. After that it has their perplexity."""
+    """Yields a model's logits on the held-out passages. Once it has yielded them all, it has their perplexity."""
 
     def __init__(self, model: Model, passages: Passages) -> None:
         self._model = model
@@ -69,7 +66,8 @@ class HeldOutRun:
     def __iter__(self) -> Iterator[Row]:
         runner = self._model.runner(self._model.limits.blocks_for(PASSAGE))
         for index, tokens in enumerate(self._held_out):
-            for position, logits in enumerate(chain.from_iterable(run_passage(runner, tokens[:-1], all_logits=True))):
+            steps = chunked_steps(tokens[:-1], CHUNK, runner.num_blocks, runner.block_size, all_logits=True)
+            for position, logits in enumerate(chain.from_iterable(map(runner.run, steps))):
                 self._losses.append(log_sum_exp(logits) - logits[tokens[position + 1]])
                 yield Row(index, position, logits)
 
@@ -77,14 +75,3 @@ class HeldOutRun:
     def perplexity(self) -> float:
         with np.errstate(over="ignore"):
             return float(np.exp(np.mean(self._losses, dtype=np.float64)))
-
-
-def run_passage(
-    runner: ModelRunner, tokens: list[int], first_position: int = 0, all_logits: bool = False
-) -> Iterator[Array]:
-    """Yield the logits of each chunk."""
-    for start in range(0, len(tokens), CHUNK):
-        chunk = tokens[start : start + CHUNK]
-        segment = Segment(chunk, start, range(runner.num_blocks), len(chunk) if all_logits else 1)
-        step = pack_step([segment], runner.block_size)
-        yield runner.run(step._replace(position_ids=step.position_ids + first_position))

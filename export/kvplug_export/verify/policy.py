@@ -43,7 +43,7 @@ class Measure:
 
     @property
     def holds(self) -> bool:
-        """NaN holds no limit."""
+        """Whether the value is within its limit, which NaN never is."""
         return self.value >= self.limit if self.is_minimum else self.value <= self.limit
 
     def formatted(self, number: float) -> str:
@@ -79,7 +79,7 @@ def overall(results: Sequence[Result]) -> Result:
 
 
 def float32_bound(reference: Reference) -> float:
-    """Small logits, as in an untrained model, get a bound as small."""
+    """Return the largest error that float32 explains. It shrinks with small logits, as in an untrained model."""
     return FLOAT32_BOUND * min(1.0, reference.largest_logit)
 
 

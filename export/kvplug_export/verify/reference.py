@@ -117,7 +117,7 @@ class Reference:
 
 
 def largest_magnitude(logits: Array) -> float:
-    """Return it, leaving out the tokens that the model masks."""
+    """Return the largest magnitude of any logit, leaving out the tokens that the model masks."""
     return float(np.abs(logits).max(where=np.abs(logits) < MASKED, initial=0))
 
 

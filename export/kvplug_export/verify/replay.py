@@ -8,6 +8,7 @@ import numpy as np
 from kvplug.backends.base import Limits, Model, ModelRunner
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.model.spec import Step
 from kvplug.model.step import Segment, pack_step
 from kvplug_export.verify.sequences import CHUNK, Passage
 
@@ -44,6 +45,13 @@ def replay(model: Model, passages: Sequence[Passage]) -> Iterator[Row]:
     for indexes in [list(kept)] if fit_together else [[index] for index in kept]:
         for row in _replay_batch(model, [kept[index] for index in indexes], limits):
             yield row._replace(passage=indexes[row.passage])
+
+
+def chunked_steps(tokens: list[int], size: int, num_blocks: int, block_size: int, all_logits: bool) -> Iterator[Step]:
+    """Yield the steps that run one sequence `size` tokens at a time, alone in its cache."""
+    for start in range(0, len(tokens), size):
+        chunk = tokens[start : start + size]
+        yield pack_step([Segment(chunk, start, range(num_blocks), len(chunk) if all_logits else 1)], block_size)
 
 
 def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> Iterator[Row]:

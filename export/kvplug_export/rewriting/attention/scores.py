@@ -58,14 +58,7 @@ def read_scores(
         result = np.array(score)
         with np.errstate(all="ignore"):
             for node, scores in nodes:
-                arrays = [
-                    result
-                    if value is scores
-                    else None
-                    if value is None
-                    else _as_float64(mask_array(node, trace, value))
-                    for value in node.inputs
-                ]
+                arrays = [result if value is scores else _input_array(node, trace, value) for value in node.inputs]
                 result = np.asarray(FUNCTIONS[kind(node)](*arrays))
         return result
 
@@ -87,7 +80,11 @@ def read_scores(
     return scale, window, softcap, sinks
 
 
-def _as_float64(array: Array) -> Array:
+def _input_array(node: ir.Node, trace: Trace, value: ir.Value | None) -> Array | None:
+    """Return the content of an input other than the scores, as booleans or float64, or None if it is absent."""
+    if value is None:
+        return None
+    array = mask_array(node, trace, value)
     return array if array.dtype == bool else array.astype(np.float64)
 
 

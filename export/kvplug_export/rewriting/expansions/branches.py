@@ -38,7 +38,8 @@ def _inline(op: Builder, node: ir.Node, choice: bool) -> list[ir.Node]:
     branch, other = (node.attributes[BRANCHES[side]].as_graph() for side in (choice, not choice))
     for unused in other.all_nodes():
         unused.resize_inputs(0)
-    nodes, outputs = list(branch), list(branch.outputs)
+    nodes = list(branch)
+    outputs = list(branch.outputs)
     branch.outputs.clear()
     branch.remove(nodes)
     op.graph.insert_before(node, nodes)

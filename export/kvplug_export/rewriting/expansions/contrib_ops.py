@@ -84,7 +84,8 @@ def _integer_matmul(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
     zero: ir.Value | None
     if node.op_type == "DynamicQuantizeMatMul":
         rows, scale, zero = op.many("DynamicQuantizeLinear", 3, operand(node, 0))
-        weight_scale, weight_zero, bias = operand(node, 2), optional(node, 3), optional(node, 4)
+        weight_scale = operand(node, 2)
+        weight_zero, bias = (optional(node, index) for index in (3, 4))
     else:
         rows, scale, weight_scale = (operand(node, index) for index in (0, 2, 3))
         zero, weight_zero, bias = (optional(node, index) for index in (4, 5, 6))

@@ -17,7 +17,7 @@ NOW_INPUTS = {"Split": "split"} | dict.fromkeys(("Squeeze", "Unsqueeze", *REDUCT
 
 
 def upgrade(op: Builder) -> int:
-    """Upgrade the graph if it is older than that, and return the opset that it then has."""
+    """Upgrade the graph if it is older than OLDEST_OPSET, and return the opset that it then has."""
     version = op.graph.opset_imports.get("", 0)
     if version < OLDEST_SOURCE:
         raise KvplugError(f"it has ONNX opset {version}, and {OLDEST_SOURCE} or later is needed.")
