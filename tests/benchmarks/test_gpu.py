@@ -3,13 +3,14 @@
 import json
 import sys
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from kvplug.cuda import driver
+from kvplug.cuda.memory import empty
 from kvplug.dtypes import FLOAT8
 from kvplug.testing import backends
 from kvplug.testing.backends import reference
@@ -28,6 +29,11 @@ def run(*arguments, status=0):
     result = commands.run(*arguments)
     assert result.exit_code == status, result.output
     return result.output
+
+
+def our_attention(work, copies):
+    output = empty(work.output_shape, work.activation)
+    return ours.attention(work, ours.attention_inputs(work, copies), output, driver.device_facts(0))
 
 
 def assert_attends(work, output):
@@ -59,8 +65,7 @@ def test_bench_reports_every_workload(cuda, monkeypatch, tmp_path):
 
 
 def test_a_wrong_output_fails_its_workload_and_spares_the_others(cuda, monkeypatch):
-    attend, workspace_bytes = ours.FUNCTIONS["XQAAttention"]
-    monkeypatch.setitem(ours.FUNCTIONS, "XQAAttention", (partial(attend, window=20), workspace_bytes))
+    monkeypatch.setattr(GpuWorkload, "attributes", {"window": 20})
     monkeypatch.setattr(suite, "MAX_COPIES", 1)
     report = commands.run_json("bench", "--device", "cuda", *SMALL, status=1)
     assert list(report["failed_races"]) == ["decode 8/2/64, 1 x 128", "prefill 8/2/64, 1 x 40"]
@@ -69,7 +74,7 @@ def test_a_wrong_output_fails_its_workload_and_spares_the_others(cuda, monkeypat
 
 def test_a_peer_that_fails_or_differs_is_reported_and_not_timed(cuda, monkeypatch):
     def torch_graph(peer, work, copies):
-        ours_again = ours.attention(work, copies)
+        ours_again = our_attention(work, copies)
         return replace(ours_again, output=lambda: peer(ours_again.output()))
 
     peers = {"same": np.copy, "wrong": np.negative, "broken": lambda _: 1 / 0}
@@ -87,7 +92,7 @@ def test_a_peer_that_fails_or_differs_is_reported_and_not_timed(cuda, monkeypatc
 
 @pytest.mark.parametrize("work", [*WORKS, replace(DECODE, cache=FLOAT8)], ids=lambda work: work.title)
 def test_what_is_timed_of_ours_is_attention(cuda, work):
-    implementation = ours.attention(work, [0, 1])
+    implementation = our_attention(work, 2)
     implementation.run()
     assert_attends(work, implementation.output())
 

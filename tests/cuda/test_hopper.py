@@ -28,7 +28,7 @@ from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug.testing.judge import assert_same
 from kvplug.testing.mla_cases import decode, prefill
-from kvplug.testing.on_provider import OnProvider
+from kvplug.testing.on_provider import run_on_provider
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite
@@ -278,14 +278,14 @@ def test_an_unclear_switch_is_refused(card, monkeypatch, switch):
 @pytest.mark.parametrize("name", ON_EVERY_BACK_END)
 def test_on_the_cuda_provider(emulated, monkeypatch, name):
     with emulated_cuda_provider(monkeypatch), emulator.profile() as launches:
-        HOPPER_CASES[name](OnProvider())
+        HOPPER_CASES[name](OnGpu(execute=run_on_provider))
     assert are_hoppers(launches)
 
 
 @pytest.mark.parametrize("name", ON_EVERY_BACK_END)
 def test_in_an_engine(stand_in, name):
     with emulator.profile() as launches:
-        HOPPER_CASES[name](replace(stand_in, execute=on_engine.execute))
+        HOPPER_CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
     assert are_hoppers(launches)
 
 

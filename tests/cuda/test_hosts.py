@@ -24,7 +24,7 @@ from ops import test_xqa_attention as attend
 from support.cuda_provider import emulated_cuda_provider
 from support.extremes import GOOD_CALLS, out_of_range
 
-HOSTS = {"direct": run_op, "provider": run_on_provider, "engine": on_engine.execute}
+HOSTS = {"direct": run_op, "provider": run_on_provider, "engine": on_engine.run_on_engine}
 through_a_runtime = pytest.mark.parametrize("host", ["provider", "engine"], indirect=True)
 
 

@@ -22,7 +22,7 @@ from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefi
 from kvplug.testing.judge import assert_same, check
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
-from kvplug_bench.gpu import suite, sweep
+from kvplug_bench.gpu import ours, suite, sweep
 from support.backends import described
 from support.commands import run, run_json
 
@@ -51,7 +51,7 @@ def seconds(monkeypatch):
     """Each candidate's time, or its time in each round. The sweep is cut down to three candidates."""
     times = dict.fromkeys([DEFAULT, OTHER, FEWER_SPLITS], 1.0)
     monkeypatch.setattr(suite, "MAX_COPIES", 1)
-    monkeypatch.setattr(suite, "MIN_STEPS", 1)
+    monkeypatch.setattr(ours, "MIN_STEPS", 1)
     monkeypatch.setattr(sweep, "choices", lambda *given: {name: choices(*given)[name] for name in times})
     monkeypatch.setattr(sweep, "measure", lambda timed, n, _: {name: np.resize(times[name], n) for name in timed})
     return times
@@ -109,8 +109,8 @@ def test_a_wrong_result_is_reported_and_never_stored_however_fast(store, seconds
             (call, replace(plan, launches=())) if fault == "no launch" else right(op, specs, (("scale", 0.1),), device)
         )
 
-    right, seconds[wrong] = sweep.planned, 0.1
-    monkeypatch.setattr(sweep, "planned", planned)
+    right, seconds[wrong] = ours.planned, 0.1
+    monkeypatch.setattr(ours, "planned", planned)
     result = run(*TUNE)
     assert result.exit_code == 1
     assert f"FAILED {DECODE.key}{f', {OTHER}' * (wrong == OTHER)}: decode 8/2/64, 1 x 40: " in result.stdout

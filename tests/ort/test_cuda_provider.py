@@ -23,11 +23,11 @@ from kvplug.ort import library, planner_callback
 from kvplug.ort.binding import bind
 from kvplug.ort.cuda_session import PROVIDER, bind_views, create_cuda_session, run_on_device
 from kvplug.ort.session import quiet_options, translate_errors
-from kvplug.testing.backends import one_node_model, reference
+from kvplug.testing.backends import OnGpu, one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, ints, merge_inputs, write_inputs
 from kvplug.testing.judge import assert_close, assert_same
-from kvplug.testing.on_provider import OnProvider
+from kvplug.testing.on_provider import run_on_provider
 from support.backends import described, make_model
 from support.cuda_provider import cuda_provider, emulated_cuda_provider
 from support.device import finished, python
@@ -101,13 +101,13 @@ def attend(session, inputs):
     ],
 )
 def test_case(provider, name):
-    CASES[name](OnProvider())
+    CASES[name](OnGpu(execute=run_on_provider))
 
 
 def test_absent_inputs_and_outputs(provider):
     inputs = dict(list(write_inputs().items())[:3])
     expected = reference("ReshapeAndCache", inputs, has_value=0)
-    assert_same(OnProvider()("ReshapeAndCache", inputs, has_value=0), expected)
+    assert_same(OnGpu(execute=run_on_provider)("ReshapeAndCache", inputs, has_value=0), expected)
 
 
 def test_python_is_asked_once_a_shape_whatever_the_layers_sessions_and_lengths(provider, questions):

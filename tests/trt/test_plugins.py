@@ -90,7 +90,7 @@ def is_one_of_many(name):
 def test_case(stand_in, name, serialised, request):
     if not serialised:
         request.getfixturevalue("unserialised")
-    CASES[name](replace(stand_in, execute=on_engine.execute))
+    CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
 
 
 @pytest.fixture

@@ -8,10 +8,9 @@ from kvplug.model.spec import cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.session import create_cpu_session
 from kvplug_bench.cpu.onnx_layers import bound_run, session_options
-from kvplug_bench.cpu.step_data import shuffled_blocks
 from kvplug_bench.harness import Implementation
 from kvplug_bench.peers.deepseek import DeepseekLayer
-from kvplug_bench.workload import BLOCK_SIZE
+from kvplug_bench.workload import BLOCK_SIZE, shuffled_blocks
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.tracing import states_of, trace

@@ -10,9 +10,9 @@ from kvplug.dtypes import Array
 from kvplug.memory import aligned_zeros
 from kvplug.ops import DOMAIN
 from kvplug_bench.cpu.onnx_layers import onnx_layers
-from kvplug_bench.cpu.step_data import INT8_SCALE, LatentPrompt, StepData, shuffled_blocks
+from kvplug_bench.cpu.step_data import INT8_SCALE, LatentPrompt, StepData
 from kvplug_bench.harness import Implementation
-from kvplug_bench.workload import BLOCK_SIZE
+from kvplug_bench.workload import BLOCK_SIZE, shuffled_blocks
 
 
 def attention(data: StepData, threads: int) -> Implementation:
@@ -22,8 +22,8 @@ def attention(data: StepData, threads: int) -> Implementation:
     inputs |= {
         "query": data.query.reshape(-1, work.heads, work.size).astype(work.activation),
         "table": data.blocks[0],
-        "lengths": np.full(work.batch, work.context, np.int32),
-        "bounds": np.arange(work.batch + 1, dtype=np.int32) * work.queries,
+        "lengths": work.seq_lens,
+        "bounds": work.cu_seqlens_q,
     }
     names = ["query", "k.out", "v.out", "table", "lengths", "bounds"]
     attend = helper.make_node("XQAAttention", names, ["output"], domain=DOMAIN, **_scales(data))

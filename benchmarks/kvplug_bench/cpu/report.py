@@ -12,7 +12,7 @@ from kvplug.testing.report import Progress, Report, Table
 from kvplug_bench.cpu.compare import Settings
 from kvplug_bench.cpu.grid import Grid, needed_bytes
 from kvplug_bench.cpu.suite import Suite, pool_costs
-from kvplug_bench.cpu.workload import LatentWorkload
+from kvplug_bench.cpu.workload import CpuWorkload, LatentWorkload
 from kvplug_bench.harness import Result
 from kvplug_bench.machine import cpu_name, last_level_cache_bytes
 from kvplug_bench.peers.ggml import find_ggml
@@ -47,12 +47,11 @@ def benchmark_cpu(grid: Grid, rounds: int, llama_cpp: Path | None, progress: Pro
         ", ".join(f"{name}: {value or 'not installed, so not timed'}" for name, value in setting.items()),
         LEGEND.format("milliseconds"),
     ]
-    attention: list[Result] = []
-    latent: list[Result] = []
-    for (_, is_latent), group in groupby(results, key=lambda work: (work.kind, isinstance(work, LatentWorkload))):
+    by_type: dict[type, list[Result]] = {CpuWorkload: [], LatentWorkload: []}
+    for (work_type, _), group in groupby(results, key=lambda work: (type(work), work.kind)):
         rows = [result for work in group for result in results[work]]
         text += ["", comparison_table(rows, "milliseconds", ".3g", _rates)]
-        (latent if is_latent else attention).extend(rows)
+        by_type[work_type] += rows
 
     pooled = next(work for work in grid.decodes() if work.context == grid.middle_context)
     pools = []
@@ -66,11 +65,11 @@ def benchmark_cpu(grid: Grid, rounds: int, llama_cpp: Path | None, progress: Pro
         ]
 
     text += [f"Not timed, for lack of memory: {work.title}" for work in too_large]
-    text += skipped_peers(attention + latent, "left_out")
+    text += skipped_peers(by_type[CpuWorkload] + by_type[LatentWorkload], "left_out")
     data = {
         "last_level_cache_bytes": last_level_cache_bytes(),
-        "races": attention,
-        "mla_races": latent,
+        "races": by_type[CpuWorkload],
+        "mla_races": by_type[LatentWorkload],
         "pools": pools,
         "pooled": pooled.title,
         "too_large": [asdict(work) for work in too_large],

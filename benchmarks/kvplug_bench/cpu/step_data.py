@@ -9,7 +9,7 @@ import numpy as np
 from kvplug.dtypes import FLOAT8, INT8, Array, DType
 from kvplug.memory import PAGE_BYTES, aligned_zeros
 from kvplug_bench.cpu.workload import CACHE_TYPES, CpuWorkload, LatentWorkload
-from kvplug_bench.workload import BLOCK_SIZE
+from kvplug_bench.workload import BLOCK_SIZE, shuffled_blocks
 
 INT8_SCALE = 1 / 32
 # A sequence's rows repeat after this many blocks, since drawing gigabytes would take longer than timing them.
@@ -43,14 +43,6 @@ def touch_interleaved(arrays: Sequence[Array]) -> None:
     for start in range(0, max(map(len, flat)), HUGE_PAGE_BYTES):
         for each in flat:
             each[start : start + HUGE_PAGE_BYTES : PAGE_BYTES] = 0
-
-
-def shuffled_blocks(context: int, batch: int = 1, spare_blocks: int = 0) -> tuple[Array, Array]:
-    """Return a shuffled block table, and the slot of each token of each sequence."""
-    used = batch * -(-context // BLOCK_SIZE)
-    table = np.random.default_rng(0).permutation(used + spare_blocks)[:used].astype(np.int32).reshape(batch, -1)
-    positions = np.arange(context, dtype=np.int32)
-    return table, table[:, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 @dataclass(frozen=True)

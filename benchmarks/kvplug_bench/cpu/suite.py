@@ -32,7 +32,7 @@ class Suite:
 
     def run(self, work: AnyWorkload) -> Iterator[Result]:
         if isinstance(work, LatentWorkload):
-            return self._mla_layer(work) if work.is_decode else self._mla_prefill(work)
+            return self._mla_layer(work) if work.kind == "layer" else self._mla_prefill(work)
         return self._cache_write(work) if work.kind == "write" else self._attention(work)
 
     def _attention(self, work: CpuWorkload) -> Iterator[Result]:
@@ -79,7 +79,10 @@ class Suite:
         settings: Settings,
         baseline: Implementation | None = None,
     ) -> Result:
-        """Compare. A costly step, where a run can take seconds, skips the peers that were slow on shorter ones."""
+        """Time kvplug beside its peers.
+
+        A costly step, where a run can take seconds, skips the peers that were slow on shorter ones.
+        """
         series = replace(work, context=0, queries=0), settings.threads
         is_costly = work.kind == "prefill" or work.cache_bytes > rotated_bytes()
         skipped = self._slow_peers.get(series, set()) if is_costly else set()

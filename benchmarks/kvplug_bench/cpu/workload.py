@@ -56,15 +56,11 @@ class LatentWorkload:
 
     @property
     def kind(self) -> str:
-        return "layer" if self.is_decode else "prefill"
-
-    @property
-    def is_decode(self) -> bool:
-        return self.queries == 1
+        return "layer" if self.queries == 1 else "prefill"
 
     @property
     def title(self) -> str:
-        step = "layer decode" if self.is_decode else "prefill"
+        step = "layer decode" if self.kind == "layer" else "prefill"
         return f"MLA {step}, {self.heads} heads at {self.context}, {self.cache}"
 
     @property
@@ -88,7 +84,7 @@ class LatentWorkload:
 
     @property
     def flops(self) -> int:
-        if self.is_decode:
+        if self.kind == "layer":
             return 2 * (self.weights + self.context * self.heads * (self.row_size + self.latent_size))
         return self.context * (self.context + 1) * self.heads * (self.key_size + self.value_size)
 

@@ -19,20 +19,12 @@ LATENT = 512
 @dataclass(frozen=True)
 class MLADecodeWorkload(GpuWorkload):
     @property
-    def title(self) -> str:
-        return f"MLA {super().title}"
-
-    @property
     def variant(self) -> Variant:
         return Variant("MLADecode", self.activation, self.cache, self.size, LATENT)
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {"latent_size": LATENT, "scale": self.size**-0.5}
-
-    @property
-    def value_size(self) -> int:
-        return LATENT
 
     @property
     def cache_bytes(self) -> int:
@@ -50,16 +42,8 @@ class MLADecodeWorkload(GpuWorkload):
 @dataclass(frozen=True)
 class MLAPrefillWorkload(GpuWorkload):
     @property
-    def title(self) -> str:
-        return f"MLA {super().title}"
-
-    @property
     def variant(self) -> Variant:
         return Variant("MLAPrefill", self.activation, self.cache, NOPE, VALUE, ROTARY, LATENT + ROTARY)
-
-    @property
-    def value_size(self) -> int:
-        return VALUE
 
     @property
     def cache_bytes(self) -> int:

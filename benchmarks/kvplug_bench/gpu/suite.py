@@ -1,15 +1,16 @@
 """The GPU benchmark's measurements: which implementations meet on each workload."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from kvplug.cuda import driver
+from kvplug.cuda.memory import empty
 from kvplug.cuda.plans.hopper import hopper_tiles
 from kvplug.errors import KvplugError
 from kvplug.testing.gpu_suite import why_no_torch
-from kvplug.testing.hopper_cases import hopper_switched
 from kvplug.testing.selftest import ORDINAL
 from kvplug_bench.clocks import cuda_clock
 from kvplug_bench.gpu import ours
@@ -18,7 +19,6 @@ from kvplug_bench.harness import OURS, Implementation, Result, measure
 from kvplug_bench.peers import gpu
 
 WITHOUT_HOPPER = "kvplug, Hopper off"
-MIN_STEPS = 4  # in a CUDA graph
 MAX_COPIES = 512
 
 
@@ -32,10 +32,9 @@ def benchmarks(works: Sequence[GpuWorkload], rounds: int) -> dict[str, Callable[
     }
 
 
-def rotation(nbytes: int) -> list[int]:
-    """Return the copy of the data that each step of a graph takes. When one comes round again, it has left L2."""
-    copies = min(-(-4 * driver.device_attribute(ORDINAL, "L2_CACHE_SIZE") // nbytes), MAX_COPIES)
-    return list(range(copies)) * -(-MIN_STEPS // copies)
+def copies_for(nbytes: int) -> int:
+    """Return how many copies of the data a graph goes through, so that each has left L2 when it comes round again."""
+    return min(-(-4 * driver.device_attribute(ORDINAL, "L2_CACHE_SIZE") // nbytes), MAX_COPIES)
 
 
 def peak_gigabytes_per_second() -> float:
@@ -45,22 +44,24 @@ def peak_gigabytes_per_second() -> float:
 
 
 def _copying(
-    create: Callable[[GpuWorkload, list[int]], Implementation], work: GpuWorkload, moved_bytes: int, rounds: int
+    create: Callable[[GpuWorkload, int], Implementation], work: GpuWorkload, moved_bytes: int, rounds: int
 ) -> Result:
-    copies = rotation(moved_bytes)
+    copies = copies_for(moved_bytes)
     timed = {OURS: create(work, copies), "device copy": gpu.device_copy(moved_bytes, copies)}
     return _time(timed, rounds, moved_bytes, flops=0, not_timed={})
 
 
 def _attention(work: GpuWorkload, rounds: int) -> Result:
-    copies = rotation(work.cache_bytes)
-    timed = {OURS: ours.attention(work, copies)}
+    copies = copies_for(work.cache_bytes)
+    inputs = ours.attention_inputs(work, copies)
+    device = driver.device_facts(ORDINAL)
+    timed = {OURS: ours.attention(work, inputs, empty(work.output_shape, work.activation), device)}
     timed[OURS].run()
     expected = timed[OURS].output().astype(np.float32)
     work.check(expected)
-    if hopper_tiles(work.variant, work.rows, driver.device_facts(ORDINAL)):
-        with hopper_switched(False):
-            timed[WITHOUT_HOPPER] = ours.attention(work, copies)
+    if hopper_tiles(work.variant, work.rows, device):
+        output = empty(work.output_shape, work.activation)
+        timed[WITHOUT_HOPPER] = ours.attention(work, inputs, output, replace(device, hopper=False))
 
     not_timed = {}
     for name, peer in gpu.attention_peers(work).items():

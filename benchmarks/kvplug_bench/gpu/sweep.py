@@ -4,27 +4,23 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from kvplug.cuda.cubins import cubin
 from kvplug.cuda.device import Device
-from kvplug.cuda.launch import PreparedPlan
-from kvplug.cuda.memory import DeviceView, empty
-from kvplug.cuda.plan import WORKSPACE, Kernel
-from kvplug.cuda.plans import planned
+from kvplug.cuda.memory import empty
+from kvplug.cuda.plan import Kernel
 from kvplug.cuda.plans.tiling import choices, choose_tiling
 from kvplug.cuda.tuning import Subject
-from kvplug.dtypes import INT8, Array
+from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.machine import core_count
-from kvplug.ops.schema import TensorSpec
 from kvplug_bench.clocks import cuda_clock
 from kvplug_bench.gpu import ours
-from kvplug_bench.gpu.suite import rotation
+from kvplug_bench.gpu.suite import copies_for
 from kvplug_bench.gpu.workload import GpuWorkload
-from kvplug_bench.harness import Implementation, Result, Timings, measure, summarise
+from kvplug_bench.harness import Result, Timings, measure, summarise
 
 MIN_GAIN = 1.02  # and the most that any one workload may lose
 MIN_FINAL_ROUNDS = 7  # a candidate that is only as fast wins them all once in 128 times
@@ -83,13 +79,15 @@ class Sweep:
 
     def _time(self, work: GpuWorkload, names: Sequence[str], rounds: int) -> Timings:
         """Check the candidates on one workload, and time them. They share its memory, which is freed afterwards."""
-        steps = ours.attention_steps(work, rotation(work.cache_bytes))
+        inputs = ours.attention_inputs(work, copies_for(work.cache_bytes))
         output = empty(work.output_shape, work.activation)
         timed = {}
-        for name in (name for name in names if name not in self._rejected):
+        for name in names:
+            if name in self._rejected:
+                continue
             try:
                 output.upload(np.full(output.shape, np.nan, output.dtype))  # or it would hold the last one's answer
-                candidate = _candidate(work, steps, output, self._tuned(name))
+                candidate = ours.attention(work, inputs, output, self._tuned(name))
                 candidate.run()
                 found = candidate.output()
                 work.check(found)
@@ -106,20 +104,6 @@ class Sweep:
 
     def _tuned(self, name: str) -> Device:
         return replace(self._device, tuned=((self._subject.key, name),))
-
-
-def _candidate(
-    work: GpuWorkload, steps: Sequence[Sequence[DeviceView]], output: DeviceView, device: Device
-) -> Implementation:
-    specs = tuple(TensorSpec(view.dtype, view.shape) for view in steps[0])
-    call, plan = planned(work.variant.op, specs, tuple(work.attributes.items()), device)
-    prepared = PreparedPlan(plan, [*call.inputs, "output", WORKSPACE])
-    workspace = empty((plan.workspace_bytes,), INT8)
-
-    def launch(step: Sequence[DeviceView], stream: int) -> None:
-        prepared.launch([view.address for view in (*step, output, workspace)], stream)
-
-    return ours.captured([partial(launch, step) for step in steps], output.download)
 
 
 def _compile(kernel: Kernel) -> None:

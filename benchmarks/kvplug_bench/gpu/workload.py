@@ -10,7 +10,8 @@ from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT16, Array, DType, stored_values
 from kvplug.errors import KvplugError
 from kvplug.ops import reference
-from kvplug_bench.workload import BLOCK_SIZE, Workload
+from kvplug.testing.inputs import ints
+from kvplug_bench.workload import BLOCK_SIZE, Workload, shuffled_blocks
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class GpuWorkload(Workload):
     @property
     def variant(self) -> Variant:
         return Variant("XQAAttention", self.activation, self.cache, self.size, self.size)
+
+    @property
+    def value_size(self) -> int:
+        return self.variant.value_size
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -39,9 +44,10 @@ class GpuWorkload(Workload):
 
     @property
     def title(self) -> str:
+        family = "MLA " if self.variant.op.startswith("MLA") else ""
         several = "prefill" if self.queries == self.context else f"{self.queries} drafts"
         cache = "" if self.cache == FLOAT16 else f", {self.cache}"
-        return f"{'decode' if self.is_decode else several} {self.sizes}{cache}"
+        return f"{family}{'decode' if self.is_decode else several} {self.sizes}{cache}"
 
     @property
     def cache_bytes(self) -> int:
@@ -74,21 +80,14 @@ class GpuWorkload(Workload):
 
     def paged(self, rows: Array) -> Array:
         cache = np.zeros((self.pages, BLOCK_SIZE, *rows.shape[1:]), self.cache)
-        page, row = divmod(np.arange(self.context), BLOCK_SIZE)
-        cache[self._page_order[page], row] = stored_values(rows, self.cache)
+        _, slots = shuffled_blocks(self.context)
+        cache.reshape(-1, *rows.shape[1:])[slots[0]] = stored_values(rows, self.cache)
         return cache
 
     def block_table(self, copy: int) -> Array:
-        sequences = np.arange(copy * self.batch, (copy + 1) * self.batch)
-        return (sequences[:, None] * self.pages + self._page_order).astype(np.int32)
-
-    @property
-    def seq_lens(self) -> Array:
-        return np.full(self.batch, self.context, np.int32)
-
-    @property
-    def cu_seqlens_q(self) -> Array:
-        return np.arange(self.batch + 1, dtype=np.int32) * self.queries
+        table, _ = shuffled_blocks(self.context)
+        sequences = np.arange(copy * self.batch, (copy + 1) * self.batch, dtype=np.int32)
+        return table + sequences[:, None] * self.pages
 
     def check(self, output: Array) -> None:
         """Compare the last token of the first sequence and of the last one with the reference."""
@@ -103,14 +102,10 @@ class GpuWorkload(Workload):
 
     @cached_property
     def _expected(self) -> Array:
-        indices = (np.stack([self._page_order] * 2), [self.context] * 2, [0, 1, 2])
         caches = [self.paged(rows) for rows in (self.keys, self.values)]
         queries = self.batch_query[[self.queries - 1, -1]]
-        return reference("XQAAttention", queries, *caches, *(np.array(index, np.int32) for index in indices))[0]
-
-    @cached_property
-    def _page_order(self) -> Array:
-        return np.random.default_rng(0).permutation(self.pages)
+        table = self.block_table(0)[[0, 0]]
+        return reference("XQAAttention", queries, *caches, table, ints([self.context] * 2), ints([0, 1, 2]))[0]
 
     def _normal(self, seed: int, tokens: int, heads: int) -> Array:
         return np.random.default_rng(seed).standard_normal((tokens, heads, self.size), np.float32)

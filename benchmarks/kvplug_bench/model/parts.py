@@ -151,7 +151,6 @@ def _after_first_token(stream: Callable[[], Iterator[int]]) -> Implementation:
     return recording(lambda: [list(started.pop())], prepare=start)
 
 
-Part = Callable[[Bench], Iterator[Result]]
-WITH_PEER: dict[str, Part] = {"decode": decode, "first-token": first_token, "throughput": throughput}
-WITHOUT_PEER: dict[str, Part] = {"prefix": prefix, "speculation": speculation}
+WITH_PEER = {"decode": decode, "first-token": first_token, "throughput": throughput}
+WITHOUT_PEER = {"prefix": prefix, "speculation": speculation}
 PARTS = WITH_PEER | WITHOUT_PEER

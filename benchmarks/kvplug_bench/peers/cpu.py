@@ -1,6 +1,5 @@
 """The peers of the CPU kernels. A run takes the step once over each copy of the cache."""
 
-import ctypes
 import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Array
+from kvplug.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8, Array
 from kvplug.memory import aligned_zeros
 from kvplug_bench.cpu.onnx_layers import onnx_layers
 from kvplug_bench.cpu.step_data import INT8_SCALE, Dense, StepData, repeated
@@ -18,6 +17,7 @@ from kvplug_bench.harness import Implementation
 from kvplug_bench.machine import on_each_thread
 from kvplug_bench.peers import llama_cpp
 from kvplug_bench.peers.ggml import Ggml
+from kvplug_bench.peers.gpu import as_tensor
 
 
 def attention_peers(dense: Dense, threads: int, ggml: Ggml | None) -> dict[str, Callable[[], Implementation]]:
@@ -72,16 +72,12 @@ def torch_sdpa(dense: Dense, threads: int, fold_group: bool = False) -> Implemen
     """Return torch's attention alone. It is not charged for appending to a cache."""
     import torch
 
-    def tensor(array: Array) -> torch.Tensor:
-        is_bfloat16 = array.dtype == BFLOAT16
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
-
     torch.set_num_threads(threads)
     batch, queries, heads, size = dense.query.shape
-    query = tensor(np.ascontiguousarray(dense.query.swapaxes(1, 2), dense.keys.dtype))
+    query = as_tensor(np.ascontiguousarray(dense.query.swapaxes(1, 2), dense.keys.dtype))
     if fold_group:
         query = query.reshape(batch, dense.keys.shape[2], -1, size)
-    layers = list(zip(tensor(dense.keys), tensor(_padded_values(dense)), strict=True))
+    layers = list(zip(as_tensor(dense.keys), as_tensor(_padded_values(dense)), strict=True))
     result = query
 
     @torch.inference_mode()
@@ -101,17 +97,16 @@ def torch_sdpa(dense: Dense, threads: int, fold_group: bool = False) -> Implemen
 def memcpy(data: StepData, threads: int) -> Implementation:
     """Return a copy of ReshapeAndCache's float32 inputs to as many places, in one piece for each thread."""
     pairs = [(target, rows) for rows in data.new_rows for target in repeated(rows, data.copies)]
+    shares = [
+        [(np.array_split(target, threads)[thread], np.array_split(rows, threads)[thread]) for target, rows in pairs]
+        for thread in range(threads)
+    ]
 
-    def pieces(thread: int) -> list[tuple[int, int, int]]:
-        parts = [[np.array_split(array, threads)[thread] for array in pair] for pair in pairs]
-        return [(target.ctypes.data, rows.ctypes.data, rows.nbytes) for target, rows in parts]
+    def copy(share: list[tuple[Array, Array]]) -> None:
+        for target, rows in share:
+            np.copyto(target, rows)
 
-    def copy(calls: list[tuple[int, int, int]], _alive: object = pairs) -> None:
-        for arguments in calls:
-            ctypes.memmove(*arguments)
-
-    calls_by_thread = [pieces(thread) for thread in range(threads)]
-    return Implementation(partial(on_each_thread, copy, calls_by_thread), steps=data.copies)
+    return Implementation(partial(on_each_thread, copy, shares), steps=data.copies)
 
 
 def _padded_values(dense: Dense) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from kvplug.cuda.memory import empty, uploaded
 from kvplug.dtypes import FLOAT16, INT8, Array
 from kvplug_bench.gpu.mla_workload import LATENT, ROTARY, MLADecodeWorkload, MLAPrefillWorkload
-from kvplug_bench.gpu.ours import captured, copy_async
+from kvplug_bench.gpu.ours import captured, copy_async, rotation
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.harness import Implementation
 from kvplug_bench.workload import BLOCK_SIZE
@@ -43,40 +43,39 @@ def attention_peers(work: GpuWorkload) -> dict[str, Peer]:
     return (sdpa if work.cache == FLOAT16 else {}) | (flashinfer if importlib.util.find_spec("flashinfer") else {})
 
 
-def torch_graph(peer: Peer, work: GpuWorkload, copies: Sequence[int]) -> Implementation:
-    """Capture a peer in one of torch's CUDA graphs, with a step for each entry of `copies`."""
+def torch_graph(peer: Peer, work: GpuWorkload, copies: int) -> Implementation:
+    """Capture a peer in one of torch's CUDA graphs, with the same steps as kvplug's."""
     import torch
 
-    run = peer(work, max(copies) + 1, "cuda")
-    for copy in set(copies):
+    run = peer(work, copies, "cuda")
+    for copy in range(copies):
         run(copy)  # compiles and plans, which a capture must not
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for copy in copies:
+        for copy in rotation(copies):
             output = run(copy)
 
     def last_output(_owner_of_the_inputs: Run = run) -> Array:
         return output.cpu().numpy().reshape(work.output_shape)
 
-    return Implementation(graph.replay, last_output, len(copies))
+    return Implementation(graph.replay, last_output, len(rotation(copies)))
 
 
-def device_copy(moved_bytes: int, copies: Sequence[int]) -> Implementation:
+def device_copy(moved_bytes: int, copies: int) -> Implementation:
     """Return a plain copy, which reads half of the bytes and writes the other half."""
     size = moved_bytes // 2
-    pairs = {copy: (uploaded(np.ones(size, INT8)), empty((size,), INT8)) for copy in set(copies)}
-    return captured([partial(copy_async, *pairs[copy]) for copy in copies], pairs[0][1].download)
+    pairs = [(uploaded(np.ones(size, INT8)), empty((size,), INT8)) for _ in range(copies)]
+    return captured([partial(copy_async, *pair) for pair in pairs], pairs[0][1].download)
 
 
 def torch_sdpa(work: GpuWorkload, copies: int, device: str, backend: str) -> Run:
     """Run SDPA over dense caches, so it has no pages to gather."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.attention.bias import causal_lower_right
-    from torch.nn.functional import pad, scaled_dot_product_attention
+    from torch.nn.functional import pad
 
-    query = _tensor(work.batch_query, device).unflatten(0, (work.batch, -1)).transpose(1, 2)
+    query = as_tensor(work.batch_query, device).unflatten(0, (work.batch, -1)).transpose(1, 2)
     keys, values = (
-        _tensor(rows.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
+        as_tensor(rows.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
         for rows in (work.keys, work.values)
     )
     if backend == "FLASH_ATTENTION":  # it needs values as wide as the keys
@@ -89,36 +88,26 @@ def torch_sdpa(work: GpuWorkload, copies: int, device: str, backend: str) -> Run
         mask = causal_lower_right(work.queries, work.context) if backend == "FLASH_ATTENTION" else shown
 
     def run(copy: int) -> Tensor:
-        with sdpa_kernel(getattr(SDPBackend, backend)):
-            return scaled_dot_product_attention(
-                query, keys[copy], values[copy], mask, is_causal=is_prefill, enable_gqa=True
-            ).transpose(1, 2)[..., : work.value_size]
+        output = _sdpa(backend, query, keys[copy], values[copy], mask, is_causal=is_prefill, enable_gqa=True)
+        return output.transpose(1, 2)[..., : work.value_size]
 
     return run
 
 
 def torch_sdpa_over_latents(work: GpuWorkload, copies: int, device: str, backend: str) -> Run:
     """Run SDPA with a token's heads as the queries of one head, so that it too reads each latent row once."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.functional import scaled_dot_product_attention
-
-    query = _tensor(work.batch_query, device).unsqueeze(1)
-    keys = _tensor(work.keys.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
-
-    def run(copy: int) -> Tensor:
-        with sdpa_kernel(getattr(SDPBackend, backend)):
-            return scaled_dot_product_attention(query, keys[copy], keys[copy, ..., :LATENT])
-
-    return run
+    query = as_tensor(work.batch_query, device).unsqueeze(1)
+    keys = as_tensor(work.keys.astype(FLOAT16), device).transpose(0, 1).repeat(copies, work.batch, 1, 1, 1)
+    return lambda copy: _sdpa(backend, query, keys[copy], keys[copy, ..., :LATENT])
 
 
 def flashinfer_wrapper(work: GpuWorkload, copies: int, device: str) -> Run:
     """Run FlashInfer's paged wrapper. Its planning, on the host, is not timed."""
     flashinfer = importlib.import_module("flashinfer")
     query, caches, workspace = _paged(work, copies, device)
-    bounds = _tensor(work.cu_seqlens_q, device)
-    pages = bounds // work.queries * work.pages, _tensor(work.block_table(0).ravel(), device)
-    last_page = _tensor((work.seq_lens - 1) % BLOCK_SIZE + 1, device)
+    bounds = as_tensor(work.cu_seqlens_q, device)
+    pages = bounds // work.queries * work.pages, as_tensor(work.block_table(0).ravel(), device)
+    last_page = as_tensor((work.seq_lens - 1) % BLOCK_SIZE + 1, device)
     layout = (*pages, last_page, work.heads, work.kv_heads, work.size, BLOCK_SIZE)
     types = {"q_data_type": query.dtype, "kv_data_type": caches[0][0].dtype}
     if work.is_decode:
@@ -133,15 +122,15 @@ def flashinfer_wrapper(work: GpuWorkload, copies: int, device: str) -> Run:
 def flashinfer_xqa(work: GpuWorkload, copies: int, device: str) -> Run:
     attend = importlib.import_module("flashinfer.decode").xqa_batch_decode_with_kv_cache
     query, caches, workspace = _paged(work, copies, device)
-    table = _tensor(work.block_table(0), device)
-    lengths = _tensor(work.seq_lens, device)
+    table = as_tensor(work.block_table(0), device)
+    lengths = as_tensor(work.seq_lens, device)
     return lambda copy: attend(query, caches[copy], workspace, table, lengths, work.context, work.size**-0.5)
 
 
 def flashinfer_mla(work: GpuWorkload, copies: int, device: str) -> Run:
     query, caches, workspace = _paged(work, copies, device)
     bounds, table, lengths = (
-        _tensor(x, device) for x in (work.cu_seqlens_q, work.block_table(0).ravel(), work.seq_lens)
+        as_tensor(x, device) for x in (work.cu_seqlens_q, work.block_table(0).ravel(), work.seq_lens)
     )
     wrapper = importlib.import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper(workspace)
     sizes = work.heads, LATENT, ROTARY, BLOCK_SIZE
@@ -154,25 +143,33 @@ def flashinfer_ragged(work: GpuWorkload, copies: int, device: str) -> Run:
     """Run FlashInfer's ragged wrapper. Joining the keys is not timed."""
     query, _, workspace = _paged(work, 0, device)
     keys, values = (
-        _tensor(x.astype(FLOAT16), device).repeat(copies, work.batch, 1, 1) for x in (work.keys, work.values)
+        as_tensor(x.astype(FLOAT16), device).repeat(copies, work.batch, 1, 1) for x in (work.keys, work.values)
     )
-    bounds = _tensor(work.cu_seqlens_q, device)
+    bounds = as_tensor(work.cu_seqlens_q, device)
     wrapper = importlib.import_module("flashinfer").BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD")
     options = {"head_dim_vo": work.value_size, "causal": True, "q_data_type": query.dtype}
     wrapper.plan(bounds, bounds, work.heads, work.kv_heads, work.size, **options)
     return lambda copy: wrapper.run(query, keys[copy], values[copy])
 
 
+def _sdpa(backend: str, *tensors: Any, **options: Any) -> Tensor:
+    from torch.nn import attention, functional
+
+    with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
+        return functional.scaled_dot_product_attention(*tensors, **options)
+
+
 def _paged(work: GpuWorkload, copies: int, device: str) -> tuple[Tensor, list[Any], Tensor]:
     import torch
 
-    one = [_tensor(cache, device) for cache in work.paged_caches]
+    one = [as_tensor(cache, device) for cache in work.paged_caches]
     caches = [tuple(cache.repeat(work.batch, 1, 1, 1) for cache in one) for _ in range(copies)]
     workspace = torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-    return _tensor(work.batch_query, device), caches, workspace
+    return as_tensor(work.batch_query, device), caches, workspace
 
 
-def _tensor(array: Array, device: str) -> Tensor:
+def as_tensor(array: Array, device: str = "cpu") -> Tensor:
+    """Return the array as a tensor, which on the CPU shares its memory. torch cannot convert bfloat16 or fp8."""
     import torch
 
     return torch.from_numpy(array.view("u1")).to(device).view(getattr(torch, array.dtype.name))

@@ -37,7 +37,7 @@ def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
     return ops.reference(op, *inputs.values(), **attributes)
 
 
-def one_node_model(op: str, inputs: Inputs, **attributes: Any) -> onnx.ModelProto:
+def one_node_model(op: str, inputs: Mapping[str, Array | DeviceView], **attributes: Any) -> onnx.ModelProto:
     return one_op_model(OPS[op], {name: TensorSpec(x.dtype, x.shape) for name, x in inputs.items()}, attributes)
 
 

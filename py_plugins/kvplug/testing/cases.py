@@ -24,10 +24,17 @@ DECODE: dict[str, Any] = {"lengths": [700, 1, 65], "counts": [1, 1, 1]}
 DRAFTS: dict[str, Any] = {"lengths": [300, 7], "counts": [7, 7]}
 LONG_DRAFTS: dict[str, Any] = {"lengths": [300, 20], "counts": [15, 15]}
 MIXED: dict[str, Any] = {"lengths": [90, 0, 400, 150, 5], "counts": [90, 0, 1, 37, 0]}
+SINKS = {"sinks": np.linspace(-2, 7, 8).tolist()}
 
 
 def attend(
-    backend: Backend, *, attributes: dict[str, Any] | None = None, offset: int = 0, gap: int = 0, **shape: Any
+    backend: Backend,
+    *,
+    attributes: dict[str, Any] | None = None,
+    offset: int = 0,
+    gap: int = 0,
+    far: bool = False,
+    **shape: Any,
 ) -> None:
     shape = USUAL | shape
     inputs = attention_inputs(**shape)
@@ -35,7 +42,7 @@ def attend(
     if offset:
         inputs["query"], strides = inside_buffer(inputs["query"], offset, gap)
         attributes |= {"q_strides": strides, "q_offset": offset, "num_heads": shape["heads"][0]}
-    check(backend, "XQAAttention", inputs, **attributes)
+    check(backend, "XQAAttention", inputs, far_into_pool(inputs) if far else None, **attributes)
 
 
 def write(backend: Backend, *, offset: int = 0, gap: int = 0, **shape: Any) -> None:
@@ -54,11 +61,6 @@ def merge(backend: Backend, dtype: DType, size: int) -> None:
         inputs[f"output_{side}"][empty_rows] = np.nan
         inputs[f"lse_{side}"][empty_rows] = -np.inf
     check(backend, "MergeAttention", inputs)
-
-
-def attend_far(backend: Backend, dtype: DType) -> None:
-    inputs = attention_inputs([150, 40], [1, 3], heads=(8, 2), sizes=(64, 64), dtype=dtype, cache=FLOAT8)
-    check(backend, "XQAAttention", inputs, far_into_pool(inputs))
 
 
 def write_far(backend: Backend) -> None:
@@ -101,15 +103,14 @@ def _attention_shapes() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _attention_features() -> Iterator[tuple[str, dict[str, Any]]]:
-    sinks = {"sinks": np.linspace(-2, 7, 8).tolist()}
     for dtype in (FLOAT16, FLOAT32):
         features: dict[str, dict[str, Any]] = {
             "empty sequences": {"lengths": [0, 40, 0, 3, 0], "counts": [0, 1, 0, 0, 0]},
             "no tokens": {"lengths": [4], "counts": [0]},
-            "padding": {"lengths": [40, 7], "padding": 70, "attributes": sinks},
+            "padding": {"lengths": [40, 7], "padding": 70, "attributes": SINKS},
             "a prefill where tokens equal sequences": {"lengths": [0] * 8 + [30], "counts": [0] * 8 + [9]},
             "300 sequences": {"lengths": [3, 1, 9] * 99 + [2, 0, 900], "counts": [1] * 298 + [0, 2], "heads": (2, 1)},
-            "splits inside a window": {"lengths": [3000, 700, 701], "window": 700, "attributes": sinks},
+            "splits inside a window": {"lengths": [3000, 700, 701], "window": 700, "attributes": SINKS},
             "splits inside the windows of a prefill": {
                 "lengths": [2500],
                 "counts": [40],
@@ -119,7 +120,7 @@ def _attention_features() -> Iterator[tuple[str, dict[str, Any]]]:
             "window 1": {**MIXED, "window": 1},
             "window 33": {**MIXED, "window": 33},
             "not causal": {"lengths": [300, 0, 3], "counts": [2, 1, 40], "attributes": {"causal": 0}},
-            "softcap": {**MIXED, "attributes": {"scale": 0.5, "softcap": 5.0, **sinks}},
+            "softcap": {**MIXED, "attributes": {"scale": 0.5, "softcap": 5.0, **SINKS}},
             "scores that overflow exp": {**DECODE, "attributes": {"scale": 6.0}},
             "negative scale": {**DECODE, "attributes": {"scale": -0.5}},
             "small trees": {**DRAFTS, "tree_words": 1},
@@ -128,6 +129,7 @@ def _attention_features() -> Iterator[tuple[str, dict[str, Any]]]:
             "a tree beside a prefill": {"lengths": [50, 70], "counts": [32, 33], "tree_words": 1},
             "a packed query": {**MIXED, "offset": 8, "gap": 128},
             "an unaligned query": {**MIXED, "offset": 3, "gap": 1},
+            "offsets past 32 bits": {"lengths": [150, 40], "counts": [1, 3], "cache": FLOAT8, "far": True},
         }
         yield from ((f"{name}, {dtype}", {**shape, "dtype": dtype}) for name, shape in features.items())
 
@@ -135,8 +137,6 @@ def _attention_features() -> Iterator[tuple[str, dict[str, Any]]]:
 def _cases() -> Iterator[tuple[str, Case]]:
     for name, shape in (*_attention_shapes(), *_attention_features()):
         yield f"XQAAttention: {name}", partial(attend, **shape)
-    for dtype in (FLOAT16, FLOAT32):
-        yield f"XQAAttention: offsets past 32 bits, {dtype}", partial(attend_far, dtype=dtype)
     yield from mla_cases()
     for dtype, cache in TYPE_PAIRS:
         layouts: dict[str, dict[str, Any]] = {

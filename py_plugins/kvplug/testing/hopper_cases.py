@@ -1,22 +1,16 @@
 """The cases of the kernels that only sm_90 has. Each launches one of them, once they are switched on."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from kvplug.cuda.driver import HOPPER_SWITCH
 from kvplug.dtypes import BFLOAT16
 from kvplug.testing.backends import OnGpu
-from kvplug.testing.cases import CASES, attend
+from kvplug.testing.cases import CASES, SINKS, attend
 from kvplug.testing.gpu_cases import GPU_CASES, repeat_on_a_side_stream
 from kvplug.testing.mla_cases import decode, prefill
 
 CHUNKS: dict[str, Any] = {"lengths": [700, 0, 257, 128], "counts": [70, 0, 33, 17]}
-SINKS = {"sinks": np.linspace(-2, 7, 8).tolist()}
 
 # These have shapes of their own: the CUDA provider keeps a shape's plan, whatever becomes of the switch.
 ON_EVERY_BACK_END = {
@@ -65,17 +59,3 @@ HOPPER_CASES: dict[str, Callable[[OnGpu], None]] = {
     "MLADecode: offsets past 32 bits": partial(decode, lengths=[200, 9], far=True),
     **{f"{op}: the same bits under load": partial(repeat_on_a_side_stream, case=on) for op, on in _UNDER_LOAD.items()},
 }
-
-
-@contextmanager
-def hopper_switched(on: bool) -> Iterator[None]:
-    """Turn the Hopper kernels on or off for a block, or for a decorated function."""
-    before = os.environ.get(HOPPER_SWITCH)
-    os.environ[HOPPER_SWITCH] = str(int(on))
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[HOPPER_SWITCH]
-        else:
-            os.environ[HOPPER_SWITCH] = before

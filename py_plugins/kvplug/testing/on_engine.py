@@ -15,7 +15,7 @@ from kvplug.dtypes import FLOAT16
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.schema import Op
 from kvplug.ort.one_op import value_info
-from kvplug.testing.backends import BoundCases, OnGpu, one_node_model, reference
+from kvplug.testing.backends import BoundCases, OnGpu, bind_cases, one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, write_inputs
 from kvplug.testing.judge import Mismatch, assert_same
@@ -45,13 +45,15 @@ def engine_cases(gpu: OnGpu) -> BoundCases:
     kvplug.trt.register()
     # TensorRT has no fp8 tensors on a card without fp8 instructions, though our kernels do.
     names = [name for name in CHOSEN if "float8" not in name or driver.device_facts(gpu.ordinal).architecture >= 89]
-    cases: BoundCases = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in names}
+    cases = bind_cases({f"TensorRT: {name}": CASES[name] for name in names}, replace(gpu, execute=run_on_engine))
     return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
 
 
-def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]) -> None:
+def run_on_engine(
+    op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]
+) -> None:
     """Run one op as a TensorRT engine of its own."""
-    inputs: dict[str, Any] = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
+    inputs = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
     model = one_node_model(op.name, inputs, **attributes)
     for output, view in zip(model.graph.output, written, strict=True):
         output.CopyFrom(value_info(output.name, view.dtype, view.shape))

@@ -1,10 +1,7 @@
-"""The back end that runs one op on ONNX Runtime's CUDA provider."""
+"""Running one op on ONNX Runtime's CUDA provider."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView
@@ -12,7 +9,7 @@ from kvplug.ops.schema import Op
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session
 from kvplug.ort.session import quiet_options, translate_errors
-from kvplug.testing.backends import Execute, OnGpu, one_node_model
+from kvplug.testing.backends import one_node_model
 
 
 def run_on_provider(
@@ -20,16 +17,10 @@ def run_on_provider(
 ) -> None:
     read = {tensor.name: view for tensor, view in zip(op.inputs, inputs, strict=False)}
     written = {tensor.name: view for tensor, view in zip(op.outputs, outputs, strict=False)}
-    placeholders = {name: np.broadcast_to(np.zeros((), view.dtype), view.shape) for name, view in read.items()}
-    model = one_node_model(op.name, placeholders, **attributes)
+    model = one_node_model(op.name, read, **attributes)
     ordinal = driver.default_device()
     session = create_cuda_session(model.SerializeToString(), quiet_options(1), ordinal)
     binding = session.io_binding()
     with caches_in_place(), translate_errors("The run failed"):
         bind_views(binding, ordinal, read, written)
         session.run_with_iobinding(binding)
-
-
-@dataclass(frozen=True)
-class OnProvider(OnGpu):
-    execute: Execute = run_on_provider
