@@ -60,5 +60,5 @@ def _create_locked(parent: Path, cleanup: ExitStack) -> Path:
 
 
 def _holds_displaced_output(folder: Path) -> bool:
-    """Whether a run was killed between the two renames that swap a folder. `X.old` is then the user's only copy."""
+    """Return whether a run was killed between the two renames of a swap. `X.old` is then the user's only copy."""
     return any(old.with_suffix("").exists() for old in folder.glob("*.old"))

@@ -12,8 +12,7 @@ TERMINATING = (signal.SIGTERM, signal.SIGHUP)
 class _Unwinder:
     """A signal handler that raises SystemExit for the first signal. A second must not cut the clean-up short."""
 
-    def __init__(self) -> None:
-        self.received: int | None = None
+    received: int | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:

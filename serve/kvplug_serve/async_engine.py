@@ -39,7 +39,7 @@ class AsyncEngine:
             unfinished = len(sequences)
             while unfinished:
                 chunks: list[Chunk] = []
-                while not (chunks and queue.empty()):
+                while not chunks or not queue.empty():
                     output = await queue.get()
                     if isinstance(output, RequestError):
                         raise ApiError(500, str(output))

@@ -161,7 +161,8 @@ def _messages(value: object) -> list[dict[str, Any]]:
 
 def _message(name: str, value: object) -> dict[str, Any]:
     fields = _Fields(name, value)
-    role, content = fields.take("role"), fields.take("content")
+    role = fields.take("role")
+    content = fields.take("content")
     if not (isinstance(role, str) and role in ROLES):
         raise _wrong(f"{name}.role", role, f"one of {', '.join(ROLES)}")
     fields.refuse_remaining(NEUTRAL_IN_MESSAGE)

@@ -11,8 +11,8 @@ Json = dict[str, Any]
 
 
 def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if error.status == 429 else kind
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else usual
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 

@@ -130,10 +130,9 @@ class Engine:
             proposals = self._drafter.propose(segments, budgets)
             for sequence, budget in budgets.items():
                 branches = proposals.get(sequence, [])
-                # A model without a tree mask can verify only one branch.
-                trees[sequence] = tree = Tree(
-                    sequence.tokens[-1], branches if self._model.manifest.speculative else branches[:1], budget
-                )
+                if not self._model.manifest.speculative:
+                    branches = branches[:1]  # without a tree mask, a model can verify only one
+                trees[sequence] = tree = Tree(sequence.tokens[-1], branches, budget)
                 sequence.drafted += len(tree.tokens) - 1
                 segments[sequence] = segments[sequence]._replace(
                     tokens=tree.tokens, logits=len(tree.tokens), parents=None if tree.is_chain else tree.parents

@@ -30,7 +30,7 @@ def run(call: TorchCall) -> list[Tensor]:
         specs = tuple((name, TensorSpec(NUMPY_TYPES[x.dtype], (None,) * x.ndim)) for name, x in inputs.items())
         session = one_op_session(call.op.name, specs, tuple(call.attributes.items()), torch.get_num_threads())
         with translate_errors("The call failed"):
-            run_bound(session, *({name: _array(x) for name, x in side.items()} for side in (inputs, outputs)))
+            run_bound(session, _arrays(inputs), _arrays(outputs))
     return list(outputs.values())
 
 
@@ -49,7 +49,10 @@ def _dense_inputs(call: TorchCall) -> dict[str, Tensor]:
     return {name: tensor.detach().contiguous() for name, tensor in call.inputs.items()}
 
 
-def _array(tensor: Tensor) -> Array:
-    """View a tensor as a NumPy array. torch cannot convert bfloat16 or fp8, so the view goes through integers."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
-    return tensor.detach().view(integers).numpy().view(NUMPY_TYPES[tensor.dtype])
+def _arrays(tensors: dict[str, Tensor]) -> dict[str, Array]:
+    """View tensors as NumPy arrays. torch cannot convert bfloat16 or fp8, so the views go through integers."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    return {
+        name: tensor.detach().view(integers[tensor.itemsize]).numpy().view(NUMPY_TYPES[tensor.dtype])
+        for name, tensor in tensors.items()
+    }
