@@ -27,7 +27,7 @@ def test_it_describes_the_stored_graph(folder):
 
 
 def test_padding_adds_tokens_that_write_nothing_and_empty_sequences():
-    step = padded(completed(STEP, ModelSpec(speculative=True)), tokens=4, batch=3, rows=3)
+    step = padded(completed(STEP, ModelSpec(optional_inputs=["tree_mask"])), tokens=4, batch=3, rows=3)
     assert {name: array.tolist() for name, array in step.inputs().items()} == {
         "input_ids": [5, 6, 8, 0],
         "position_ids": [3, 4, 0, 0],
@@ -44,7 +44,7 @@ def test_padding_adds_tokens_that_write_nothing_and_empty_sequences():
 def test_a_profile_has_the_optional_inputs_of_its_model_and_no_others():
     sizes = choose_sizes(read_manifest(STORED[0]), True, max_tokens=100, max_batch=3)
     plain, _ = profiles(ModelSpec(), sizes)
-    prefill, decode = profiles(ModelSpec(speculative=True), sizes)
+    prefill, decode = profiles(ModelSpec(optional_inputs=["tree_mask"]), sizes)
     assert prefill.keys() - plain.keys() == {"tree_mask"}
     assert prefill["tree_mask"] == ((1, 1), (100, 1), (100, 8))
     assert decode["cu_seqlens_q"] == ((2,), (4,), (4,))

@@ -125,7 +125,7 @@ def _manifest(converted: Converted, text: TextFiles) -> Manifest:
         node_attributes=node_attributes(converted.model),
         special_tokens=text.special_tokens,
         dtype=converted.dtype,
-        speculative=spec.speculative,
+        optional_inputs=list(spec.optional_inputs),
         checked=converted.reference is not None,
         long_rope_after=converted.long_rope_after,
     )

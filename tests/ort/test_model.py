@@ -70,6 +70,7 @@ def test_a_model_that_copies_its_cache_is_an_error(llama_copy):
     [
         ({"format_version": 4}, "in format 4.*Upgrade"),
         ({"speculative": "no"}, "must be true or false"),
+        ({"optional_inputs": ["images"]}, "has the input images.*Upgrade"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),
         ({"caches": [{}]}, "it has no 'dtype'"),
         ({"caches": []}, "disagree about the input key_cache.0"),

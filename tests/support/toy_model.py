@@ -28,7 +28,16 @@ class ToyModel:
         self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
         cache = StateSpec("key", 0, "float32", 1, 3)
         self.manifest = Manifest(
-            "toy", 1, 1, VOCAB_SIZE, self.limits.max_context, [cache], [], [], {}, speculative=trees
+            "toy",
+            1,
+            1,
+            VOCAB_SIZE,
+            self.limits.max_context,
+            [cache],
+            [],
+            [],
+            {},
+            optional_inputs=["tree_mask"] if trees else [],
         )
         self.noise, self.steps, self.moves, self.runners = noise, [], [], []
 

@@ -52,7 +52,8 @@ def export(
         require(module, "Exporting a model", extra="export")
     from kvplug_export.hf.front_end import TransformersFrontEnd
 
-    front_end = TransformersFrontEnd(model, tokenizer, trust_remote_code is True, dtype, bool(speculative), progress)
+    optional_inputs = ["tree_mask"] if speculative else []
+    front_end = TransformersFrontEnd(model, tokenizer, trust_remote_code is True, dtype, optional_inputs, progress)
     verdict = make_folder(front_end, Path(output), quantisation, progress)
     assert verdict is not None
     return verdict.largest_error.value

@@ -28,7 +28,7 @@ class TransformersFrontEnd:
     tokenizer: Any
     trusted: bool
     dtype: str
-    speculative: bool
+    optional_inputs: list[str]
     progress: Progress
 
     def read_text_files(self) -> TextFiles:
@@ -47,13 +47,13 @@ class TransformersFrontEnd:
                 self.progress("Running the source model")
                 reference = source_reference(source, passages, self.dtype)
                 self.progress("Tracing it to ONNX")
-                traced = tracing.trace(source.model, discovery, self.speculative)
+                traced = tracing.trace(source.model, discovery, self.optional_inputs)
         except Exception as error:  # the model's own code runs here, and can raise anything
             raise self.refusal(first_line(error.__cause__ or error)) from error
         del source.model
         return Converted(
             traced,
-            ModelSpec(tracing.states_of(discovery), self.speculative, reference.vocab_size, source.max_context),
+            ModelSpec(tracing.states_of(discovery), self.optional_inputs, reference.vocab_size, source.max_context),
             self.dtype,
             source.config.model_type,
             heads=discovery.layers[0].heads,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import onnx_ir as ir
@@ -44,11 +45,14 @@ class PagedModel(torch.nn.Module):
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.spec.inputs, inputs, strict=True))
-        tokens, positions, rows = (step.pop(name) for name in ("input_ids", "position_ids", "logit_rows"))
-        emitter = Emitter(self.discovery, Indices(**step), caches)
+        indices = Indices(**{field.name: step[field.name] for field in fields(Indices) if field.name in step})
+        emitter = Emitter(self.discovery, indices, caches)
         with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
             output = self.model(
-                input_ids=tokens[None], position_ids=positions[None], logits_to_keep=rows, use_cache=False
+                input_ids=step["input_ids"][None],
+                position_ids=step["position_ids"][None],
+                logits_to_keep=step["logit_rows"],
+                use_cache=False,
             )
         return output.logits.squeeze(0), *emitter.written
 
@@ -62,9 +66,9 @@ def states_of(discovery: LayerDiscovery) -> list[StateSpec]:
     ]
 
 
-def trace(model: Any, discovery: LayerDiscovery, speculative: bool = False) -> ir.Model:
+def trace(model: Any, discovery: LayerDiscovery, optional_inputs: Sequence[str] = ()) -> ir.Model:
     """Return the float32 ONNX graph of the model, with our ops and the inputs of a step."""
-    spec = ModelSpec(states_of(discovery), speculative)
+    spec = ModelSpec(states_of(discovery), optional_inputs)
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]

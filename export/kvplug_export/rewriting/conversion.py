@@ -51,7 +51,7 @@ class Conversion:
     original: Original
 
 
-def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Conversion:
+def convert(model: ir.Model, max_context: int, optional_inputs: Sequence[str] = ()) -> Conversion:
     """Convert the model in place. Its context is shorter than `max_context` if the graph's own tables are."""
     graph = model.graph
     op = Builder(graph)
@@ -79,7 +79,7 @@ def convert(model: ir.Model, max_context: int, speculative: bool = False) -> Con
     check_diagonals(nodes, steps)
     old_opsets.check_softmaxes(nodes, steps)
     lm_head = find_lm_head(nodes, interface.logits, steps)
-    spec = ModelSpec(paged.states_of(layers, steps), speculative, _vocab_size(nodes, steps), steps.far.total)
+    spec = ModelSpec(paged.states_of(layers, steps), optional_inputs, _vocab_size(nodes, steps), steps.far.total)
     original = Original.of(layers, steps, nodes)
     widths = {node: steps.first.shape(operand(node, 0))[-1] for node in nodes if kind(node) == "DynamicQuantizeLinear"}
 

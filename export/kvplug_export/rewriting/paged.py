@@ -7,7 +7,7 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import FLOAT, Builder, replace_value
-from kvplug.model.spec import ModelSpec, StateSpec
+from kvplug.model.spec import CACHE_TYPES, ModelSpec, StateSpec
 from kvplug.ops import DOMAIN, OPS, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug_export.io.onnx_files import clear_metadata
@@ -40,6 +40,8 @@ def connect(op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], 
         if value.name in step or str(value.name).startswith(("logits", "key_cache.", "value_cache.")):
             value.name = f"source.{value.name}"
 
+    if odd := {state.dtype for state in spec.states} - CACHE_TYPES.keys():
+        raise KvplugError(f"its cache is {min(odd)}, but the ops take {', '.join(CACHE_TYPES)}.")
     caches = [ir.val(state.name, ir.DataType.from_numpy(state.element_type), state.symbols) for state in spec.states]
     written: list[ir.Value] = []
     # The last layer goes first, so that what a layer reads is still the source's own value.

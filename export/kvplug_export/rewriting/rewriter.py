@@ -63,7 +63,8 @@ def rewrite(
         selected_kernels()
     file = model_file(Path(model))
     check_output(file, Path(output))
-    front_end = OnnxFrontEnd(file, max_context, bool(check), bool(speculative), progress)
+    optional_inputs = ["tree_mask"] if speculative else []
+    front_end = OnnxFrontEnd(file, max_context, bool(check), optional_inputs, progress)
     verdict = make_folder(front_end, Path(output), quantisation, progress)
     if verdict is None:
         return front_end.report
@@ -78,7 +79,7 @@ class OnnxFrontEnd:
     file: Path
     max_context: int | None
     check: bool
-    speculative: bool
+    optional_inputs: list[str]
     progress: Progress
 
     def read_text_files(self) -> TextFiles:
@@ -93,7 +94,7 @@ class OnnxFrontEnd:
         del self._model
         stated = self.max_context or self._sidecars.max_context
         try:
-            found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), self.speculative)
+            found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), self.optional_inputs)
         except KvplugError as error:
             raise self.refusal(str(error)) from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything

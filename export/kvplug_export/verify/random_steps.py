@@ -6,7 +6,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.model.step import Segment, pack_step, padded
+from kvplug.model.spec import STEP_INPUTS, ModelSpec
+from kvplug.model.step import Segment, completed, pack_step, padded
 from kvplug.ops.schema import INT32_MAX
 from kvplug_export.verify.sequences import Corpus
 
@@ -68,11 +69,11 @@ class RandomStep:
         """Return the inputs of an earlier step that writes all that this one takes to be cached, if there is any."""
         if not (tokens := sum(len(segment.tokens) for segment in self._history)):
             return None
-        return self._padded(self._history, tokens) | {"tree_mask": np.full((tokens, self.sizes["words"]), -1)}
+        return self._padded(self._history, tokens)
 
     def _padded(self, segments: Sequence[Segment], tokens: int) -> dict[str, Array]:
-        step = pack_step(segments, self.sizes["block_size"])
-        sizes = {name: self.sizes[name] for name in ("batch", "table_width", "rows")}
+        step = completed(pack_step(segments, self.sizes["block_size"]), ModelSpec(optional_inputs=list(STEP_INPUTS)))
+        sizes = {name: self.sizes[name] for name in ("batch", "table_width", "rows", "words")}
         step = padded(step, tokens=tokens, **sizes)
         # Packed keys are each sequence's last, as many as there is room for.
         bounds = np.minimum(np.cumsum([0, *step.seq_lens]), self.sizes["keys"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.model.spec import CACHE_TYPES, ModelSpec, StateSpec, decode_state_name
+from kvplug.model.spec import CACHE_TYPES, STEP_INPUTS, ModelSpec, StateSpec, decode_state_name
 from kvplug.ops.schema import ACTIVATION
 
 # Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
@@ -48,8 +48,8 @@ class Manifest:
     special_tokens: Mapping[str, str]
     # Of the weights and activations. A reader that does not know this field needs only the caches' own types.
     dtype: str = "float32"
-    # Whether the model has the input tree_mask.
-    speculative: bool = False
+    # The optional inputs of a step that the model has.
+    optional_inputs: Sequence[str] = ()
     # False after `kvplug rewrite --no-check`. The folder then has no logits of its source.
     checked: bool = True
     # With LongRoPE, a sequence longer than this takes other rotary factors, for all of its tokens. 0: there are none.
@@ -68,7 +68,11 @@ class Manifest:
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return ModelSpec(self.caches, self.speculative, self.vocab_size, self.max_context)
+        return ModelSpec(self.caches, self.optional_inputs, self.vocab_size, self.max_context)
+
+    @property
+    def speculative(self) -> bool:
+        return self.spec.speculative
 
     def with_checksums(self, folder: Path) -> "Manifest":
         return replace(self, checksums={name: checksum(folder / name) for name in _other_files(folder)})
@@ -76,6 +80,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """Write kvplug.json. Call it last: it lists the files beside it, to tell them from those that users add."""
         fields = {"format_version": FORMAT_VERSION, "files": _other_files(folder), **asdict(self)}
+        fields["speculative"] = self.speculative
         fields["caches"] = [_state_fields(state) for state in self.caches]
         fields["manifest_checksum"] = _fields_checksum(fields)
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
@@ -150,7 +155,7 @@ def read_manifest(folder: Path) -> Manifest:
             node_attributes=[dict(node) for node in fields["node_attributes"]],
             special_tokens=dict(fields["special_tokens"]),
             dtype=_type_name("dtype", fields.get("dtype", "float32"), MODEL_TYPES),
-            speculative=_flag(fields, "speculative"),
+            optional_inputs=_optional_inputs(fields),
             checked=_flag(fields, "checked", default=True),
             long_rope_after=_count(fields, "long_rope_after") if fields.get("long_rope_after") else 0,
             weights=fields.get("weights"),
@@ -176,6 +181,13 @@ def _flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     if type(value := fields.get(name, default)) is not bool:
         raise ValueError(f"{name} is {value!r}, but must be true or false.")
     return value
+
+
+def _optional_inputs(fields: Mapping[str, Any]) -> list[str]:
+    names = list(fields.get("optional_inputs", ["tree_mask"] if _flag(fields, "speculative") else []))
+    if unknown := set(names) - STEP_INPUTS.keys():
+        raise ValueError(f"its model has the input {min(unknown)}, which this release does not know. Upgrade kvplug.")
+    return names
 
 
 def _file_name(name: str) -> str:

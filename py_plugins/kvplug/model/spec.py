@@ -30,7 +30,7 @@ class InputSpec(NamedTuple):
     dims: tuple[Dim, ...]
     padding: int | None  # a value that has no effect; None repeats the last one
     bound: str | None = None  # every value is from 0 to below the size of this name
-    only_if: str | None = None  # the flag of ModelSpec without which a model lacks the input
+    added_by: str = ""  # for an optional input: the option of `export` that gives it to a model
 
     @property
     def symbols(self) -> list[str]:
@@ -53,7 +53,7 @@ class Step(NamedTuple):
     cu_seqlens_q: Annotated[Array, InputSpec(INT32, (BATCH + 1,), padding=None)]
     logit_rows: Annotated[Array, InputSpec(INT64, (ROWS,), padding=0, bound="tokens")]
     # With all bits set, attention is plainly causal.
-    tree_mask: Annotated[Array | None, InputSpec(INT32, TREE_MASK.dims, padding=-1, only_if="speculative")] = None
+    tree_mask: Annotated[Array | None, InputSpec(INT32, TREE_MASK.dims, padding=-1, added_by="--speculative")] = None
 
     def inputs(self) -> dict[str, Array]:
         """Return the arrays that it has, by name."""
@@ -113,14 +113,19 @@ class ModelSpec:
     """The interface of an exported model."""
 
     states: Sequence[StateSpec] = ()
-    speculative: bool = False
+    optional_inputs: Sequence[str] = ()  # those of Step that this model has
     vocab_size: int = INT32_MAX
     max_context: int = INT32_MAX
 
     @cached_property
     def inputs(self) -> dict[str, InputSpec]:
         """The step inputs that this model has."""
-        return {name: spec for name, spec in STEP_INPUTS.items() if not spec.only_if or getattr(self, spec.only_if)}
+        return {name: spec for name, spec in STEP_INPUTS.items() if not spec.added_by or name in self.optional_inputs}
+
+    @property
+    def speculative(self) -> bool:
+        """Whether one step can verify a tree of drafts."""
+        return "tree_mask" in self.optional_inputs
 
     @property
     def input_names(self) -> list[str]:

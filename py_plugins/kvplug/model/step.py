@@ -103,8 +103,8 @@ def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int)
     sizes = step_sizes(step) | {"vocab_size": model.vocab_size, "max_context": model.max_context}
     for name, array in step.inputs().items():
         if name not in model.inputs:
-            flag = STEP_INPUTS[name].only_if
-            raise KvplugError(f"The step has a {name}, but the model takes none. Export or rewrite it with --{flag}.")
+            option = STEP_INPUTS[name].added_by
+            raise KvplugError(f"The step has a {name}, but the model takes none. Export or rewrite it with {option}.")
         _check_input(name, array, sizes)
     check_slots(step.slot_mapping, num_blocks * block_size)
     check_bounds("cu_seqlens_q", step.cu_seqlens_q, sizes["tokens"])
