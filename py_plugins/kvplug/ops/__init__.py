@@ -37,7 +37,7 @@ def find_op(name: str, opset: int = OPSET) -> Op:
     )
 
 
-# The latest version of each op, for code that writes new nodes. Code that reads a stored model calls find_op.
+# The latest version of each op. Versions only add to one another, so it also names the inputs of any stored node.
 OPS = {name: find_op(name) for name, _ in REGISTRY}
 
 for _op in REGISTRY.values():
