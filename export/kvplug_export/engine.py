@@ -3,14 +3,22 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+from kvplug.cuda import driver
 from kvplug.files import check_writable, staged_file, temporary_folder
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.trt.builder import build_engine
 from kvplug.trt.metadata import EngineMetadata, digests
-from kvplug.trt.profiles import EngineSizes, profiles
+from kvplug.trt.profiles import EngineSizes, Memory, profiles
 from kvplug_export.io.onnx_files import load_model, weight_files
 from kvplug_export.lowering.files import lower
 from kvplug_export.pipeline import Progress
+
+
+def card_memory(folder: Path) -> Memory:
+    """Return the memory of the card that TensorRT builds for, and the size of the folder's weights."""
+    files = {folder / MODEL, *weight_files(load_model(folder / MODEL))}
+    card = int(driver.call("cuDeviceTotalMem", driver.default_device()))
+    return Memory(card, weights=sum(file.stat().st_size for file in files))
 
 
 def write_engine(

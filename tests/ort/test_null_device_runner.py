@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import pytest
 
@@ -51,14 +52,17 @@ def test_any_thread_replays_a_step_and_its_sampling_in_one_graph_launch(on_null_
 
 
 def test_a_model_whose_kernels_use_host_buffers_warns_and_is_not_replayed(on_null_device, llama_copy):
-    """The provider uploads a table of pointers for a Concat of many parts."""
+    """The provider uploads a table of pointers for a MatMul that broadcasts a batch of matrices."""
     model = onnx.load(llama_copy / MODEL, load_external_data=False)
     last = next(node for node in model.graph.node if "logits" in node.output)
     last.output[0] = "whole"
-    model.graph.initializer.append(onnx.helper.make_tensor("sizes", onnx.TensorProto.INT64, [37], [7] * 37))
-    parts = [f"part {index}" for index in range(37)]
-    model.graph.node.append(onnx.helper.make_node("Split", ["whole", "sizes"], parts, axis=1))
-    model.graph.node.append(onnx.helper.make_node("Concat", parts[::-1], ["logits"], axis=1))
+    constants = {"in groups": [-1, 7, 1, 37], "matrices": np.ones((7, 37, 37), np.float32), "in rows": [-1, 259]}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.array(value), name) for name, value in constants.items()
+    )
+    model.graph.node.append(onnx.helper.make_node("Reshape", ["whole", "in groups"], ["groups"]))
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["groups", "matrices"], ["mixed"]))
+    model.graph.node.append(onnx.helper.make_node("Reshape", ["mixed", "in rows"], ["logits"]))
     (llama_copy / MODEL).write_bytes(model.SerializeToString())
     first, second, (warned,) = on_null_device(two_steps, llama_copy, DECODE)
     assert "cannot be captured" in warned and "host's memory" in warned

@@ -18,13 +18,16 @@ import emulator
 import kvplug
 from kvplug import KvplugError
 from kvplug.backends.cpu import CpuModel, CpuRunner
+from kvplug.backends.device_memory import free_bytes
 from kvplug.backends.trt import TrtModel, TrtRunner
+from kvplug.cuda import driver
 from kvplug.files import cache_folder
 from kvplug.model.folder import read_manifest
+from kvplug.model.spec import StateSpec
 from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context
-from kvplug.trt.profiles import choose_sizes, profiles
+from kvplug.trt.profiles import Memory, choose_sizes, profiles
 from support.commands import run, run_json
 from support.models import contents, greedy, load_source, set_attribute
 
@@ -197,6 +200,34 @@ def test_a_tensor_past_tensorrts_limit_names_a_flag_and_a_value_that_fit(llama, 
     for profile in profiles(manifest.spec, sizes := choose_sizes(manifest, True, **lowered)):
         assert max(math.prod(shapes.max) for shapes in profile.values()) < 2**31
     assert sizes.max_rows * manifest.vocab_size < 2**31
+
+
+def test_the_default_cache_and_context_fit_beside_the_weights(llama):
+    """The caches are Llama-3-8B's, of 2 MiB a block, and its weights take 15 GiB."""
+    caches = [StateSpec(kind, layer, "float16", 8, 128) for kind in ("key", "value") for layer in range(32)]
+    manifest = replace(read_manifest(llama), caches=caches, max_context=8192)
+
+    def chosen(gib, **given):
+        sizes = choose_sizes(manifest, True, Memory(card=gib * 2**30, weights=15 * 2**30), **given)
+        return sizes.num_blocks, sizes.max_context
+
+    assert [chosen(gib) for gib in (180, 24, 17)] == [(32768, 8192), (3379, 8192), (153, 153 * 16)]
+    assert chosen(17, max_context=8192) == (512, 8192)
+    assert chosen(16, max_context=64, num_blocks=9) == (9, 64)
+    with pytest.raises(KvplugError, match=r"weights take 15\.0 GiB of the card's 16\.0, .* --weights"):
+        chosen(16)
+
+
+def test_build_reads_the_cards_memory(tensorrt, llama_copy, monkeypatch):
+    weights = sum(file.stat().st_size for file in llama_copy.glob("model.onnx*"))
+    card, call = int((weights + 20.5 * 16 * read_manifest(llama_copy).spec.bytes_per_token) / 0.9), driver.call
+    monkeypatch.setattr(driver, "call", lambda name, *given: card if name == "cuDeviceTotalMem" else call(name, *given))
+    assert run_json("build", llama_copy, "--max-tokens", 8)["num_blocks"] == 20
+
+
+def test_the_largest_pool_leaves_room_on_the_device(built):
+    model = TrtModel(built)
+    assert 0.8 < model.limits.device_blocks * 8 * model.manifest.spec.bytes_per_token / free_bytes() < 0.95
 
 
 def test_a_failed_build_leaves_the_earlier_engine(built):

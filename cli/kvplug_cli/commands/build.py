@@ -29,7 +29,7 @@ def build(
     max_tokens: Annotated[int | None, _size("Tokens in a step. Default: 2,048, or 256 without plugins.")] = None,
     max_context: Annotated[int | None, _size("Tokens of a sequence. Default: up to 8,192, or 1,024.")] = None,
     block_size: Annotated[int | None, _size("Tokens in a block of the cache. Default: 16.")] = None,
-    num_blocks: Annotated[int | None, _size("The most blocks in a pool. Default: enough for a full batch.")] = None,
+    num_blocks: Annotated[int | None, _size("The most blocks in a pool. Default: a full batch, if it fits.")] = None,
     plugins: Annotated[bool, typer.Option(help="Without them, build the lowered model, which is slow.")] = True,
     alias_caches: Annotated[
         bool, typer.Option("--alias-caches", help="Declare caches as updated in place (a TensorRT preview feature).")
@@ -41,7 +41,7 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Build a TensorRT engine."""
-    from kvplug_export.engine import write_engine
+    from kvplug_export.engine import card_memory, write_engine
 
     if output and output.suffix not in SUFFIXES:
         raise KvplugError(f"--output is {output}, but must end in {' or '.join(SUFFIXES)}.")
@@ -58,6 +58,7 @@ def build(
     sizes = choose_sizes(
         read_manifest(folder),
         plugins,
+        None if is_rtx() else card_memory(folder),  # TensorRT-RTX builds for no card in particular
         max_batch=max_batch,
         max_tokens=max_tokens,
         max_context=max_context,

@@ -65,7 +65,7 @@ def pinned(size: int, dtype: DType) -> Array:
     address = int(driver.call("cuMemHostAlloc", size * dtype.itemsize, 0))
     buffer = (ctypes.c_byte * (size * dtype.itemsize)).from_address(address)
     weakref.finalize(buffer, _free, "cuMemFreeHost", driver.call("cuCtxGetCurrent"), address).atexit = False
-    return np.frombuffer(buffer, dtype)
+    return np.frombuffer(memoryview(buffer), dtype)
 
 
 def uploaded(array: Array, stream: int = 0) -> DeviceView:
