@@ -112,12 +112,14 @@ def test_ties_and_extremes_keep_the_hosts_tokens(cuda, logits, settings, tokens)
     assert set(draws(logits, 40, **settings)) == tokens
 
 
-@pytest.mark.parametrize("top_k, top_p, limit", [(0, 1.0, 43.82), (12, 0.8, 26.12)])
-def test_tokens_have_the_hosts_distribution(cuda, top_k, top_p, limit):
-    """Pearson's test. The limits are the 99.9th percentiles for 19 and 8 degrees of freedom."""
+@pytest.mark.parametrize("top_k, top_p, kept, limit", [(0, 1.0, 20, 43.82), (12, 0.8, 9, 26.12), (2, 1.0, 2, 10.83)])
+def test_tokens_have_the_hosts_distribution(cuda, top_k, top_p, kept, limit):
+    """Pearson's test. The limits are the 99.9th percentiles for `kept - 1` degrees of freedom."""
     logits, count, row = normal_logits(20) / 3, 3000, RowSettings(1.5, top_k, top_p)
+    if kept == 2:
+        logits[0] = 2.5  # only a few uneven tokens tell exponential noise from uniform
     weights = kept_weights(logits, row)
-    assert np.count_nonzero(weights) == (9 if top_k else 20)
+    assert np.count_nonzero(weights) == kept
     found = np.bincount(draws(logits, count, temperature=1.5, top_k=top_k, top_p=top_p), minlength=20)
     expected = count * weights[weights > 0] / weights.sum()
     assert not found[weights == 0].any()
