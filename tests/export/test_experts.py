@@ -19,7 +19,7 @@ from kvplug.backends.cpu import CpuModel
 from kvplug.graph.metadata import EXPERTS_KEY
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
-from kvplug.ort.passes import for_cuda, load_checked
+from kvplug.ort.passes import for_cuda
 from kvplug_export import export
 from kvplug_export.hf import tracing
 from kvplug_export.hf.experts import AllExperts
@@ -81,7 +81,7 @@ def test_a_token_costs_its_own_experts_and_copies_no_weights(layer, tmp_path, to
 
 
 def test_a_session_reads_each_weight_once_from_the_stored_file(layer):
-    routed = for_cuda(load_checked(layer[1]), fused=False)
+    routed = for_cuda(layer[1], fused=False)
     tensors = [value.const_value for value in ir.from_proto(onnx.load_from_string(routed)).graph.initializers.values()]
     spans = sorted((each.offset, each.offset + each.length) for each in tensors if isinstance(each, ir.ExternalTensor))
     assert all(first[1] <= second[0] for first, second in pairwise(spans))

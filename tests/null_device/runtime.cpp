@@ -56,7 +56,9 @@ std::map<const void*, const char*>& kernel_names() {
   return *names;
 }
 
-int launch(const void* kernel, void* stream) {
+int launch(const void* kernel, Dim3 grid, void* stream) {
+  constexpr int kInvalidConfiguration = 9;
+  if (!grid.x || !grid.y || !grid.z) return noted(kInvalidConfiguration);
   const auto found = kernel_names().find(kernel);
   return work(stream, "provider", found == kernel_names().end() ? "unknown" : found->second);
 }
@@ -230,9 +232,9 @@ int __cudaGetKernel(const void** kernel, const void* function) {
   *kernel = function;
   return 0;
 }
-int __cudaLaunchKernel(const void* kernel, Dim3, Dim3, void**, size_t, void* stream) { return launch(kernel, stream); }
-int cudaLaunchKernel(const void* kernel, Dim3, Dim3, void**, size_t, void* stream) { return launch(kernel, stream); }
-int cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel) { return launch(kernel, config->stream); }
+int __cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) { return launch(kernel, grid, stream); }
+int cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) { return launch(kernel, grid, stream); }
+int cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel) { return launch(kernel, config->grid, config->stream); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
   *blocks = 2;
   return 0;

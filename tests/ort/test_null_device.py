@@ -15,7 +15,7 @@ from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import LOGITS, cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.binding import caches_in_place
-from kvplug.ort.cuda_session import bind_views, can_capture, create_cuda_session, run_options
+from kvplug.ort.cuda_session import bind_views, create_cuda_session, run_options
 from kvplug.ort.session import quiet_options
 
 pytestmark = pytest.mark.slow
@@ -75,19 +75,10 @@ def written_slots(folder):
         return [np.flatnonzero((cache.download() != 1).any(axis=(2, 3))).tolist() for cache in bound.caches.values()]
 
 
-def captured_by_the_provider(folder):
-    with driver.on_device(0):
-        bound = Bound(folder, graphs=True)
-        assert can_capture(bound.session)
-        ordinary = bound.run(run_options())
-        bound.run(run_options(graph_id=1))
-        return ordinary, bound.run(run_options(graph_id=1))
-
-
-def captured_by_the_streams_owner(folder):
+def ordinary_and_replayed(folder):
     with driver.on_device(0):
         stream = Stream()
-        bound = Bound(folder, stream=stream.handle, graphs=True)
+        bound = Bound(folder, stream=stream.handle)
         queued = run_options(wait=False)
         ordinary = bound.run(queued)
         assert {event.stream for event in ordinary if event.kind in LAUNCHES} == {stream.handle}
@@ -125,8 +116,7 @@ def test_a_model_that_copies_its_cache_is_an_error(on_null_device, llama_copy):
         on_null_device(second_step, llama_copy)
 
 
-@pytest.mark.parametrize("capture", [captured_by_the_provider, captured_by_the_streams_owner])
-def test_a_replay_is_one_graph_launch_with_all_the_steps_work(on_null_device, llama, capture):
-    ordinary, replay = on_null_device(capture, llama)
+def test_a_replay_is_one_graph_launch_with_all_the_steps_work(on_null_device, llama):
+    ordinary, replay = on_null_device(ordinary_and_replayed, llama)
     assert kinds(replay)["graph"] == 1
     assert launches(event for event in replay if event.replayed) == launches(replay) == launches(ordinary) != []

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from kvplug import KvplugError
-from kvplug.ort.passes import for_cuda, load_checked
+from kvplug.ort.passes import for_cuda
 from kvplug_export import rewrite
 from support.decoders import HIDDEN, MS, Decoder, linear, rewritten, save, unchanged
 
@@ -43,7 +43,7 @@ def test_they_give_the_sources_logits_with_fixed_shapes_and_are_routed_as_they_l
     rewritten(Decoder(between=partial(looped, reduces=reduces)), tmp_path, atol=5e-5)
     file = tmp_path / "out/model.onnx"
     assert not {node.op_type for node in onnx.load(file).graph.node} & {"NonZero", "ScatterElements", "GatherND"}
-    routed = for_cuda(load_checked(file), fused=False)
+    routed = for_cuda(file, fused=False)
     assert sum(node.op_type == "Split" for node in onnx.load_from_string(routed).graph.node) == 2
 
 

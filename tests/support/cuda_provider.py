@@ -110,6 +110,10 @@ class Session(onnxruntime.InferenceSession):
     def get_provider_options(self):
         return {CPU: {}} | ({CUDA: self.settings} if self.settings else {})
 
+    def get_provider_graph_assignment_info(self):
+        """Placement is tested on the real provider, over the null device."""
+        return []
+
     def io_binding(self):
         return Binding(self) if self.settings else super().io_binding()
 

@@ -10,14 +10,16 @@ from typing import Any
 from kvplug.cuda import tuning
 from kvplug.cuda.device import Device
 from kvplug.errors import KvplugError, OutOfDeviceMemoryError, require
+from kvplug.machine import is_jetson
 
 HOPPER_SWITCH = "KVPLUG_CUDA_HOPPER"
+OLDEST_CUDA = 13000  # as cuDriverGetVersion writes 13.0
 NO_GPU = "This needs an NVIDIA GPU and its driver; on the CPU, use the cpu back end."
 
 
 @cache
 def bindings() -> Any:
-    """Import and initialise `cuda.bindings.driver`."""
+    """Import and initialise `cuda.bindings.driver`, and check that the driver is new enough."""
     driver = require("cuda.bindings.driver", "Running on a GPU", "cuda", package="cuda-bindings")
     try:
         (status,) = driver.cuInit(0)
@@ -25,7 +27,18 @@ def bindings() -> Any:
         raise KvplugError(f"{NO_GPU} There is no NVIDIA driver: libcuda.so.1 could not be loaded.") from error
     if status:
         raise KvplugError(f"{NO_GPU} {_failure(driver, 'cuInit', status)}")
+    # With an older one, our kernels do not load, and TensorRT crashes.
+    if (version := driver.cuDriverGetVersion()[1]) < OLDEST_CUDA:
+        remedy = "Install JetPack 7 or later." if is_jetson() else "Install driver 580 or later."
+        raise KvplugError(
+            f"The NVIDIA driver supports CUDA {_dotted(version)}, but kvplug needs {_dotted(OLDEST_CUDA)}. {remedy}"
+        )
     return driver
+
+
+def cuda_version() -> str:
+    """Return the newest CUDA version that the driver supports."""
+    return _dotted(call("cuDriverGetVersion"))
 
 
 def call(function: str, *arguments: Any) -> Any:
@@ -105,6 +118,10 @@ def on_device(ordinal: int) -> Iterator[None]:
 @cache
 def _primary_context(ordinal: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", ordinal)
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def _failure(driver: Any, function: str, status: Any) -> str:

@@ -14,23 +14,26 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.machine import release
 from kvplug.model.folder import onnx_file
 from kvplug.model.spec import cache_output
 from kvplug.ort.binding import copy_to_array
 from kvplug.ort.library import cpu_nodes
-from kvplug.ort.passes import for_cuda, has_experts, load_checked
+from kvplug.ort.passes import for_cuda
+from kvplug.ort.placement import check_placement, record_placement
 from kvplug.ort.session import allows_fusion, open_session, register, runtime
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding, RunOptions, SessionOptions
 
 PROVIDER = "CUDAExecutionProvider"
-NO_GRAPH = -1
-INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
+OLDEST = "1.24.4"
+FIRST_SWIGLU = (1, 32)
+INSTALL = f"pip install 'onnxruntime-gpu[cuda,cudnn]>={OLDEST}'"
 
 
 def gpu_runtime() -> ModuleType:
-    """Import `onnxruntime`, and check that it has the CUDA provider and that there is a GPU."""
+    """Import `onnxruntime`, and check that it has a recent CUDA provider and that there is a GPU."""
     try:
         import onnxruntime
     except ImportError as error:
@@ -39,37 +42,33 @@ def gpu_runtime() -> ModuleType:
         raise KvplugError(
             f"This ONNX Runtime has no CUDA provider. Run: pip uninstall onnxruntime onnxruntime-gpu && {INSTALL}"
         )
+    if release(onnxruntime.__version__) < release(OLDEST):
+        raise KvplugError(
+            f"onnxruntime-gpu is {onnxruntime.__version__}, which would run much of a model on the CPU. "
+            f"kvplug needs {OLDEST} or later. Run: {INSTALL}"
+        )
     driver.bindings()
     return runtime()
 
 
 def create_cuda_session(
-    model: str | os.PathLike[str] | bytes,
-    options: SessionOptions | None = None,
-    ordinal: int = 0,
-    *,
-    stream: int | None = None,
-    graphs: bool = False,
+    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0, stream: int = 0
 ) -> InferenceSession:
-    """Create an `onnxruntime.InferenceSession` that has every kvplug node on the GPU.
+    """Create an `onnxruntime.InferenceSession` that runs the whole model on the GPU.
 
-    With `stream`, which must outlive the session, all its runs are queued there. With `graphs`, it is set up for CUDA
-    graphs if the model allows them: ask `can_capture`, and give every run its `run_options`.
+    Given a `stream`, which must outlive it, the session queues all its work there, and the caller can capture that.
     """
     onnxruntime = gpu_runtime()
     options = options or onnxruntime.SessionOptions()
     register(options)
+    record_placement(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    proto = load_checked(source)
-    rewritten = for_cuda(proto, allows_fusion(options))
-    if hasattr(onnxruntime, "preload_dlls"):
-        onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
-    settings = {"device_id": ordinal, "use_tf32": 0}
-    if stream is not None:
+    rewritten = for_cuda(source, allows_fusion(options), has_swiglu=release(onnxruntime.__version__) >= FIRST_SWIGLU)
+    onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
+    # Without strict mode, older versions sum a fused norm's squares in 16 bits, where they overflow.
+    settings = {"device_id": ordinal, "use_tf32": 0, "enable_skip_layer_norm_strict_mode": 1}
+    if stream:
         settings["user_compute_stream"] = stream
-    # The shapes of routed experts depend on values, which a replay would not read again.
-    if graphs and not has_experts(proto):
-        settings["enable_cuda_graph"] = 1
     before = cpu_nodes()
     session = open_session(source, options, [(PROVIDER, settings)], rewritten)
     # In both cases ONNX Runtime would carry on, on the CPU.
@@ -82,6 +81,7 @@ def create_cuda_session(
             f"ONNX Runtime gave {misplaced} of the model's kvplug nodes to the CPU, as it does when a node's inputs "
             "are all constants or come from shapes. Make one of them an input of the graph."
         )
+    check_placement(session, rewritten or source)
     return session
 
 
@@ -92,20 +92,9 @@ def ordinal_of(session: InferenceSession) -> int:
     return int(session.get_provider_options()[PROVIDER]["device_id"])
 
 
-def can_capture(session: InferenceSession) -> bool:
-    """Return whether the session's runs can be captured in CUDA graphs."""
-    return bool(session.get_provider_options()[PROVIDER].get("enable_cuda_graph") == "1")
-
-
-def run_options(graph_id: int = NO_GRAPH, wait: bool = True) -> RunOptions:
-    """Return the options for a run of a CUDA session. Without `wait`, the run returns once its work is queued.
-
-    The provider captures the first run with each `graph_id` on each thread, and later ones replay it with the same
-    addresses and shapes, whatever is bound. A run with NO_GRAPH and no wait can be captured by the stream's owner
-    instead, together with other work, after an ordinary run of the same shapes.
-    """
+def run_options(wait: bool) -> RunOptions:
+    """Return the options for a run. Without `wait` it returns once its work is queued, so that it can be captured."""
     options = runtime().RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
     options.add_run_config_entry("disable_synchronize_execution_providers", "0" if wait else "1")
     return options
 

@@ -14,17 +14,22 @@ from kvplug.graph.metadata import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
 from kvplug.ops.node_checks import check_nodes, walk
 
 
-def for_cuda(proto: onnx.ModelProto, fused: bool) -> bytes | None:
-    """Route the model's experts, and with `fused` fuse its small ops. This lists all of a CUDA session's passes."""
+def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> bytes | None:
+    """Route the model's experts, and with `fused` fuse its small ops. `has_swiglu` says if the provider has that op."""
+    proto = load_checked(source)
     fused = fused and _is_fusable(proto)
     if not fused and not has_experts(proto):
         return None
     import onnx_ir as ir
 
-    from kvplug.graph.passes import experts
+    from kvplug.graph.passes import experts, fusion, upcast
 
     model = ir.from_proto(proto)
-    experts.route_experts(model)
+    if has_experts(proto):
+        experts.route_experts(model)
+    upcast.upcast_clips(model)
+    if fused:
+        fusion.fuse_for_cuda(model, source.parent if isinstance(source, Path) else None, has_swiglu)
     return bytes(ir.to_proto(model).SerializeToString())
 
 
@@ -81,5 +86,5 @@ def _apply_passes(
     elif must_upcast:
         return None
     if fused and _is_fusable(proto):
-        fusion.fuse(model)
+        fusion.fuse_for_cpu(model)
     return bytes(ir.to_proto(model).SerializeToString())

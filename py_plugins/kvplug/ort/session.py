@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
+NO_KERNEL = re.compile(r"Provider type for (\w+) node with name '.*' is not set")
 OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 
 
@@ -139,4 +140,6 @@ def translate_errors(what: str) -> Iterator[None]:
         cause = " ".join(cause.split())  # a command's failure is one line
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
             cause = f"out of memory ({cause}). Free some, or use a smaller cache or a quantised model."
+        elif missing := NO_KERNEL.search(cause):
+            cause = f"no provider has a kernel for {missing[1]} in the model's type. Export it in float16 or float32."
         raise KvplugError(f"{what}: {cause}") from error

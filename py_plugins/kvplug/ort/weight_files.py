@@ -75,7 +75,7 @@ def over_same_weights(source: Path | bytes, rewritten: bytes | None, options: Se
             yield Path(folder, source.name)
     else:
         weights_folder, rewritten = _resolve_links(source, rewritten)
-        _set(options, WEIGHTS_FOLDER, str(weights_folder))
+        set_entry(options, WEIGHTS_FOLDER, str(weights_folder))
         yield rewritten
 
 
@@ -108,10 +108,10 @@ def restoring_weights_folder(options: SessionOptions | None) -> Iterator[None]:
         try:
             yield
         finally:
-            _set(options, WEIGHTS_FOLDER, before)
+            set_entry(options, WEIGHTS_FOLDER, before)
 
 
-def _set(options: SessionOptions, key: str, value: str) -> None:
+def set_entry(options: SessionOptions, key: str, value: str) -> None:
     if _entry(options, key) != value:  # ONNX Runtime warns of each change
         options.add_session_config_entry(key, value)
 

@@ -1,9 +1,15 @@
 """`kvplug doctor`: probe what runs on this machine. A probe returns a description, or raises KvplugError."""
 
+import os
 import platform
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from importlib import metadata
+from pathlib import Path
 from typing import Any
+
+import onnx.parser
 
 import kvplug.trt
 from kvplug.cuda import driver, tuning
@@ -11,29 +17,36 @@ from kvplug.cuda.compiler import compiler_version
 from kvplug.errors import KvplugError
 from kvplug.files import cache_folder
 from kvplug.machine import installed_version
-from kvplug.ort.cuda_session import gpu_runtime
+from kvplug.model.folder import MODEL, read_manifest
+from kvplug.ort.cuda_session import create_cuda_session, gpu_runtime
 from kvplug.ort.library import available_kernels, library_path, selected_kernels
-from kvplug.ort.session import runtime, translate_errors
+from kvplug.ort.placement import ALLOW_SWITCH
+from kvplug.ort.session import quiet_options, runtime, translate_errors
 from kvplug.testing.backends import OnCpu
 from kvplug.testing.cases import CASES
 from kvplug.testing.judge import Mismatch
 from kvplug.testing.report import Report
 from kvplug.trt.library import is_rtx, product
 
+ONE_NODE = '<ir_version: 10, opset_import: ["": 21]> one (float[2] x) => (float[2] y) { y = Neg(x) }'
 
-def diagnose() -> Report:
-    """Run every probe. The report passes if models can run on the CPU."""
+
+def diagnose(model: Path | None = None) -> Report:
+    """Run every probe, and one for a model folder if it is given. The report passes if models can run on the CPU."""
     needed = {"library": lambda: str(library_path()), "kernels": _kernels, "onnxruntime": _runtime, "ops": _try_ops}
     optional = {
         "cuda": _cuda,
         "tuning": _tuning,
         "nvrtc": compiler_version,
-        "onnxruntime-gpu": lambda: str(gpu_runtime().__version__),
+        "onnxruntime-gpu": _cuda_provider,
         "tensorrt": _tensorrt,
         "export": _export,
         "polygraphy": _polygraphy,
         "cache": lambda: str(cache_folder()),
     }
+    if model is not None:
+        read_manifest(model)  # a wrong path is the caller's error, and no finding
+        optional["model-on-cuda"] = lambda: _model_on_cuda(model)
     checks = {name: _run_probe(probe) for name, probe in (needed | optional).items()}
     healthy = all(checks[name]["ok"] for name in needed)
     heading = f"kvplug {kvplug.__version__}, Python {platform.python_version()}, {platform.machine()}"
@@ -72,7 +85,27 @@ def _try_ops() -> str:
 
 
 def _cuda() -> str:
-    return f"{driver.device_name(0)} (sm_{driver.device_facts(0).architecture}); `kvplug selftest` tries the kernels"
+    card = f"{driver.device_name(0)} (sm_{driver.device_facts(0).architecture})"
+    return f"{card}, with a driver for CUDA {driver.cuda_version()}; `kvplug selftest` tries the kernels"
+
+
+def _cuda_provider() -> str:
+    _load_on_cuda(onnx.parser.parse_model(ONE_NODE).SerializeToString())
+    return f"{gpu_runtime().__version__}, and its CUDA provider loads"
+
+
+def _model_on_cuda(folder: Path) -> str:
+    _load_on_cuda(folder / MODEL)
+    if os.environ.get(ALLOW_SWITCH) == "1":
+        return f"{folder} loads, but {ALLOW_SWITCH} may have left some of it on the CPU"
+    return f"{folder} loads, with nothing but shape arithmetic on the CPU"
+
+
+def _load_on_cuda(model: Path | bytes) -> None:
+    gpu_runtime()
+    driver.device_facts(0)  # it refuses a card that is too old
+    with redirect_stdout(sys.stderr):  # ONNX Runtime prints there when a CUDA library is missing
+        create_cuda_session(model, quiet_options())
 
 
 def _tuning() -> str:
@@ -91,6 +124,10 @@ def _tuning() -> str:
 def _tensorrt() -> str:
     if is_rtx():
         raise KvplugError(f"{product()} has no plugins: it can only `kvplug build --no-plugins`.")
+    try:
+        driver.device_facts(0)
+    except KvplugError as error:
+        raise KvplugError(f"{product()} is installed, but cannot run. {error}") from error
     kvplug.trt.register()
     return f"{product()}, with the plugins registered"
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
 from kvplug.errors import KvplugError
+from kvplug.machine import is_jetson, release
 
 OLDEST = (10, 8)
 FULL, RTX = "tensorrt", "tensorrt_rtx"
@@ -40,11 +41,19 @@ def tensorrt() -> Any:
     try:
         module = importlib.import_module(name)
     except ImportError as error:
-        install = "tensorrt-rtx" if name == RTX else "tensorrt, or kvplug with its 'tensorrt' extra"
-        raise KvplugError(f"This needs {name}, which could not be imported ({error}). Install {install}.") from error
-    if name == FULL and tuple(map(int, module.__version__.split(".")[:2])) < OLDEST:
-        raise KvplugError(f"TensorRT is {module.__version__}, but kvplug needs 10.8 or later. Upgrade it.")
+        raise KvplugError(f"This needs {name}, which could not be imported ({error}). {_install(name)}") from error
+    if name == FULL and release(module.__version__) < OLDEST:
+        remedy = "Install JetPack 7 or later." if is_jetson() else "Upgrade it."
+        raise KvplugError(f"TensorRT is {module.__version__}, but kvplug needs 10.8 or later. {remedy}")
     return module
+
+
+def _install(name: str) -> str:
+    if name == RTX:
+        return "Install tensorrt-rtx."
+    if is_jetson():
+        return "On a Jetson it comes with JetPack: use the system's Python, in a venv made with --system-site-packages."
+    return "Install tensorrt, or kvplug with its 'tensorrt' extra."
 
 
 def is_rtx() -> bool:

@@ -35,7 +35,9 @@ def _route(op: Builder, pick: ir.Node) -> None:
     num_rows = op("Shape", flat_rows)
     sorted_rows, order = op.many("TopK", 2, flat_rows, num_rows, largest=0)
     experts = op("Div", sorted_rows, tokens)
-    one_hot = op("Equal", experts, [[expert] for expert in range(num_experts)])
+    # This is Equal, which older CUDA providers lack at the exports' opset.
+    differs = op.cast(op("Sub", experts, [[expert] for expert in range(num_experts)]), ir.DataType.BOOL)
+    one_hot = op("Not", differs)
     counts = op("ReduceSum", op.cast(one_hot, INT64), [1], keepdims=0)
     # The nodes' axis attributes count the axis of experts, so it stays, with a size of 1.
     sorted_hidden = op("Gather", hidden, op("Unsqueeze", op("Sub", sorted_rows, op("Mul", experts, tokens)), [0]))

@@ -1,11 +1,22 @@
-"""Making a 16-bit model compute in float32, which is what ONNX Runtime's CPU provider has kernels for."""
+"""Making a 16-bit model compute in float32 where ONNX Runtime has no other kernels: on the CPU, that is everywhere."""
 
 from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
-from kvplug.graph.toolkit import FLOAT, HALF_TYPES, Builder, all_values, caches, infer_types, redirect, take_over
+from kvplug.graph.toolkit import (
+    FLOAT,
+    HALF_TYPES,
+    Builder,
+    all_values,
+    caches,
+    infer_types,
+    kind,
+    redirect,
+    replace_value,
+    take_over,
+)
 from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.schema import CACHE
 
@@ -16,6 +27,19 @@ def upcast_activations(model: ir.Model) -> dict[ir.Value, ir.DataType]:
     """Upcast a model, but keep the types of its inputs, outputs and caches."""
     infer_types(model)
     return upcast(model, kept={*model.graph.inputs, *model.graph.outputs, *caches(model)})
+
+
+def upcast_clips(model: ir.Model) -> None:
+    """Make each bfloat16 Clip compute in float32, which gives the same values. The CUDA provider has no other."""
+    op = Builder(model.graph)
+    for node in list(model.graph):
+        if kind(node) == "Clip" and node.outputs and node.outputs[0].dtype == ir.DataType.BFLOAT16:
+            with op.before(node):
+                clipped = op("Clip", *(value and op.cast(value, FLOAT) for value in node.inputs))
+                result = op.cast(clipped, ir.DataType.BFLOAT16)
+            result.shape = node.outputs[0].shape
+            replace_value(node.outputs[0], result)
+            model.graph.remove(node, safe=True)
 
 
 def upcast(model: ir.Model, kept: Collection[ir.Value] = ()) -> dict[ir.Value, ir.DataType]:

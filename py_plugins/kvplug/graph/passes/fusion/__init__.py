@@ -1,21 +1,30 @@
-"""Op fusion for the CPU provider, into ops that ONNX Runtime 1.20 already has.
+"""Op fusion into ONNX Runtime's own ops, for its CPU and CUDA providers.
 
 A rule adds nodes and moves a value's readers over to them. The nodes that it matched are only removed once nothing
 reads them, so a tensor that someone has made an output keeps its value.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from kvplug.graph.passes.fusion.activations import fuse_gated_mlps, fuse_tanh_gelus
+from kvplug.graph.passes.fusion.half_norms import drop_casts_around_norms
 from kvplug.graph.passes.fusion.logit_rows import gather_logit_rows_early
 from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_identity_casts, merge_reshapes
-from kvplug.graph.passes.fusion.norms import fuse_rms_norms
+from kvplug.graph.passes.fusion.norms import fuse_residual_sums, fuse_rms_norms
 from kvplug.graph.passes.fusion.projections import pack_qkv_projections
 from kvplug.graph.passes.fusion.rotary import fuse_rotary_embeddings
 from kvplug.graph.toolkit import CONTRIB_DOMAIN, Builder, present
 
-RULES = (
+Rule = Callable[[Builder], None]
+
+# They make only ops that ONNX Runtime 1.20 already has.
+CPU_RULES = (
     drop_identity_casts,
     gather_logit_rows_early,
     fuse_rms_norms,
@@ -26,12 +35,31 @@ RULES = (
 )
 
 
-def fuse(model: ir.Model) -> None:
-    """Apply the rules in order, in place. External weights stay in their file."""
-    if any(map(_is_damaged, model.graph)):
-        return  # ONNX Runtime will name the node
+def fuse_for_cpu(model: ir.Model) -> None:
+    """Fuse a model that computes in float32, in place. External weights stay in their file."""
+    _apply(model, CPU_RULES)
+
+
+def fuse_for_cuda(model: ir.Model, weights_folder: Path | None, has_swiglu: bool) -> None:
+    """Fuse a model of any type, in place. No value is computed in fewer bits than the file has for it."""
+    _apply(model, (drop_identity_casts, gather_logit_rows_early, fuse_rms_norms, fuse_tanh_gelus, cancel_transposes))
+    # These ask who else reads a value, so the nodes that were replaced above must be gone.
+    rules: list[Rule] = [partial(drop_casts_around_norms, weights_folder=weights_folder), fuse_residual_sums]
+    if has_swiglu:
+        rules.append(fuse_gated_mlps)
+    _apply(model, (*rules, merge_reshapes))
+
+
+def is_damaged(model: ir.Model) -> bool:
+    """Return whether a node lacks inputs or outputs. No pass should touch such a model: ONNX Runtime names the node."""
+    return any(map(_is_damaged, model.graph))
+
+
+def _apply(model: ir.Model, rules: Sequence[Rule]) -> None:
+    if is_damaged(model):
+        return
     op = Builder(model.graph)
-    for rule in RULES:
+    for rule in rules:
         rule(op)
     RemoveUnusedNodesPass()(model)
     model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)

@@ -10,7 +10,7 @@ def drop_identity_casts(op: Builder) -> None:
     """Drop the casts from float32 to float32 that upcasting leaves."""
     for cast in find(op.graph, "Cast"):
         if cast.is_float and cast.inputs[0].is_float:
-            _bypass(op.graph, cast, cast.inputs[0])
+            bypass(op.graph, cast, cast.inputs[0])
 
 
 def cancel_transposes(op: Builder) -> None:
@@ -19,7 +19,7 @@ def cancel_transposes(op: Builder) -> None:
         if (inner := outer.inputs[0]).kind == "Transpose":
             first, second = inner.attribute("perm"), outer.attribute("perm")
             if first and second and [first[axis] for axis in second] == sorted(first):
-                _bypass(op.graph, outer, inner.inputs[0])
+                bypass(op.graph, outer, inner.inputs[0])
 
 
 def merge_reshapes(op: Builder) -> None:
@@ -31,7 +31,8 @@ def merge_reshapes(op: Builder) -> None:
                 last.replace_with(op("Reshape", last.before_reshapes.value, shape))
 
 
-def _bypass(graph: ir.Graph, result: Expr, source: Expr) -> None:
+def bypass(graph: ir.Graph, result: Expr, source: Expr) -> None:
+    """Give the readers of `result` its `source` instead, and remove its node, unless it is an output of the graph."""
     if not result.value.is_graph_output():
         result.value.replace_all_uses_with(source.value)
         graph.remove(result.node, safe=True)

@@ -1,5 +1,6 @@
-"""Packing a layer's Q, K and V projections into one matmul, whose output kvplug's ops read in place by strides."""
+"""Packing projections of one hidden state into one matmul. kvplug's ops read Q, K and V from it by strides."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -25,10 +26,7 @@ class Projection(NamedTuple):
     @property
     def signature(self) -> object:
         """Everything that must be equal for two projections to be packed together."""
-        hidden, *weights = self.matmul.inputs
-        settings = {name: self.matmul.attribute(name) for name in self.matmul.node.attributes if name != "N"}
-        types = [(len(each.shape), each.value.dtype) for each in (*weights, *self.biases)]
-        return self.matmul.kind, hidden, settings, types, self.size
+        return packing_key(self.matmul), [bias.value.dtype for bias in self.biases], self.size
 
 
 def pack_qkv_projections(op: Builder) -> None:
@@ -66,18 +64,21 @@ def _match_projection(result: Expr) -> Projection | None:
     if source.kind == "Add":
         source, *biases = source.inputs
     match result.shape, source:
-        case [tokens, int(heads), int(size)], Expr("MatMul" | "com.microsoft.MatMulNBits", [hidden, *weights]) if (
+        case [tokens, int(heads), int(size)], Expr("MatMul" | "com.microsoft.MatMulNBits", [hidden, *_]) if (
             hidden.is_float
             and source.shape == [1, tokens, heads * size]
-            and all(each.is_constant for each in (*weights, *biases))
-            and all(bias.shape == [heads * size] for bias in biases)
-            and _can_concatenate(source, weights)
+            and all(bias.is_constant and bias.shape == [heads * size] for bias in biases)
+            and can_pack(source)
         ):
             return Projection(heads, size, source, biases, angles)
     return None
 
 
-def _can_concatenate(matmul: Expr, weights: list[Expr]) -> bool:
+def can_pack(matmul: Expr) -> bool:
+    """Return whether it is a matmul with constant weights, to which more output columns can be joined."""
+    weights = matmul.inputs[1:]
+    if matmul.kind not in ("MatMul", MATMUL_NBITS) or not weights or not all(each.is_constant for each in weights):
+        return False
     if matmul.kind != MATMUL_NBITS:
         return len(weights[0].shape) == 2
     # It may have packed weights, scales and zero points, each with a row for each output column, and nothing else.
@@ -85,21 +86,36 @@ def _can_concatenate(matmul: Expr, weights: list[Expr]) -> bool:
     return has_no_others and all(each.shape[:1] == [matmul.attribute("N")] for each in weights)
 
 
+def packing_key(matmul: Expr) -> object:
+    """Return everything that must be equal for two matmuls to be packed together."""
+    hidden, *weights = matmul.inputs
+    settings = {name: matmul.attribute(name) for name in matmul.node.attributes if name != "N"}
+    return matmul.kind, hidden, settings, [(len(each.shape), each.value.dtype) for each in weights]
+
+
+def packed_matmul(op: Builder, matmuls: Sequence[Expr]) -> ir.Value:
+    """Add one matmul that has the columns of all these.
+
+    The session folds the Concat of the weights as it loads, and keeps no other copy of them.
+    """
+    first = matmuls[0]
+    is_quantised = first.kind == MATMUL_NBITS
+    weights = [
+        op("Concat", *(each.value for each in alike), axis=0 if is_quantised else 1)
+        for alike in zip(*(matmul.inputs[1:] for matmul in matmuls), strict=True)
+    ]
+    settings = {**first.node.attributes, "N": sum(each.attribute("N") for each in matmuls)} if is_quantised else {}
+    return op(first.kind, first.inputs[0].value, *weights, **settings)
+
+
 def _pack(op: Builder, parts: list[Projection]) -> tuple[ir.Value, ir.Value]:
     """Add the packed projection, and return its output before and after the rotary embedding.
 
-    The session folds the Concat of the weights as it loads, and keeps no other copy of them. The values are rotated
-    too, and that part is not used: it costs less than cutting them off.
+    The values are rotated too, and that part is not used: it costs less than cutting them off.
     """
     first = parts[0]
     width = sum(part.width for part in parts)
-    is_quantised = first.matmul.kind == MATMUL_NBITS
-    weights = [
-        op("Concat", *(each.value for each in alike), axis=0 if is_quantised else 1)
-        for alike in zip(*(part.matmul.inputs[1:] for part in parts), strict=True)
-    ]
-    settings = {**first.matmul.node.attributes, "N": width} if is_quantised else {}
-    packed = op(first.matmul.kind, first.matmul.inputs[0].value, *weights, **settings)
+    packed = packed_matmul(op, [part.matmul for part in parts])
     if first.biases:
         packed = op("Add", packed, op("Concat", *(part.biases[0].value for part in parts), axis=0))
     packed = op("Reshape", packed, [-1, 1, width])
