@@ -16,7 +16,7 @@ from kvplug.backends import precompile
 from kvplug.cuda import cubins, driver, launch
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import Device
-from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans import reachable_kernels, sample
 from kvplug.cuda.plans.tiling import choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
@@ -28,7 +28,7 @@ from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs
 from kvplug.testing.judge import assert_same
 from kvplug.testing.mla_cases import decode, prefill
-from kvplug.testing.on_provider import OnProvider
+from kvplug.testing.on_provider import run_on_provider
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
 from kvplug_bench.gpu import suite
@@ -264,6 +264,7 @@ def test_only_sm_90_heeds_the_switch(emulated, monkeypatch, tmp_path, switch, ar
     monkeypatch.setattr(precompile, "precompile_kernel", lambda kernel: written.add(kernel) or tmp_path)
     run_json("precompile", "--head-size", 64, "--mla", "128/64/128/512", "--dtype", "float16", "--arch", architecture)
     variants = PREFILL, MLA_PREFILL, MLA_DECODE
+    written.remove(sample.kernel(device))
     assert written == {kernel for variant in variants for kernel in reachable_kernels(variant, device)}
     assert {kernel for kernel in written if kernel.target == "sm_90a"} == {*map(kernel_of, variants * on)}
 
@@ -278,14 +279,14 @@ def test_an_unclear_switch_is_refused(card, monkeypatch, switch):
 @pytest.mark.parametrize("name", ON_EVERY_BACK_END)
 def test_on_the_cuda_provider(emulated, monkeypatch, name):
     with emulated_cuda_provider(monkeypatch), emulator.profile() as launches:
-        HOPPER_CASES[name](OnProvider())
+        HOPPER_CASES[name](OnGpu(execute=run_on_provider))
     assert are_hoppers(launches)
 
 
 @pytest.mark.parametrize("name", ON_EVERY_BACK_END)
 def test_in_an_engine(stand_in, name):
     with emulator.profile() as launches:
-        HOPPER_CASES[name](replace(stand_in, execute=on_engine.execute))
+        HOPPER_CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
     assert are_hoppers(launches)
 
 
