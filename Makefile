@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 # pip compiles nothing ahead, since most of torch is never imported. What is must then be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-trt test test-fast test-all sanitize sanitize-all lint format generate bench install clean
+.PHONY: demo demo-trt gpu-counts test test-fast test-all sanitize sanitize-all lint format generate bench install clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvplug doctor
@@ -20,6 +20,9 @@ HAS_GPU := PYTHONPATH=tests $(BIN)/python -c 'import emulator, sys; sys.exit(not
 demo-trt: $(INSTALLED)
 	@if $(HAS_GPU); then $(MAKE) .venv/tensorrt; fi
 	$(BIN)/python tools/demo_trt.py $(MODEL) models/demo-trt
+
+gpu-counts: $(INSTALLED)
+	$(BIN)/python tools/gpu_counts.py $(MODEL) models/$(notdir $(MODEL))-float16
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -41,13 +41,18 @@ def print_result(fields: dict[str, Any], text: Lines, as_json: bool) -> None:
     print_report(Report(fields, list(text)), as_json)
 
 
+def save_report(path: Path | None, report: Report) -> None:
+    """Replace `path`, if there is one, with the report as JSON."""
+    if path:
+        with staged_file(path) as staged:
+            staged.write_text(json.dumps(_finite(report.data), indent=2) + "\n", encoding="utf-8")
+
+
 def print_report(report: Report, as_json: bool = False, path: Path | None = None) -> None:
     """Print a report, and write it to `path` as JSON if there is one. Exit with 1 if it did not pass."""
     if as_json:
         print_json(report.data)
-    if path:
-        with staged_file(path) as staged:
-            staged.write_text(json.dumps(_finite(report.data), indent=2) + "\n", encoding="utf-8")
+    save_report(path, report)
     if not as_json:  # after the file, which a closed pipe must not cost
         for part in report.text:
             if isinstance(part, str):

@@ -43,10 +43,12 @@ def assert_attends(work, output):
     np.testing.assert_allclose(np.reshape(output, expected.shape), expected, atol=4e-3)
 
 
-def test_a_wrong_result_fails_and_nothing_is_timed(cuda, monkeypatch):
+def test_a_failed_case_fails_the_report_and_the_workloads_are_still_timed(cuda, monkeypatch):
+    monkeypatch.setattr(suite, "MAX_COPIES", 1)
     monkeypatch.setattr(backends.OnGpu.__init__, "__defaults__", (0, lambda *_: None))
     report = commands.run_json("bench", "--device", "cuda", *SMALL, status=1)
-    assert (report["selftest"]["passed"], report["races"]) == (0, [])
+    assert (report["passed"], report["finished"], report["selftest"]["passed"]) == (False, True, 0)
+    assert report["races"] and not report["failed_races"]
     assert "first at (0, 0, 0): 77.0" in report["selftest"]["failures"]["MergeAttention: size 21, float32"]
 
 

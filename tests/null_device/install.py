@@ -14,7 +14,6 @@ from support.packages import install_aside
 
 SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
 DRIVER = "libcuda.so.1"
-LOADED_BY_NAME = ("libcudnn.so.9", "libnvrtc.so.12")
 PROVIDER = "onnxruntime/capi/libonnxruntime_providers_cuda.so"
 # The functions of cuBLAS and cuDNN that launch a kernel. The first argument of each is a handle.
 COMPUTES = re.compile(
@@ -59,7 +58,7 @@ def _build(provider, folder):
     _output(os.environ.get("CC", "cc"), "-c", "-fPIC", stubs, "-o", folder / "stubs.o")
     _output(os.environ.get("CXX", "c++"), "-std=c++20", *flags, *sources, folder / "stubs.o", "-ldl")
     needed = re.findall(r"\[(libcu[\w.]+)\]", _output("readelf", "--dynamic", provider))
-    for name in {*needed, *LOADED_BY_NAME} - {DRIVER}:
+    for name in {*needed, "libcudnn.so.9"} - {DRIVER}:
         (folder / name).symlink_to(DRIVER)
 
 

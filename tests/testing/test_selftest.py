@@ -6,6 +6,7 @@ import pytest
 
 from kvplug.testing import selftest
 from kvplug.testing.judge import Mismatch
+from kvplug.testing.report import INTERRUPTED
 from support import commands
 from support.device import ROOT, finished, python
 
@@ -47,6 +48,20 @@ def test_failures_are_named_and_too_many_end_the_run(monkeypatch):
     printed = run("selftest", "--device", "cpu", status=1)
     assert "FAILED bad 9: wrong" in printed
     assert "1 of 13 cases pass; 2 not run" in printed
+
+
+@pytest.mark.fast
+def test_the_report_is_saved_before_each_case_and_any_error_is_a_failure(monkeypatch, tmp_path):
+    saved = []
+    cases = {
+        "good": lambda _: None,
+        "broken": lambda _: 1 / 0,
+        "reading": lambda _: saved.append(json.loads((tmp_path / "report.json").read_text())),
+    }
+    monkeypatch.setattr(selftest, "CASES", cases)
+    assert "2 of 3 cases pass" in run("selftest", "--device", "cpu", "-o", tmp_path / "report.json", status=1)
+    failures = {"broken": "ZeroDivisionError: division by zero", "reading": INTERRUPTED}
+    assert (saved[0]["finished"], saved[0]["selftest"]) == (False, {"cases": 3, "passed": 1, "failures": failures})
 
 
 @pytest.mark.fast

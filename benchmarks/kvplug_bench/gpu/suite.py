@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -37,6 +37,7 @@ def copies_for(nbytes: int) -> int:
     return min(-(-4 * driver.device_attribute(ORDINAL, "L2_CACHE_SIZE") // nbytes), MAX_COPIES)
 
 
+@cache  # so that a report can still be made after a fault
 def peak_gigabytes_per_second() -> float:
     """Return the memory's bandwidth, from its clock and width at two transfers a cycle."""
     kilohertz = driver.device_attribute(ORDINAL, "MEMORY_CLOCK_RATE")

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from kvplug_bench.workload import CONTEXT, PREFILL, ROUNDS
 from kvplug_cli.models import model_folder
 from kvplug_cli.options import BackendName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_report
+from kvplug_cli.text import print_report, save_report
 
 # The options without a default that each benchmark takes.
 TAKES = {
@@ -89,7 +90,10 @@ def bench(
             report = benchmark_cpu(chosen, rounds, llama_cpp, progress)
         elif backends == ["cuda"]:
             works = gpu_workloads(shapes, context or CONTEXT, prefill or PREFILL, batch or ())
-            report = (tune_card if tune else benchmark_gpu)(works, rounds, only, progress)
+            if tune:
+                report = tune_card(works, rounds, only, progress)
+            else:
+                report = benchmark_gpu(works, rounds, only, progress, partial(save_report, output))
         else:
             report = benchmark_enqueue(rounds)
     print_report(report, as_json, output)

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -6,7 +7,7 @@ from kvplug.files import check_writable
 from kvplug.testing.selftest import run_selftest
 from kvplug_cli.options import DeviceName, JsonFlag, ReportPath
 from kvplug_cli.output import showing_progress
-from kvplug_cli.text import print_report
+from kvplug_cli.text import print_report, save_report
 
 
 def selftest(
@@ -20,5 +21,5 @@ def selftest(
     """Check the kernels against the ops' definitions, on this machine."""
     check_writable(output)
     with showing_progress() as progress:
-        report = run_selftest(device, only, progress)
+        report = run_selftest(device, only, progress, partial(save_report, output))
     print_report(report, as_json, output)

@@ -54,6 +54,11 @@ def check(function: str, status: Any) -> None:
         raise kind(_failure(bindings(), function, status))
 
 
+def has_faulted() -> bool:
+    """Return whether a kernel has faulted in the current context. Every later call in the process then fails."""
+    return bool(bindings().cuCtxSynchronize()[0])
+
+
 def device_attribute(ordinal: int, name: str) -> int:
     attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call("cuDeviceGetAttribute", attribute, ordinal))

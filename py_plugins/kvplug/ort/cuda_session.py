@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from onnx import helper
 
 from kvplug.cuda import driver
+from kvplug.cuda.compiler import compiler_version
 from kvplug.cuda.memory import NOWHERE, DeviceView, uploaded
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
@@ -64,7 +66,7 @@ def create_cuda_session(
     record_placement(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
     rewritten = for_cuda(source, allows_fusion(options), has_swiglu=release(onnxruntime.__version__) >= FIRST_SWIGLU)
-    onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
+    _load_libraries(onnxruntime)
     # Without strict mode, older versions sum a fused norm's squares in 16 bits, where they overflow.
     settings = {"device_id": ordinal, "use_tf32": 0, "enable_skip_layer_norm_strict_mode": 1}
     if stream:
@@ -83,6 +85,13 @@ def create_cuda_session(
         )
     check_placement(session, rewritten or source)
     return session
+
+
+def _load_libraries(onnxruntime: ModuleType) -> None:
+    # A build for CUDA 12 loads that version's NVRTC, and cuda-bindings takes whichever it finds loaded.
+    with suppress(KvplugError):
+        compiler_version()
+    onnxruntime.preload_dlls()  # the loader does not look where pip puts cuBLAS and cuDNN
 
 
 def ordinal_of(session: InferenceSession) -> int:

@@ -11,15 +11,13 @@ from kvplug.ort.library import selected_kernels
 from kvplug.testing.backends import BoundCases, OnCpu, OnGpu, bind_cases
 from kvplug.testing.cases import CASES
 from kvplug.testing.gpu_suite import gpu_suite
-from kvplug.testing.judge import Mismatch
-from kvplug.testing.report import Progress, Report
+from kvplug.testing.report import INTERRUPTED, Progress, Report, Save, Table, describe_failure
 
 ORDINAL = 0  # CUDA_VISIBLE_DEVICES chooses another card
-# After a fault on the device, every later call in the process fails too.
 MAX_FAILURES = 10
 
 
-def run_selftest(device: str | None, matching: str, progress: Progress) -> Report:
+def run_selftest(device: str | None, matching: str, progress: Progress, save: Save) -> Report:
     """Run the cases that have `matching` in their name. The default device is the GPU, if there is one."""
     untested = {}
     if device is None:
@@ -29,52 +27,72 @@ def run_selftest(device: str | None, matching: str, progress: Progress) -> Repor
             untested["cuda"] = str(error)
     if device == "cpu" or untested:
         setting = {"device": "cpu", "kernels": selected_kernels()}
-        return _run(bind_cases(CASES, OnCpu()), setting, untested, matching, progress)
-    return gpu_selftest(matching, progress)
+        return _run(_matching(bind_cases(CASES, OnCpu()), matching), setting, untested, progress, save)
+    return gpu_selftest(matching, progress, save)
 
 
-def gpu_selftest(matching: str, progress: Progress, hopper_by_default: bool = True) -> Report:
-    """Run the cases on the GPU. `hopper_by_default` decides on the Hopper kernels where their switch is not set."""
+def gpu_selftest(
+    matching: str, progress: Progress, save: Save, hopper_by_default: bool = True, earlier: Report | None = None
+) -> Report:
+    """Run the cases on the GPU, or those that an `earlier` report has not reached.
+
+    `hopper_by_default` decides on the Hopper kernels where their switch is not set.
+    """
     setting = _describe_card()
     switch = driver.hopper_switch()
     with driver.on_device(ORDINAL):
         cases, untested = gpu_suite(OnGpu(ORDINAL), with_hopper=hopper_by_default if switch is None else switch)
-        return _run(cases, setting, untested, matching, progress)
+        return _run(_matching(cases, matching), setting, untested, progress, save, earlier)
+
+
+def _matching(cases: BoundCases, matching: str) -> BoundCases:
+    if chosen := {name: case for name, case in cases.items() if matching in name}:
+        return chosen
+    raise KvplugError(f"No case has '{matching}' in its name. One that exists: '{next(iter(cases))}'.")
 
 
 def _run(
-    cases: BoundCases, setting: dict[str, Any], untested: dict[str, str], matching: str, progress: Progress
+    cases: BoundCases,
+    setting: dict[str, Any],
+    untested: dict[str, str],
+    progress: Progress,
+    save: Save,
+    earlier: Report | None = None,
 ) -> Report:
-    names = [name for name in cases if matching in name]
-    if not names:
-        raise KvplugError(f"No case has '{matching}' in its name. One that exists: '{next(iter(cases))}'.")
-    failures = {}
-    for done, name in enumerate(names, 1):
-        progress(f"Case {done} of {len(names)}: {name}")
-        try:
-            cases[name]()
-        except (Mismatch, KvplugError) as error:
-            failures[name] = str(error)
-        if len(failures) == MAX_FAILURES:
-            break
+    """Run the cases, and go on after a failure unless it has left the GPU unusable."""
+    passed = earlier.data["selftest"]["passed"] if earlier else 0
+    failures = dict(earlier.data["selftest"]["failures"]) if earlier else {}
 
-    outcome = {"cases": len(names), "passed": done - len(failures), "failures": failures}
-    not_run = f"; {len(names) - done} not run" if done < len(names) else ""
-    return Report(
-        setting | {"untested": untested, "passed": not failures, "selftest": outcome},
-        [
+    def report(failures: dict[str, str], finished: bool) -> Report:
+        outcome = {"cases": len(cases), "passed": passed, "failures": failures}
+        not_run = len(cases) - passed - len(failures)
+        text: list[str | Table] = [
             ", ".join(f"{name}: {value or 'none'}" for name, value in setting.items()),
             *(f"Not tested: {name}: {reason}" for name, reason in untested.items()),
             *(f"FAILED {name}: {reason}" for name, reason in failures.items()),
-            f"{outcome['passed']} of {len(names)} cases pass{not_run}",
-        ],
-        passed=not failures,
-    )
+            f"{passed} of {len(cases)} cases pass" + (f"; {not_run} not run" if not_run else ""),
+        ]
+        data = setting | {"untested": untested, "passed": not failures, "finished": finished, "selftest": outcome}
+        return Report(data, text, passed=not failures)
+
+    for name in list(cases)[passed + len(failures) :]:
+        if len(failures) >= MAX_FAILURES:
+            break
+        save(report(failures | {name: INTERRUPTED}, finished=False))
+        progress(f"Case {passed + len(failures) + 1} of {len(cases)}: {name}")
+        try:
+            cases[name]()
+        except Exception as error:
+            failures[name] = describe_failure(error)
+            if setting["device"] == "cuda" and driver.has_faulted():
+                return report(failures, finished=False)
+        else:
+            passed += 1
+    return report(failures, finished=True)
 
 
 def _describe_card() -> dict[str, Any]:
     device = driver.device_facts(ORDINAL)
-    version = driver.call("cuDriverGetVersion")
     try:
         nvrtc = compiler_version()
     except KvplugError:
@@ -86,7 +104,7 @@ def _describe_card() -> dict[str, Any]:
         "architecture": f"sm_{device.architecture}",
         "hopper": "on" if device.hopper else "off",
         "multiprocessors": device.multiprocessors,
-        "driver": f"CUDA {version // 1000}.{version % 1000 // 10}",
+        "driver": f"CUDA {driver.cuda_version()}",
         "nvrtc": nvrtc,
         "torch": installed_version("torch"),
     }
