@@ -12,8 +12,8 @@ from kvplug import KvplugError
 from kvplug.cuda.launch import PreparedPlan
 from support.commands import run_json
 
-NODES = Counter({"ReshapeAndCache": 1, "XQAAttention": 1})
-STEP = ["reshape_and_cache", "schedule", "tensor_attention"]
+NODES = Counter({"AttentionSchedule": 1, "AttentionLayer": 1})
+STEP = ["schedule", "prepare_layer", "tensor_attention"]
 
 
 def test_the_demo_says_that_it_is_emulated_and_counts_what_ran(stand_in, llama_source, tmp_path):
@@ -22,8 +22,8 @@ def test_the_demo_says_that_it_is_emulated_and_counts_what_ran(stand_in, llama_s
     assert output.startswith(demo_trt.EMULATED)
     assert re.findall(r"^\$ kvplug (\w+)", output, re.MULTILINE) == ["export", "build", "compare"]
     assert "PASSED on trt" in output
-    assert re.search(r"^XQAAttention +2 +2$", output, re.MULTILINE)
-    assert "All 4 kvplug nodes ran as plugins, and launched their CUDA kernels" in output
+    assert re.search(r"^AttentionLayer +2 +2$", output, re.MULTILINE)
+    assert "All 3 kvplug nodes ran as plugins, and launched" in output
 
 
 def test_a_failed_command_stops_the_demo(tmp_path):
@@ -33,7 +33,7 @@ def test_a_failed_command_stops_the_demo(tmp_path):
 
 def test_an_engine_without_plugins_fails_the_demo(stand_in, llama_copy):
     run_json("build", llama_copy, "--no-plugins", "--max-batch", 1, "--max-tokens", 32, "--max-context", 48)
-    with pytest.raises(KvplugError, match="4 kvplug nodes, but 0 plugin layers ran"):
+    with pytest.raises(KvplugError, match="3 kvplug nodes, but 0 plugin layers ran"):
         demo_trt.answer(llama_copy, emulated=True)
 
 

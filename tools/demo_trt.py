@@ -20,9 +20,11 @@ from unittest.mock import patch
 
 import kvplug
 from kvplug.errors import KvplugError
+from kvplug.graph.passes.attention_layers import fuse_attention_layers
 from kvplug.model.folder import MODEL, read_manifest
+from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 from kvplug_cli.text import print_table, printable
-from kvplug_export.io.onnx_files import load_model, our_nodes
+from kvplug_export.io.onnx_files import load_model
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 STAND_IN = TESTS / "tensorrt_host/shim"
@@ -35,6 +37,13 @@ NEW_TOKENS = 16
 MAX_BATCH = 4
 MAX_TOKENS = 256
 MAX_CONTEXT = 1024
+# What each op launches in every step.
+KERNELS = {
+    **dict.fromkeys(("AttentionLayer", "LatentLayer", "HybridLatentLayer"), ("cache write", "attention")),
+    **dict.fromkeys(("XQAAttention", "MLAPrefill", "MLADecode"), ("attention",)),
+    "ReshapeAndCache": ("cache write",),
+    **dict.fromkeys(("AttentionSchedule", "MergeAttention"), ()),
+}
 EMULATED = (
     "There is no GPU with TensorRT here, so this run is emulated. The plugins and the compiled CUDA kernels are the\n"
     "real ones, but a PTX emulator runs the kernels on the CPU, and a stand-in replaces TensorRT's builder and\n"
@@ -74,20 +83,34 @@ def recording_plugins() -> Iterator[dict[int, str]]:
         yield layers
 
 
+def layer_nodes(folder: Path) -> Counter[str]:
+    """Count the kvplug nodes of the graph that an engine is built from, in which each attention layer is one."""
+    model = load_model(folder / MODEL)
+    fuse_attention_layers(model)
+    return Counter(node.op_type for node in model.graph if node.domain in (DOMAIN, FUSED_DOMAIN))
+
+
 def count_kernel_runs(kernels: Sequence[str]) -> Counter[str]:
-    """Count the cache writes and the attentions in a list of launches. An attention is a schedule and its kernel."""
-    attentions = sum(first == "schedule" and "attention" in second for first, second in pairwise(kernels))
-    return Counter({"cache write": kernels.count("reshape_and_cache"), "attention": attentions})
+    """Count the cache writes and the attentions in a list of launches.
+
+    An attention may take several kernels. The first follows its layer's cache write, or else its own schedule.
+    """
+    writes = sum(map(kernels.count, ("prepare_layer", "reshape_and_cache")))
+    attentions = sum(
+        first in ("prepare_layer", "schedule") and second.startswith(("tensor_", "plain_", "wgmma_"))
+        for first, second in pairwise(kernels)
+    )
+    return Counter({"cache write": writes, "attention": attentions})
 
 
 def by_kernel(ops: Counter[str]) -> Counter[str]:
-    return Counter("cache write" if op == "ReshapeAndCache" else "attention" for op in ops.elements())
+    return Counter(kernel for op in ops.elements() for kernel in KERNELS[op])
 
 
 def check_counts(nodes: Counter[str], layers: Counter[str], kernels: Sequence[str] | None, steps: int) -> None:
-    """Print the counts, and raise unless every node ran as a plugin and, in every step, launched its kernel."""
+    """Print the counts, and raise unless every node ran as a plugin and, in every step, launched its kernels."""
     rows = [[op, str(nodes[op]), str(layers[op])] for op in nodes | layers]
-    print_table([["op", "kvplug nodes in the graph", "plugin layers that ran"], *rows])
+    print_table([["op", "kvplug nodes in the fused graph", "plugin layers that ran"], *rows])
     if not nodes or layers != nodes:
         raise KvplugError(f"The graph has {nodes.total()} kvplug nodes, but {layers.total()} plugin layers ran.")
     if kernels is None:
@@ -99,9 +122,10 @@ def check_counts(nodes: Counter[str], layers: Counter[str], kernels: Sequence[st
     rows = [[kernel, str(count), str(found[kernel])] for kernel, count in expected.items()]
     print()
     print_table([["CUDA kernel", f"nodes x {steps} steps", "runs in the emulator"], *rows])
-    if found != Counter(expected):
+    # An MLA model has a schedule that only its prefills launch.
+    if found != Counter(expected) or kernels.count("schedule") < steps:
         raise KvplugError("The emulator's launches do not match the graph's kvplug nodes.")
-    print(f"\nAll {nodes.total()} kvplug nodes ran as plugins, and launched their CUDA kernels in all {steps} steps.")
+    print(f"\nAll {nodes.total()} kvplug nodes ran as plugins, and launched {len(kernels)} kernels in {steps} steps.")
 
 
 def answer(folder: Path, emulated: bool) -> None:
@@ -116,9 +140,8 @@ def answer(folder: Path, emulated: bool) -> None:
             for chunk in batch.step():
                 print(printable(chunk.text), end="", flush=True)
     print("\n")
-    nodes = Counter(node.op_type for node in our_nodes(load_model(folder / MODEL)))
     kernels = None if launches is None else [launch.kernel for launch in launches]
-    check_counts(nodes, Counter(layers.values()), kernels, steps)
+    check_counts(layer_nodes(folder), Counter(layers.values()), kernels, steps)
 
 
 def demo(model: str, folder: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvplug.ops import OPSET, REGISTRY
+from kvplug.ops.fused import FUSED_OPS
 from kvplug.ops.schema import INT32_MAX, Attribute, Dim, Op, Tensor
 
 ROOT = Path(__file__).parent.parent
@@ -57,7 +58,7 @@ def header() -> str:
         "// Written by tools/generate.py from py_plugins/kvplug/ops. Do not edit.\n// clang-format off\n"
         '#pragma once\n\n#include "ort/schema.h"\n\nnamespace kvplug::ort::schemas {\n\n'
         + f"constexpr int kOpset = {OPSET};\n\n"
-        + "\n".join(map(native_op, REGISTRY.values()))
+        + "\n".join(map(native_op, [*REGISTRY.values(), *FUSED_OPS.values()]))
         + "\n}  // namespace kvplug::ort::schemas\n"
     )
 

@@ -28,6 +28,6 @@ def write_engine(
             source = lowered / MODEL
         ranges = profiles(read_manifest(folder).spec, sizes)
         name = str(EngineMetadata(sizes, plugins, digests(folder)))
-        engine = build_engine(source, ranges, name=name, alias_caches=alias_caches, progress=progress)
+        engine = build_engine(source, ranges, name=name, alias_caches=alias_caches, fuse=plugins, progress=progress)
     with staged_file(output) as staged:
         staged.write_bytes(engine)

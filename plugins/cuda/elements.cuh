@@ -101,6 +101,14 @@ INLINE T from_float(float x) {
   return stored;
 }
 
+// Returns an activation as a cache holds it.
+template <class Cache, class Activation>
+INLINE Cache stored_value(Activation x, float scale) {
+  if constexpr (kQuantised<Cache>) return from_float<Cache>(to_float(x) / scale);
+  if constexpr (kSame<Activation, Cache>) return reinterpret_cast<const Cache&>(x);
+  return from_float<Cache>(to_float(x));
+}
+
 template <class T>
 INLINE u32 pack_pair(float low, float high) {
   u32 pair;

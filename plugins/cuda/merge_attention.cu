@@ -42,6 +42,7 @@ INLINE void merge(const Params& p) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) merge_attention(const __grid_constant__ Params p) {
+  follow_previous_launch();
   if (vector_aligned(p.output_a, p.output_b, p.output, p.value_size * sizeof(Activation))) {
     merge<16 / sizeof(Activation)>(p);
   } else {

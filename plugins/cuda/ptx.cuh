@@ -57,6 +57,11 @@ INLINE void store_shared(u32 to, float a, float b, float c, float d) {
   asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
 }
 
+INLINE void store_global(void* to, uint4 word) {
+  asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+               : "memory");
+}
+
 #define LOAD_MATRICES(name, modifier)                                                        \
   INLINE void name(u32(&to)[4], u32 address) {                                               \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
@@ -86,15 +91,11 @@ INLINE u32 arrive(u32* semaphore) {
 }
 
 // Programmatic dependent launch: from sm_90 a kernel can start while the previous one runs, which hides the launch
-// latency.
-INLINE void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-INLINE void grid_dependency_wait() {
+// latency. Every thread of such a kernel calls this before touching global memory. It waits until the previous kernel
+// has finished, and only then lets the next one start, so that no more than one launch holds resources while it waits.
+INLINE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -16,12 +16,6 @@ struct Params {
   HeadValues head_values;
 };
 
-INLINE Cache stored_value(Activation x, float scale) {
-  if constexpr (kQuantised<Cache>) return from_float<Cache>(to_float(x) / scale);
-  if constexpr (kSame<Activation, Cache>) return reinterpret_cast<const Cache&>(x);
-  return from_float<Cache>(to_float(x));
-}
-
 template <int kCount>
 INLINE void write_token(const Params& p, int side, int token, Cache* to) {
   const u32 head_vectors = p.sizes[side] / kCount;
@@ -31,12 +25,13 @@ INLINE void write_token(const Params& p, int side, int token, Cache* to) {
     const float scale = p.head_values.at(side ? p.head_values.v_scales : p.head_values.k_scales, head);
     Vector<Cache, kCount> stored;
 #pragma unroll
-    for (int j = 0; j < kCount; ++j) stored[j] = stored_value(real[j], scale);
+    for (int j = 0; j < kCount; ++j) stored[j] = stored_value<Cache>(real[j], scale);
     stored.store(to + i * kCount);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256) reshape_and_cache(const __grid_constant__ Params p) {
+  follow_previous_launch();
   const int token = blockIdx.x, side = blockIdx.y;
   const int slot = p.slot_mapping[token];
   if (slot < 0 || slot >= p.slots) return;

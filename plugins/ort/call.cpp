@@ -233,7 +233,7 @@ void* Call::output(std::string_view name) const {
   const TensorSchema& tensor = schema_.outputs[index];
   if (!is_present(tensor)) return nullptr;
   std::vector<int64_t> shape;
-  for (const Dim& dim : tensor.dims) shape.push_back(size(dim.name));
+  for (const Dim& dim : tensor.dims) shape.push_back(size(dim.name) + dim.plus);
   Value* value = nullptr;
   expect(KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
   if (!value) refuse("output ", name, " is missing.");

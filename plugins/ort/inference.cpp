@@ -92,7 +92,10 @@ void infer_outputs(const OpSchema& schema, const InferContext* context) {
       continue;
     }
     std::vector<Extent> shape;
-    for (const Dim& dim : tensor.dims) shape.push_back(extents[dim.name]);
+    for (const Dim& dim : tensor.dims) {
+      const Extent& extent = extents[dim.name];
+      shape.push_back(dim.plus ? Extent{extent.size < 0 ? -1 : extent.size + dim.plus, ""} : extent);
+    }
     const auto source = types.find(types.count(tensor.group.name) ? tensor.group.name : "activation");
     set_output(context, i, source == types.end() ? tensor.group.types[0] : tensor.output_type(source->second), shape);
   }

@@ -28,14 +28,25 @@ Domain* create_domain() {
   return domain;
 }
 
+// The ops of py_plugins/kvplug/ops/fused, which only the CUDA provider runs.
+Domain* create_fused_domain() {
+  Domain* domain;
+  expect(CreateCustomOpDomain("kvplug.fused", &domain));
+  for (const OpSchema& schema : {schemas::AttentionSchedule_v1(), schemas::AttentionLayer_v1(),
+                                 schemas::LatentLayer_v1(), schemas::HybridLatentLayer_v1()}) {
+    expect(CustomOpDomain_Add(domain, new CudaOp({{schema, nullptr}})));
+  }
+  return domain;
+}
+
 void register_once(SessionOptions* options) {
   // A domain added twice stops the session from loading.
   constexpr const char* mark = "kvplug.registered";
   int registered;
   expect(HasSessionConfigEntry(options, mark, &registered));
   if (registered) return;
-  static Domain* const domain = create_domain();
-  expect(AddCustomOpDomain(options, domain));
+  static Domain* const domains[] = {create_domain(), create_fused_domain()};
+  for (Domain* domain : domains) expect(AddCustomOpDomain(options, domain));
   expect(AddSessionConfigEntry(options, mark, "1"));
 }
 

@@ -145,4 +145,145 @@ inline OpSchema MergeAttention_v1() {
   };
 }
 
+inline OpSchema AttentionSchedule_v1() {
+  return {
+    "AttentionSchedule",
+    1,
+    {
+      {"slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"rows", {ElementType::int64, ElementType::int32}}, {{"rows", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"prefix_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"work", false, std::nullopt, 0, 3, 0, "", "", true},
+      {"activation_type", false, std::nullopt, 0, 4, 0, "", "", true},
+      {"cache_type", false, std::nullopt, 0, 4, 0, "", "", true},
+      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"kv_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"key_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"value_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"rotary_size", false, 0, 0, 2147483647, 0, "", "", false},
+      {"rotary_pitch", false, 0, 0, 2147483647, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"schedule_width", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+    },
+  };
+}
+
+inline OpSchema AttentionLayer_v1() {
+  return {
+    "AttentionLayer",
+    1,
+    {
+      {"query", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "q_strides", "q_offset", ""},
+      {"key", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "k_strides", "k_offset", ""},
+      {"value", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "v_strides", "v_offset", ""},
+      {"key_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"value_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"cos", {"factor", {ElementType::float32}}, {{"angle_rows", 0, 2147483647, 0}, {"angle_columns", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"sin", {"factor", {ElementType::float32}}, {{"angle_rows", 0, 2147483647, 0}, {"angle_columns", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"q_norm", {"factor", {ElementType::float32}}, {{"q_norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"k_norm", {"factor", {ElementType::float32}}, {{"k_norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"rows", {ElementType::int64, ElementType::int32}}, {{"rows", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"key_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", "key_cache"},
+      {"value_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", "value_cache"},
+    },
+    {
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"softcap", true, 0.0, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"sinks", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "num_heads", "", false},
+      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache", false},
+      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
+      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"q_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"q_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"k_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"k_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"v_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"v_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"q_epsilon", true, std::nullopt, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"k_epsilon", true, std::nullopt, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"rotary_size", false, 0, 0, 2147483647, 0, "", "", false},
+      {"interleaved", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema LatentLayer_v1() {
+  return {
+    "LatentLayer",
+    1,
+    {
+      {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"latent_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"row", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"rows", {ElementType::int64, ElementType::int32}}, {{"rows", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"latent_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"latent_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", "latent_cache"},
+    },
+    {
+      {"latent_size", false, std::nullopt, 1, 1024, 0, "", "", true},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", true},
+      {"cache_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "latent_cache", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema HybridLatentLayer_v1() {
+  return {
+    "HybridLatentLayer",
+    1,
+    {
+      {"q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"latent_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"row", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"rows", {ElementType::int64, ElementType::int32}}, {{"rows", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"own_schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"own_schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"prefix_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"own_q", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"query_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"k_nope", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"nope_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"v", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"latent_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"latent_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"1", 1, 1, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", "latent_cache"},
+      {"own_output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"latent_size", false, std::nullopt, 1, 1024, 0, "", "", true},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", true},
+      {"cache_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "latent_cache", false},
+    },
+  };
+}
+
 }  // namespace kvplug::ort::schemas

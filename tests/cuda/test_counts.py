@@ -11,8 +11,9 @@ from kvplug.cuda.memory import uploaded
 from kvplug.cuda.plans import planned
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8, INT32
 from kvplug.ops.schema import TensorSpec
-from kvplug.testing.backends import OnGpu
+from kvplug.testing.backends import OnGpu, reference
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.judge import allowance_for, assert_close
 from kvplug.testing.mla_cases import prefill
 from support.device import foreign, with_outputs
 from support.figures import publish
@@ -32,7 +33,8 @@ def profiled(inputs, **attributes):
     arrays = foreign(with_outputs(inputs))
     with emulator.profile() as launches:
         kvplug.cuda.xqa_attention(**arrays, **attributes)
-    return launches[-1], [launches[-1].loads[arrays[name].view.address] for name in ("key_cache", "value_cache")]
+    last = [launch for launch in launches if launch.kernel == "tensor_attention"][-1]
+    return last, [last.loads[arrays[name].view.address] for name in ("key_cache", "value_cache")]
 
 
 def publish_products(row, launch, useful):
@@ -75,6 +77,20 @@ def test_decode_reads_the_cache_once_in_whole_sectors(size, dtype, cache, drafts
     assert requested >= 0.95 * fetched
     # After the loop, a warp reads its outputs back across the end of a row, which costs if that is part of a line.
     assert bank_conflicts(launch, outside=("finish.cuh",) if size % 32 else ()) == 0
+
+
+def test_many_blocks_merge_the_splits_of_a_tall_tile(emulated):
+    inputs = attention_inputs([4096], [32], heads=(4, 1), sizes=(128, 128), dtype=FLOAT16)
+    arrays = foreign(with_outputs(inputs))
+    with emulator.profile() as launches:
+        kvplug.cuda.xqa_attention(**arrays)
+    _, attention, merge = launches
+    output = arrays["output"].view
+    assert output.address not in attention.stores
+    assert merge.stores[output.address].bytes == output.nbytes
+    assert_close(
+        [arrays["output"].get()], reference("XQAAttention", inputs), allowance_for(emulated, "XQAAttention", inputs, {})
+    )
 
 
 def test_a_window_reads_only_its_own_keys():

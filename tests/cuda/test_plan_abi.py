@@ -17,12 +17,14 @@ from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
+from support.layers import layer_calls
 
 pytestmark = pytest.mark.fast
 
 # Add a line for each new version. Replace one only if you have changed the sample below, and no planner.
 FINGERPRINTS = {
     1: "69c339463d2376281d52f2e9c116eaad",
+    2: "TODO",
 }
 
 H100 = Device(90, 132, 50 * 2**20)
@@ -86,11 +88,11 @@ def fingerprint():
     """Hash the values in every sample plan. The names of Python's fields and classes do not count."""
     facts = [[tuning_key(TUNABLE, 16), *choices(TUNABLE, 16, H100)]]  # engines store tuned choices by these names
     for step, types in product(STEPS, TYPES):
-        for name, specs, attributes in sample_calls(*step, *types):
-            call = check_call(OPS[name], specs, attributes)
+        calls = [(OPS[name], check_call(OPS[name], *call)) for name, *call in sample_calls(*step, *types)]
+        for op, call in [*calls, *layer_calls(*step, 35, *types)]:
             for device in DEVICES:
-                plan = plan_call(OPS[name], call, device)
-                embedded = sorted(map(str, kernels_up_to(OPS[name], call, device)))
+                plan = plan_call(op, call, device)
+                embedded = sorted(map(str, kernels_up_to(op, call, device)))
                 facts.append([astuple(device), astuple(plan), embedded])
     text = json.dumps(facts, sort_keys=True, default=lambda constants: hashlib.sha256(constants).hexdigest())
     return hashlib.sha256(text.encode()).hexdigest()[:32]

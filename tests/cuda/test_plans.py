@@ -20,11 +20,18 @@ pytestmark = pytest.mark.fast
 H100 = Device(90, 132, 50 * 2**20)
 
 
-def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, **attributes):
+def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, words=0, **attributes):
     cache = TensorSpec(FLOAT16, (1000, 16, heads[1], size))
     indices = [TensorSpec(INT32, shape) for shape in ((batch, width), (batch,), (batch + 1,))]
+    if words:
+        indices.append(TensorSpec(INT32, (tokens, words)))
     specs = [TensorSpec(FLOAT16, (tokens, heads[0], size)), cache, cache, *indices]
     return plan_call(OPS["XQAAttention"], check_call(OPS["XQAAttention"], specs, attributes), device)
+
+
+def tile_heights(plan):
+    macros = [dict(launch.kernel.macros) for launch in plan.launches if launch.kernel.name == "tensor_attention"]
+    return [int(shape["ROW_WARPS"]) * int(shape["WARP_ROWS"]) for shape in macros]
 
 
 @pytest.mark.parametrize(
@@ -42,8 +49,17 @@ def plan(tokens, batch, heads=(32, 8), size=128, width=256, device=H100, **attri
     ],
 )
 def test_short_and_long_queries_get_tiles_of_their_own(tokens, batch, heights):
-    macros = [dict(launch.kernel.macros) for launch in plan(tokens, batch).launches[1:]]
-    assert [int(shape["ROW_WARPS"]) * int(shape["WARP_ROWS"]) for shape in macros] == heights
+    assert tile_heights(plan(tokens, batch)) == heights
+
+
+def test_trees_of_one_size_launch_no_prefill_kernel():
+    assert tile_heights(plan(8 * 64, 64, words=1)) == [32]
+    assert tile_heights(plan(8 * 64 + 1, 64, words=1)) == [64, 128]
+
+
+@pytest.mark.parametrize("tokens, merges", [(1, 0), (8, 0), (16, 1), (32, 1)])
+def test_tall_tiles_merge_their_splits_in_a_launch_of_their_own(tokens, merges):
+    assert [launch.kernel.name for launch in plan(tokens, 1).launches[2:]] == ["merge_splits"] * merges
 
 
 @given(*[st.lists(st.integers(1, most), min_size=2, max_size=2).map(sorted) for most in (600, 300, 300)])

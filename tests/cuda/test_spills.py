@@ -7,7 +7,7 @@ import pytest
 
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import ARCHITECTURES, Device
-from kvplug.cuda.plans import reachable_kernels
+from kvplug.cuda.plans import layers, prepare_layer, reachable_kernels
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
@@ -47,6 +47,11 @@ def test_the_highest_tiles_do_not_spill(architecture, variant):
 
 def test_no_kernel_of_latent_decode_spills():
     assert_no_spills(reachable_kernels(Variant("MLADecode", BFLOAT16, BFLOAT16, 576, 512), Device(120)))
+
+
+@pytest.mark.parametrize("architecture, variant", SAMPLE, ids=str)
+def test_the_fused_layers_own_kernels_do_not_spill(architecture, variant):
+    assert_no_spills([kernel(variant, Device(architecture)) for kernel in (prepare_layer.kernel, layers.weight_kernel)])
 
 
 def test_two_blocks_of_latent_decode_fit_in_the_24_barriers_of_sm_120():

@@ -1,12 +1,19 @@
-"""A real engine from TensorRT-RTX, which builds without a GPU."""
+"""Real engines from TensorRT-RTX, which builds without a GPU."""
 
 import json
 import platform
+from pathlib import Path
 
+import onnx
 import pytest
 
-from kvplug.model.folder import WEIGHTS, read_manifest
+from kvplug.model.folder import MODEL, WEIGHTS, read_manifest
 from kvplug.model.spec import cache_output
+from kvplug.ops.schema import FUSED_DOMAIN
+from kvplug.trt.builder import build_engine
+from kvplug.trt.parsing import check_model
+from kvplug.trt.profiles import choose_sizes, profiles
+from kvplug.trt.shapes import ShapeRange
 from support.device import finished, python
 
 
@@ -22,3 +29,35 @@ def check_rtx_build(folder, path):
     assert len(engine) > (folder / WEIGHTS).stat().st_size
     assert b'{"kvplug": {"sizes": {"max_batch": 4' in engine
     assert cache_output(read_manifest(folder).caches[-1].name).encode() in engine
+
+
+def build_around_plugins(folder):
+    """Build the graph that `kvplug build` gives to TensorRT, with its profiles, but with each plugin node cut out.
+
+    A node's computed inputs become outputs of the graph, and its results become inputs. Return the number of nodes.
+    """
+    folder = Path(folder)
+    model = onnx.load_from_string(check_model(folder / MODEL, fuse=True).serialised)
+    onnx.load_external_data_for_model(model, str(folder))
+    graph = model.graph
+    plugins = [node for node in graph.node if node.domain == FUSED_DOMAIN]
+    for node in plugins:
+        graph.node.remove(node)
+    made = {name for node in graph.node for name in node.output}
+    read = {name for node in graph.node for name in node.input}
+    results = [info for info in graph.value_info if info.name in read and any(info.name in n.output for n in plugins)]
+    operands = dict.fromkeys(name for node in plugins for name in node.input if name in made)
+    graph.input.extend(results)
+    outputs = [info for info in graph.output if info.name in made]
+    graph.ClearField("output")
+    graph.output.extend([*outputs, *map(onnx.helper.make_empty_tensor_value_info, operands)])
+
+    manifest = read_manifest(folder)
+    ranges = [dict(profile) for profile in profiles(manifest.spec, choose_sizes(manifest, True))]
+    for profile in ranges:
+        for info in results:
+            sizes = [dim.dim_value for dim in info.type.tensor_type.shape.dim[1:]]
+            profile[info.name] = ShapeRange(*((*tokens, *sizes) for tokens in profile["input_ids"]))
+    engine = build_engine(model.SerializeToString(), ranges)
+    assert all(name.encode() in engine for name in operands)
+    return len(plugins)

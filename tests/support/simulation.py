@@ -81,13 +81,14 @@ def simulate(shape, lengths):
     passes = -(-partial_floats // 4 // launch.threads)
     key_tiles = [-(-int(length) // tile_keys) for length in lengths]
 
+    merges_later = len(plan.launches) > 2 and plan.launches[2].kernel.name == "merge_splits"
     arrived = Counter()
 
     def work(sequence, row_tile, split, splits, kv_head):
         """The times of its stages. Whether it merges a group is known only once it arrives there."""
         yield START + tile_time * (key_tiles[sequence] // splits + (split < key_tiles[sequence] % splits))
         stride = 1
-        while stride < splits and not is_latent:
+        while stride < splits and not merges_later:
             first = split - split % (stride * MERGED_TOGETHER)
             members = min(MERGED_TOGETHER, -(-(splits - first) // stride))
             if members > 1:
@@ -111,8 +112,8 @@ def simulate(shape, lengths):
             ends[block] = now
 
     worked, taken = np.reshape(ends, (-1, H100.multiprocessors)).max(axis=0).mean(), max(ends)
-    if len(plan.launches) > 2 and plan.launches[2].kernel.name == "merge_splits":
-        merging = np.count_nonzero(items["splits"] > 1) * 4 * partial_floats / BYTES
+    if merges_later:
+        merging = np.count_nonzero(items["splits"] > 1) * shape.kv_heads * 4 * partial_floats / BYTES
         worked, taken = worked + merging, taken + LAUNCH + merging
     ideal = (START * len(lengths) + tile_time * sum(key_tiles)) * row_tiles * shape.kv_heads / slots
     return Outcome(ideal, worked / taken, ideal / taken)

@@ -5,9 +5,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from kvplug.ops import DOMAIN
+from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 from tensorrt_host.life_cycle import blank
 
+OURS = (DOMAIN, FUSED_DOMAIN)
 MATMULS = ("MatMul", "Gemm")
 
 
@@ -22,9 +23,9 @@ class Graph:
             name: tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensors[name].shape.dim)
             for name in self.inputs
         }
-        self.plugin_nodes = [index for index, node in enumerate(self.nodes) if node.domain == DOMAIN]
+        self.plugin_nodes = [index for index, node in enumerate(self.nodes) if node.domain in OURS]
         opsets = {opset.domain: opset.version for opset in model.opset_import}
-        self._evaluators = [node.domain == DOMAIN or ReferenceEvaluator(node, opsets=opsets) for node in self.nodes]
+        self._evaluators = [node.domain in OURS or ReferenceEvaluator(node, opsets=opsets) for node in self.nodes]
         self._float32_weights = {}
 
     def compute(self, index, values):

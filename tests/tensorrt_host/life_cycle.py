@@ -28,6 +28,12 @@ class Expression:
         return self.source if isinstance(self.source, int) else shapes[self.source[0]][self.source[1]]
 
 
+@dataclass(frozen=True)
+class Sum(Expression):
+    def value(self, shapes):
+        return sum(term.value(shapes) for term in self.source)
+
+
 class DimsExprs(tuple):
     def __init__(self, expressions):
         assert isinstance(expressions, list | tuple)
@@ -36,6 +42,11 @@ class DimsExprs(tuple):
 
 class ExprBuilder:
     constant = Expression
+
+    def operation(self, operation, first, second):
+        assert operation == real.DimensionOperation.SUM
+        assert isinstance(first, Expression) and isinstance(second, Expression)
+        return Sum((first, second))
 
 
 def descriptor(dtype, shape, layout=real.TensorFormat.LINEAR):

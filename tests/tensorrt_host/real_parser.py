@@ -38,10 +38,9 @@ def _answer(answer):
 
 
 def _serve():
-    from kvplug.ops import REGISTRY
     from kvplug.trt.library import logger, tensorrt
     from kvplug.trt.plugin import Creator
-    from kvplug.trt.registry import NAMESPACES
+    from kvplug.trt.registry import plugin_identities
 
     class Recorder(Creator):
         def create_plugin(self, name, collection, phase):
@@ -49,7 +48,7 @@ def _serve():
             _answer((self.name, self.plugin_version, self.plugin_namespace, fields))
 
     trt = tensorrt()
-    recorders = [Recorder(op, namespace) for op in REGISTRY.values() for namespace in NAMESPACES]
+    recorders = [Recorder(op, namespace) for op, namespace in plugin_identities()]
     assert all(trt.get_plugin_registry().register_creator(each, each.plugin_namespace) for each in recorders)
     builder = trt.Builder(logger())
     while sys.stdin.buffer.peek(1):

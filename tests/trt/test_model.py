@@ -77,12 +77,10 @@ def test_every_node_runs_in_its_plugin_and_decode_replays_a_graph(stand_in, llam
         (answer,) = (llm := kvplug.LLM(llama_copy, backend="trt")).generate(PROMPTS[1:2], **FREE)
     assert answer.tokens == expected[1]
     # Two layers. Six steps launch; the prefill, the first decode and its capture enqueue.
-    assert Counter(launch.kernel for launch in launches) == dict.fromkeys(
-        ["reshape_and_cache", "schedule", "plain_attention"], 12
-    )
-    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}
+    assert Counter(launch.kernel for launch in launches) == {"schedule": 6, "prepare_layer": 12, "plain_attention": 12}
+    assert enqueues == {"AttentionSchedule": 3, "AttentionLayer": 6}
     assert llm.generate(PROMPTS[3:4], **FREE)[0].tokens == expected[3]
-    assert enqueues == {"ReshapeAndCache": 6, "XQAAttention": 6}  # the pool was kept, and its graph with it
+    assert enqueues == {"AttentionSchedule": 3, "AttentionLayer": 6}  # the pool was kept, and its graph with it
 
 
 def test_a_step_that_cannot_be_captured_still_runs(built, expected, monkeypatch):

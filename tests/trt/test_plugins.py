@@ -109,10 +109,48 @@ def test_real_engines(real_tensorrt, name):
 def test_the_check_for_copies_passes_and_can_fail(stand_in, monkeypatch):
     on_engine.step_in_place(stand_in)
     on_engine.step_in_place(stand_in, alias_caches=True)
-    run = Engine.run
-    monkeypatch.setattr(Engine, "run", lambda engine, inputs: run(engine, inputs, in_place=False))
-    with pytest.raises(AssertionError, match="one address for a cache's input"), pytest.warns(CacheCopyWarning):
+    bind = Context.bind
+
+    def bind_elsewhere(context, views):
+        bind(context, views | {"key_cache.out": empty(views["key_cache"].shape, FLOAT16)})
+
+    monkeypatch.setattr(Context, "bind", bind_elsewhere)
+    with pytest.raises(KvplugError, match="copies a whole cache"), pytest.warns(CacheCopyWarning):
         on_engine.step_in_place(stand_in)
+
+
+def test_a_copy_that_hides_behind_an_alias_is_found(stand_in, monkeypatch):
+    """With an alias declared, TensorRT may give a plugin one copy of the cache as both its input and its output."""
+    from kvplug.trt.plugin import Plugin
+
+    enqueue = Plugin.enqueue
+
+    def enqueue_on_a_copy(plugin, input_desc, output_desc, inputs, outputs, workspace, stream):
+        if plugin.plugin_name == "AttentionSchedule":
+            return enqueue(plugin, input_desc, output_desc, inputs, outputs, workspace, stream)
+        pool, copy = inputs[3], empty(tuple(input_desc[3].dims), FLOAT16)
+        inputs, outputs = ([copy.address if each == pool else each for each in side] for side in (inputs, outputs))
+        driver.call("cuMemcpyDtoDAsync", copy.address, pool, copy.nbytes, stream)
+        enqueue(plugin, input_desc, output_desc, inputs, outputs, workspace, stream)
+        driver.call("cuMemcpyDtoDAsync", pool, copy.address, copy.nbytes, stream)
+
+    monkeypatch.setattr(Plugin, "enqueue", enqueue_on_a_copy)
+    with pytest.raises(KvplugError, match="not given the pool's own addresses"):
+        on_engine.step_in_place(stand_in, alias_caches=True)
+
+
+@pytest.mark.parametrize("name", [name for name in on_engine.CHOSEN if "Layer" in name])
+def test_fused_case(stand_in, name):
+    on_engine.CHOSEN_CASES[name](replace(stand_in, execute=on_engine.execute))
+
+
+def test_an_engine_does_not_run_on_the_default_stream(tensorrt, monkeypatch):
+    streams, enqueue = [], Context.enqueue
+    monkeypatch.setattr(Context, "enqueue", lambda context, stream: streams.append(stream) or enqueue(context, stream))
+    inputs = attention_inputs([30, 9])
+    outputs = Engine(build_engine(attention_model(inputs), [])).run(inputs)
+    assert_close([*outputs.values()], reference(OP, inputs))
+    assert len(streams) == 1 and streams[0] != 0
 
 
 def test_registering_twice_is_harmless(tensorrt):

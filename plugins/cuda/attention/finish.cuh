@@ -106,7 +106,7 @@ INLINE void write_output(const Params& p, const Tile& tile, int row, int column,
 // one block would be too slow to merge.
 template <int kCount, class Team = WholeBlock>
 INLINE void merge_splits_in_groups(const Params& p, const Tile& tile, const Partials& splits) {
-  if (kLatent) return;  // MLADecode's are left to merge_splits.cu
+  if (kLatent || p.merges_later) return;
   const u32 row_vectors = splits.pitch / kCount, vectors = tile.rows * row_vectors;
 #pragma unroll 1
   for (int stride = 1; stride < tile.splits; stride *= kMergedTogether) {

@@ -1,5 +1,5 @@
-// The split-K reduction of MLADecode. With one KV head a sequence needs many splits to fill the GPU, and its rows are
-// wide, so one block would take longer to merge them than the attention took. Here a tile has a block for each split.
+// The split-K reduction of MLADecode and of tall tiles. Their partial results are large, so one block would take longer
+// to merge them than the attention took. Here a tile has a block for each split.
 #include "attention/finish.cuh"
 
 constexpr int kThreads = 512, kCount = VECTOR_SIZE;
@@ -30,7 +30,8 @@ INLINE void merge_share(const Params& p, const Tile& tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) merge_splits(const __grid_constant__ Params p) {
-  grid_dependency_wait();
+  follow_previous_launch();
+  if (!p.counters->has_splits) return;
   for (u32 work = blockIdx.x; work < p.counters->work; work += gridDim.x) {
     const Tile tile = p.tile(work, p.tile_rows, 1);
     if (tile.splits > 1) merge_share(p, tile);

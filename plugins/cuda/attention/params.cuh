@@ -37,7 +37,10 @@ struct Params {
   Step step;
   int key_size, value_size;  // without the rotary part
   int rotary_size, rotary_pitch;
-  int tile_rows, heads_together;
+  int tile_rows;
+  int merges_later;  // whether the splits are left to merge_splits.cu
+  int heads_together;
+  int max_length;  // that the block table holds
   float scale, softcap, inverse_softcap;
   float rotary_scale;  // as a multiple of the keys'
   int has_sinks;
@@ -49,6 +52,11 @@ struct Params {
     if (kPacked && tile.kind == Kind::kSequence) {
       tile.first_packed_key = cu_seqlens_k[tile.sequence];
       tile.cache_offset = cache_offsets ? cache_offsets[tile.sequence] : 0;
+    }
+    // A schedule that layers share is made without their block table.
+    if (tile.cache_offset + tile.length > max_length) {
+      tile.kind = Kind::kBadIndex;
+      tile.keys = {};
     }
     return tile;
   }

@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(32 * kTileRows, 3) plain_attention(
   extern __shared__ float outputs[];
   __shared__ float2 sums[kTileRows];
   __shared__ u32 fetched_work;
-  grid_dependency_wait();
+  follow_previous_launch();
   u32 work = blockIdx.x;
   do {
     const Tile tile = p.tile(work, kTileRows, kTileKeys);

@@ -20,7 +20,8 @@ struct QueueRule {
   float split_cost;    // of starting one more item
   float partial_cost;  // of writing and merging a split's result
   float min_slack;
-  int sorts;  // whether to sort the items by their number of keys, which pays for prefills
+  int sorts;       // whether to sort the items by their number of keys, which pays for prefills
+  int semaphores;  // to set to 0
 };
 
 struct Params {
@@ -250,10 +251,10 @@ struct Splitter {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_constant__ Params p) {
-  launch_dependents();
+  follow_previous_launch();
   const QueueRule& rule = p.rule();
   Counters& counters = *p.counters[blockIdx.x];
-  for (int i = threadIdx.x; i < rule.split_budget * p.step.kv_heads; i += kThreads) counters.semaphores()[i] = 0;
+  for (int i = threadIdx.x; i < rule.semaphores; i += kThreads) counters.semaphores()[i] = 0;
   // Fetching the lengths together with the bounds saves a trip to memory.
   const int* lengths = p.cu_seqlens_k ? p.cu_seqlens_k : p.seq_lens;
   if (threadIdx.x < p.step.batch) asm volatile("prefetch.global.L2 [%0];" ::"l"(lengths + threadIdx.x));
@@ -267,6 +268,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_
   const auto take_place = [&](const WorkItem& item) { return atomicAdd(&class_places[length_class(p, item)], 1); };
   WorkItem* items = p.items[blockIdx.x];
   int count;
+  bool has_splits = false;
   // If the partial results do not fit in the workspace, try again with fewer, longer splits.
   for (;; splitter.slack *= 2) {
     if (rule.sorts) {
@@ -275,13 +277,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) schedule(const __grid_
       __syncthreads();
       class_places[threadIdx.x] = block_sums(class_places[threadIdx.x]).before;
     }
-    count = splitter.make_items(
-        [&](const WorkItem& item, u32 place) { items[rule.sorts ? take_place(item) : place] = item; });
+    count = splitter.make_items([&](const WorkItem& item, u32 place) {
+      items[rule.sorts ? take_place(item) : place] = item;
+      has_splits |= item.splits > 1;
+    });
     if (count >= 0) break;
   }
   for (u32 i = count + threadIdx.x; i < rule.first_wave; i += kThreads) items[i] = {};
-  if (threadIdx.x == 0) {
-    counters.work = count * p.step.kv_heads;
-    counters.taken = 0;
-  }
+  has_splits = __syncthreads_or(has_splits);
+  if (threadIdx.x == 0) counters = {u32(count * p.step.kv_heads), 0, has_splits};
 }

@@ -207,7 +207,7 @@ INLINE void attend(const Params& p, const Tile& assigned, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, kWarps > 4 ? 1 : 2)
     tensor_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) Shared shared[];
-  grid_dependency_wait();
+  follow_previous_launch();
   u32 work = blockIdx.x;
   do {
     const Tile tile = p.tile(work, kTileRows, kTileKeys);

@@ -33,10 +33,11 @@ struct alignas(16) WorkItem {
   }
 };
 
-// The schedule kernel sets them all.
+// The schedule kernel sets them all. Where layers share a schedule, prepare_layer.cu gives each a fresh copy.
 struct Counters {
   u32 work;   // items times KV heads
   u32 taken;  // of the work past the first wave
+  u32 has_splits;
 
   INLINE u32* semaphores() { return reinterpret_cast<u32*>(this + 1); }
 };

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from kvplug.dtypes import DType
 # - a kernel's file name or macros
 # - a grid, a block size, shared memory, an alignment, or the order of launches
 # - the workspace's size or layout
+# - the inputs, outputs or attributes of an op in ops/fused
 # - the fields of Device, the names of tuned choices, or the format of trt/plugin_state.py
 # An edit inside the kernels needs no new version, since an engine runs the cubins that it was built with.
 # tests/cuda/test_plan_abi.py notices changed values, but not a value that has only changed its meaning.
-PLAN_ABI_VERSION = 1
+PLAN_ABI_VERSION = 2
 
 WORKSPACE = "workspace"
 
@@ -55,6 +57,9 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
+NULL = Pointer("")
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch. The kernel takes one struct, which is `pointers` followed by `constants`."""
@@ -90,6 +95,12 @@ class Plan:
     @property
     def kernels(self) -> set[Kernel]:
         return {launch.kernel for launch in self.launches}
+
+
+def lay_out(*sizes: int) -> tuple[list[Pointer], int]:
+    """Place parts of these sizes in the workspace. Return their starts, and the workspace's size."""
+    *starts, end = accumulate((round_up(size, 256) for size in sizes), initial=0)
+    return [Pointer(WORKSPACE, start) for start in starts], end
 
 
 def ceil_div(a: int, b: int) -> int:

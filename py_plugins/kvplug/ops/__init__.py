@@ -5,6 +5,7 @@ from typing import Any
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import check_arrays, naming
+from kvplug.ops.fused import FUSED_OPS
 from kvplug.ops.merge_attention import MERGE_ATTENTION
 from kvplug.ops.mla_decode import MLA_DECODE
 from kvplug.ops.mla_prefill import MLA_PREFILL
@@ -35,6 +36,11 @@ def find_op(name: str, opset: int = OPSET) -> Op:
     raise KvplugError(
         f"This release of kvplug has no op {name} in opset {opset}. It has: {', '.join(known) or 'none'}."
     )
+
+
+def find_plugin(name: str, opset: int = OPSET) -> Op:
+    """Return an op that a GPU back end may be asked to run: a stored one, or a fused one."""
+    return FUSED_OPS.get(name) or find_op(name, opset)
 
 
 # The latest version of each op, for code that writes new nodes. Code that reads a stored model calls find_op.

@@ -44,13 +44,20 @@ def check_call(op: Op, specs: Sequence[TensorSpec], given: Mapping[str, Any]) ->
             if tensor.strided_by:
                 _check_placement(tensor, inputs[tensor.name], attributes, sizes)
         outputs = [
-            TensorSpec(output_type(out, types), tuple(sizes.get(dim.name) for dim in out.dims))
+            TensorSpec(output_type(out, types), tuple(_output_size(dim, sizes) for dim in out.dims))
             for out in op.outputs_with(attributes)
         ]
         call = Call(inputs, attributes, sizes, outputs)
         if op.extra_check:
             op.extra_check(call)
         return call
+
+
+def _output_size(dim: Dim, sizes: Mapping[str, Size]) -> Size:
+    size = sizes.get(dim.name)
+    if isinstance(size, int):
+        return size + dim.plus
+    return None if dim.plus else size
 
 
 def check_arrays(op: Op, arrays: Iterable[Array], given: Mapping[str, Any]) -> Call:
@@ -115,8 +122,7 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
         if dtype != inputs[other].dtype:
             raise KvplugError(f"{tensor.name} is {dtype}, but must have the type of {other}, {inputs[other].dtype}.")
     types = {group: inputs[name].dtype for group, name in first.items()}
-    activation = types[ACTIVATION.name]
-    if (cache := types.get(CACHE.name)) is not None and not can_cache(activation, cache):
+    if (cache := types.get(CACHE.name)) is not None and not can_cache(activation := types[ACTIVATION.name], cache):
         own = "" if activation in QUANTISED_RANGE else f"{activation}, "
         raise KvplugError(
             f"{first[CACHE.name]} is {cache}, but under a {activation} {first[ACTIVATION.name]} "
@@ -127,8 +133,8 @@ def bind_types(tensors: Sequence[Tensor], inputs: Mapping[str, TensorSpec]) -> d
 
 def output_type(output: Tensor, types: Mapping[str, DType]) -> DType:
     """Return an output's type, from the groups' types that `bind_types` returned."""
-    dtype = types.get(output.group.name, types[ACTIVATION.name])
-    return dtype if dtype in output.group.dtypes else output.group.dtypes[0]
+    dtype = types.get(output.group.name, types.get(ACTIVATION.name))
+    return dtype if dtype is not None and dtype in output.group.dtypes else output.group.dtypes[0]
 
 
 def _bind_sizes(

@@ -23,6 +23,7 @@ from kvplug.ops.schema import (
 
 KEY_SIZE = Dim("key_size", minimum=1)
 VALUE_SIZE = Dim("value_size", minimum=1)
+SLOT_MAPPING = Tensor("slot_mapping", INDEX, (TOKENS,), "Negative: the token is skipped. No slot may occur twice.")
 
 
 def check_indices(call: Call, indices: Mapping[str, Array]) -> None:
@@ -62,7 +63,7 @@ RESHAPE_AND_CACHE = Op(
     inputs=(
         Tensor("key", ACTIVATION, (TOKENS, KV_HEADS, KEY_SIZE), "The step's keys.", strided_by="k"),
         Tensor("key_cache", CACHE, (*PAGES, KEY_SIZE), "The paged keys."),
-        Tensor("slot_mapping", INDEX, (TOKENS,), "Negative: the token is skipped. No slot may occur twice."),
+        SLOT_MAPPING,
         Tensor(
             "value",
             ACTIVATION,

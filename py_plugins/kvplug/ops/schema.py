@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, Array, DType
 
 DOMAIN = "kvplug"
+FUSED_DOMAIN = "kvplug.fused"  # of the ops that are made as a model loads, and never stored
 OPSET = 1  # the newest opset of the domain, which is the highest since_version of any op
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = (2 - 2**-23) * 2**127
@@ -155,6 +156,7 @@ class Op:
     check_indices: Callable[[Call, Mapping[str, Array]], None] | None = None
     # The first opset that has this version. It applies until the op's next version.
     since_version: int = 1
+    domain: str = DOMAIN
 
     @property
     def version_attributes(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from kvplug.cuda.plan import WORKSPACE, Launch, Plan
 from kvplug.cuda.plans import planned
 from kvplug.cuda.run import check_indices
 from kvplug.errors import KvplugError
-from kvplug.ops import find_op
+from kvplug.ops import find_plugin
 from kvplug.ops.checks import read_attributes
 from kvplug.ops.schema import Call, Op, TensorSpec
 from kvplug.ort.library import set_planner
@@ -54,7 +54,7 @@ _planner = _Planner(_respond)
 
 def _answer(request: dict[str, Any]) -> bytes:
     """Plan the call that a request describes, and return the encoded plan. The stream's context is current."""
-    op = find_op(request["op"], request["version"])
+    op = find_plugin(request["op"], request["version"])
     specs = tuple(TensorSpec(helper.tensor_dtype_to_np_dtype(code), tuple(shape)) for code, shape in request["inputs"])
     given = {
         attribute.name: values if attribute.lengths else values[0]

@@ -13,7 +13,7 @@ from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op
 from kvplug.dtypes import Array
-from kvplug.ops import OPS
+from kvplug.ops import DOMAIN, find_plugin
 from kvplug.ops.checks import check_arrays
 from kvplug.ops.schema import Op, TensorSpec
 from kvplug.ort.binding import run_bound
@@ -38,7 +38,13 @@ def reference(op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
 
 
 def one_node_model(op: str, inputs: Inputs, **attributes: Any) -> onnx.ModelProto:
-    return one_op_model(OPS[op], {name: TensorSpec(x.dtype, x.shape) for name, x in inputs.items()}, attributes)
+    schema = find_plugin(op)
+    model = one_op_model(schema, {name: TensorSpec(x.dtype, x.shape) for name, x in inputs.items()}, attributes)
+    if schema.domain != DOMAIN:
+        model.graph.node[0].domain = schema.domain
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("plugin_namespace", DOMAIN))
+        model.opset_import.append(onnx.helper.make_opsetid(schema.domain, 1))
+    return model
 
 
 def run_model(model: onnx.ModelProto, inputs: Inputs, options: Any) -> list[Array]:
@@ -65,11 +71,12 @@ class OnGpu:
     execute: Execute = run_op
 
     def __call__(self, op: str, inputs: Inputs, **attributes: Any) -> list[Array]:
-        call = check_arrays(OPS[op], inputs.values(), attributes)
+        schema = find_plugin(op)
+        call = check_arrays(schema, inputs.values(), attributes)
         # Junk, so that a result left in the same memory by an earlier case cannot pass for this one's.
         outputs = [
             inputs[tensor.updates] if tensor.updates else np.full(call.shape(tensor), 77, spec.dtype)
-            for tensor, spec in zip(OPS[op].outputs, call.outputs, strict=False)
+            for tensor, spec in zip(schema.outputs, call.outputs, strict=False)
         ]
         with driver.on_device(self.ordinal):
             arrays = {id(array): array for array in (*inputs.values(), *outputs)}
@@ -79,7 +86,7 @@ class OnGpu:
                     on_device.upload(on_host)
             read = [views[id(array)] for array in inputs.values()]
             written = [views[id(array)] for array in outputs]
-            self.execute(OPS[op], read, written, attributes)
+            self.execute(schema, read, written, attributes)
             for array in outputs:
                 for on_host, on_device in _pieces(array, views[id(array)]):
                     on_host[...] = on_device.download()

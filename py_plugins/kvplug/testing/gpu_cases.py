@@ -11,7 +11,7 @@ import numpy as np
 import kvplug.cuda
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
-from kvplug.cuda.memory import DeviceView, uploaded
+from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.dtypes import FLOAT16, INT8
 from kvplug.ops.schema import Op
@@ -27,9 +27,15 @@ def step(lengths: Sequence[int], counts: Sequence[int] | None = None, kv_heads: 
     return attention_inputs(lengths, counts, heads=(4 * kv_heads, kv_heads), sizes=(64, 64), dtype=FLOAT16)
 
 
+def _spoil(workspace: DeviceView, stream: int = 0) -> None:
+    """Fill a workspace with NaN. A partial result left by an earlier run of the same inputs has the right bits."""
+    driver.call("cuMemsetD8Async", workspace.address, 0xFF, workspace.nbytes, stream)
+
+
 def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int], latent: bool = False) -> None:
     def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
-        dirty = uploaded(np.full(workspace_bytes(op, read, given), -1, INT8))
+        dirty = empty((workspace_bytes(op, read, given),), INT8)
+        _spoil(dirty)
         enqueue = partial(run_op, op, read, written, given, workspace=dirty)
         read[-2].upload(ints([129, 1, 2]))
         read[-1].upload(ints([0, 1, 2, 3]))
@@ -37,6 +43,7 @@ def replay_with_other_lengths(gpu: OnGpu, lengths: list[int], bounds: list[int],
         graph = Graph(lambda stream: enqueue(stream=stream))
         read[-2].upload(ints(lengths))
         read[-1].upload(ints(bounds))
+        _spoil(dirty)
         graph.launch(0)
         driver.call("cuStreamSynchronize", 0)  # before the graph and its workspace go
 
@@ -60,8 +67,10 @@ def repeat_on_a_side_stream(gpu: OnGpu, case: Callable[[OnGpu], None] = long_dec
         run_op(op, read, written, given)
         first = written[0].download()
         side = Stream()
-        graph = Graph(lambda stream: run_op(op, read, written, given, stream=stream))
+        workspace = empty((workspace_bytes(op, read, given),), INT8)
+        graph = Graph(lambda stream: run_op(op, read, written, given, workspace=workspace, stream=stream))
         for _ in range(REPLAYS):
+            _spoil(workspace, side.handle)
             written[0].upload(0 * first, side.handle)
             graph.launch(side.handle)
             assert_same([written[0].download(side.handle)], [first])

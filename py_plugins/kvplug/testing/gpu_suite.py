@@ -13,7 +13,8 @@ from kvplug.testing.backends import BoundCases, OnGpu, bind_cases
 from kvplug.testing.cases import CASES
 from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
 from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END, hopper_switched
-from kvplug.testing.on_engine import CHOSEN, engine_cases, execute
+from kvplug.testing.layer_cases import LAYER_CASES
+from kvplug.testing.on_engine import CHOSEN_CASES, engine_cases, execute
 from kvplug.testing.on_provider import OnProvider
 
 TENSORRT = "TensorRT"
@@ -22,7 +23,7 @@ PROVIDER = "the CUDA provider"
 
 def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[BoundCases, dict[str, str]]:
     """Return the cases, and the reason for each group of them that cannot run here."""
-    cases = bind_cases(CASES | GPU_CASES, gpu)
+    cases = bind_cases(CASES | LAYER_CASES | GPU_CASES, gpu)
     untested = {}
     groups: dict[str, Callable[[OnGpu], BoundCases]] = {
         "torch tensors": _torch_cases,
@@ -65,7 +66,7 @@ def _hopper_cases(gpu: OnGpu, untested: Container[str]) -> BoundCases:
 def _provider_cases(gpu: OnGpu) -> BoundCases:
     gpu_runtime()
     library_path()
-    return bind_cases({f"CUDA provider: {name}": CASES[name] for name in CHOSEN}, OnProvider(gpu.ordinal))
+    return bind_cases({f"CUDA provider: {name}": case for name, case in CHOSEN_CASES.items()}, OnProvider(gpu.ordinal))
 
 
 def _torch_cases(gpu: OnGpu) -> BoundCases:

@@ -9,17 +9,18 @@ from onnx import helper
 
 import kvplug.trt
 from kvplug.cuda import driver
-from kvplug.cuda.launch import cache_copies
-from kvplug.cuda.memory import DeviceView
+from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.dtypes import FLOAT16
 from kvplug.ops import DOMAIN, OPSET
 from kvplug.ops.schema import Op
 from kvplug.ort.one_op import value_info
-from kvplug.testing.backends import BoundCases, OnGpu, one_node_model, reference
+from kvplug.testing.backends import BoundCases, OnGpu, bind_cases, one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, write_inputs
-from kvplug.testing.judge import Mismatch, assert_same
+from kvplug.testing.judge import Mismatch, allowance_for, assert_close, assert_same
+from kvplug.testing.layer_cases import LAYER_CASES
 from kvplug.trt.builder import build_engine
+from kvplug.trt.cache_guard import updating_in_place
 from kvplug.trt.engine import Context, Engine
 from kvplug.trt.shapes import ShapeRange
 
@@ -38,14 +39,18 @@ CHOSEN = [
     "ReshapeAndCache: aligned, float16",
     "ReshapeAndCache: packed, bfloat16 over float8_e4m3fn",
     "MergeAttention: size 128, bfloat16",
+    "AttentionLayer: mixed step with norms, float16",
+    "HybridLatentLayer: decode",
+    "HybridLatentLayer: mixed step",
 ]
+CHOSEN_CASES = {name: (CASES | LAYER_CASES)[name] for name in CHOSEN}
 
 
 def engine_cases(gpu: OnGpu) -> BoundCases:
     kvplug.trt.register()
     # TensorRT has no fp8 tensors on a card without fp8 instructions, though our kernels do.
     names = [name for name in CHOSEN if "float8" not in name or driver.device_facts(gpu.ordinal).architecture >= 89]
-    cases: BoundCases = {f"TensorRT: {name}": partial(CASES[name], replace(gpu, execute=execute)) for name in names}
+    cases = bind_cases({f"TensorRT: {name}": CHOSEN_CASES[name] for name in names}, replace(gpu, execute=execute))
     return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
 
 
@@ -57,14 +62,13 @@ def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], a
         output.CopyFrom(value_info(output.name, view.dtype, view.shape))
     context = Context(Engine(build_engine(model.SerializeToString(), [])), 0)
     context.bind(inputs | {output.name: view for output, view in zip(model.graph.output, written, strict=True)})
-    context.enqueue(0)
-    driver.call("cuStreamSynchronize", 0)  # before the engine goes
+    context.run()
 
 
 def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
-    """Check that an engine updates its caches in place.
+    """Check that an engine of one fused layer updates its caches in place.
 
-    A copy would either reach the plugin as two addresses, or need activations as large as a cache.
+    A copy would either reach the plugin at another address than the pool's, or need activations as large as a cache.
     """
     inputs = attention_inputs([40, 9], heads=(8, 2), sizes=(64, 64), dtype=FLOAT16)
     new = write_inputs(2, sizes=(64, 64), dtype=FLOAT16)
@@ -90,14 +94,18 @@ def step_in_place(gpu: OnGpu, alias_caches: bool = False) -> None:
     block = inputs["key_cache"][0]
     shape_range = ShapeRange((1, *block.shape), inputs["key_cache"].shape, (max_blocks, *block.shape))
     profile = dict.fromkeys(caches, shape_range)
-    engine = Engine(build_engine(model.SerializeToString(), [profile], alias_caches=alias_caches))
-    copies = cache_copies()
-    outputs = engine.run(inputs)
+    engine = Engine(build_engine(model.SerializeToString(), [profile], alias_caches=alias_caches, fuse=True))
+    views = {name: uploaded(array) for name, array in inputs.items()}
+    views |= {"output": empty(inputs["query"].shape, FLOAT16)} | {f"{name}.out": views[name] for name in caches}
+    context = Context(engine, 0)
+    context.bind(views)
+    with updating_in_place(views[name] for name in caches):
+        context.run()
+    outputs = {name: views[name].download() for name in results}
 
-    if cache_copies() != copies:
-        raise Mismatch("ReshapeAndCache was given one address for a cache's input and another for its output")
     if (activations := engine.native.device_memory_size_v2) >= max_blocks * block.nbytes // 2:
         raise Mismatch(f"the engine wants {activations} bytes of activations, which is room for much of a cache")
     written = reference("ReshapeAndCache", {name: inputs[name] for name in writes})
-    attended = gpu("XQAAttention", {name.removesuffix(".out"): (inputs | outputs)[name] for name in reads})
-    assert_same([outputs[name] for name in results], [*attended, *written])
+    assert_same([outputs[name] for name in reads[1:3]], written)
+    read = {name.removesuffix(".out"): (inputs | outputs)[name] for name in reads}
+    assert_close([outputs["output"]], reference("XQAAttention", read), allowance_for(gpu, "XQAAttention", read, {}))

@@ -24,11 +24,15 @@ def build_engine(
     *,
     name: str = "",
     alias_caches: bool = False,
+    fuse: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> bytes:
-    """Build a strongly typed engine, with TF32 off so that float32 stays exact. `name` becomes the engine's name."""
+    """Build a strongly typed engine, with TF32 off so that float32 stays exact.
+
+    `name` becomes the engine's name. With `fuse`, each attention layer becomes one plugin node.
+    """
     trt = tensorrt()
-    checked = check_model(model)
+    checked = check_model(model, fuse)
     if checked.has_plugins:
         register()
     # TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvplug.cuda import driver
+from kvplug.cuda.graphs import Stream
 from kvplug.cuda.memory import NOWHERE, DeviceView, empty, uploaded
 from kvplug.dtypes import INT8, Array
 from kvplug.errors import KvplugError
@@ -67,7 +68,7 @@ class Engine:
             updated = {cache_output(name): view for name, view in views.items() if in_place}
             outputs = {name: updated.get(name) or empty(context.shape(name), self.types[name]) for name in self.outputs}
             context.bind(outputs)
-            context.enqueue(0)
+            context.run()
             return {name: view.download() for name, view in outputs.items()}
 
 
@@ -117,3 +118,10 @@ class Context:
         forget_causes()
         if not self._native.execute_async_v3(stream):
             raise failure("The engine failed")
+
+    def run(self) -> None:
+        """Run after the default stream's work, and wait. TensorRT warns of an enqueue on that stream itself."""
+        stream = Stream()
+        driver.call("cuStreamSynchronize", 0)
+        self.enqueue(stream.handle)
+        driver.call("cuStreamSynchronize", stream.handle)

@@ -1,5 +1,8 @@
 """Giving an ONNX model to TensorRT's parser."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from google.protobuf.message import DecodeError
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN
 from kvplug.ops.node_checks import check_nodes, walk
+from kvplug.ops.schema import FUSED_DOMAIN
+from kvplug.trt import library
 from kvplug.trt.library import failure, product
 
 
@@ -18,12 +23,30 @@ class CheckedModel(NamedTuple):
     has_plugins: bool
 
     def parse(self, parser: Any) -> None:
-        if not parser.parse(self.serialised, self.path):
+        with _without_int64_reminders():
+            is_parsed = parser.parse(self.serialised, self.path)
+        if not is_parsed:
             errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
             raise failure(f"{product()} cannot parse the model", errors[0] if errors else "")
 
 
-def check_model(model: Path | bytes) -> CheckedModel:
+@contextmanager
+def _without_int64_reminders() -> Iterator[None]:
+    """Drop the warning that the parser gives for every int64 tensor. `Context.bind` checks each binding's type."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return "has Int64 binding" not in record.getMessage()
+
+    log = logging.getLogger(library.__name__)
+    log.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_kept)
+
+
+def check_model(model: Path | bytes, fuse: bool = False) -> CheckedModel:
+    """Read and check a model. With `fuse`, each attention layer becomes one node."""
     try:
         proto = onnx.load_from_string(serialised := model if isinstance(model, bytes) else model.read_bytes())
     except (OSError, DecodeError) as error:
@@ -36,8 +59,18 @@ def check_model(model: Path | bytes) -> CheckedModel:
     # The parser wants every output's type, and those that Polygraphy marks can have none.
     if not all(output.type.tensor_type.elem_type for output in proto.graph.output):
         serialised = onnx.shape_inference.infer_shapes(proto).SerializeToString()
-    return CheckedModel(
-        serialised,
-        path="" if isinstance(model, bytes) else str(model),
-        has_plugins=any(node.domain == DOMAIN for node, _ in nodes),
-    )
+    has_plugins = any(node.domain in (DOMAIN, FUSED_DOMAIN) for node, _ in nodes)
+    if fuse and has_plugins:
+        serialised = _fused(serialised)
+    return CheckedModel(serialised, "" if isinstance(model, bytes) else str(model), has_plugins)
+
+
+def _fused(serialised: bytes) -> bytes:
+    # These are imported here so that a host which only runs engines needs no onnx_ir.
+    import onnx_ir as ir
+
+    from kvplug.graph.passes.attention_layers import fuse_attention_layers
+
+    model = ir.from_proto(onnx.load_from_string(serialised))
+    fuse_attention_layers(model)
+    return bytes(ir.to_proto(model).SerializeToString())

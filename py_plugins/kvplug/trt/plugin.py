@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvplug.cuda import driver
@@ -16,8 +17,8 @@ from kvplug.cuda.plans import kernels_up_to, plan_call, planned
 from kvplug.cuda.run import check_indices, checking_asked
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming
-from kvplug.ops.schema import Call, Op, TensorSpec
-from kvplug.trt import plugin_state, signature
+from kvplug.ops.schema import CACHE, Call, Op, TensorSpec
+from kvplug.trt import cache_guard, plugin_state, signature
 from kvplug.trt.fields import Fields, read_fields
 from kvplug.trt.library import data_type, numpy_type, reporting, tensorrt
 
@@ -77,6 +78,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         self._specs: tuple[TensorSpec, ...] = ()
         self._checked: Call | None = None
         self._plan: PreparedPlan | None = None
+        self._cache_inputs = [i for i, tensor in enumerate(node.op.inputs) if tensor.group is CACHE]
+        self._cache_outputs = [i for i, tensor in enumerate(self._outputs) if tensor.group is CACHE]
 
     def get_capability_interface(self, type: Any) -> "Plugin":
         return self
@@ -98,8 +101,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
     @reporting()
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
+        add = partial(expr_builder.operation, trt.DimensionOperation.SUM)
         shapes = signature.output_shapes(
-            self.node.op, self.node.attributes, [*map(list, inputs)], expr_builder.constant
+            self.node.op, self.node.attributes, [*map(list, inputs)], expr_builder.constant, add
         )
         return [*map(trt.DimsExprs, shapes)]
 
@@ -162,6 +166,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
                 raise KvplugError("its shapes were refused.")
             if self._checked:
                 check_indices(self.node.op, self._checked, inputs, stream)
+            if (seen := cache_guard.seen.get()) is not None:
+                seen.update(inputs[i] for i in self._cache_inputs if i < len(inputs))
+                seen.update(outputs[i] for i in self._cache_outputs)
             self._plan.launch([*inputs, *outputs, workspace], stream)
         except KvplugError:
             # Entered only now, since a context manager costs as much as a launch.

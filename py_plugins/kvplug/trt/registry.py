@@ -6,6 +6,8 @@ from typing import Any
 
 from kvplug.errors import KvplugError
 from kvplug.ops import DOMAIN, REGISTRY
+from kvplug.ops.fused import FUSED_OPS
+from kvplug.ops.schema import Op
 from kvplug.trt.library import is_rtx, tensorrt
 
 # TensorRT's parser looks in the first unless a node has a plugin_namespace.
@@ -13,6 +15,11 @@ NAMESPACES = ("", DOMAIN)
 
 _lock = threading.Lock()
 _creators: dict[tuple[str, int, str], Any] = {}  # TensorRT's registry does not keep them alive
+
+
+def plugin_identities() -> list[tuple[Op, str]]:
+    """Return each op with each of its namespaces. The fused ops' nodes name theirs, so they stay out of the first."""
+    return [*product(REGISTRY.values(), NAMESPACES), *product(FUSED_OPS.values(), [DOMAIN])]
 
 
 def register() -> None:
@@ -25,11 +32,11 @@ def register() -> None:
 
     registry = tensorrt().get_plugin_registry()
     with _lock:
-        for (name, version), namespace in product(REGISTRY, NAMESPACES):
-            if (name, version, namespace) not in _creators:
-                creator = Creator(REGISTRY[name, version], namespace)
+        for op, namespace in plugin_identities():
+            if (key := (op.name, op.since_version, namespace)) not in _creators:
+                creator = Creator(op, namespace)
                 if not registry.register_creator(creator, namespace):
                     raise KvplugError(
-                        f"Another library has registered a TensorRT plugin {name} in namespace '{namespace}'."
+                        f"Another library has registered a TensorRT plugin {op.name} in namespace '{namespace}'."
                     )
-                _creators[name, version, namespace] = creator
+                _creators[key] = creator

@@ -28,14 +28,19 @@ def types_fit(tensors: Sequence[Tensor], types: Sequence[DType]) -> bool:
 
 
 def output_shapes(
-    op: Op, attributes: Mapping[str, Any], shapes: Sequence[Sequence[Extent]], constant: Callable[[int], Extent]
+    op: Op,
+    attributes: Mapping[str, Any],
+    shapes: Sequence[Sequence[Extent]],
+    constant: Callable[[int], Extent],
+    add: Callable[[Extent, Extent], Extent],
 ) -> list[list[Extent]]:
     """Return the outputs' shapes in terms of the inputs' extents, which may be TensorRT's expressions."""
     # Reversed, so that the first input that has a dimension gives its extent.
     extents = {dim.name: extent for dim, extent in reversed([*_input_dims(op, attributes, shapes)]) if not dim.plus}
 
     def extent(dim: Dim) -> Extent:
-        return extents[dim.name] if attributes.get(dim.name) is None else constant(attributes[dim.name])
+        size = extents[dim.name] if attributes.get(dim.name) is None else constant(attributes[dim.name])
+        return add(size, constant(dim.plus)) if dim.plus else size
 
     return [[extent(dim) for dim in tensor.dims] for tensor in op.outputs_with(attributes)]
 

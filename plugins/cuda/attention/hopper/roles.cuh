@@ -14,7 +14,7 @@ template <class Attend>
 INLINE void run_warp_specialised(const Params& p, Stages& stages, Attend attend) {
   if (threadIdx.x == 0) stages.init();
   __syncthreads();
-  grid_dependency_wait();
+  follow_previous_launch();
   const int group = uniform(threadIdx.x / kGroupThreads) - 1;
   if (group < 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));

@@ -8,22 +8,31 @@ from typing import Any
 
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Copy, Kernel, Plan
-from kvplug.cuda.plans import attention, merge_attention, reshape_and_cache
+from kvplug.cuda.plans import attention, layers, merge_attention, reshape_and_cache, schedule, shared_schedule
 from kvplug.cuda.plans.variant import Variant
-from kvplug.ops import OPSET, find_op
+from kvplug.ops import OPSET, find_plugin
 from kvplug.ops.checks import check_call, naming
 from kvplug.ops.schema import ACTIVATION, Call, Op, TensorSpec
 
 # The sizes that change from step to step. The others belong to the model.
-STEP_SIZES = frozenset({"tokens", "keys", "batch", "table_width", "num_blocks", "block_size", "words"})
+STEP_SIZES = frozenset(
+    {"tokens", "keys", "batch", "table_width", "num_blocks", "block_size", "words", "rows", "angle_rows"}
+)
 
 Settings = tuple[tuple[str, Any], ...]  # the items of read_attributes
 
+LAYER_PLANNERS = {
+    "AttentionLayer": layers.plan_attention_layer,
+    "LatentLayer": layers.plan_latent_layer,
+    "HybridLatentLayer": layers.plan_hybrid_latent_layer,
+}
 # A planner serves every version of its op. Its workspace must be enough for any call whose step sizes are no larger.
 PLANNERS: dict[str, Callable[[Call, Device], Plan]] = {
     "ReshapeAndCache": reshape_and_cache.plan,
     **{op: partial(attention.plan, op) for op in attention.OPERANDS},
     "MergeAttention": merge_attention.plan,
+    "AttentionSchedule": shared_schedule.plan,
+    **LAYER_PLANNERS,
 }
 
 
@@ -32,7 +41,7 @@ def planned(
     op_name: str, specs: tuple[TensorSpec, ...], settings: Settings, device: Device, opset: int = OPSET
 ) -> tuple[Call, Plan]:
     """Check and plan a call. The result is cached, because a model's layers make the same few calls repeatedly."""
-    op = find_op(op_name, opset)
+    op = find_plugin(op_name, opset)
     call = check_call(op, specs, dict(settings))
     return call, plan_call(op, call, device)
 
@@ -45,20 +54,27 @@ def plan_call(op: Op, call: Call, device: Device) -> Plan:
         for tensor, spec in zip(op.outputs, call.outputs, strict=False)
         if tensor.updates
     ]
-    return replace(plan, copies=tuple(copy for copy in copies if copy.nbytes))
+    # Every kernel of an op starts with follow_previous_launch().
+    launches = tuple(replace(launch, programmatic_launch=device.architecture >= 90) for launch in plan.launches)
+    return replace(plan, launches=launches, copies=tuple(copy for copy in copies if copy.nbytes))
 
 
 def kernels_up_to(op: Op, largest: Call, device: Device) -> set[Kernel]:
     """Return the kernels that any call can need whose step sizes are no larger than those of `largest`."""
     if op.name in attention.OPERANDS:
         return attention.kernels_up_to(op.name, largest, device)
+    if op.name in LAYER_PLANNERS:
+        return layers.kernels_up_to(largest, device)
+    if op.name == "AttentionSchedule":
+        return {schedule.kernel(device)}
     return plan_call(op, largest, device).kernels
 
 
 def reachable_kernels(variant: Variant, device: Device) -> set[Kernel]:
-    """Return every kernel that this attention variant, its cache writes and its merges can need, for any step."""
-    kernels = attention.kernels(variant, device)
+    """Return every kernel that this attention variant, its cache writes and its merges can need, fused or not."""
+    kernels = {schedule.kernel(device), *attention.kernels(variant, device)}
     if variant.activation in ACTIVATION.dtypes:
         kernels.add(reshape_and_cache.kernel(variant.activation, variant.cache, device))
         kernels.add(merge_attention.kernel(variant.activation, device))
+        kernels.add(layers.own_kernel(variant, device))
     return kernels

@@ -1,11 +1,15 @@
 """The launches of XQAAttention, MLAPrefill and MLADecode: a schedule, then a kernel for each queue that it fills."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Plan, Pointer
+from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Plan, Pointer, lay_out
 from kvplug.cuda.plans import schedule
-from kvplug.cuda.plans.attention_constants import attention_constants
+from kvplug.cuda.plans.attention_constants import AttentionConstants, attention_constants
 from kvplug.cuda.plans.attributes import check_count
-from kvplug.cuda.plans.schedule import MAX_LENGTH, Step, plan_schedule, step_of
+from kvplug.cuda.plans.schedule import MAX_LENGTH, Lengths, Queue, Step, merges_later, step_of
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import INT32
@@ -17,20 +21,40 @@ OPERANDS = {
     "MLAPrefill": ("q", "k_nope", "v"),
     "MLADecode": ("q", "latent_cache", "latent_cache"),
 }
-INDICES = ("block_table", "cu_seqlens_k", "cache_offsets", "tree_mask")
 MERGE_THREADS = 512
 
 
+class Tensors(NamedTuple):
+    """Where one attention reads and writes, by default in the stored ops' tensors."""
+
+    query: Pointer
+    keys: Pointer
+    values: Pointer
+    output: Pointer = Pointer("output")
+    lse: Pointer = Pointer("lse")
+    latent_cache: str = "latent_cache"
+    lengths: Lengths = Lengths()
+
+
+class Placed(NamedTuple):
+    """A queue, with the memory that its kernel uses."""
+
+    queue: Queue
+    items: Pointer
+    counters: Pointer
+    partials: Sequence[Pointer]  # the splits' sums, and their outputs
+
+
 def kernels(variant: Variant, device: Device, rows: int = INT32_MAX) -> set[Kernel]:
-    """Return the kernels for sequences of up to `rows` query rows."""
-    tilings = (choose_tiling(variant, min(rows, height), device) for height in TILE_ROWS)
-    merges = [_merge_kernel(variant, device)] if variant.is_latent else []
-    return {schedule.kernel(device), *(tiling.kernel for tiling in tilings), *merges}
+    """Return the kernels that attend for sequences of up to `rows` query rows."""
+    tilings = [choose_tiling(variant, min(rows, height), device) for height in TILE_ROWS]
+    merges = [_merge_kernel(variant, device) for tiling in tilings if merges_later(variant, tiling)]
+    return {*(tiling.kernel for tiling in tilings), *merges}
 
 
 def kernels_up_to(op: str, call: Call, device: Device) -> set[Kernel]:
     step = step_of(call)
-    return kernels(Variant.of(op, call), device, step.tokens * step.group)
+    return {schedule.kernel(device), *kernels(Variant.of(op, call), device, step.tokens * step.group)}
 
 
 def plan(op: str, call: Call, device: Device) -> Plan:
@@ -39,46 +63,72 @@ def plan(op: str, call: Call, device: Device) -> Plan:
     step = step_of(call)
     packed_keys = call.known_sizes.get("keys", 0)
     check_count("keys", packed_keys, MAX_LENGTH)
-    constants = attention_constants(variant, step, call.attributes)
-    constants.heads_together = _heads_together(variant, step, packed_keys, device)
+    constants = constants_for(variant, step, call.attributes, packed_keys, device)
     if not step.tokens:
         return Plan()
 
-    work = plan_schedule(variant, step, packed_keys, device)
-    rotary_keys = Pointer("latent_cache", (variant.rotary_pitch - variant.rotary_size) * variant.cache.itemsize)
-    inputs = (*map(Pointer, OPERANDS[op]), rotary_keys, *map(Pointer, INDICES))
-    launches = [work.launch]
-    for queue, workspace in zip(work.queues, work.pointers, strict=True):
-        tiling = queue.tiling
-        constants.tile_rows = tiling.rows
-        attend = Launch(
-            tiling.kernel,
-            grid=(min(queue.first_wave * step.kv_heads, device.multiprocessors * tiling.resident_blocks), 1),
-            threads=tiling.threads,
-            pointers=(*inputs, *workspace, Pointer("output"), Pointer("lse")),
-            constants=bytes(constants),
-            shared_bytes=tiling.shared_bytes,
-            # Only the first attention kernel overlaps the schedule kernel.
-            programmatic_launch=device.architecture >= 90 and len(launches) == 1,
-        )
-        launches.append(attend)
-        if variant.is_latent and queue.split_budget > 1:
-            launches.append(
-                Launch(
-                    _merge_kernel(variant, device),
-                    grid=(min(queue.split_budget, 2 * device.multiprocessors), 1),
-                    threads=MERGE_THREADS,
-                    pointers=attend.pointers,
-                    constants=attend.constants,
-                    programmatic_launch=device.architecture >= 90,
-                )
-            )
+    # A tree mask, and as many tokens for each sequence, are all that the shapes can show of a step of drafts.
+    has_drafts = bool(step.tree_words and step.batch and step.tokens % step.batch == 0)
+    queues = schedule.choose_queues(variant, step, has_drafts, device)
+    space = schedule.space(variant, step, device)
+    parts, workspace_bytes = lay_out(space.items, space.items, space.counters, space.counters, *space.partials)
+    items, counters, partials = parts[:2], parts[2:4], parts[4:]
+    placed = [Placed(queue, items[i], counters[i], partials) for i, queue in enumerate(queues)]
+    query, keys, values = map(Pointer, OPERANDS[op])
+    launches = (
+        schedule.launch(variant, step, packed_keys, queues, (*Lengths(), *items, *counters), device),
+        *attend(variant, constants, Tensors(query, keys, values), placed, device),
+    )
 
     aligned = {name for name, spec in call.inputs.items() if spec.dtype != INT32} | {"output"}
     if variant.activation.itemsize > 1:  # the kernels can load such a query from any address
         aligned.remove(OPERANDS[op][0])
-    alignments = dict.fromkeys(sorted(aligned), work.queues[0].tiling.alignment) | {WORKSPACE: 16}
-    return Plan(tuple(launches), work.workspace_bytes, alignments)
+    alignments = dict.fromkeys(sorted(aligned), queues[0].tiling.alignment) | {WORKSPACE: 16}
+    return Plan(launches, workspace_bytes, alignments)
+
+
+def constants_for(
+    variant: Variant, step: Step, attributes: Mapping[str, Any], packed_keys: int, device: Device
+) -> AttentionConstants:
+    constants = attention_constants(variant, step, attributes)
+    constants.heads_together = _heads_together(variant, step, packed_keys, device)
+    return constants
+
+
+def attend(
+    variant: Variant, constants: AttentionConstants, tensors: Tensors, placed: Sequence[Placed], device: Device
+) -> list[Launch]:
+    """Return the launches that work through filled queues."""
+    kv_heads = constants.step.kv_heads
+    inputs = (
+        tensors.query,
+        tensors.keys,
+        tensors.values,
+        Pointer(tensors.latent_cache, (variant.rotary_pitch - variant.rotary_size) * variant.cache.itemsize),
+        Pointer("block_table"),
+        tensors.lengths.cu_seqlens_k,
+        tensors.lengths.cache_offsets,
+        Pointer("tree_mask"),
+    )
+    launches = []
+    for queue, items, counters, partials in placed:
+        tiling = queue.tiling
+        constants.tile_rows = tiling.rows
+        constants.merges_later = queue.merges_later
+        attention = Launch(
+            tiling.kernel,
+            grid=(min(queue.first_wave * kv_heads, device.multiprocessors * tiling.resident_blocks), 1),
+            threads=tiling.threads,
+            pointers=(*inputs, items, counters, *partials, tensors.output, tensors.lse),
+            constants=bytes(constants),
+            shared_bytes=tiling.shared_bytes,
+        )
+        launches.append(attention)
+        if queue.merges_later and queue.split_budget > 1:
+            grid = (min(queue.split_budget * kv_heads, 2 * device.multiprocessors), 1)
+            merge = _merge_kernel(variant, device)
+            launches.append(replace(attention, kernel=merge, grid=grid, threads=MERGE_THREADS, shared_bytes=0))
+    return launches
 
 
 def _merge_kernel(variant: Variant, device: Device) -> Kernel:

@@ -6,7 +6,7 @@ from ctypes import Structure, c_float, c_int32
 from typing import Any
 
 from kvplug.cuda.plans.attributes import HeadValues, Placement, head_values, placement
-from kvplug.cuda.plans.schedule import Step
+from kvplug.cuda.plans.schedule import Step, max_length
 from kvplug.cuda.plans.variant import Variant
 from kvplug.errors import KvplugError
 from kvplug.ops.schema import FLOAT32_MAX
@@ -17,7 +17,7 @@ class AttentionConstants(Structure):
         ("query_placement", Placement),
         ("step", Step),
         *((name, c_int32) for name in ("key_size", "value_size", "rotary_size", "rotary_pitch")),
-        *((name, c_int32) for name in ("tile_rows", "heads_together")),
+        *((name, c_int32) for name in ("tile_rows", "merges_later", "heads_together", "max_length")),
         *((name, c_float) for name in ("scale", "softcap", "inverse_softcap", "rotary_scale")),
         ("has_sinks", c_int32),
         ("head_values", HeadValues),
@@ -36,6 +36,7 @@ def attention_constants(variant: Variant, step: Step, given: Mapping[str, Any]) 
         variant.value_size,
         variant.rotary_size,
         variant.rotary_pitch,
+        max_length=max_length(step),
         scale=_in_base_2(query_size**-0.5 if given["scale"] is None else given["scale"]),
         softcap=softcap,
         inverse_softcap=_finite(1 / softcap) if softcap else 0,

@@ -1,12 +1,12 @@
-"""The work queues of attention: their space in the workspace, and the launch of schedule.cu, which fills them."""
+"""The work queues of attention: the space that they need, and the launch of schedule.cu, which fills them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from ctypes import Structure, c_float, c_int32
-from itertools import accumulate
 from typing import NamedTuple
 
 from kvplug.cuda.device import Device
-from kvplug.cuda.plan import WORKSPACE, Kernel, Launch, Pointer, ceil_div, round_up
+from kvplug.cuda.plan import Kernel, Launch, Pointer, ceil_div
 from kvplug.cuda.plans.attributes import check_count
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Tiling, Variant
@@ -16,7 +16,10 @@ from kvplug.ops.schema import INT32_MAX, Call
 MAX_LENGTH = 2**31 - 2**12
 # A sequence with more rows than this is a prefill.
 MAX_SHORT_ROWS = 64
+# One block would take longer to merge the splits of a tile with this many rows than another launch does.
+TALL_ROWS = 64
 WORK_ITEM_BYTES = 32
+COUNTER_BYTES = 12  # before the semaphores
 THREADS = 256
 
 
@@ -32,7 +35,7 @@ class QueueRule(Structure):
         *((name, c_int32) for name in ("min_rows", "max_rows", "tile_rows", "tile_keys", "first_wave")),
         *((name, c_int32) for name in ("wave", "split_budget", "min_keys")),
         *((name, c_float) for name in ("key_cost", "split_cost", "partial_cost", "min_slack")),
-        ("sorts", c_int32),
+        *((name, c_int32) for name in ("sorts", "semaphores")),
     ]
 
 
@@ -47,18 +50,32 @@ class Queue(NamedTuple):
     wave: int  # the items that fill the card once
     split_budget: int  # the items that split-K may make
     capacity: int
+    merges_later: bool
 
     @property
     def first_wave(self) -> int:
         return min(self.wave + 1, self.capacity)
 
+    @property
+    def semaphores(self) -> int:
+        return 0 if self.merges_later else self.split_budget
 
-class Schedule(NamedTuple):
-    launch: Launch
-    queues: list[Queue]
-    # For each queue's kernel: its items, its counters, and the partial sums and outputs.
-    pointers: list[tuple[Pointer, ...]]
-    workspace_bytes: int
+
+class Lengths(NamedTuple):
+    """The tensors from which a schedule is made. MLAPrefill has the last two, and no `seq_lens`."""
+
+    seq_lens: Pointer = Pointer("seq_lens")
+    cu_seqlens_q: Pointer = Pointer("cu_seqlens_q")
+    cu_seqlens_k: Pointer = Pointer("cu_seqlens_k")
+    cache_offsets: Pointer = Pointer("cache_offsets")
+
+
+class Space(NamedTuple):
+    """The bytes that any queue can need. The queues' kernels run one after the other, so they share the partials."""
+
+    items: int
+    counters: int
+    partials: tuple[int, int]  # the splits' sums, and their outputs
 
 
 def kernel(device: Device) -> Kernel:
@@ -66,7 +83,10 @@ def kernel(device: Device) -> Kernel:
 
 
 def step_of(call: Call) -> Step:
-    sizes = {"kv_heads": 1} | call.known_sizes
+    return checked_step({"kv_heads": 1} | call.known_sizes, call.attributes["causal"], call.attributes["window"])
+
+
+def checked_step(sizes: Mapping[str, int], causal: int, window: int) -> Step:
     check_count("num_heads", sizes["num_heads"], 2**16)
     check_count("batch", sizes["batch"], 2**30)
     check_count("tokens times num_heads", sizes["tokens"] * sizes["num_heads"], 2**30)
@@ -74,42 +94,57 @@ def step_of(call: Call) -> Step:
     return Step(
         **{name: sizes[name] for name in ("tokens", "batch", "kv_heads", "table_width", "num_blocks", "block_size")},
         group=sizes["num_heads"] // sizes["kv_heads"],
-        causal=call.attributes["causal"],
-        window=call.attributes["window"],
+        causal=causal,
+        window=window,
         tree_words=sizes.get("words", 0),
     )
 
 
-def plan_schedule(variant: Variant, step: Step, packed_keys: int, device: Device) -> Schedule:
-    def queue_for(rows: int) -> Queue:
-        return _queue(step, choose_tiling(variant, min(rows, step.tokens * step.group), device), device)
+def merges_later(variant: Variant, tiling: Tiling) -> bool:
+    """Return whether a tile's splits are left to merge_splits.cu, and not merged by the last of their blocks."""
+    return variant.is_latent or tiling.rows >= TALL_ROWS
 
-    queues = list(dict.fromkeys(map(queue_for, _expected_rows(step))))
-    # With space for every tiling, a workspace for the largest shapes serves all smaller ones.
-    items, counters, partials, workspace_bytes = _lay_out(
-        [*map(queue_for, TILE_ROWS)], step.kv_heads, variant.value_size
+
+def choose_queues(variant: Variant, step: Step, has_drafts: bool, device: Device) -> list[Queue]:
+    return list(dict.fromkeys(_queue(variant, step, rows, device) for rows in _expected_rows(step, has_drafts)))
+
+
+def space(variant: Variant, step: Step, device: Device) -> Space:
+    """Return the space for every tiling, so that a workspace for the largest shapes serves all smaller ones."""
+    queues = [_queue(variant, step, rows, device) for rows in TILE_ROWS]
+    rows = max(queue.split_budget * queue.tiling.rows for queue in queues) * step.kv_heads
+    return Space(
+        items=max(queue.capacity for queue in queues) * WORK_ITEM_BYTES,
+        counters=COUNTER_BYTES + 4 * max(queue.semaphores for queue in queues) * step.kv_heads,
+        partials=(rows * 8, rows * variant.value_size * 4),
     )
+
+
+def launch(
+    variant: Variant,
+    step: Step,
+    packed_keys: int,
+    queues: Sequence[Queue],
+    pointers: tuple[Pointer, ...],
+    device: Device,
+    is_shared: bool = False,
+) -> Launch:
+    """Plan schedule.cu. `pointers` are the `Lengths`, then two queues' items, and then their counters."""
     bounds = (0, MAX_SHORT_ROWS, INT32_MAX) if len(queues) == 2 else (0, INT32_MAX)
-    rules = tuple(_rule(variant, step, queue, bounds[i] + 1, bounds[i + 1]) for i, queue in enumerate(queues))
-    launch = Launch(
-        kernel(device),
-        grid=(len(queues), 1),
-        threads=THREADS,
-        pointers=(*map(Pointer, ("seq_lens", "cu_seqlens_q", "cu_seqlens_k", "cache_offsets")), *items, *counters),
-        constants=bytes(ScheduleConstants(step, _max_length(step), packed_keys, rules)),
-    )
-    return Schedule(launch, queues, [(items[i], counters[i], *partials) for i in range(len(queues))], workspace_bytes)
+    rules = [_rule(variant, step, queue, bounds[i] + 1, bounds[i + 1], is_shared) for i, queue in enumerate(queues)]
+    constants = ScheduleConstants(step, max_length(step), packed_keys, tuple(rules))
+    return Launch(kernel(device), (len(queues), 1), THREADS, pointers, bytes(constants))
 
 
-def _max_length(step: Step) -> int:
+def max_length(step: Step) -> int:
     return int(min(step.table_width * step.block_size, MAX_LENGTH))
 
 
-def _expected_rows(step: Step) -> list[int]:
+def _expected_rows(step: Step, has_drafts: bool) -> list[int]:
     """Return the query rows to expect of a sequence in each queue: short sequences first, then prefills.
 
-    A step with one token for each sequence is taken for decode, which must not pay for a second launch. A prefill in
-    such a step is still computed correctly, but in short tiles.
+    A step with one token for each sequence is taken for decode, which must not pay for a second launch. Nor must
+    a step of drafts. A prefill in such a step is still computed correctly, but in short tiles.
     """
     if step.tokens == step.batch:
         return [step.group]
@@ -117,23 +152,26 @@ def _expected_rows(step: Step) -> list[int]:
     if step.batch <= 1:
         return [rows]
     mean_rows = ceil_div(step.tokens, step.batch) * step.group
+    if has_drafts:
+        return [mean_rows]
     short = mean_rows if mean_rows <= MAX_SHORT_ROWS else step.group
     return [short, rows] if rows > MAX_SHORT_ROWS else [short]
 
 
-def _queue(step: Step, tiling: Tiling, device: Device) -> Queue:
+def _queue(variant: Variant, step: Step, rows: int, device: Device) -> Queue:
+    tiling = choose_tiling(variant, min(rows, step.tokens * step.group), device)
     # Each sequence that has tokens, and the padding, can leave most of a tile empty.
     max_empty_rows = tiling.rows - math.gcd(step.group, tiling.rows)
     row_tiles = (step.tokens * step.group + min(step.batch + 1, step.tokens) * max_empty_rows) // tiling.rows
     wave = max(device.multiprocessors * tiling.resident_blocks // step.kv_heads, 1)
     # A ragged step ends in several waves of small items. Tall tiles get fewer, as their partial results are large.
     waves = min(8, 256 // tiling.rows)
-    split_budget = min(waves * wave, row_tiles * ceil_div(_max_length(step), tiling.keys))
+    split_budget = min(waves * wave, row_tiles * ceil_div(max_length(step), tiling.keys))
     check_count("the number of tiles", (row_tiles + split_budget) * step.kv_heads)
-    return Queue(tiling, wave, split_budget, capacity=row_tiles + split_budget)
+    return Queue(tiling, wave, split_budget, row_tiles + split_budget, merges_later(variant, tiling))
 
 
-def _rule(variant: Variant, step: Step, queue: Queue, min_rows: int, max_rows: int) -> QueueRule:
+def _rule(variant: Variant, step: Step, queue: Queue, min_rows: int, max_rows: int, is_shared: bool) -> QueueRule:
     tiling = queue.tiling
     is_prefill = tiling.rows > MAX_SHORT_ROWS and not variant.is_latent
     return QueueRule(
@@ -154,20 +192,6 @@ def _rule(variant: Variant, step: Step, queue: Queue, min_rows: int, max_rows: i
         min_slack=4096 / tiling.keys * tiling.split_cost if is_prefill else 1,
         # The tiles of a single sequence are already in order.
         sorts=max_rows > MAX_SHORT_ROWS and 1 < step.batch < step.tokens,
+        # The layers that share a schedule each have semaphores of their own.
+        semaphores=0 if is_shared else queue.semaphores * step.kv_heads,
     )
-
-
-def _lay_out(
-    queues: list[Queue], kv_heads: int, value_size: int
-) -> tuple[list[Pointer], list[Pointer], list[Pointer], int]:
-    """Lay out the workspace. Return the two queues' items, their counters, the partial results, and the size.
-
-    The queues' kernels run one after the other, so they share the partial sums and outputs.
-    """
-    items = max(queue.capacity for queue in queues) * WORK_ITEM_BYTES
-    counters = 4 * (2 + max(queue.split_budget for queue in queues) * kv_heads)
-    rows = max(queue.split_budget * queue.tiling.rows for queue in queues) * kv_heads
-    sizes = (items, items, counters, counters, rows * 8, rows * value_size * 4)
-    *starts, end = accumulate((round_up(size, 256) for size in sizes), initial=0)
-    parts = [Pointer(WORKSPACE, start) for start in starts]
-    return parts[:2], parts[2:4], parts[4:], end

@@ -7,7 +7,7 @@ from kvplug.graph.toolkit import MICROSOFT, Builder
 def fuse_rms_norms(op: Builder) -> None:
     for result in find(op.graph, "Mul"):
         scaled, weight = result.inputs
-        if not (weight.is_constant and weight.is_float and len(weight.shape) == 1 and (found := _match_norm(scaled))):
+        if not (weight.is_constant and weight.is_float and len(weight.shape) == 1 and (found := match_norm(scaled))):
             continue
         rows, epsilon = found
         if rows.shape[-1:] != weight.shape:
@@ -27,7 +27,7 @@ def fuse_rms_norms(op: Builder) -> None:
         result.replace_with(normed)
 
 
-def _match_norm(scaled: Expr) -> tuple[Expr, float] | None:
+def match_norm(scaled: Expr) -> tuple[Expr, float] | None:
     """Match `rows / sqrt(mean(rows ** 2) + epsilon)`, and return the rows and the epsilon."""
     match scaled:
         case (
