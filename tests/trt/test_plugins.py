@@ -90,7 +90,7 @@ def is_one_of_many(name):
 def test_case(stand_in, name, serialised, request):
     if not serialised:
         request.getfixturevalue("unserialised")
-    CASES[name](replace(stand_in, execute=on_engine.execute))
+    CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_a_copy_that_hides_behind_an_alias_is_found(stand_in, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in on_engine.CHOSEN if "Layer" in name])
 def test_fused_case(stand_in, name):
-    on_engine.CHOSEN_CASES[name](replace(stand_in, execute=on_engine.execute))
+    on_engine.CHOSEN_CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
 
 
 def test_an_engine_does_not_run_on_the_default_stream(tensorrt, monkeypatch):

@@ -43,7 +43,7 @@ def find_plugin(name: str, opset: int = OPSET) -> Op:
     return FUSED_OPS.get(name) or find_op(name, opset)
 
 
-# The latest version of each op, for code that writes new nodes. Code that reads a stored model calls find_op.
+# The latest version of each op. Versions only add to one another, so it also names the inputs of any stored node.
 OPS = {name: find_op(name) for name, _ in REGISTRY}
 
 for _op in REGISTRY.values():

@@ -50,13 +50,15 @@ def engine_cases(gpu: OnGpu) -> BoundCases:
     kvplug.trt.register()
     # TensorRT has no fp8 tensors on a card without fp8 instructions, though our kernels do.
     names = [name for name in CHOSEN if "float8" not in name or driver.device_facts(gpu.ordinal).architecture >= 89]
-    cases = bind_cases({f"TensorRT: {name}": CHOSEN_CASES[name] for name in names}, replace(gpu, execute=execute))
+    cases = bind_cases({f"TensorRT: {name}": CHOSEN_CASES[name] for name in names}, replace(gpu, execute=run_on_engine))
     return cases | {"TensorRT: a step does not copy the cache pool": partial(step_in_place, gpu)}
 
 
-def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]) -> None:
+def run_on_engine(
+    op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], attributes: Mapping[str, Any]
+) -> None:
     """Run one op as a TensorRT engine of its own."""
-    inputs: dict[str, Any] = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
+    inputs = {tensor.name: view for tensor, view in zip(op.inputs, read, strict=False)}
     model = one_node_model(op.name, inputs, **attributes)
     for output, view in zip(model.graph.output, written, strict=True):
         output.CopyFrom(value_info(output.name, view.dtype, view.shape))

@@ -17,7 +17,7 @@ from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 def fuse_attention_layers(model: ir.Model) -> None:
     """Fuse the layers, in place. External weights stay in their file.
 
-    It must come before other fusions, since it reads a layer's norms and rotation from standard ops.
+    It comes after expert routing, and before other fusions, since it reads norms and rotations from standard ops.
     """
     if not _writes(model):
         return
