@@ -13,13 +13,14 @@ from kvplug.testing.backends import BoundCases, OnGpu, bind_cases
 from kvplug.testing.cases import CASES
 from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
 from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
-from kvplug.testing.on_engine import CHOSEN, engine_cases, run_on_engine
+from kvplug.testing.layer_cases import LAYER_CASES
+from kvplug.testing.on_engine import CHOSEN_CASES, engine_cases, run_on_engine
 from kvplug.testing.on_provider import run_on_provider
 
 
 def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[BoundCases, dict[str, str]]:
     """Return the cases, and the reason for each group of them that cannot run here."""
-    cases = bind_cases(CASES | GPU_CASES, gpu)
+    cases = bind_cases(CASES | LAYER_CASES | GPU_CASES, gpu)
     hopper_cases = bind_cases(HOPPER_CASES, gpu)
     untested = {}
     if reason := why_no_torch():
@@ -63,4 +64,6 @@ def _switched(cases: BoundCases, on: bool) -> BoundCases:
 def _provider_cases(gpu: OnGpu) -> BoundCases:
     gpu_runtime()
     library_path()
-    return bind_cases({f"CUDA provider: {name}": CASES[name] for name in CHOSEN}, replace(gpu, execute=run_on_provider))
+    return bind_cases(
+        {f"CUDA provider: {name}": case for name, case in CHOSEN_CASES.items()}, replace(gpu, execute=run_on_provider)
+    )
