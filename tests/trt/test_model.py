@@ -21,6 +21,7 @@ from kvplug.backends.cpu import CpuModel, CpuRunner
 from kvplug.backends.device_memory import free_bytes
 from kvplug.backends.trt import TrtModel, TrtRunner
 from kvplug.cuda import driver
+from kvplug.cuda.memory import empty
 from kvplug.files import cache_folder
 from kvplug.model.folder import read_manifest
 from kvplug.model.spec import StateSpec
@@ -109,6 +110,15 @@ def test_one_captured_graph_serves_several_sets_of_lengths(built, monkeypatch):
     monkeypatch.setattr(Context, "enqueue", None)
     for lengths in ([96, 0, 50], [7, 8, 95], [33, 33, 33]):
         logits(*(Segment([length], length, table) for length, table in zip(lengths, tables, strict=True)))
+
+
+def test_plugins_that_work_in_place_on_a_copy_of_the_pool_are_an_error(built, monkeypatch):
+    runner, bind = TrtModel(built).runner(1), Context.bind
+    copy = empty(runner.caches["key_cache.1"].shape, runner.caches["key_cache.1"].dtype)
+    copied = dict.fromkeys(["key_cache.1", "key_cache.1.out"], copy)
+    monkeypatch.setattr(Context, "bind", lambda context, views: bind(context, views | copied))
+    with pytest.raises(KvplugError, match="copies a whole cache"):
+        runner.run(pack_step([Segment([1], 0, [0])], 8))
 
 
 def test_an_engine_without_plugins_generates_too(tensorrt, llama_copy, expected):

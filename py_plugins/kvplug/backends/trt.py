@@ -1,6 +1,7 @@
 """The `trt` back end: the TensorRT engine of a model folder, over caches that stay on the device."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from kvplug.backends.base import Limits, allocate_caches
@@ -8,12 +9,12 @@ from kvplug.backends.buckets import BucketSize
 from kvplug.backends.device_memory import StepMemory, cache_bytes
 from kvplug.backends.gpu import Executor, GpuRunner, WorkQueue
 from kvplug.cuda import driver
-from kvplug.cuda.launch import cache_copies
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.errors import KvplugError
 from kvplug.model.folder import read_manifest
 from kvplug.model.spec import Step, cache_output
 from kvplug.model.step import step_sizes
+from kvplug.trt.cache_guard import updating_in_place
 from kvplug.trt.engine import Context, Engine
 from kvplug.trt.library import tensorrt
 from kvplug.trt.metadata import ENGINE, read_metadata
@@ -83,16 +84,10 @@ class TrtRunner(GpuRunner):
         return Context(engine, DECODE if is_small else PREFILL, self._activations, self._queue.stream.handle)
 
     def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
-        copies = cache_copies()
         executor.bind({**views, **self.caches, **{cache_output(name): view for name, view in self._written.items()}})
-        executor.enqueue(self._queue.stream.handle)
+        with updating_in_place(self.caches.values()) if self.model.has_plugins else nullcontext():
+            executor.enqueue(self._queue.stream.handle)
         self.caches, self._written = self._written, self.caches
-        if cache_copies() != copies:
-            raise KvplugError(
-                "The engine copies a whole cache on every step. Each cache must go from the graph's input straight to "
-                "ReshapeAndCache, and from there to the graph's output. If it does, try `kvplug build --alias-caches`, "
-                "and see that TensorRT does not warn of inserting copies."
-            )
 
 
 def _check_fits(step: Step, engine: EngineSizes) -> None:
