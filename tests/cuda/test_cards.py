@@ -90,7 +90,7 @@ def test_results_do_not_depend_on_the_order_of_blocks(emulated, dtype):
     [
         ("attention/tensor_attention.cu", "kWarps == kKeyWarps ? __syncwarp() : __syncthreads();", ""),
         ("ptx.cuh", "atom.acq_rel.gpu", "atom.relaxed.gpu"),
-        ("attention/tensor_attention.cu", "grid_dependency_wait();", ""),
+        ("attention/tensor_attention.cu", "follow_previous_launch();", ""),
     ],
     ids=["barrier", "fence", "wait"],
 )

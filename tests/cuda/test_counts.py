@@ -128,8 +128,8 @@ def test_full_tiles_are_not_masked(emulated, monkeypatch):
     assert loads_for_masks(192, causal=1) == loads_for_masks(384, causal=1) > loads_for_masks(384, causal=0)
 
 
-@pytest.mark.parametrize("architecture, in_fp8", [(80, 0), (89, 192 / 320)])
-def test_fp8_queries_meet_their_keys_on_fp8_tensor_cores_where_there_are_any(architecture, in_fp8):
+@pytest.mark.parametrize("architecture, in_fp8", [(80, 0), (89, 0), (120, 192 / 320)])
+def test_fp8_queries_meet_their_keys_on_fp8_tensor_cores_that_sum_in_float32(architecture, in_fp8):
     inputs = mla_prefill_inputs([500], heads=(1, 1), sizes=DEEPSEEK, dtype=FLOAT8)
     with emulator.profile() as launches:
         OnGpu(emulator.CARDS[architecture])("MLAPrefill", inputs)

@@ -215,8 +215,8 @@ def test_prefill_skips_hidden_tiles_and_copies_without_bank_conflicts(card):
     with emulator.profile() as launches:
         attend(card, lengths=[1024], counts=[1024], heads=(2, 1))
     useful = 4 * 2 * 64 * np.arange(1, 1025).sum()
-    assert useful <= launches[-1].tensor_flops <= 1.13 * useful
-    assert sum(count.bank_conflicts for count in launches[-1].instructions) == 0
+    assert useful <= launches[1].tensor_flops <= 1.13 * useful
+    assert sum(count.bank_conflicts for count in launches[1].instructions) == 0
 
 
 def test_latent_decode_reads_each_row_once_in_whole_sectors(card):

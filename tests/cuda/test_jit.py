@@ -93,7 +93,7 @@ def test_processes_that_race_for_the_cache_or_find_it_filled_get_the_same_bits(c
 def test_a_host_without_nvrtc_runs_what_was_precompiled(cuda, tmp_path, monkeypatch):
     monkeypatch.setenv("KVPLUG_CACHE", str(tmp_path))
     assert (
-        len(precompile("--head-size", 64, "--dtype", "float32", "--arch", device_facts(0).architecture)["files"]) == 5
+        len(precompile("--head-size", 64, "--dtype", "float32", "--arch", device_facts(0).architecture)["files"]) == 6
     )
     cases = ["XQAAttention: mixed step, float32", "ReshapeAndCache: aligned, float32"]
     finished(python(RUN_CASES, *cases, without=("cuda.bindings.nvrtc",)))
@@ -105,14 +105,14 @@ def test_a_host_without_nvrtc_runs_what_was_precompiled(cuda, tmp_path, monkeypa
 
 def test_precompiling_for_a_model(llama):
     files = precompile(llama, "--arch", "sm_80", "--arch", "9.0")["files"]
-    names = ("merge_attention", "plain_attention", "reshape_and_cache", "sample", "schedule")
+    names = ("merge_attention", "plain_attention", "prepare_layer", "reshape_and_cache", "sample", "schedule")
     assert sorted(tuple(file.split("-")[:2]) for file in files) == [(n, a) for n in names for a in ("sm_80", "sm_90")]
 
 
 def test_precompiling_for_latent_attention():
     from_folder = precompile(ROOT / "tests/stored/format2", "--arch", 90)
     assert from_folder == precompile("--mla", "16/8/24/16", "--dtype", "float32", "--arch", 90)
-    assert len(from_folder["files"]) == 7
+    assert len(from_folder["files"]) == 9
     files = precompile("--mla", "5/3/5/5", "--dtype", "fp8", "--arch", 90)["files"]
     assert [file.partition("-")[0] for file in files] == ["plain_attention", "sample", "schedule"]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import emulator
 from kvplug import KvplugError
-from kvplug.cuda import driver
+from kvplug.cuda import compiler, cubins, driver, launch
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import kernels_up_to, plan_call, prepare_layer
 from kvplug.cuda.run import run_op
@@ -17,8 +17,7 @@ from kvplug.dtypes import FLOAT16, FLOAT32, INT8
 from kvplug.ops import OPS, find_op
 from kvplug.ops.fused import FUSED_OPS
 from kvplug.testing.backends import OnGpu
-from kvplug.testing.hopper_cases import hopper_switched
-from kvplug.testing.judge import assert_same
+from kvplug.testing.judge import Mismatch, assert_same
 from kvplug.testing.layer_cases import LAYER_CASES, fused_reference, layer_inputs, run_layer
 from support.layers import layer_calls
 
@@ -48,11 +47,11 @@ def test_the_latent_layers_references_are_mla_decode_over_all_keys(name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["AttentionLayer: mixed step with norms, float16", "HybridLatentLayer: mixed step"])
-def test_other_cards_and_the_hopper_kernels(emulated, name):
+def test_other_cards_and_the_hopper_kernels(emulated, monkeypatch, name):
     for architecture in (80, 120):
         LAYER_CASES[name](OnGpu(emulator.CARDS[architecture]))
-    with hopper_switched(True):
-        assert "wgmma_attention" in launched(emulated, name)
+    monkeypatch.setenv(driver.HOPPER_SWITCH, "1")
+    assert "wgmma_attention" in launched(emulated, name)
 
 
 @pytest.mark.parametrize(
@@ -85,17 +84,43 @@ def test_layers_leave_the_schedule_alone_and_need_their_own_reset(emulated, monk
 
     case = LAYER_CASES["AttentionLayer: decode, float16"]
     case(replace(emulated, execute=execute))
-    launch = prepare_layer.launch
+    plan_launch = prepare_layer.launch
     monkeypatch.setattr(driver, "device_facts", lambda _: Device(90, 131))  # which has no cached plan
     monkeypatch.setattr(
         prepare_layer,
         "launch",
-        lambda call, variant, qkv, resets, device: launch(
+        lambda call, variant, qkv, resets, device: plan_launch(
             call, variant, qkv, [reset._replace(semaphores=0) for reset in resets], device
         ),
     )
     with pytest.raises(KvplugError, match="uninitialised"):
         case(emulated)
+
+
+@pytest.mark.parametrize(
+    "right, wrong, error",
+    [
+        ("is_first ? -partner : partner", "is_first ? partner : -partner", Mismatch),
+        ("row.measure(size, side.epsilon)", "row.measure(size, p.sides[0].epsilon)", Mismatch),
+        ("follow_previous_launch();", "", KvplugError),
+    ],
+    ids=["rotation", "norm", "wait"],
+)
+def test_a_mistake_in_the_kernel_would_be_noticed(emulated, monkeypatch, right, wrong, error):
+    files, file = compiler.sources(), "attention/prepare_layer.cu"
+    assert right.encode() in files[file]
+    mutant = files[file].replace(right.encode(), wrong.encode())
+
+    def cubin(kernel):
+        if kernel.source != file:
+            return cubins.cubin(kernel)
+        with monkeypatch.context() as patch:
+            patch.setitem(files, file, mutant)
+            return compiler.compile_kernel(kernel).cubin
+
+    monkeypatch.setattr(launch, "cubin", cubin)
+    with pytest.raises(error):
+        LAYER_CASES["AttentionLayer: partial rotation"](emulated)
 
 
 def test_an_aligned_layer_moves_16_bytes_at_a_time(emulated):

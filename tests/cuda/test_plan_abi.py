@@ -24,7 +24,7 @@ pytestmark = pytest.mark.fast
 # Add a line for each new version. Replace one only if you have changed the sample below, and no planner.
 FINGERPRINTS = {
     1: "69c339463d2376281d52f2e9c116eaad",
-    2: "TODO",
+    2: "b897e363b9906edd91e07c6c651fd04d",
 }
 
 H100 = Device(90, 132, 50 * 2**20)

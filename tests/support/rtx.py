@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from onnx.helper import make_empty_tensor_value_info
 
 from kvplug.model.folder import MODEL, WEIGHTS, read_manifest
 from kvplug.model.spec import cache_output
@@ -50,7 +51,8 @@ def build_around_plugins(folder):
     graph.input.extend(results)
     outputs = [info for info in graph.output if info.name in made]
     graph.ClearField("output")
-    graph.output.extend([*outputs, *map(onnx.helper.make_empty_tensor_value_info, operands)])
+    known = {info.name: info for info in graph.value_info}
+    graph.output.extend([*outputs, *(known.get(name) or make_empty_tensor_value_info(name) for name in operands)])
 
     manifest = read_manifest(folder)
     ranges = [dict(profile) for profile in profiles(manifest.spec, choose_sizes(manifest, True))]

@@ -11,9 +11,13 @@ import pytest
 
 import emulator
 from kvplug.backends.trt import TrtModel
+from kvplug.graph.passes.attention_layers import fuse_attention_layers
+from kvplug.graph.toolkit import Builder
+from kvplug.model.folder import MODEL
 from kvplug.model.step import Segment, pack_step
 from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 from kvplug_export import export
+from kvplug_export.io.onnx_files import load_model
 from support.commands import run_json
 from support.decoders import CONTEXT, HEADS, INT32, MS, SIZE, Decoder, rewritten
 from support.device import finished, python
@@ -100,6 +104,22 @@ def test_an_engine_has_one_node_for_each_layer_and_passes_compare(stand_in, expo
     assert_compare_passes(exported(name))
 
 
+@pytest.mark.parametrize("changed", ["weight", "lengths"])
+def test_an_mla_layer_whose_two_forms_may_differ_keeps_its_stored_ops(exported, changed):
+    model = load_model(exported("DeepSeek-V3") / MODEL)
+    op = Builder(model.graph)
+    prefill, decode = (
+        next(node for node in model.graph if node.op_type == name) for name in ("MLAPrefill", "MLADecode")
+    )
+    # The matmul that up-projects the step's values, or the subtraction that gives the prefixes' lengths.
+    node = prefill.inputs[2].producer().inputs[0].producer() if changed == "weight" else decode.inputs[3].producer()
+    with op.before(node):
+        node.replace_input_with(1, op("Add", node.inputs[1], node.inputs[1]))
+    fuse_attention_layers(model)
+    assert prefill in model.graph
+    assert sum(node.op_type == "HybridLatentLayer" for node in model.graph) == (changed == "weight")
+
+
 def rotary_group_query(g, hidden):
     """A `Decoder`'s attention: ONNX Runtime's GroupQueryAttention, with norms before it and its own rotation."""
     lengths = [g("Cast", value, to=INT32) for value in (g("Reshape", g("Sub", g.total, 1), [1]), g.total)]
@@ -143,7 +163,7 @@ def test_decode_and_drafts_have_one_schedule_and_no_prefill_kernel(stand_in, exp
 @pytest.mark.parametrize(
     "name", by_default(["Qwen3", "Llama, speculative", "Gemma-2", "GPT-2", "DeepSeek-V3, float16"], "Qwen3")
 )
-def test_the_real_builder_takes_the_graph_around_the_plugins_without_warnings(exported, name):
+def test_the_real_builder_takes_the_graph_around_the_plugins(exported, name):
     code = "from support.rtx import build_around_plugins; print(build_around_plugins(sys.argv[1]))"
     printed, warned = finished(python(code, exported(name), driver=False, KVPLUG_TENSORRT_RTX="1"))
     assert int(printed) == sum(MODELS[name][2].values())

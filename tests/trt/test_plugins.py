@@ -26,6 +26,7 @@ from kvplug.testing.backends import one_node_model, reference
 from kvplug.testing.cases import CASES
 from kvplug.testing.inputs import attention_inputs, merge_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
 from kvplug.testing.judge import assert_close, assert_same
+from kvplug.testing.layer_cases import layer_inputs, run_layer
 from kvplug.trt import plugin_state
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context, Engine
@@ -142,6 +143,13 @@ def test_a_copy_that_hides_behind_an_alias_is_found(stand_in, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in on_engine.CHOSEN if "Layer" in name])
 def test_fused_case(stand_in, name):
     on_engine.CHOSEN_CASES[name](replace(stand_in, execute=on_engine.run_on_engine))
+
+
+def test_a_fused_layer_launches_nothing_while_the_builder_times_it(stand_in, unserialised):
+    """Its schedule is then meaningless, like every input."""
+    with emulator.profile() as launches:
+        run_layer(replace(stand_in, execute=on_engine.run_on_engine), *layer_inputs([30, 9]))
+    assert not launches
 
 
 def test_an_engine_does_not_run_on_the_default_stream(tensorrt, monkeypatch):

@@ -22,7 +22,8 @@ using Widened = If<kQuantised<T>, float16, T>;
 template <class Key, int kColumns, int kQueriesAt, int kKeysAt>
 struct KeyPart {
   static constexpr int kSize = kColumns, kQueryOffset = kQueriesAt, kKeyOffset = kKeysAt;
-  static constexpr bool kInFloat8 = __CUDA_ARCH__ >= 890 && kSame<Activation, float8_e4m3fn> && kSame<Key, Activation>;
+  // sm_89 has the fp8 mma too, but its sums keep only 13 bits.
+  static constexpr bool kInFloat8 = __CUDA_ARCH__ >= 900 && kSame<Activation, float8_e4m3fn> && kSame<Key, Activation>;
   static constexpr bool kConvertsQuery = kQuantised<Key> && !kQuantised<Activation>;
   static constexpr bool kRescalesQuery = kConvertsQuery && kSame<Activation, bfloat16>;
 

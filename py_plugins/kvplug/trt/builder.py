@@ -43,9 +43,9 @@ def build_engine(
         config = builder.create_builder_config()
         config.clear_flag(trt.BuilderFlag.TF32)
         if checked.has_plugins:
-            from kvplug.trt.plugin import declaring_aliases
+            from kvplug.trt.plugin import building
 
-            stack.enter_context(declaring_aliases(alias_caches))
+            stack.enter_context(building(alias_caches))
             config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, alias_caches)
 
         progress("Parsing the model")

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvplug.cuda import driver
 from kvplug.cuda.cubins import cubin
 from kvplug.cuda.device import Device
 from kvplug.cuda.launch import PreparedPlan
-from kvplug.cuda.plan import WORKSPACE, Kernel
+from kvplug.cuda.plan import WORKSPACE, Kernel, Plan
 from kvplug.cuda.plans import kernels_up_to, plan_call, planned
 from kvplug.cuda.run import check_indices, checking_asked
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming
-from kvplug.ops.schema import CACHE, Call, Op, TensorSpec
+from kvplug.ops.schema import CACHE, FUSED_DOMAIN, Call, Op, TensorSpec
 from kvplug.trt import cache_guard, plugin_state, signature
 from kvplug.trt.fields import Fields, read_fields
 from kvplug.trt.library import data_type, numpy_type, reporting, tensorrt
@@ -27,17 +27,22 @@ if TYPE_CHECKING:
 else:
     trt = tensorrt()
 
-_aliasing = ContextVar("aliasing", default=False)
+
+class Build(NamedTuple):
+    alias_caches: bool  # whether to declare a cache's output an alias of its input, which is a preview feature
+
+
+_build: ContextVar[Build | None] = ContextVar("build", default=None)
 
 
 @contextmanager
-def declaring_aliases(declare: bool) -> Iterator[None]:
-    """Make plugins created in this block declare a cache's output an alias of its input, which is a preview feature."""
-    token = _aliasing.set(declare)
+def building(alias_caches: bool) -> Iterator[None]:
+    """Mark the plugins that are created in this block as the builder's."""
+    token = _build.set(Build(alias_caches))
     try:
         yield
     finally:
-        _aliasing.reset(token)
+        _build.reset(token)
 
 
 @dataclass
@@ -48,7 +53,7 @@ class Node:
     attributes: Mapping[str, Any]
     namespace: str
     version: str
-    aliased: bool = False
+    build: Build | None = None  # the one that the plugin was created for
     from_engine: bool = False
     device: Device | None = None
     kernels: set[Kernel] = field(default_factory=set)  # all that the profiles can reach
@@ -115,7 +120,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
     def get_aliased_input(self, output_index: int) -> int:
         updated = self._outputs[output_index].updates
-        return [tensor.name for tensor in self.node.op.inputs].index(updated) if self.node.aliased and updated else -1
+        is_aliased = updated and self.node.build and self.node.build.alias_caches
+        return [tensor.name for tensor in self.node.op.inputs].index(updated) if is_aliased else -1
 
     @reporting()
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -149,6 +155,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         self._specs = ()
         self._plan = None
         call, plan = planned(node.op.name, specs, tuple(node.attributes.items()), self._device(), node.op.since_version)
+        if node.build is not None and node.op.domain == FUSED_DOMAIN:
+            # The builder may time a plugin on meaningless inputs. The kernels check indices, but trust a schedule.
+            plan = Plan()
         with naming(node.op):
             if (found := _current_device().architecture) != (built := self._device().architecture):
                 raise KvplugError(f"the engine was built for sm_{built}, but the card is sm_{found}. Build it again.")
@@ -201,7 +210,7 @@ class Creator(trt.IPluginCreatorV3One):
     def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
         with naming(self._op):
             attributes, state = read_fields(self._op, field_collection)
-            node = Node(self._op, attributes, self.plugin_namespace, self.plugin_version, _aliasing.get())
+            node = Node(self._op, attributes, self.plugin_namespace, self.plugin_version, _build.get())
             if state:
                 node.device, node.saved_cubins = plugin_state.unpack(state)
                 node.kernels = set(node.saved_cubins)

@@ -70,7 +70,7 @@ def _inputs(
     rotation, operands = _match(origins, dense, activation)
     sources = {side: operand.source for side, operand in operands.items()}
     if len(sources) == len(values):
-        sources = dict(zip(sources, packed(op, origins, [*sources.values()]), strict=True))
+        sources = dict(zip(sources, packed(op, [*sources.values()]), strict=True))
 
     attributes = {f"{side}_{name}": stored[f"{side}_{name}"] for side in values for name in ("strides", "offset")}
     buffers: dict[ir.Value, ir.Value] = {}

@@ -11,6 +11,7 @@ from kvplug.dtypes import Array
 from kvplug.graph.passes.attention_layers.origins import Origins, Unmatched, flat_indices, require
 from kvplug.graph.passes.fusion.norms import match_norm
 from kvplug.graph.passes.fusion.patterns import Expr
+from kvplug.graph.passes.fusion.projections import can_pack, packed_matmul, packing_key
 from kvplug.graph.toolkit import FLOAT, Builder
 
 
@@ -74,29 +75,23 @@ def _match_head_norm(origins: Origins, codes: Array) -> tuple[Norm, Array]:
     return Norm(weight.value, origins.dtype(weight.value), epsilon), origins.through(codes, rows.value)
 
 
-def packed(op: Builder, origins: Origins, sources: list[Source]) -> list[Source]:
-    """Return the sources as parts of one matmul, if each is a projection of the same rows by a plain weight.
-
-    The runtimes fold the Concat of the weights as they build or load.
-    """
+def packed(op: Builder, sources: list[Source]) -> list[Source]:
+    """Return the sources as parts of one matmul, if each is a projection of the same rows by constant weights."""
     results = [Expr(source.value) for source in sources]
     has_biases = all(result.kind == "Add" for result in results)
     matmuls = [result.inputs[0] for result in results] if has_biases else results
-    if len(set(results)) < len(results) or any(matmul.kind != "MatMul" for matmul in matmuls):
-        return sources
-    if len({matmul.inputs[0] for matmul in matmuls}) > 1:
-        return sources
-    weights = [matmul.inputs[1] for matmul in matmuls]
     biases = [result.inputs[1] for result in results if has_biases]
+    if len(set(results)) < len(results) or not all(map(can_pack, matmuls)):
+        return sources
+    if any(packing_key(matmul) != packing_key(matmuls[0]) for matmul in matmuls):
+        return sources
     widths = [source.width for source in sources]
-    if not all(each.value.is_initializer() and each.is_constant for each in (*weights, *biases)):
+    if [matmul.attribute("N") or matmul.inputs[1].shape[1] for matmul in matmuls] != widths:
         return sources
-    if [origins.shape(weight.value)[1:] for weight in weights] != [(width,) for width in widths]:
-        return sources
-    if has_biases and [origins.shape(bias.value) for bias in biases] != [(width,) for width in widths]:
+    if not all(bias.is_constant and bias.shape == [width] for bias, width in zip(biases, widths, strict=False)):
         return sources
 
-    value = op("MatMul", matmuls[0].inputs[0].value, op("Concat", *(weight.value for weight in weights), axis=1))
+    value = packed_matmul(op, matmuls)
     if has_biases:
         value = op("Add", value, op("Concat", *(bias.value for bias in biases), axis=0))
     return [
