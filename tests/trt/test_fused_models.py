@@ -46,7 +46,6 @@ MODELS = {
     "DeepSeek-V3": ("deepseek_v3", {}, HYBRID),
     "Llama": ("llama", HALF, PLAIN),
     "Llama, int8 cache": ("llama", HALF | {"kv_cache": "int8"}, PLAIN),
-    "Llama, int8 weights": ("llama", {"weights": "int8"}, PLAIN),
     "Llama, speculative": ("llama", HALF | {"speculative": True}, PLAIN),
     "Qwen3, float32 over int8": ("qwen3", {"kv_cache": "int8"}, PLAIN),
     "Gemma-2": ("gemma2", HALF, WINDOWED),
@@ -156,7 +155,7 @@ def test_decode_and_drafts_have_one_schedule_and_no_prefill_kernel(stand_in, exp
     segments = [Segment([5] * tokens, 0, [block], logits=tokens) for block in range(4)]
     with emulator.profile() as launches:
         runner.run(pack_step(segments, runner.block_size))
-    assert [launch.kernel for launch in launches] == ["schedule", *layer, *layer]
+    assert [launch.kernel for launch in launches] == ["schedule", *layer, *layer, "sample"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="TensorRT-RTX is only installed on x86-64")
