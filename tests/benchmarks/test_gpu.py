@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+import emulator
 from kvplug.cuda import driver
 from kvplug.cuda.memory import empty
 from kvplug.dtypes import FLOAT8
 from kvplug.testing import backends
 from kvplug.testing.backends import reference
-from kvplug_bench.gpu import ours, suite
+from kvplug_bench.gpu import layer, ours, suite
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.peers import gpu
 from support import commands
@@ -56,13 +57,13 @@ def test_bench_reports_every_workload(cuda, monkeypatch, tmp_path):
     monkeypatch.setattr(suite, "MAX_COPIES", 2)
     printed = run("bench", "--device", "cuda", *SMALL, "-o", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert len(report["races"]) == 7
+    assert len(report["races"]) == 11
     for result in report["races"]:
         assert result["title"] in printed
         assert result["share_of_peak"] == pytest.approx(
             result["gigabytes_per_second"] / report["peak_gigabytes_per_second"], rel=1e-3
         )
-        assert (result["speedup"] is None) == (list(result["microseconds"]) == ["kvplug"])
+        assert (result["speedup"] is None) == (result["microseconds"].keys() <= {"kvplug", suite.UNFUSED})
     assert "SDPA flash" in report["races"][0]["microseconds"] | report["races"][0]["not_timed"]
 
 
@@ -71,7 +72,7 @@ def test_a_wrong_output_fails_its_workload_and_spares_the_others(cuda, monkeypat
     monkeypatch.setattr(suite, "MAX_COPIES", 1)
     report = commands.run_json("bench", "--device", "cuda", *SMALL, status=1)
     assert list(report["failed_races"]) == ["decode 8/2/64, 1 x 128", "prefill 8/2/64, 1 x 40"]
-    assert len(report["races"]) == 5
+    assert len(report["races"]) == 9
 
 
 def test_a_peer_that_fails_or_differs_is_reported_and_not_timed(cuda, monkeypatch):
@@ -97,6 +98,23 @@ def test_what_is_timed_of_ours_is_attention(cuda, work):
     implementation = our_attention(work, 2)
     implementation.run()
     assert_attends(work, implementation.output())
+
+
+@pytest.mark.parametrize("work", WORKS, ids=lambda work: work.title)
+@pytest.mark.parametrize("make", [layer.fused, layer.unfused])
+def test_what_is_timed_of_a_layer_writes_the_cache_and_attends(cuda, make, work):
+    implementation = make(work, 2)
+    implementation.run()
+    assert_attends(work, implementation.output())
+
+
+def test_the_layers_that_are_timed_share_one_schedule(emulated):
+    with driver.on_device(emulated.ordinal):
+        implementation = layer.fused(DECODE, 2)
+        with emulator.profile() as launches:
+            implementation.run()
+    kernels = ["schedule", *["prepare_layer", "tensor_attention"] * implementation.steps]
+    assert [launch.kernel for launch in launches] == kernels
 
 
 @pytest.mark.parametrize("work", WORKS, ids=lambda work: work.title)

@@ -25,6 +25,7 @@ from cmake_build import ROOT
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph
 from kvplug.ort import library
+from support.fusion import without_swiglu
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -105,7 +106,7 @@ class Session(onnxruntime.InferenceSession):
                 self.context = int(driver.call("cuCtxGetCurrent"))
                 self.stream = int(self.settings.get("user_compute_stream") or driver.call("cuStreamCreate", 1))
         with self._on(self.stream):
-            super().__init__(model, sess_options, [CPU], **keywords)
+            super().__init__(without_swiglu(model) if self.settings else model, sess_options, [CPU], **keywords)
 
     def get_providers(self):
         return [CUDA, CPU] if self.settings else [CPU]

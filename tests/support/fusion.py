@@ -5,12 +5,14 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import helper
 
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import CACHE_TYPES
 from kvplug.model.step import Segment, completed, pack_step
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_in_place
+from kvplug.ort.cuda_session import create_cuda_session
 from kvplug.ort.passes import for_cpu
 from kvplug.ort.session import quiet_options
 
@@ -32,6 +34,35 @@ def fusions(folder):
         "packed": sum(attribute.name == "q_strides" for node in nodes for attribute in node.attribute),
         "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
     }
+
+
+def without_swiglu(model):
+    """Spell out each SwiGLU of a serialised model as ONNX Runtime's schema defines it. Only CUDA has a kernel."""
+    if not isinstance(model, bytes) or b"SwiGLU" not in model:
+        return model
+    proto = onnx.load_from_string(model)
+    nodes = []
+    for node in proto.graph.node:
+        if node.op_type != "SwiGLU":
+            nodes.append(node)
+            continue
+        gate, up, activated = (f"{node.output[0]}.{part}" for part in ("gate", "up", "activated"))
+        (both,) = node.input
+        (alpha,) = node.attribute
+        assert alpha.name == "activation_alpha"
+        nodes += [
+            helper.make_node("Split", [both], [gate, up], axis=-1, num_outputs=2),
+            helper.make_node("QuickGelu", [gate], [activated], domain=node.domain, alpha=alpha.f),
+            helper.make_node("Mul", [activated, up], node.output),
+        ]
+    proto.graph.ClearField("node")
+    proto.graph.node.extend(nodes)
+    return proto.SerializeToString()
+
+
+def providers_of(model):
+    """For the null device's process, which this file spares the import of torch."""
+    return create_cuda_session(model, quiet_options()).get_providers()
 
 
 def outputs(folder, fused):

@@ -40,13 +40,13 @@ def attention_inputs(work: GpuWorkload, copies: int) -> list[tuple[DeviceView, .
     """Upload the op's inputs, and return those of each copy."""
     query = uploaded(work.batch_query)
     bounds = uploaded(work.cu_seqlens_q)
-    caches = [_repeated(cache, copies * work.batch) for cache in work.paged_caches]
+    caches = [repeated(cache, copies * work.batch) for cache in work.paged_caches]
     tables = [uploaded(work.block_table(copy)) for copy in range(copies)]
     if not isinstance(work, MLAPrefillWorkload):
         return [(query, *caches, table, uploaded(work.seq_lens), bounds) for table in tables]
     packed = [np.ascontiguousarray(rows, work.activation) for rows in (work.keys[..., :NOPE], work.values)]
     return [
-        (query, *(_repeated(rows, work.batch) for rows in packed), *caches, table, bounds, bounds) for table in tables
+        (query, *(repeated(rows, work.batch) for rows in packed), *caches, table, bounds, bounds) for table in tables
     ]
 
 
@@ -88,7 +88,8 @@ def copy_async(source: DeviceView, target: DeviceView, stream: int = 0) -> None:
     driver.call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, stream)
 
 
-def _repeated(array: Array, times: int) -> DeviceView:
+def repeated(array: Array, times: int) -> DeviceView:
+    """Upload an array once, and return this many copies of it, joined along the first axis."""
     one = uploaded(array)
     whole = empty((times * len(array), *array.shape[1:]), array.dtype)
     for index in range(times):

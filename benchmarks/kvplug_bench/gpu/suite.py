@@ -9,24 +9,28 @@ import numpy as np
 from kvplug.cuda import driver
 from kvplug.cuda.memory import empty
 from kvplug.cuda.plans.hopper import hopper_tiles
+from kvplug.dtypes import FLOAT16
 from kvplug.errors import KvplugError
 from kvplug.testing.gpu_suite import why_no_torch
 from kvplug.testing.selftest import ORDINAL
 from kvplug_bench.clocks import cuda_clock
-from kvplug_bench.gpu import ours
+from kvplug_bench.gpu import layer, ours
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.harness import OURS, Implementation, Result, measure
 from kvplug_bench.peers import gpu
 
 WITHOUT_HOPPER = "kvplug, Hopper off"
+UNFUSED = "stored ops, no RoPE"
 MAX_COPIES = 512
 
 
 def benchmarks(works: Sequence[GpuWorkload], rounds: int) -> dict[str, Callable[[], Result]]:
-    """Return a function that times each workload, by title, and two more for the ops that only move data."""
-    last = [work for work in works if type(work) is GpuWorkload][-1]
+    """Return a function that times each workload, by title, and more for whole layers and the ops that move data."""
+    plain = [work for work in works if type(work) is GpuWorkload]
+    last = plain[-1]
     return {
         **{work.title: partial(_attention, work, rounds) for work in works},
+        **{f"layer, {work.title}": partial(_layer, work, rounds) for work in plain if work.cache == FLOAT16},
         f"ReshapeAndCache for {last.title}": partial(_copying, ours.cache_write, last, 2 * last.cache_bytes, rounds),
         f"MergeAttention for {last.title}": partial(_copying, ours.merge, last, 3 * last.batch_query.nbytes, rounds),
     }
@@ -50,6 +54,15 @@ def _copying(
     copies = copies_for(moved_bytes)
     timed = {OURS: create(work, copies), "device copy": gpu.device_copy(moved_bytes, copies)}
     return _time(timed, rounds, moved_bytes, flops=0, not_timed={})
+
+
+def _layer(work: GpuWorkload, rounds: int) -> Result:
+    layers = copies_for(work.cache_bytes)
+    timed = {OURS: layer.fused(work, layers), UNFUSED: layer.unfused(work, layers)}
+    for implementation in timed.values():
+        implementation.run()
+        work.check(implementation.output().astype(np.float32))
+    return _time(timed, rounds, work.moved_bytes, work.flops, not_timed={})
 
 
 def _attention(work: GpuWorkload, rounds: int) -> Result:
@@ -97,7 +110,7 @@ def _time(
     return {
         "microseconds": timings.medians(1e6),
         "not_timed": not_timed,
-        **timings.against_fastest(timed.keys() - {OURS, WITHOUT_HOPPER}),
+        **timings.against_fastest(timed.keys() - {OURS, WITHOUT_HOPPER, UNFUSED}),
         "gigabytes_per_second": rate,
         "share_of_peak": rate / peak if peak else None,
         "teraflops": flops / timings.median(OURS) / 1e12,

@@ -15,16 +15,23 @@ from kvplug.ops.node_checks import check_nodes, walk
 
 
 def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> bytes | None:
-    """Route the model's experts, and with `fused` fuse its small ops. `has_swiglu` says if the provider has that op."""
+    """Route the model's experts, and with `fused` fuse its attention layers and its small ops.
+
+    `has_swiglu` says whether the provider has that op.
+    """
     proto = load_checked(source)
     fused = fused and _is_fusable(proto)
     if not fused and not has_experts(proto):
         return None
     import onnx_ir as ir
 
-    from kvplug.graph.passes import experts, fusion, upcast
+    from kvplug.graph.passes import attention_layers, experts, fusion, upcast
 
     model = ir.from_proto(proto)
+    if fusion.is_damaged(model):
+        return None
+    if fused:
+        attention_layers.fuse_attention_layers(model)
     if has_experts(proto):
         experts.route_experts(model)
     upcast.upcast_clips(model)
