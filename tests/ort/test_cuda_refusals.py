@@ -107,7 +107,7 @@ def test_an_old_onnxruntime_gpu_is_refused_and_doctor_agrees(on_null_device):
 def test_the_oldest_onnxruntime_gpu_places_every_stored_folder(on_null_device):
     with null_device.Process(OLDEST) as on_the_oldest:
         for folder in STORED:
-            assert on_the_oldest(ops_on_the_cpu, folder / MODEL) <= {"Squeeze"}
+            assert on_the_oldest(ops_on_the_cpu, folder / MODEL) <= {"Squeeze", "ConstantOfShape"}  # both of a shape
 
 
 OLD_DRIVER = """

@@ -15,7 +15,7 @@ from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import LOGITS, cache_output
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort.binding import caches_in_place
-from kvplug.ort.cuda_session import bind_views, create_cuda_session, run_options
+from kvplug.ort.cuda_session import OLDEST, bind_views, create_cuda_session, run_options
 from kvplug.ort.session import quiet_options
 
 pytestmark = pytest.mark.slow
@@ -96,6 +96,14 @@ def test_a_step_stays_on_the_device_and_on_one_stream(on_null_device, llama):
     assert {"kvplug", "provider", "library"} <= kinds(events).keys()
     assert not {"upload", "download", "callback", "allocation"} & kinds(events).keys()
     assert len({event.stream for event in events if event.kind in LAUNCHES}) == 1
+
+
+@pytest.mark.exhaustive
+def test_the_oldest_provider_is_kept_from_its_norm_kernel_that_sums_in_16_bits(on_null_device, llama):
+    with null_device.Process(OLDEST) as on_the_oldest:
+        names = [name for _, name in launches(on_the_oldest(second_step, llama))]
+    assert sum("cuApplyLayerNorm" in name for name in names) == 5
+    assert not any("SkipLayerNormKernel" in name for name in names)
 
 
 def test_the_optimised_graph_has_no_memcpy_node(on_null_device, llama, tmp_path):
