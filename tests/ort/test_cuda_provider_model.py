@@ -15,7 +15,6 @@ from kvplug import KvplugError
 from kvplug.backends.cuda import CudaModel, CudaRunner
 from kvplug.backends.device_memory import free_bytes
 from kvplug.model.step import Segment, pack_step
-from kvplug.ops import DOMAIN
 from kvplug.ort import planner_callback
 from kvplug.runtime.engine import Engine
 from kvplug.testing.inputs import ints
@@ -58,13 +57,8 @@ def test_greedy_tokens_equal_the_sources_with_every_node_in_the_emulator(emulate
         model = CudaModel(llama)
         with emulator.profile() as launches:
             assert generate(model, PROMPTS) == expected
-    graph = onnx.load(llama / "model.onnx", load_external_data=False).graph
-    nodes = Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
-    kernels = {"reshape_and_cache": "ReshapeAndCache", "schedule": "XQAAttention", "plain_attention": "XQAAttention"}
-    assert set(nodes) == set(kernels.values())
-    assert Counter(launch.kernel for launch in launches) == {"sample": NEW_TOKENS} | {
-        name: NEW_TOKENS * nodes[op] for name, op in kernels.items()
-    }
+    of_a_step = {"schedule": 1, "prepare_layer": 2, "plain_attention": 2, "sample": 1}  # for two layers
+    assert Counter(launch.kernel for launch in launches) == {name: NEW_TOKENS * n for name, n in of_a_step.items()}
 
 
 def test_threads_share_the_weights_and_the_plans(provider, llama, expected, monkeypatch):
