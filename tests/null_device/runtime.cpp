@@ -232,9 +232,15 @@ int __cudaGetKernel(const void** kernel, const void* function) {
   *kernel = function;
   return 0;
 }
-int __cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) { return launch(kernel, grid, stream); }
-int cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) { return launch(kernel, grid, stream); }
-int cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel) { return launch(kernel, config->grid, config->stream); }
+int __cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) {
+  return launch(kernel, grid, stream);
+}
+int cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void**, size_t, void* stream) {
+  return launch(kernel, grid, stream);
+}
+int cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel) {
+  return launch(kernel, config->grid, config->stream);
+}
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
   *blocks = 2;
   return 0;

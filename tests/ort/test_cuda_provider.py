@@ -355,8 +355,9 @@ def test_falling_back_to_the_cpu_is_an_error(stand_in, monkeypatch, listed, word
         def get_providers(self):
             return [*listed, "CPUExecutionProvider"]
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", FallsBack)
-    with pytest.raises(KvplugError, match=words):
+    # Undone here. At the test's end it would put the stand-in back, after that had been removed.
+    with monkeypatch.context() as patch, pytest.raises(KvplugError, match=words):
+        patch.setattr(onnxruntime, "InferenceSession", FallsBack)
         attention_session(attention_inputs([20]), layers=2)
 
 

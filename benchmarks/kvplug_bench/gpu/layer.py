@@ -12,8 +12,8 @@ from kvplug.cuda.graphs import Graph
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.dtypes import FLOAT32, INT8, INT32, Array
-from kvplug.ops.fused import ATTENTION_LAYER, ATTENTION_SCHEDULE
-from kvplug.ops.fused.attention_schedule import SPARE_ROWS, Work, schedule_attributes
+from kvplug.ops.fused.attention_layer import ATTENTION_LAYER
+from kvplug.ops.fused.attention_schedule import ATTENTION_SCHEDULE, SPARE_ROWS, Work, schedule_attributes
 from kvplug_bench.gpu.ours import captured, repeated, rotation
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.harness import Implementation
@@ -73,7 +73,7 @@ def unfused(work: GpuWorkload, layers: int) -> Implementation:
             query, key_cache, value_cache, *indices, output=output, workspace=workspace, stream=stream
         )
 
-    return captured([partial(enqueue, *own) for own in caches], output.download)
+    return captured([partial(enqueue, keys, values) for keys, values in caches], output.download)
 
 
 def _step_rows(work: GpuWorkload) -> tuple[Array, Array, Array]:
