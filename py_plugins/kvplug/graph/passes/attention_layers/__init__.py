@@ -10,6 +10,7 @@ from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnus
 from kvplug.graph.passes.attention_layers.fuser import Fuser
 from kvplug.graph.passes.attention_layers.key_value import fuse_key_value_layer
 from kvplug.graph.passes.attention_layers.latent import fuse_latent_layer
+from kvplug.graph.passes.fusion import is_damaged
 from kvplug.graph.toolkit import kind
 from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 
@@ -17,9 +18,9 @@ from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 def fuse_attention_layers(model: ir.Model) -> None:
     """Fuse the layers, in place. External weights stay in their file.
 
-    It comes after expert routing, and before other fusions, since it reads norms and rotations from standard ops.
+    It must come before other fusions, since it reads norms and rotations from standard ops.
     """
-    if not _writes(model):
+    if not _writes(model) or is_damaged(model):
         return
     # A rewritten graph looks its angles up anew for the queries and the keys of every layer.
     CommonSubexpressionEliminationPass()(model)

@@ -34,7 +34,7 @@ class Fuser:
         return Origins(self._specs, activation_type(call))
 
     def call_of(self, node: ir.Node) -> Call | None:
-        """Check a stored node. Return None if it is of a later version, or is wrong, which its own op will report."""
+        """Check a stored node. Return None if it is of a later version, or its sizes are unknown or wrong."""
         op = REGISTRY.get((node.op_type, 1))
         specs = [self._specs.get(value.name or "") if value is not None else None for value in node.inputs]
         given = {name: item.value for name, item in node.attributes.items()}

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
+from kvplug.errors import KvplugError, first_line
 from kvplug.graph.passes.fusion.patterns import Expr
 from kvplug.graph.toolkit import FLOAT, RESHAPES, attribute, kind, present, producer_of
 
@@ -32,7 +33,10 @@ def specs_of_a_step(model: ir.Model, token_axes: Iterable[str]) -> dict[str, Spe
         for dim in info.type.tensor_type.shape.dim:
             if dim.dim_param in names:
                 dim.dim_value = TOKENS
-    graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    try:
+        graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    except onnx.shape_inference.InferenceError as error:  # it has the message of a kvplug node's own check
+        raise KvplugError(first_line(error)) from None
     specs = {tensor.name: Spec(ir.DataType(tensor.data_type), tuple(tensor.dims)) for tensor in graph.initializer}
     for info in (*graph.input, *graph.value_info, *graph.output):
         if (tensor := info.type.tensor_type).HasField("shape"):
