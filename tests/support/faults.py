@@ -93,10 +93,12 @@ def added_window(graph, size):
 
 
 def swapped_cache_scales(graph, layer=-1, name="v_scales"):
-    """Those of two heads, where attention reads the cache."""
+    """Those of the two heads that differ most, where attention reads the cache. Others may be nearly equal."""
     node = attentions(graph)[layer]
-    first, second, *others = node.attributes[name].value
-    node.attributes.add(ir.AttrFloat32s(name, [second, first, *others]))
+    scales = np.array(node.attributes[name].value)
+    pair = [scales.argmin(), scales.argmax()]
+    scales[pair] = scales[pair[::-1]]
+    node.attributes.add(ir.AttrFloat32s(name, scales.tolist()))
 
 
 def swapped_weight_scales(graph):
