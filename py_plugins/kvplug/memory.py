@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -33,6 +34,12 @@ def allocating_cache(tokens: int, bytes_per_token: int, remedy: str = CACHE_REME
         raise KvplugError(
             f"There is not enough {memory} for a cache of {tokens:,} tokens ({size}). {remedy}"
         ) from error
+
+
+def available_bytes() -> int:
+    """Return the memory that the system could give out now, including what it would take from its page cache."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * int(fields["MemAvailable:"])
 
 
 def physical_bytes() -> int:

@@ -1,8 +1,10 @@
 """The `cuda` back end's graphs on the real CUDA provider. What `on_null_device` calls runs in its process."""
 
+import os
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +15,10 @@ from kvplug.backends.cuda import CudaModel
 from kvplug.model.folder import MODEL
 from kvplug.model.sampling import RowSettings
 from kvplug.model.step import Segment, pack_step
+from kvplug_export import export, rewrite
+from support.commands import run_json
+from support.cuda_provider import cuda_provider
+from support.models import DEEPSEEK, GROUPED, save_model
 
 pytestmark = pytest.mark.slow
 DECODE = [Segment([1], 0, [block]) for block in range(64)]
@@ -49,6 +55,35 @@ def test_any_thread_replays_a_step_and_its_sampling_in_one_graph_launch(on_null_
     assert work(second) == work(first)
     assert work(second)[-1] == "sample"
     assert len({event.stream for event in first + second if event.kind in (*WORK, "upload", "download")}) == 1
+
+
+def replays(on_null_device, folder):
+    _, second, warned = on_null_device(two_steps, folder, DECODE)
+    outside = [event.kind for event in second if not event.replayed and event.kind != "wait"]
+    return not warned and outside == ["upload", "graph", "download"]
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("deepseek_v3", DEEPSEEK | {"first_k_dense_replace": 2}),
+        pytest.param("qwen3", GROUPED | {"head_dim": 16}, marks=pytest.mark.exhaustive),
+        pytest.param("gemma2", GROUPED | {"head_dim": 16}, marks=pytest.mark.exhaustive),
+        pytest.param("gpt2", {}, marks=pytest.mark.exhaustive),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_dense_families_replay(on_null_device, tmp_path, family, settings):
+    export(save_model(tmp_path / "source", family, **settings), tmp_path / "out", dtype="float16")
+    assert replays(on_null_device, tmp_path / "out")
+
+
+@pytest.mark.skipif(not os.environ.get("KVPLUG_GRAPHS"), reason="KVPLUG_GRAPHS is not set")
+def test_a_rewritten_int4_graph_replays_and_keeps_its_logits(on_null_device, cuda, tmp_path, monkeypatch):
+    rewrite(Path(os.environ["KVPLUG_GRAPHS"], "genai-llama-int4", MODEL), tmp_path / "out", max_context=128)
+    assert replays(on_null_device, tmp_path / "out")
+    with cuda_provider(monkeypatch):
+        assert run_json("compare", tmp_path / "out", "--backend", "cuda")["passed"]
 
 
 def test_a_model_whose_kernels_use_host_buffers_warns_and_is_not_replayed(on_null_device, llama_copy):

@@ -14,6 +14,7 @@ from kvplug import KvplugError, RequestError
 from kvplug.backends import device_memory
 from kvplug.backends.cpu import CpuModel
 from kvplug.backends.cuda import CudaModel
+from kvplug.backends.device_memory import free_bytes
 from kvplug.backends.device_sampler import DeviceSampler
 from kvplug.backends.registry import open_model
 from kvplug.cuda import driver
@@ -198,3 +199,9 @@ def test_a_graph_knows_whether_it_uses_the_host(cuda):
     }
     graphs = [Graph(lambda stream, name=name: driver.call(name, *copies[name], 8, stream)) for name in copies]
     assert [graph.uses_host() for graph in graphs] == [False, True, True]
+
+
+def test_an_integrated_gpu_may_use_what_the_page_cache_holds(emulated, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: "MemFree: 1 kB\nMemAvailable: 7 kB")
+    monkeypatch.setattr("kvplug.cuda.driver.device_attribute", lambda _, name: name == "INTEGRATED")
+    assert free_bytes() == 7 * 1024

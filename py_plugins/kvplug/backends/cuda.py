@@ -71,6 +71,8 @@ class Binding:
         bind_views(self._binding, model.ordinal, caches, {cache_output(name): cache for name, cache in caches.items()})
 
     def bind(self, views: Mapping[str, DeviceView]) -> None:
+        # Binding copies an input at once if only nodes on the CPU read it, so its upload must be over.
+        driver.call("cuStreamSynchronize", self._model.queue.stream.handle)
         inputs = {name: view for name, view in views.items() if name != LOGITS}
         with translate_errors("The model failed"):
             bind_views(self._binding, self._model.ordinal, inputs, {LOGITS: views[LOGITS]})

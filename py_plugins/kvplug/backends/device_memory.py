@@ -8,6 +8,7 @@ from kvplug.cuda.memory import DeviceView, empty, pinned
 from kvplug.cuda.plan import round_up
 from kvplug.cuda.plans.sample import SAMPLE
 from kvplug.dtypes import FLOAT32, INT8, Array
+from kvplug.memory import available_bytes
 from kvplug.model.spec import LOGITS
 
 ALIGNMENT = 256  # TensorRT asks this of every address
@@ -19,6 +20,10 @@ SAMPLES = "samples"
 
 
 def free_bytes() -> int:
+    """Return the current device's free memory."""
+    # A Jetson shares the host's memory, and its driver counts the page cache as used.
+    if driver.device_attribute(driver.default_device(), "INTEGRATED"):
+        return available_bytes()
     return int(driver.call("cuMemGetInfo")[0])
 
 

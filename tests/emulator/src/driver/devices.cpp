@@ -38,6 +38,7 @@ void get_attribute(int* value, int attribute, int device) {
       {10, 32},                                               // WARP_SIZE
       {12, 65536},                                            // MAX_REGISTERS_PER_BLOCK
       {16, own.multiprocessors},                              // MULTIPROCESSOR_COUNT
+      {18, 0},                                                // INTEGRATED
       {36, own.memory_mhz * 1000},                            // MEMORY_CLOCK_RATE
       {37, own.bus_bits},                                     // GLOBAL_MEMORY_BUS_WIDTH
       {38, own.l2_mib << 20},                                 // L2_CACHE_SIZE

@@ -107,7 +107,10 @@ def _match(
         require({"q", "k"} <= values.keys())
         matches = {side: match_rotation(origins, origins.of(values[side])) for side in "qk"}
         require(matches["q"][0] == matches["k"][0])
-        operands = {side: match_operand(origins, rows, activation) for side, (_, rows) in matches.items()}
+        unrotated = {side: match_operand(origins, rows, activation) for side, (_, rows) in matches.items()}
+        # A float32 norm that stays outside must not be rounded before its rotation.
+        require(all(operand.source.dtype == activation for operand in unrotated.values()))
+        operands = unrotated
         rotation = matches["q"][0]
     for side, value in values.items():
         with suppress(Unmatched):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
@@ -28,6 +29,7 @@ class Spec(NamedTuple):
 def specs_of_a_step(model: ir.Model, token_axes: Iterable[str]) -> dict[str, Spec]:
     """Infer each value's type and shape, by name, for a step in which the named axes have TOKENS elements."""
     proto = ir.to_proto(model)
+    _as_plain_matmuls(proto.graph)
     names = set(token_axes)
     for info in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
         for dim in info.type.tensor_type.shape.dim:
@@ -43,6 +45,16 @@ def specs_of_a_step(model: ir.Model, token_axes: Iterable[str]) -> dict[str, Spe
             shape = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
             specs[info.name] = Spec(ir.DataType(tensor.elem_type), shape)
     return specs
+
+
+def _as_plain_matmuls(graph: onnx.GraphProto) -> None:
+    """Replace each MatMulNBits, at which shape inference would stop, with a MatMul of the same shapes."""
+    for node in graph.node:
+        if node.op_type == "MatMulNBits":
+            sizes = {each.name: each.i for each in node.attribute}
+            weight = helper.make_tensor_value_info(f"{node.output[0]}.weight", FLOAT, [sizes["K"], sizes["N"]])
+            graph.input.append(weight)
+            node.CopyFrom(helper.make_node("MatMul", [node.input[0], weight.name], node.output))
 
 
 class Unmatched(Exception):
@@ -87,9 +99,8 @@ class Origins:
             except Unmatched:
                 shape = self.shape(value)
                 self._leaves.append(value)
-                self._codes[value] = (len(self._leaves) << INDEX_BITS) + np.arange(np.prod(shape, dtype=int)).reshape(
-                    shape
-                )
+                indices = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+                self._codes[value] = (len(self._leaves) << INDEX_BITS) + indices
         return self._codes[value]
 
     def leaves(self, codes: Array) -> list[ir.Value]:

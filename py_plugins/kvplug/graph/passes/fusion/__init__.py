@@ -15,7 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from kvplug.graph.passes.fusion.activations import fuse_gated_mlps, fuse_tanh_gelus
 from kvplug.graph.passes.fusion.half_norms import drop_casts_around_norms
 from kvplug.graph.passes.fusion.logit_rows import gather_logit_rows_early
-from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_identity_casts, merge_reshapes
+from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_identity_casts, expand_shared_rows, merge_reshapes
 from kvplug.graph.passes.fusion.norms import fuse_residual_sums, fuse_rms_norms
 from kvplug.graph.passes.fusion.projections import pack_qkv_projections
 from kvplug.graph.passes.fusion.rotary import fuse_rotary_embeddings
@@ -47,7 +47,7 @@ def fuse_for_cuda(model: ir.Model, weights_folder: Path | None, has_swiglu: bool
     rules: list[Rule] = [partial(drop_casts_around_norms, weights_folder=weights_folder), fuse_residual_sums]
     if has_swiglu:
         rules.append(fuse_gated_mlps)
-    _apply(model, (*rules, merge_reshapes))
+    _apply(model, (*rules, merge_reshapes, expand_shared_rows))
 
 
 def is_damaged(model: ir.Model) -> bool:

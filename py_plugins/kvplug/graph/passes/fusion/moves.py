@@ -22,6 +22,18 @@ def cancel_transposes(op: Builder) -> None:
                 bypass(op.graph, outer, inner.inputs[0])
 
 
+def expand_shared_rows(op: Builder) -> None:
+    """Give each matrix of a stacked weight its own copy of the rows that all of them multiply, as in MLA.
+
+    For that broadcast the CUDA provider would upload tables of pointers on every run, which no graph can capture.
+    """
+    for matmul in find(op.graph, "MatMul"):
+        rows, weight = matmul.inputs
+        if len(rows.shape) == 2 and len(weight.shape) == 3 and weight.value.is_initializer():
+            with op.before(matmul.node):
+                matmul.node.replace_input_with(0, op("Expand", rows.value, [weight.shape[0], 1, 1]))
+
+
 def merge_reshapes(op: Builder) -> None:
     """Replace each run of reshapes with one Reshape, if at most one of its sizes is dynamic."""
     for last in find(op.graph, *RESHAPES):
