@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
     def inputs(self) -> dict[str, Array]:
         """Return the arrays that it has, by name."""
-        return {name: array for name, array in self._asdict().items() if array is not None}
+        return {name: array for name, array in zip(self._fields, self, strict=True) if array is not None}
 
 
 STEP_INPUTS: dict[str, InputSpec] = {

@@ -70,7 +70,8 @@ def step_sizes(step: Step) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name, array in step.inputs().items():
         for dim, size in zip(STEP_INPUTS[name].dims, array.shape, strict=False):
-            sizes.setdefault(dim.name, max(size - dim.plus, 1))
+            if dim.name not in sizes:
+                sizes[dim.name] = max(size - dim.plus, 1)
     return sizes
 
 
@@ -128,6 +129,6 @@ def _check_input(name: str, array: Array, sizes: dict[str, int]) -> None:
             f"{name} is {array.dtype} {list(array.shape)}, but must be {spec.dtype} {list(shape)}, and not empty."
         )
     if spec.bound:
-        wrong = array[(array < 0) | (array >= sizes[spec.bound])]
+        wrong = array[array.astype(np.uint64) >= sizes[spec.bound]]  # a negative value becomes a large one
         if wrong.size:
             raise KvplugError(f"{name} holds {wrong[0]}, but must be from 0 to {sizes[spec.bound] - 1}.")
