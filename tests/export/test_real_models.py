@@ -128,6 +128,9 @@ def test_a_float16_export_keeps_the_large_residual_stream_in_float32(name, tmp_p
     # The stream starts in float16, and needs a Cast for each norm, until a layer's output grows too large.
     assert (normed[0], normed[-1]) == ("Cast", "Add")
     assert_passes_as_on_a_gpu(name, tmp_path, tmp_path / "plain")
+    # The first steps at this seed have a token that rounding moves by 2 logits, which would set the limit.
+    prefill = run_json("compare", tmp_path, "--backend", "cpu", "--seed", 1)["checks"][0]
+    assert next(each["limit"] for each in prefill["measures"] if each["output"] == "logits") < 1
     prompt = AutoTokenizer.from_pretrained(name).encode(PROMPTS[0])
     (answer,) = kvplug.LLM(tmp_path).generate([prompt], max_new_tokens=16, stop_tokens=[])
     assert answer.tokens == greedy(load_source(name), prompt, 16)[0]

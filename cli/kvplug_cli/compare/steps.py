@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32, Array
 from kvplug.errors import KvplugError
-from kvplug.model.spec import decode_state_name
+from kvplug.model.spec import LOGITS, decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, ReferenceRunner
@@ -22,6 +23,7 @@ from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step
+from kvplug_export.verify.policy import outliers
 from kvplug_export.verify.random_steps import KINDS
 
 # The reference runs: the expected outputs, then those that show how far rounding moves them.
@@ -30,6 +32,9 @@ BASELINE = "low-precision baseline"
 PERTURBED = "perturbed"
 FLIPPED = "near ties flipped"
 REROUTED = "rerouted"
+DRAWS = 3  # of the steps' text, at most
+
+Results = Mapping[str, Sequence[Mapping[str, Array]]]  # each runner's outputs in each step
 
 
 def layer_of(output: str) -> int | None:
@@ -47,28 +52,16 @@ def compare_with_lowered(
         raise KvplugError(f"{model} has none of kvplug's ops. A lowered model can be the --reference.")
     runners = [*(backend.runner for backend in backends.values()), *_reference_runners(loaded, reference)]
     limits = next((backend.limits for backend in backends.values() if backend.limits), None)
-    try:
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
-            feeds = list(StepLoader(model, seed=seed).within(limits))
-            results = {
-                name: [dict(step.items()) for step in run]
-                for name, run in Comparator.run(runners, data_loader=feeds).items()
-            }
-    except PolygraphyException as error:
-        raise KvplugError(str(error)) from error
-    for backend in backends:
-        if odd := results[backend][0].keys() ^ results[EXPECTED][0].keys():
-            raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
-
-    tokens = [len(feed["input_ids"]) if "input_ids" in feed else None for feed in feeds]
-    flips = perturbations.cache_steps(loaded) if perturbations.rounds_coarsely(loaded) else {}
-    expected = []
-    for name in sorted(results[EXPECTED][0], key=_order):
-        absolute, relative = flips.get(name, (0, 0))
-        output = ExpectedOutput(name, _steps(results[EXPECTED], name), tokens, atol + absolute, max(rtol, relative))
-        noise = [_steps(results[run], name) for run in (BASELINE, PERTURBED, FLIPPED) if run in results]
-        rerouted = [_steps(results[run], name) for run in (REROUTED, FLIPPED) if run in results]
-        expected.append(output.allowing_for(noise, rerouted))
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
+        try:
+            loader = iter(StepLoader(model, seed=seed, iterations=DRAWS * len(KINDS)).within(limits))
+            while feeds := list(islice(loader, len(KINDS))):
+                results = _run(runners, feeds)
+                expected = _expected_outputs(loaded, feeds, results, atol, rtol)
+                if not _is_unstable(expected):
+                    break
+        except PolygraphyException as error:
+            raise KvplugError(str(error)) from error
 
     against = "lowered" if precision_of(loaded) == FLOAT32 else "upcast"
     return [
@@ -76,6 +69,40 @@ def compare_with_lowered(
         for backend in backends
         for step, kind in enumerate(KINDS)
     ]
+
+
+def _run(runners: Sequence[InPlaceRunner], feeds: Sequence[Mapping[str, Array]]) -> Results:
+    runs = Comparator.run(runners, data_loader=feeds)
+    results = {name: [dict(step.items()) for step in run] for name, run in runs.items()}
+    for run in results.values():
+        if odd := run[0].keys() ^ results[EXPECTED][0].keys():
+            raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
+    return results
+
+
+def _expected_outputs(
+    model: ir.Model, feeds: Sequence[Mapping[str, Array]], results: Results, atol: float, rtol: float
+) -> list[ExpectedOutput]:
+    tokens = [len(feed["input_ids"]) if "input_ids" in feed else None for feed in feeds]
+    flips = perturbations.cache_steps(model) if perturbations.rounds_coarsely(model) else {}
+    expected = []
+    for name in sorted(results[EXPECTED][0], key=_order):
+        absolute, relative = flips.get(name, (0, 0))
+        output = ExpectedOutput(name, _steps(results[EXPECTED], name), tokens, atol + absolute, max(rtol, relative))
+        noise = [_steps(results[run], name) for run in (BASELINE, PERTURBED, FLIPPED) if run in results]
+        rerouted = [_steps(results[run], name) for run in (REROUTED, FLIPPED) if run in results]
+        expected.append(output.allowing_for(noise, rerouted))
+    return expected
+
+
+def _is_unstable(expected: Sequence[ExpectedOutput]) -> bool:
+    """Whether the reference runs alone show a token that magnifies rounding, other than by choosing another expert.
+
+    A token on the edge of becoming an attention sink does, and moves every later row with it. One run of the noise
+    then says little about the next, so such steps could fail a right kernel or pass a wrong one.
+    """
+    logits = [output for output in expected if output.name == LOGITS and not len(output.rerouted)]
+    return any(outliers(output.noise) for output in logits if output.noise.max(initial=0) > output.atol)
 
 
 def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:

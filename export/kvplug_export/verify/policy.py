@@ -127,8 +127,12 @@ def top_1_agreement(distances: Distances, reference: Reference) -> float:
 
 def unstable_rows(reference: Reference) -> int:
     """Count the rows whose own noise, and not the usual noise, sets the limit on the largest error."""
-    errors = joined(reference.noise.values()).error
-    return int(np.sum(errors > TAIL_FACTOR * _usual(errors)))
+    return outliers(joined(reference.noise.values()).error)
+
+
+def outliers(noise: Array) -> int:
+    """Count the rows at which the model magnifies rounding far more than usual."""
+    return int(np.sum(noise > TAIL_FACTOR * _usual(noise)))
 
 
 def usual_limit(noise: Array, bound: float) -> float:
