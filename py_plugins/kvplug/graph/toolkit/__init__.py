@@ -38,6 +38,7 @@ from kvplug.graph.toolkit.op_tables import (
     SHAPE_INPUTS,
 )
 from kvplug.graph.toolkit.values import FLOAT, HALF_TYPES, INT64, all_values, caches, in_group, infer_types, uses_type
+from kvplug.graph.toolkit.weights import Weight, matmul_weight, read_rows, read_weight, stored_weight, tensor_of
 
 __all__ = [
     "CONTRIB_DOMAIN",
@@ -62,6 +63,7 @@ __all__ = [
     "SHAPE_INPUTS",
     "Builder",
     "Refusal",
+    "Weight",
     "all_values",
     "attribute",
     "caches",
@@ -71,14 +73,19 @@ __all__ = [
     "in_group",
     "infer_types",
     "kind",
+    "matmul_weight",
     "name_of",
     "operand",
     "optional",
     "present",
     "producer_of",
+    "read_rows",
+    "read_weight",
     "readers",
     "redirect",
     "replace_value",
+    "stored_weight",
     "take_over",
+    "tensor_of",
     "uses_type",
 ]
