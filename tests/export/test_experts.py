@@ -19,7 +19,7 @@ from kvplug.backends.cpu import CpuModel
 from kvplug.graph.metadata import EXPERTS_KEY
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, WEIGHTS
 from kvplug.ort import create_session
-from kvplug.ort.passes import for_cuda
+from kvplug.ort.cuda_passes import for_cuda
 from kvplug_export import export
 from kvplug_export.hf import tracing
 from kvplug_export.hf.experts import AllExperts

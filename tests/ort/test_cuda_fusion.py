@@ -19,8 +19,8 @@ from kvplug.graph.passes.upcast import upcast, upcast_clips
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.step import completed, pack_step
 from kvplug.ort.binding import run_in_place
+from kvplug.ort.cuda_passes import for_cuda
 from kvplug.ort.cuda_session import create_cuda_session, run_on_device
-from kvplug.ort.passes import for_cuda
 from kvplug.ort.session import create_cpu_session, quiet_options
 from kvplug_export import export
 from support.cuda_provider import cuda_provider

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from kvplug import KvplugError
-from kvplug.ort.passes import for_cuda
+from kvplug.ort.cuda_passes import for_cuda
 from kvplug_export import rewrite
 from support.decoders import HIDDEN, MS, Decoder, linear, rewritten, save, unchanged
 

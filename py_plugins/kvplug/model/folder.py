@@ -21,11 +21,12 @@ MODEL = "model.onnx"
 WEIGHTS = "model.onnx.data"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
 SOURCE_LOGITS = "source_logits.npz"
 REFERENCE_LOGITS = "reference_logits.npz"
 EXPERT_LOGITS = "expert_logits.npz"
-COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, SOURCE_LOGITS, REFERENCE_LOGITS, EXPERT_LOGITS)
-EDITABLE = (CHAT_TEMPLATE,)  # a change to these is the user's choice, and no damage
+COMPANIONS = (TOKENIZER, CHAT_TEMPLATE, GENERATION_CONFIG, SOURCE_LOGITS, REFERENCE_LOGITS, EXPERT_LOGITS)
+EDITABLE = (CHAT_TEMPLATE, GENERATION_CONFIG)  # a change to these is the user's choice, and no damage
 
 CACHE_CHOICES = CACHE_TYPES | {"fp8": CACHE_TYPES["float8_e4m3fn"]}  # what a user may type
 MODEL_TYPES = {dtype.name: dtype for dtype in ACTIVATION.dtypes}

@@ -20,8 +20,8 @@ from kvplug.machine import release
 from kvplug.model.folder import onnx_file
 from kvplug.model.spec import cache_output
 from kvplug.ort.binding import copy_to_array
+from kvplug.ort.cuda_passes import for_cuda
 from kvplug.ort.library import cpu_nodes
-from kvplug.ort.passes import for_cuda
 from kvplug.ort.placement import check_placement, record_placement
 from kvplug.ort.session import allows_fusion, open_session, register, runtime
 

@@ -14,39 +14,13 @@ from kvplug.graph.metadata import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
 from kvplug.ops.node_checks import check_nodes, walk
 
 
-def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> bytes | None:
-    """Route the model's experts, and with `fused` fuse its attention layers and its small ops.
-
-    `has_swiglu` says whether the provider has that op.
-    """
-    proto = load_checked(source)
-    fused = fused and _is_fusable(proto)
-    if not fused and not has_experts(proto):
-        return None
-    import onnx_ir as ir
-
-    from kvplug.graph.passes import attention_layers, experts, fusion, upcast
-
-    model = ir.from_proto(proto)
-    if fusion.is_damaged(model):
-        return None
-    if fused:
-        attention_layers.fuse_attention_layers(model)
-    if has_experts(proto):
-        experts.route_experts(model)
-    upcast.upcast_clips(model)
-    if fused:
-        fusion.fuse_for_cuda(model, source.parent if isinstance(source, Path) else None, has_swiglu)
-    return bytes(ir.to_proto(model).SerializeToString())
-
-
 def for_cpu(source: Path | bytes, fused: bool) -> bytes | None:
     """Route the model's experts, and with `fused` fuse its small ops."""
     proto = load_checked(source)
     if has_experts(proto):
         # The provider would upcast float16 itself, but older versions then convert each expert's weights on every run.
         return _apply_passes(proto, fused, upcast_from=FLOAT16)
-    return _apply_passes(proto, fused) if fused and _is_fusable(proto) else None
+    return _apply_passes(proto, fused) if fused and is_fusable(proto) else None
 
 
 def upcast_bfloat16(source: Path | bytes, fused: bool) -> bytes | None:
@@ -68,7 +42,7 @@ def has_experts(proto: onnx.ModelProto) -> bool:
     return any(entry.key == EXPERTS_KEY for node in proto.graph.node for entry in node.metadata_props)
 
 
-def _is_fusable(proto: onnx.ModelProto) -> bool:
+def is_fusable(proto: onnx.ModelProto) -> bool:
     """Return whether it is an export with external weights. A session keeps the bytes that it was made from."""
     keys = {entry.key for entry in proto.metadata_props}
     has_weight_files = any(tensor.external_data for tensor in proto.graph.initializer)
@@ -92,6 +66,6 @@ def _apply_passes(
         upcast.upcast_activations(model)
     elif must_upcast:
         return None
-    if fused and _is_fusable(proto):
+    if fused and is_fusable(proto):
         fusion.fuse_for_cpu(model)
     return bytes(ir.to_proto(model).SerializeToString())
