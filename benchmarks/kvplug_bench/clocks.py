@@ -18,13 +18,17 @@ THREADS = Path("/proc/self/task")
 
 def host_clock(implementation: Implementation) -> float:
     """Time a run on the host, with a core to itself."""
-    # A pool's threads spin for a while after a run, and would take cores from the next implementation.
-    deadline = time.perf_counter() + MAX_SETTLE_SECONDS
-    while others_running() and time.perf_counter() < deadline:
-        time.sleep(2e-4)
+    _settle()
     with _own_core():
         implementation.prepare()
         return _elapsed(implementation.run)
+
+
+def runtime_clock(implementation: Implementation) -> float:
+    """Time a run on the host, and leave its threads where they are. Some runtimes do no work on the calling one."""
+    _settle()
+    implementation.prepare()
+    return _elapsed(implementation.run)
 
 
 def cuda_clock(implementation: Implementation) -> float:
@@ -76,6 +80,13 @@ def others_running() -> bool:
             if (THREADS / f"{thread}/stat").read_text().rpartition(") ")[2].startswith("R"):
                 return True
     return False
+
+
+def _settle() -> None:
+    """Wait for a pool's threads, which spin for a while after a run and would take cores from the next."""
+    deadline = time.perf_counter() + MAX_SETTLE_SECONDS
+    while others_running() and time.perf_counter() < deadline:
+        time.sleep(2e-4)
 
 
 def _elapsed(function: Callable[..., object], *arguments: object) -> float:

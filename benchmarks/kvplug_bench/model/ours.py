@@ -1,9 +1,9 @@
-"""kvplug's runtime, with the methods of the peer's. It decodes greedily, to the full length that is asked for."""
+"""kvplug's runtime in the model benchmark. It decodes greedily, to the full length that is asked for."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from kvplug import LLM
-from kvplug_bench.model.workloads import Request
+from kvplug_bench.model.peer import Request
 
 
 class Ours(LLM):

@@ -1,80 +1,44 @@
-"""The parts of the model benchmark. Each times kvplug beside the peer, or beside itself without one feature."""
+"""The timed parts of the model benchmark. Each runs kvplug beside the peers, or beside itself without one feature."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from pathlib import Path
 from statistics import fmean
 
 from kvplug import Completion
-from kvplug.errors import KvplugError
-from kvplug.model.folder import read_manifest
 from kvplug.runtime.speculative.drafts import LOOKUP
-from kvplug_bench.clocks import host_clock
+from kvplug_bench.clocks import runtime_clock
 from kvplug_bench.harness import OURS, Implementation, Result, measure
+from kvplug_bench.model.bench import Bench
 from kvplug_bench.model.ours import Ours
-from kvplug_bench.model.workloads import Request, Sizes, Workloads, static_batches
-from kvplug_bench.peers.genai import PEER, Genai
+from kvplug_bench.model.peer import Answer, Peer, Request, Stream
 
 DECODE_ROUNDS_FACTOR = 5  # a run of decode takes only a fraction of a second
+TRIAL_SECONDS = 1  # for each setting of a peer, unless one run takes longer
+MAX_TRIALS = 5
 
-
-@dataclass
-class Bench:
-    """What the parts share."""
-
-    folder: Path
-    peer_folder: Path | None
-    threads: int
-    rounds: int
-    sizes: Sizes
-
-    @cached_property
-    def workloads(self) -> Workloads:
-        return Workloads(self.folder)
-
-    @cached_property
-    def ours(self) -> Ours:
-        return Ours(self.folder, threads=self.threads)
-
-    @cached_property
-    def peer(self) -> Genai:
-        if self.peer_folder is None:
-            raise KvplugError(f"That part needs --peer: a folder that {PEER}'s builder made from the same weights.")
-        return Genai(self.peer_folder, self.threads, read_manifest(self.folder).vocab_size)
+Ways = Iterable[tuple[str, Implementation]]
 
 
 def decode(bench: Bench) -> Iterator[Result]:
-    steps = bench.sizes.decode_steps
     for context in bench.sizes.contexts:
-        request = Request(bench.workloads.passage(context), 1 + steps)
-        ours, peer = (_after_first_token(engine.prefilled(request)) for engine in (bench.ours, bench.peer))
-        yield compare(f"Decode at context {context:,}", ours, peer, PEER, DECODE_ROUNDS_FACTOR * bench.rounds, steps)
+        yield _decode(bench, f"Decode at context {context:,}", bench.workloads.passage(context))
+
+
+def prefill(bench: Bench) -> Iterator[Result]:
+    for length in bench.sizes.prefills:
+        yield _answer(bench, f"Prefill of {length:,}", [Request(bench.workloads.passage(length), 1)], length)
 
 
 def first_token(bench: Bench) -> Iterator[Result]:
-    requests = [Request(bench.workloads.passage(bench.sizes.prompt), 1)]
-    ours, peer = (recording(partial(engine.answer, requests)) for engine in (bench.ours, bench.peer))
-    yield compare(f"First token of a prompt of {bench.sizes.prompt:,}", ours, peer, PEER, bench.rounds)
+    length = bench.sizes.prompt
+    yield _answer(bench, f"First token of a prompt of {length:,}", [Request(bench.workloads.passage(length), 1)])
 
 
 def throughput(bench: Bench) -> Iterator[Result]:
     requests = bench.workloads.mixed(bench.sizes)
-    plans = static_batches(requests, bench.sizes.peer_batches)
-
-    def answer_in_batches(plan: str) -> list[list[int]]:
-        answers: dict[int, list[int]] = {}
-        for batch in plans[plan]:
-            answers.update(zip(batch, bench.peer.answer([requests[index] for index in batch]), strict=True))
-        return [answers[index] for index in range(len(requests))]
-
-    best = min(plans, key=lambda plan: host_clock(Implementation(partial(answer_in_batches, plan))))
-    ours = recording(partial(bench.ours.answer, requests))
-    peer = recording(partial(answer_in_batches, best))
     tokens = sum(request.new_tokens for request in requests)
-    result = compare(f"{len(requests)} requests of mixed lengths", ours, peer, PEER, bench.rounds, tokens)
-    yield result | {"note": f"The peer's fastest of {len(plans)} plans: {best}"}
+    yield _answer(bench, f"{len(requests)} requests of mixed lengths", requests, tokens)
 
 
 def prefix(bench: Bench) -> Iterator[Result]:
@@ -92,7 +56,7 @@ def prefix(bench: Bench) -> Iterator[Result]:
     cached = recording(partial(first_token_of, second), prepare=partial(cache_only, first))
     uncached = recording(partial(first_token_of, second), prepare=partial(cache_only, first[-1:]))
     name = f"First token of {sizes.question} new tokens after a shared prefix of {sizes.prefix:,}"
-    yield compare(name, cached, uncached, "no shared prefix", bench.rounds)
+    yield _beside_itself(name, cached, {"no shared prefix": uncached}, bench.rounds)
 
 
 def speculation(bench: Bench) -> Iterator[Result]:
@@ -106,41 +70,90 @@ def speculation(bench: Bench) -> Iterator[Result]:
     drafting = Ours(bench.folder, threads=bench.threads, draft=LOOKUP)
     ours, plain = (recording(partial(answer, engine), engine.clear_cache) for engine in (drafting, bench.ours))
     name = f"Copying {count} tokens, with drafts by lookup"
-    result = compare(name, ours, plain, "plain decoding", bench.rounds, count)
+    result = _beside_itself(name, ours, {"plain decoding": plain}, bench.rounds, count)
     stats = latest[drafting].stats
     yield result | {"note": f"{stats.accepted} of {stats.drafted} drafts accepted" if stats else ""}
 
 
-def compare(
-    name: str, ours: Implementation, peer: Implementation, peer_name: str, rounds: int, tokens: int = 0
+def _decode(bench: Bench, name: str, prompt: list[int]) -> Result:
+    steps = bench.sizes.decode_steps
+    request = Request(prompt, 1 + steps)
+
+    def ways(peer: Peer) -> Ways:
+        return ((setting, _after_first_token(stream)) for setting, stream in peer.ways_to_stream(request))
+
+    ours = _after_first_token(bench.ours.prefilled(request))
+    return _beside_peers(
+        name, ours, {peer.name: ways(peer) for peer in bench.peers}, DECODE_ROUNDS_FACTOR * bench.rounds, steps
+    )
+
+
+def _answer(bench: Bench, name: str, requests: Sequence[Request], tokens: int = 0) -> Result:
+    def ways(peer: Peer) -> Ways:
+        return ((setting, recording(answer)) for setting, answer in peer.ways_to_answer(requests))
+
+    ours = recording(partial(bench.ours.answer, requests))
+    return _beside_peers(name, ours, {peer.name: ways(peer) for peer in bench.peers}, bench.rounds, tokens)
+
+
+def _beside_peers(name: str, ours: Implementation, peers: Mapping[str, Ways], rounds: int, tokens: int) -> Result:
+    """Compare kvplug with each peer in its fastest setting. The trials also bring each side's memory in."""
+    best = {peer: min(ways, key=lambda way: _trial(way[1])) for peer, ways in peers.items()}
+    _trial(ours)
+    result = compare(name, ours, {peer: way for peer, (_, way) in best.items()}, rounds, tokens)
+    settings = {peer: setting for peer, (setting, _) in best.items()}
+    return result | {"settings": settings, "note": f"With {settings[result['peer_name']]}"}
+
+
+def _beside_itself(
+    name: str, ours: Implementation, plain: Mapping[str, Implementation], rounds: int, tokens: int = 0
 ) -> Result:
-    """Time both sides, and compare their answers. The figures are rates if a run makes `tokens`, or else times."""
-    sides = {OURS: ours, peer_name: peer}
-    measure(sides, 1, host_clock)  # not counted: it brings memory in
-    timings = measure(sides, rounds, host_clock, alternate=True)
-    figures = {side: tokens / timings.median(side) for side in sides} if tokens else timings.medians(1e3)
-    speed = timings.against_fastest([peer_name])
+    measure({OURS: ours, **plain}, 1, runtime_clock)  # not counted: it brings memory in
+    return compare(name, ours, plain, rounds, tokens)
+
+
+def _trial(implementation: Implementation) -> float:
+    """Return the time of the fastest of a few runs."""
+    seconds: list[float] = []
+    while sum(seconds) < TRIAL_SECONDS and len(seconds) < MAX_TRIALS:
+        seconds.append(runtime_clock(implementation))
+    return min(seconds)
+
+
+def compare(
+    name: str, ours: Implementation, peers: Mapping[str, Implementation], rounds: int, tokens: int = 0
+) -> Result:
+    """Time kvplug against the fastest peer. The figures are rates if a run makes `tokens`, or else times."""
+    timings = measure({OURS: ours, **peers}, rounds, runtime_clock, alternate=True)
+    figures = {side: tokens / timings.median(side) for side in timings} if tokens else timings.medians(1e3)
+    speed = timings.against_fastest(peers)
+    fastest = speed["fastest_peer"]
     return {
         "name": name,
         "unit": "tokens/s" if tokens else "ms",
         "ours": figures[OURS],
-        "peer": figures[peer_name],
-        "peer_name": peer_name,
+        "peer": figures[fastest],
+        "peer_name": fastest,
+        "peers": {peer: figures[peer] for peer in peers},
         "ratio": speed["speedup"],
         "spread": speed["speedup_range"],
         "rounds": rounds,
-        "agreement": fmean(one == other for one, other in zip(ours.output(), peer.output(), strict=True)),
+        "agreement": fmean(one == other for one, other in zip(ours.output(), peers[fastest].output(), strict=True)),
         "note": "",
     }
 
 
-def recording(answer: Callable[[], list[list[int]]], prepare: Callable[[], object] = lambda: None) -> Implementation:
-    """Return an implementation whose output is the answers of all its runs."""
+def recording(answer: Answer, prepare: Callable[[], object] = lambda: None) -> Implementation:
+    """Return an implementation whose output is the answers of its last run."""
     answers: list[list[int]] = []
-    return Implementation(lambda: answers.extend(answer()), lambda: answers, prepare=prepare)
+
+    def run() -> None:
+        answers[:] = answer()
+
+    return Implementation(run, lambda: answers, prepare=prepare)
 
 
-def _after_first_token(stream: Callable[[], Iterator[int]]) -> Implementation:
+def _after_first_token(stream: Stream) -> Implementation:
     """Return an implementation that streams an answer, of which the first token is not timed."""
     started: list[Iterator[int]] = []
 
@@ -151,6 +164,6 @@ def _after_first_token(stream: Callable[[], Iterator[int]]) -> Implementation:
     return recording(lambda: [list(started.pop())], prepare=start)
 
 
-WITH_PEER = {"decode": decode, "first-token": first_token, "throughput": throughput}
+WITH_PEER = {"decode": decode, "prefill": prefill, "first-token": first_token, "throughput": throughput}
 WITHOUT_PEER = {"prefix": prefix, "speculation": speculation}
 PARTS = WITH_PEER | WITHOUT_PEER

@@ -1,13 +1,13 @@
 """The prompts, all cut from one plain text."""
 
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
 from kvplug.model.folder import read_manifest
 from kvplug.runtime.text.tokenizer import Tokenizer
+from kvplug_bench.model.peer import Request
 from kvplug_export.verify.perplexity import read_text
 from kvplug_export.verify.sequences import SAMPLE
 
@@ -16,30 +16,26 @@ COPY = "Repeat this text exactly, word for word.\n\n{}"
 
 class Sizes(NamedTuple):
     contexts: tuple[int, int] = (128, 4096)
-    decode_steps: int = 16
+    decode_steps: int = 32
     prompt: int = 2048
     requests: int = 64
     prompt_lengths: tuple[int, int] = (16, 128)
     answer_lengths: tuple[int, int] = (8, 64)
-    peer_batches: tuple[int, ...] = (16, 32)  # it takes no more, and smaller ones are slower
     prefix: int = 1024
     question: int = 32
     copied: int = 192
+    prefills: tuple[int, ...] = (512, 4096)
+    judged: tuple[int, int] = (8, 512)  # passages, and the tokens of each
 
     @property
     def longest(self) -> int:
         return max(self.contexts) + 1 + self.decode_steps
 
 
-class Request(NamedTuple):
-    prompt: list[int]
-    new_tokens: int
-
-
 class Workloads:
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = Tokenizer(folder, read_manifest(folder).special_tokens)
-        self._tokens = self._tokenizer.encode(read_text(SAMPLE))
+        self.tokenizer = Tokenizer(folder, read_manifest(folder).special_tokens)
+        self._tokens = self.tokenizer.encode(read_text(SAMPLE))
 
     def passage(self, length: int, start: int = 0) -> list[int]:
         """Return `length` tokens of the text, which starts again where it ends."""
@@ -58,22 +54,7 @@ class Workloads:
     def copying(self, length: int) -> Request:
         """Return a request to copy a passage. A model without a chat template is shown the start of the copy."""
         passage = self.passage(length)
-        if self._tokenizer.template is None:
+        if self.tokenizer.template is None:
             return Request(passage + passage[:8], length)
-        message = {"role": "user", "content": COPY.format(self._tokenizer.decode(passage))}
-        return Request(self._tokenizer.encode_chat([message]), length)
-
-
-def static_batches(requests: list[Request], sizes: tuple[int, ...]) -> dict[str, list[list[int]]]:
-    """Return ways to batch the requests' indices with little padding, for a runtime that knows all lengths ahead."""
-    middle = median(len(prompt) for prompt, _ in requests)
-    by_answer = sorted(range(len(requests)), key=lambda index: requests[index].new_tokens)
-    orders = {
-        "sorted by the answer's length": by_answer,
-        "short prompts apart from long ones": sorted(by_answer, key=lambda index: len(requests[index].prompt) > middle),
-    }
-    return {
-        f"batches of {size}, {name}": [order[start : start + size] for start in range(0, len(order), size)]
-        for size in sizes
-        for name, order in orders.items()
-    }
+        message = {"role": "user", "content": COPY.format(self.tokenizer.decode(passage))}
+        return Request(self.tokenizer.encode_chat([message]), length)

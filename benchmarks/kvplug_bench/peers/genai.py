@@ -1,10 +1,12 @@
-"""onnxruntime-genai, the model benchmark's peer. It decodes greedily, to the full length that is asked for."""
+"""A model from onnxruntime-genai's builder, in that runtime."""
 
 import importlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from statistics import median
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +14,10 @@ import numpy as np
 
 from kvplug.errors import KvplugError
 from kvplug.ort.session import translate_errors
-from kvplug_bench.model.workloads import Request
+from kvplug_bench.model.peer import Answer, Request, Stream
 
 PEER = "onnxruntime-genai"
+BATCH_SIZES = (16, 32)  # it takes no more, and smaller ones are slower
 
 
 def import_genai() -> ModuleType:
@@ -27,9 +30,14 @@ def import_genai() -> ModuleType:
 
 
 class Genai:
+    """A `Peer`."""
+
+    name = PEER
+
     def __init__(self, folder: Path, threads: int, vocab_size: int) -> None:
         self._library = import_genai()
         self._vocab_size = vocab_size
+        self.weight_bytes = sum(file.stat().st_size for file in folder.glob("*.onnx*"))
         # It must have a stop token, which `min_length` then forbids. The last token is one that is seldom wanted.
         last = vocab_size - 1
         session = {"session_options": {"intra_op_num_threads": threads}}
@@ -38,7 +46,24 @@ class Genai:
             config.overlay(json.dumps({"model": {"eos_token_id": last, "pad_token_id": last, "decoder": session}}))
             self._model = self._library.Model(config)
 
-    def answer(self, requests: Sequence[Request]) -> list[list[int]]:
+    def ways_to_answer(self, requests: Sequence[Request]) -> Iterator[tuple[str, Answer]]:
+        plans = static_batches(requests, BATCH_SIZES) if len(requests) > 1 else {"its defaults": [[0]]}
+        for name, batches in plans.items():
+            yield name, partial(self._answer_in_batches, requests, batches)
+
+    def ways_to_stream(self, request: Request) -> Iterator[tuple[str, Stream]]:
+        yield "its defaults", self._prefilled(request)
+
+    def logits(self, tokens: list[int]) -> None:
+        """Its LM head reads the last token alone."""
+
+    def _answer_in_batches(self, requests: Sequence[Request], batches: list[list[int]]) -> list[list[int]]:
+        answers: dict[int, list[int]] = {}
+        for batch in batches:
+            answers.update(zip(batch, self._answer([requests[index] for index in batch]), strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+    def _answer(self, requests: Sequence[Request]) -> list[list[int]]:
         """Answer the requests as one static batch: padded to the longest prompt, and run to the longest answer."""
         prompts = [request.prompt for request in requests]
         steps = max(request.new_tokens for request in requests)
@@ -51,7 +76,7 @@ class Genai:
         tokens = np.transpose(list(_steps(generator, steps)))
         return [row[:count].tolist() for row, (_, count) in zip(tokens, requests, strict=True)]
 
-    def prefilled(self, request: Request) -> Callable[[], Iterator[int]]:
+    def _prefilled(self, request: Request) -> Stream:
         """Prefill the prompt, and return a function that streams the answer from it."""
         prompt, count = request
         generator = self._generator(1, len(prompt) + count + 1)
@@ -81,6 +106,21 @@ class Genai:
         forced[range(len(prompts)), 0, [prompt[-1] for prompt in prompts]] = 1
         generator.set_logits(forced)
         generator.generate_next_token()
+
+
+def static_batches(requests: Sequence[Request], sizes: tuple[int, ...]) -> dict[str, list[list[int]]]:
+    """Return ways to batch the requests' indices with little padding, for a runtime that knows all lengths ahead."""
+    middle = median(len(prompt) for prompt, _ in requests)
+    by_answer = sorted(range(len(requests)), key=lambda index: requests[index].new_tokens)
+    orders = {
+        "sorted by the answer's length": by_answer,
+        "short prompts apart from long ones": sorted(by_answer, key=lambda index: len(requests[index].prompt) > middle),
+    }
+    return {
+        f"batches of {size}, {name}": [order[start : start + size] for start in range(0, len(order), size)]
+        for size in sizes
+        for name, order in orders.items()
+    }
 
 
 def _steps(generator: Any, count: int) -> Iterator[list[int]]:

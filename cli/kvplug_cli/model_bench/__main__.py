@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from kvplug.files import check_writable
-from kvplug_bench.model.parts import PARTS
-from kvplug_bench.model.report import benchmark_model
+from kvplug_bench.model.report import PART_NAMES, benchmark_model
 from kvplug_cli.options import JsonFlag, ReportPath
 from kvplug_cli.output import reporting_errors, showing_progress
 from kvplug_cli.text import print_report
@@ -19,19 +18,25 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 @reporting_errors
 def model_bench(
     model: Annotated[Path, typer.Argument(help="A model folder.")],
-    peer: Annotated[Path | None, typer.Option(help="The same weights, from onnxruntime-genai's builder.")] = None,
-    part: Annotated[
-        list[str] | None, typer.Option(metavar="|".join(PARTS), help="Repeatable. Default: all that can run.")
+    peer: Annotated[
+        list[Path] | None,
+        typer.Option(help="The same weights: a GGUF file, or a folder for OpenVINO or onnxruntime-genai. Repeatable."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="For both sides. Default: all cores.")] = None,
+    reference: Annotated[
+        Path | None, typer.Option(help="The unquantised export, to measure each model's loss.")
+    ] = None,
+    part: Annotated[
+        list[str] | None, typer.Option(metavar="|".join(PART_NAMES), help="Repeatable. Default: all that can run.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="For every side. Default: all cores.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed runs of each implementation.")] = 3,
     output: ReportPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time whole requests on the CPU, beside onnxruntime-genai."""
+    """Time whole requests on the CPU, beside llama.cpp, OpenVINO or onnxruntime-genai."""
     check_writable(output)
     with showing_progress(animated=False) as progress:
-        report = benchmark_model(model, peer, part or [], threads, rounds, progress)
+        report = benchmark_model(model, peer or [], reference, part or [], threads, rounds, progress)
     print_report(report, as_json, output)
 
 
