@@ -58,7 +58,7 @@ class Gguf:
     def ways_to_stream(self, request: Request) -> Iterator[tuple[str, Stream]]:
         for attention, flash in FLASH_ATTENTION.items():
             context = Context(self, [len(request.prompt) + request.new_tokens], flash)
-            context.answer([Request(request.prompt, 1)])
+            context.prefill(request.prompt)
             yield attention, partial(context.stream, request)
 
     def logits(self, tokens: list[int]) -> Array:
@@ -106,6 +106,11 @@ class Context:
                     self._library.llama_memory_seq_rm(self._memory, index, -1, -1)
                     del cached[index]
         return [tokens[len(prompt) :] for tokens, (prompt, _) in zip(sequences, requests, strict=True)]
+
+    def prefill(self, prompt: list[int]) -> None:
+        entries = [(token, position, 0, False) for position, token in enumerate(prompt)]
+        for start in range(0, len(entries), self._room):
+            self.decode(entries[start : start + self._room])
 
     def stream(self, request: Request) -> Iterator[int]:
         """Yield the answer to a prompt that is in the cache."""
