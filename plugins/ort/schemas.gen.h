@@ -286,4 +286,89 @@ inline OpSchema HybridLatentLayer_v1() {
   };
 }
 
+inline OpSchema WeightMatMul_v1() {
+  return {
+    "WeightMatMul",
+    1,
+    {
+      {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"input_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"weights_1", {"weight_1", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"scales_1", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"zero_points_1", {"bytes", {ElementType::int8}}, {{"zero_points_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"weights_2", {"weight_2", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"scales_2", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"zero_points_2", {"bytes", {ElementType::int8}}, {{"zero_points_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"output_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"input_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size_1", false, 0, 0, 2147483647, 0, "", "", false},
+      {"output_size_2", false, 0, 0, 2147483647, 0, "", "", false},
+      {"transposed", false, 0, 0, 1, 0, "", "", false},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"type_1", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_1", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"type_2", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_2", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema ExpertMatMul_v1() {
+  return {
+    "ExpertMatMul",
+    1,
+    {
+      {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"token_rows", 1, 2147483647, 0}, {"input_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"chosen", {"choice", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}, {"top_k", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"top_k", 1, 2147483647, 0}, {"output_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"num_experts", false, std::nullopt, 1, 8192, 0, "", "", true},
+      {"input_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema WeightRows_v1() {
+  return {
+    "WeightRows",
+    1,
+    {
+      {"indices", {"choice", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"like", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"like_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"table_rows", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
 }  // namespace kvplug::ort::schemas

@@ -22,7 +22,6 @@ from kvplug.model.spec import BLOCK_SIZE, LOGITS, cache_output
 from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, run_options
-from kvplug.ort.passes import has_experts, load_checked
 from kvplug.ort.session import quiet_options, translate_errors
 
 
@@ -40,8 +39,6 @@ class CudaModel:
         self.session = create_cuda_session(folder / file, options, self.ordinal, stream=self.queue.stream.handle)
         self.session.kept_stream = self.queue.stream  # the provider uses it until it is destroyed itself
         check_inputs(self.session, self.manifest, folder / file)
-        # Routed experts have shapes that depend on the tokens, which a graph cannot follow.
-        self.has_fixed_shapes = not has_experts(load_checked(folder / file))
         self.most_tokens = 0  # of any step so far
         self._run_largest_step()
 
@@ -92,7 +89,7 @@ class CudaRunner(GpuRunner):
         self.model = model
         limits = model.limits._replace(block_size=block_size)
         with driver.on_device(model.ordinal):
-            super().__init__(model.manifest.spec, limits, num_blocks, model.queue, pads=model.has_fixed_shapes)
+            super().__init__(model.manifest.spec, limits, num_blocks, model.queue, pads=True)
 
     def _new_executor(self, size: BucketSize | None) -> Binding:
         return Binding(self.model, self.caches)

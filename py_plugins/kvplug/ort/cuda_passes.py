@@ -6,7 +6,7 @@ from kvplug.ort.passes import has_experts, is_fusable, load_checked
 
 
 def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> bytes | None:
-    """Route the model's experts, and with `fused` fuse its attention layers and its small ops.
+    """Group the model's experts. With `fused`, fuse its attention and its small ops, and read its weights as stored.
 
     `has_swiglu` says whether the provider has that op.
     """
@@ -16,16 +16,16 @@ def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> byt
         return None
     import onnx_ir as ir
 
-    from kvplug.graph.passes import attention_layers, experts, fusion, upcast
+    from kvplug.graph.passes import attention_layers, fusion, upcast, weight_ops
 
     model = ir.from_proto(proto)
     if fusion.is_damaged(model):
         return None
     if fused:
         attention_layers.fuse_attention_layers(model)
-    if has_experts(proto):
-        experts.route_experts(model)
+    weight_ops.group_experts(model)
     upcast.upcast_clips(model)
     if fused:
         fusion.fuse_for_cuda(model, source.parent if isinstance(source, Path) else None, has_swiglu)
+        weight_ops.read_stored_weights(model)
     return bytes(ir.to_proto(model).SerializeToString())

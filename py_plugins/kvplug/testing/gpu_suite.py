@@ -14,13 +14,14 @@ from kvplug.testing.cases import CASES
 from kvplug.testing.gpu_cases import GPU_CASES, TORCH_CASES
 from kvplug.testing.hopper_cases import HOPPER_CASES, ON_EVERY_BACK_END
 from kvplug.testing.layer_cases import LAYER_CASES
+from kvplug.testing.matmul_cases import MATMUL_CASES
 from kvplug.testing.on_engine import CHOSEN_CASES, engine_cases, run_on_engine
 from kvplug.testing.on_provider import run_on_provider
 
 
 def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[BoundCases, dict[str, str]]:
     """Return the cases, and the reason for each group of them that cannot run here."""
-    cases = bind_cases(CASES | LAYER_CASES | GPU_CASES, gpu)
+    cases = bind_cases(CASES | LAYER_CASES | MATMUL_CASES | GPU_CASES, gpu)
     hopper_cases = bind_cases(HOPPER_CASES, gpu)
     untested = {}
     if reason := why_no_torch():

@@ -97,7 +97,7 @@ def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Mem
     if spare <= 0:
         raise KvplugError(
             f"The model's weights take {memory.weights / 2**30:,.1f} GiB of the card's {memory.card / 2**30:,.1f}, "
-            "which leaves no room for a cache. Export it with a 16-bit --dtype. "
+            "which leaves no room for a cache. Export it with --weights int4, int8 or fp8, or a 16-bit --dtype. "
             "To build it anyway, give --max-context and --num-blocks."
         )
     return max(spare // block_bytes, 1)

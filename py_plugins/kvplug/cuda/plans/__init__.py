@@ -8,7 +8,16 @@ from typing import Any
 
 from kvplug.cuda.device import Device
 from kvplug.cuda.plan import Copy, Kernel, Plan
-from kvplug.cuda.plans import attention, layers, merge_attention, reshape_and_cache, schedule, shared_schedule
+from kvplug.cuda.plans import (
+    attention,
+    layers,
+    matmul,
+    merge_attention,
+    reshape_and_cache,
+    schedule,
+    shared_schedule,
+    weight_rows,
+)
 from kvplug.cuda.plans.variant import Variant
 from kvplug.ops import OPSET, find_plugin
 from kvplug.ops.checks import check_call, naming
@@ -26,6 +35,7 @@ LAYER_PLANNERS = {
     "LatentLayer": layers.plan_latent_layer,
     "HybridLatentLayer": layers.plan_hybrid_latent_layer,
 }
+MATMULS = ("WeightMatMul", "ExpertMatMul")
 # A planner serves every version of its op. Its workspace must be enough for any call whose step sizes are no larger.
 PLANNERS: dict[str, Callable[[Call, Device], Plan]] = {
     "ReshapeAndCache": reshape_and_cache.plan,
@@ -33,6 +43,8 @@ PLANNERS: dict[str, Callable[[Call, Device], Plan]] = {
     "MergeAttention": merge_attention.plan,
     "AttentionSchedule": shared_schedule.plan,
     **LAYER_PLANNERS,
+    **dict.fromkeys(MATMULS, matmul.plan),
+    "WeightRows": weight_rows.plan,
 }
 
 
@@ -65,6 +77,8 @@ def kernels_up_to(op: Op, largest: Call, device: Device) -> set[Kernel]:
         return attention.kernels_up_to(op.name, largest, device)
     if op.name in LAYER_PLANNERS:
         return layers.kernels_up_to(largest, device)
+    if op.name in MATMULS:
+        return matmul.kernels_up_to(largest, device)
     if op.name == "AttentionSchedule":
         return {schedule.kernel(device)}
     return plan_call(op, largest, device).kernels

@@ -12,6 +12,7 @@ from kvplug.graph.passes.attention_layers.origins import Origins, Unmatched, fla
 from kvplug.graph.passes.fusion.norms import match_norm
 from kvplug.graph.passes.fusion.patterns import Expr
 from kvplug.graph.passes.fusion.projections import can_pack, packed_matmul, packing_key
+from kvplug.graph.passes.weight_ops import shared_matmul
 from kvplug.graph.toolkit import FLOAT, Builder
 
 
@@ -81,20 +82,27 @@ def packed(op: Builder, sources: list[Source]) -> list[Source]:
     has_biases = all(result.kind == "Add" for result in results)
     matmuls = [result.inputs[0] for result in results] if has_biases else results
     biases = [result.inputs[1] for result in results if has_biases]
-    if len(set(results)) < len(results) or not all(map(can_pack, matmuls)):
-        return sources
-    if any(packing_key(matmul) != packing_key(matmuls[0]) for matmul in matmuls):
-        return sources
     widths = [source.width for source in sources]
-    if [matmul.attribute("N") or matmul.inputs[1].shape[1] for matmul in matmuls] != widths:
+    if len(set(results)) < len(results):
         return sources
     if not all(bias.is_constant and bias.shape == [width] for bias, width in zip(biases, widths, strict=False)):
         return sources
+    value = shared_matmul(op, [each.value.producer() for each in matmuls], widths) or _joined(op, matmuls, widths)
+    if value is None:
+        return sources
 
-    value = packed_matmul(op, matmuls)
     if has_biases:
         value = op("Add", value, op("Concat", *(bias.value for bias in biases), axis=0))
     return [
         source._replace(value=value, width=sum(widths), offset=sum(widths[:index]) + source.offset)
         for index, source in enumerate(sources)
     ]
+
+
+def _joined(op: Builder, matmuls: list[Expr], widths: list[int]) -> ir.Value | None:
+    """Add one of the runtime's own matmuls, whose weights it joins as it loads, if these can share one."""
+    if not all(map(can_pack, matmuls)) or any(packing_key(each) != packing_key(matmuls[0]) for each in matmuls):
+        return None
+    if [matmul.attribute("N") or matmul.inputs[1].shape[1] for matmul in matmuls] != widths:
+        return None
+    return packed_matmul(op, matmuls)
