@@ -1,4 +1,4 @@
-"""Memory for caches."""
+"""Memory for caches, and how much of it there is."""
 
 import math
 import os
@@ -12,6 +12,8 @@ from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError, OutOfDeviceMemoryError
 
 PAGE_BYTES = 4096
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
 CACHE_REMEDY = "Set a smaller cache_tokens (--cache-tokens), or free some memory."
 
 
@@ -37,10 +39,52 @@ def allocating_cache(tokens: int, bytes_per_token: int, remedy: str = CACHE_REME
 
 
 def available_bytes() -> int:
-    """Return the memory that the system could give out now, including what it would take from its page cache."""
-    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return 1024 * int(fields["MemAvailable:"])
+    """Return the memory that this process could get now, including what the page cache would give up."""
+    available = [_meminfo("MemAvailable")]
+    for group, limit in _cgroup_values("memory.max", "memory.limit_in_bytes"):
+        counts = _counts(group / "memory.stat")
+        if (used := counts.get("anon", counts.get("total_rss"))) is not None:
+            available.append(max(0, limit - used - counts.get("total_shmem", counts.get("shmem", 0))))
+    return min(available)
 
 
 def physical_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Return the machine's memory, or its container's limit if that is less."""
+    limits = [limit for _, limit in _cgroup_values("memory.max", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def memory_and_swap_bytes() -> float:
+    """Return the most memory that this process could ever hold. Other systems than Linux add swap as they need it."""
+    if not (PROC / "meminfo").is_file():
+        return math.inf
+    swap = min([_meminfo("SwapTotal"), *(limit for _, limit in _cgroup_values("memory.swap.max"))])
+    return min([physical_bytes() + swap, *(limit for _, limit in _cgroup_values("memory.memsw.limit_in_bytes"))])
+
+
+def _meminfo(field: str) -> int:
+    return 1024 * _counts(PROC / "meminfo")[f"{field}:"]
+
+
+def _counts(file: Path) -> dict[str, int]:
+    return {name: int(count) for name, count, *_ in map(str.split, _read(file).splitlines())}
+
+
+def _cgroup_values(*files: str) -> Iterator[tuple[Path, int]]:
+    """Yield each cgroup, of version 1 or 2, that holds this process and has a number in one of these files."""
+    for line in _read(PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (CGROUPS / controllers / ancestor for ancestor in (own, *own.parents)):
+            values = (_read(group / file).strip() for file in files)
+            yield from ((group, int(value)) for value in values if value.isdigit())
+
+
+def _read(file: Path) -> str:
+    """Return a file of the kernel's, or "" if this system has none or hides it."""
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
