@@ -39,12 +39,16 @@ class CheckpointListing:
         folder = local_folder(self.name, *CONFIGS)
         return folder / file if folder and (folder / file).is_file() else None
 
+    def download(self, file: str) -> Path:
+        """Return the file's path, downloading it if need be."""
+        try:
+            return self.on_disk(file) or Path(huggingface_hub.hf_hub_download(self.name, file))
+        except Exception as error:  # the hub's errors have no common base
+            raise KvplugError(f"{file} of {self.name} cannot be downloaded: {first_line(error)}") from error
+
     def read_json(self, file: str) -> dict[str, Any]:
         """Read a small file that holds a JSON object, downloading it if need be."""
-        try:
-            path = self.on_disk(file) or Path(huggingface_hub.hf_hub_download(self.name, file))
-        except Exception as error:  # the hub's errors have no common base
-            raise KvplugError(f"{file} of {self.name} cannot be read: {first_line(error)}") from error
+        path = self.download(file)
         return CheckpointFiles(path.parent).json(path.name)
 
 

@@ -1,0 +1,50 @@
+"""A tensor that is read only when it is wanted."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from kvplug.dtypes import DType
+from kvplug_export.quantisation.matrix import QuantisedMatrix
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class QuantisedLayout:
+    """What `LazyTensor.quantised` returns, but for the numbers."""
+
+    values: DType
+    scales: DType
+    block_size: int  # all the inputs, if each output has one scale
+    has_zero_points: bool
+    has_order: bool
+    transposed: bool  # whether the tensor is `[outputs, inputs]`, the transpose of its `QuantisedMatrix`
+
+
+class LazyTensor(ABC):
+    """A tensor of the plain model. Before the checkpoint is downloaded, only its three attributes can be used."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # of what `read` returns
+    stored_bytes: int
+
+    @abstractmethod
+    def read(self, rows: slice = ALL) -> torch.Tensor:
+        """Return the tensor, or a range of its first axis. It may be a view of a mapped file: do not write to it."""
+
+    @property
+    def layout(self) -> QuantisedLayout | None:
+        return None
+
+    def quantised(self, rows: slice = ALL) -> QuantisedMatrix | None:
+        """Return the checkpoint's own quantised form of what `read` returns, if it has one."""
+        return None
+
+
+Tensors = dict[str, LazyTensor]
+
+
+class RefusalError(Exception):
+    """A reason why a checkpoint cannot be exported. `Checkpoint` puts its name before it."""
