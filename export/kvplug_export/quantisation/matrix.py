@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from kvplug.dtypes import Array
+
+INT4 = np.dtype(ml_dtypes.int4)
 
 
 @dataclass(frozen=True)
