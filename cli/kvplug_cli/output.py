@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
@@ -18,7 +19,8 @@ from kvplug.signals import unwinding_on_signals
 from kvplug_cli.text import print_json, printable
 
 Progress = Callable[[str], object]
-COUNT = re.compile(r"[: ]*\d+ of \d+")
+COUNT = re.compile(r": [a-z ]*\d+ of \d+.*|[: ]*\d+ of \d+")
+LOG_INTERVAL = 5  # seconds
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,14 +57,17 @@ def showing_progress(animated: bool = True, logged: bool = True) -> Iterator[Pro
 
 
 def _stage_logger() -> Progress:
-    """Return a function that prints each stage once, however often it comes again with another "3 of 40"."""
+    """Return a function that prints each stage once, and then its count, such as "3 of 40", every few seconds."""
     printed: set[str] = set()
     stream = sys.stderr  # an export redirects it for a while, to silence the libraries
+    last_line = time.monotonic()
 
     def log(stage: str) -> None:
+        nonlocal last_line
         name = COUNT.sub("", stage)
-        if name not in printed:
+        if name not in printed or (name != stage and time.monotonic() - last_line >= LOG_INTERVAL):
             printed.add(name)
+            last_line = time.monotonic()
             with suppress(OSError):  # the work goes on without a reader
                 print(printable(stage), file=stream, flush=True)
 

@@ -66,8 +66,7 @@ def make_folder(front_end: FrontEnd, output: Path, quantisation: Quantisation, p
 
         verdict = None
         if reference is not None:
-            progress("Checking the result against its source")
-            verdict, reference = self_check(folder, reference)
+            verdict, reference = self_check(folder, reference, progress)
             _require_pass(verdict, front_end)
             replace(read_manifest(folder), self_check=[asdict(measure) for measure in verdict.measures]).write(folder)
 
@@ -97,7 +96,7 @@ def _write_model(front_end: FrontEnd, folder: Path, quantisation: Quantisation, 
     model.producer_name = "kvplug"
     model.producer_version = kvplug.__version__
     model.metadata_props[MAX_CONTEXT_KEY] = str(converted.spec.max_context)
-    save_in_folder(model, folder)
+    save_in_folder(model, folder, lambda count: progress(f"Writing the model: {count}"))
     _manifest(converted, text).write(folder)
     return converted.reference
 

@@ -5,6 +5,7 @@ import sys
 from contextlib import redirect_stderr
 from unittest.mock import Mock
 
+from kvplug_cli import output
 from kvplug_cli.output import showing_progress
 from support.commands import run
 from support.decoders import Decoder, save
@@ -34,6 +35,19 @@ def test_a_stage_that_counts_is_one_line(capsys):
         for stage in ("Timing tactics", "Timing tactics: 1 of 2", "Timing tactics: 2 of 2", "Timing tactics", "Saving"):
             progress(stage)
     assert capsys.readouterr().err == "Timing tactics\nSaving\n"
+
+
+def test_a_long_stage_gives_its_count_every_few_seconds(capsys, monkeypatch):
+    monkeypatch.setattr(output, "time", clock := Mock())
+    clock.monotonic.return_value = 0
+    with showing_progress() as progress:
+        progress("Running")
+        for layer in range(1, 8):
+            clock.monotonic.return_value = 2 * layer
+            progress(f"Running: step 1 of 2, layer {layer} of 7")
+    assert (
+        capsys.readouterr().err == "Running\nRunning: step 1 of 2, layer 3 of 7\nRunning: step 1 of 2, layer 6 of 7\n"
+    )
 
 
 def test_a_stage_shows_while_the_libraries_are_silenced(capsys):

@@ -6,7 +6,7 @@ import typer
 
 from kvplug.model.folder import TOKENIZER
 from kvplug_cli.export_report import print_export
-from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
+from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Threads, Weights
 from kvplug_cli.output import showing_progress
 
 
@@ -23,6 +23,7 @@ def rewrite(
     kv_cache: KvCache = None,
     weights: Weights = None,
     text: Text = None,
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite an ONNX model to use kvplug's ops, and check it against its source."""
@@ -38,6 +39,7 @@ def rewrite(
             kv_cache=kv_cache,
             weights=weights,
             text=text,
+            threads=threads,
             progress=progress,
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from kvplug.errors import KvplugError
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug.torch import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
+from kvplug_export.hf.streaming.lazy_weight import as_weight
+from kvplug_export.hf.streaming.mosaic import Computed
 
 
 @dataclass
@@ -79,9 +81,10 @@ class LatentAttention(torch.nn.Module):
         _, self.heads, key_size = query.shape
         self.attributes = {"scale": key_size**-0.5} | attributes
         self.cache_rows = {"latent": (1, latent.shape[2] + rotary.shape[2])}
-        key_up, value_up = _up_projections(expand, latent.shape[2], rotary.shape[2])
-        self.register_buffer("key_up", key_up.mT.contiguous())
-        self.register_buffer("value_up", value_up.contiguous())
+        recover = partial(_up_projections, expand, latent.shape[2], rotary.shape[2])
+        key_up, value_up = recover()
+        self.register_buffer("key_up", _recomputed(key_up, lambda: recover()[0]).mT)
+        self.register_buffer("value_up", _recomputed(value_up, lambda: recover()[1]))
 
     def forward(
         self, query: Tensor, latent: Tensor, rotary: Tensor, step: Indices, caches: Sequence[Tensor]
@@ -118,6 +121,14 @@ class LatentAttention(torch.nn.Module):
 def _by_head(rows: Tensor, weights: Tensor) -> Tensor:
     """Multiply each head's rows by its matrix. Heads are the matmul's batch, so that no weight is broadcast."""
     return (rows.transpose(0, 1) @ weights).transpose(0, 1)
+
+
+def _recomputed(weights: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """Return a lazy weight for these values, which are not kept. Its type is the narrowest that holds them."""
+    if weights.is_meta:
+        return weights
+    exact = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(weights.to(dtype).float(), weights))
+    return as_weight(Computed(compute, weights.shape, next(exact, weights.dtype)), weights.dtype)
 
 
 @torch.no_grad()

@@ -29,7 +29,6 @@ class AllExperts(torch.nn.Module):
         # Wrapped, so that torch does not register an activation module as a part of this one.
         self.activate = partial(source._apply_gate if source.has_gate else source.act_fn)
         for ours, theirs in (("up", "gate_up_proj" if source.has_gate else "up_proj"), ("down", "down_proj")):
-            # Views: a weight is laid out anew only as it is written.
             weights = getattr(source, theirs).detach()
             self.register_buffer(ours, weights if source.is_transposed else weights.mT)
             bias = getattr(source, f"{theirs}_bias").detach()[:, None] if source.has_bias else None

@@ -8,12 +8,16 @@ from kvplug.errors import KvplugError, first_line
 from kvplug.model.spec import ModelSpec
 from kvplug_export.hf import tracing
 from kvplug_export.hf.discovery import discover_layers
+from kvplug_export.hf.layer_progress import reporting_layers
 from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.reference import source_reference
 from kvplug_export.hf.rope import long_rope_after
+from kvplug_export.hf.sizes import estimate_needs
 from kvplug_export.hf.source import Source
+from kvplug_export.hf.streaming.stored_forms import use_stored_forms
 from kvplug_export.io.sidecars import TextFiles
 from kvplug_export.pipeline import Converted, Progress
+from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.verify.policy import Verdict
 from kvplug_export.verify.sequences import check_passages, sample_corpus
 
@@ -29,6 +33,7 @@ class TransformersFrontEnd:
     trusted: bool
     dtype: str
     optional_inputs: list[str]
+    quantisation: Quantisation
     progress: Progress
 
     def read_text_files(self) -> TextFiles:
@@ -37,20 +42,26 @@ class TransformersFrontEnd:
 
     def convert(self, folder: Path) -> Converted:
         source = self._source
-        source.load_weights()
         switch = long_rope_after(source.config)
         corpus = sample_corpus(folder, source.config.vocab_size)
         passages = check_passages(corpus, source.max_context, source.window, switch)
+        needs = estimate_needs(source, passages, self.dtype, self.quantisation)
+        if reason := needs.shortage(folder):
+            raise self.refusal(reason)
+        self.progress(f"Opening its weights. The export needs {needs}")
+        source.load_weights()
         try:
             with quiet():
                 discovery = discover_layers(source.model)
                 self.progress("Running the source model")
-                reference = source_reference(source, passages, self.dtype)
+                reference = source_reference(source, passages, self.dtype, self.progress)
                 self.progress("Tracing it to ONNX")
-                traced = tracing.trace(source.model, discovery, self.optional_inputs)
+                with reporting_layers(source.model, "Tracing it to ONNX:", self.progress):
+                    traced = tracing.trace(source.model, discovery, self.optional_inputs)
         except Exception as error:  # the model's own code runs here, and can raise anything
             raise self.refusal(first_line(error.__cause__ or error)) from error
         del source.model
+        use_stored_forms(traced)
         return Converted(
             traced,
             ModelSpec(tracing.states_of(discovery), self.optional_inputs, reference.vocab_size, source.max_context),

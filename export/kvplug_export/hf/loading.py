@@ -1,6 +1,7 @@
-"""Getting a transformers model and its tokenizer: from a folder, from the hub, or as a copy of a loaded one."""
+"""Getting a transformers model whose weights are lazy: from a checkpoint, or as a copy of a loaded one."""
 
 import codecs
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import meta_device_safe_creation_ops
-from transformers.utils.quantization_config import Mxfp4Config
 
 from kvplug.errors import KvplugError, first_line
 from kvplug.model.folder import is_model_folder
+from kvplug_export.hf.checkpoint import LazyTensor
 from kvplug_export.hf.quiet import quiet
+from kvplug_export.hf.streaming.lazy_weight import as_weight
+from kvplug_export.hf.streaming.mosaic import Computed
 
 NEEDS_TRUST = (
     "comes with Python code of its own, which is not run unless you ask. "
@@ -90,43 +93,49 @@ def wants_trust(error: Exception) -> bool:
     return "trust_remote_code=True" in str(error)
 
 
-def copy_model(loaded: Any, dtype: str) -> Any:
-    """Return a copy on the CPU, in `dtype` and with eager attention. The user's own model is not changed."""
+def loaded_tensors(loaded: Any) -> dict[str, LazyTensor]:
+    """Return the parameters of a loaded model, which are read from wherever it has them."""
     if any(weight.is_meta for weight in loaded.parameters()):
         raise KvplugError("Some of the model's weights are offloaded or were never loaded. Export its folder.")
-    # Given the converted weights beforehand, the copy makes no others on the way.
-    converted = {
-        id(weight): torch.nn.Parameter(weight.detach().to("cpu", getattr(torch, dtype), copy=True), requires_grad=False)
-        for weight in loaded.parameters()
-        if weight.is_floating_point()
+    return {name: Computed(weight.detach, weight.shape, weight.dtype) for name, weight in loaded.named_parameters()}
+
+
+def copy_model(loaded: Any, tensors: Mapping[str, LazyTensor], dtype: str) -> Any:
+    """Return a model on the CPU, in `dtype` and with eager attention. The user's own model is not changed."""
+    # Given these beforehand, the copy makes no others on the way.
+    copies: dict[int, Any] = {
+        id(weight): torch.nn.Parameter(as_weight(tensors[name], getattr(torch, dtype)), requires_grad=False)
+        for name, weight in loaded.named_parameters()
     }
+    for buffer in loaded.buffers():
+        wide = torch.float32 if buffer.is_floating_point() else buffer.dtype
+        copies[id(buffer)] = buffer.detach().to("cpu", wide, copy=True)
     try:
-        model = deepcopy(loaded, converted).cpu().eval()
+        model = deepcopy(loaded, copies).eval()
     except Exception as error:  # it can hold anything
         raise KvplugError(f"The model cannot be copied: {first_line(error)}") from error
-    for buffer in (buffer for buffer in model.buffers() if buffer.is_floating_point()):
-        buffer.data = buffer.float()
     model.config._attn_implementation = model.config._experts_implementation = "eager"
     return model
 
 
-def read_model(name: str, dtype: str, is_mxfp4: bool, trusted: bool) -> tuple[Any, dict[str, Any]]:
-    """Return the model, and transformers' report of its missing and unexpected tensors."""
-    # gpt-oss is published in no other form.
-    widened = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
+def read_model(name: str, skeleton: Any, tensors: Mapping[str, LazyTensor], dtype: str) -> Any:
+    """Have transformers load a checkpoint's tensors into a model like `skeleton`. No matrix is read."""
+    weights = {key: as_weight(tensor, torch.float32) for key, tensor in tensors.items()}
     try:
-        # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            trust_remote_code=trusted,
-            weights_only=True,
-            output_loading_info=True,
-            **widened,
-        )
+        with quiet():
+            # Eager attention is the definition: the faster ones leave out what they cannot do, such as a softcap.
+            model, report = type(skeleton).from_pretrained(
+                None,
+                config=skeleton.config,
+                state_dict=weights,
+                dtype=dtype,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                output_loading_info=True,
+            )
     except Exception as error:
         raise KvplugError(f"The weights of {name} cannot be loaded: {first_line(error)}") from error
-    model, report = loaded
-    return model.eval(), report
+    # transformers would make these up, and the self-check could not tell.
+    if missing := report["missing_keys"]:
+        raise KvplugError(f"The weights of {name} cannot be loaded: transformers finds no {min(missing)} in them.")
+    return model.eval().requires_grad_(False)

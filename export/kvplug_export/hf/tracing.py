@@ -6,7 +6,6 @@ from dataclasses import fields
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import Tensor
@@ -18,6 +17,7 @@ from kvplug.model.spec import ModelSpec, StateSpec
 from kvplug.model.step import Segment, completed, pack_step, padded
 from kvplug_export.hf.attention import Indices
 from kvplug_export.hf.rope import FixedRope
+from kvplug_export.hf.streaming.placeholders import attaching_weights, placeholders
 from kvplug_export.hf.substitution import Emitter, LayerDiscovery, handled_by
 from kvplug_export.io.onnx_files import clear_metadata
 
@@ -73,10 +73,11 @@ def trace(model: Any, discovery: LayerDiscovery, optional_inputs: Sequence[str] 
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]
     caches = [torch.zeros(state.shape(num_blocks=6, block_size=11), dtype=torch.float32) for state in spec.states]
+    paged = PagedModel(model, discovery, spec).eval()
     try:
-        with _linear_optimiser():
+        with placeholders(paged) as weights:
             program = torch.onnx.export(
-                PagedModel(model, discovery, spec).eval(),
+                paged,
                 (inputs, caches),
                 input_names=spec.input_names,
                 output_names=spec.output_names,
@@ -85,12 +86,14 @@ def trace(model: Any, discovery: LayerDiscovery, optional_inputs: Sequence[str] 
                     [_open_dims(state.symbols) for state in spec.states],
                 ),
                 opset_version=ONNX_OPSET,
+                optimize=False,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise KvplugError(_trace_failure(error)) from None
     assert program is not None
-    _release_optimised_graph()
+    with attaching_weights(program.model.graph, weights), _linear_optimiser():
+        program.optimize()
     clear_metadata(program.model)
     return program.model
 
@@ -108,12 +111,6 @@ def _trace_failure(error: BaseException) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
         return "its code branches on the values in a tensor, which a traced graph cannot do."
     return f"torch cannot trace it to ONNX: {first_line(error)}"
-
-
-def _release_optimised_graph() -> None:
-    """Optimise a tiny graph, since onnxscript's rules keep the last one that they saw, with all its weights."""
-    graph = "g (float[n] x, int64[1] start, int64[1] end) => (float[m] y) { y = Slice(x, start, end) }"
-    onnxscript.optimizer.optimize(ir.from_onnx_text(f'<ir_version: 10, opset_import: ["": {ONNX_OPSET}]> {graph}'))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reading and writing ONNX files."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -87,8 +88,12 @@ class _CheckedTensor(ir.LazyTensor):
         file.write(self.tobytes())
 
 
-def save_in_folder(model: ir.Model, folder: Path) -> None:
+def save_in_folder(model: ir.Model, folder: Path, progress: Callable[[str], object] = lambda count: None) -> None:
     """Write the model and its weight file. A write that fails raises the system's own OSError."""
+
+    def report(_: ir.TensorProtocol, info: ir.external_data.CallbackInfo) -> None:
+        progress(f"tensor {info.index + 1} of {info.total}")
+
     in_memory = {
         value: value.const_value
         for graph in model.graphs()
@@ -99,7 +104,7 @@ def save_in_folder(model: ir.Model, folder: Path) -> None:
     try:
         for value, tensor in in_memory.items():
             value.const_value = _CheckedTensor(tensor)
-        ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=1024)
+        ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=1024, callback=report)
     finally:
         for value, tensor in in_memory.items():
             value.const_value = tensor

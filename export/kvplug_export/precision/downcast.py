@@ -4,7 +4,8 @@ Some nodes must stay in float32. From them float32 spreads, as in type promotion
 So a norm is float32 from its squares to its weight, and a residual stream from where it grows too large.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 import onnx
@@ -13,9 +14,22 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvplug.dtypes import DType
 from kvplug.errors import KvplugError
-from kvplug.graph.toolkit import FLOAT, FLOAT_MATMULS, NORMS, Builder, caches, in_group, infer_types, take_over
+from kvplug.graph.toolkit import (
+    FLOAT,
+    FLOAT_MATMULS,
+    NORMS,
+    Builder,
+    caches,
+    in_group,
+    infer_types,
+    read_weight,
+    stored_weight,
+    take_over,
+    tensor_of,
+)
 from kvplug.ops import DOMAIN
 from kvplug.ops.schema import LSE
+from kvplug_export.io.chunks import converted
 
 # Their results, or their partial sums, need float32's range or precision. A Cast names its own type.
 NEEDS_FLOAT32 = {
@@ -44,8 +58,10 @@ def downcast(model: ir.Model, dtype: DType, ranges: Mapping[str, float]) -> None
     # In 16 bits, neighbouring positions would get the same rotary angle.
     precise = _leading_to(graph, {"Cos", "Sin"}) | routers(graph)
     fixed = paged | in_group(model, LSE)
-    convert = cache(partial(_convert, Builder(graph)))
-    for node in list(graph):
+    op = Builder(graph)
+    convert = cache(partial(_convert, op, cache(partial(_stored_as, op))))
+    # The nodes that only widen a weight stay as they are, for those of its readers that stay float32.
+    for node in [node for node in graph if not stored_weight(node.outputs[0])]:
         operands = {
             index: value
             for index, value in enumerate(node.inputs)
@@ -92,7 +108,7 @@ def _leading_to(graph: ir.Graph, ends: Collection[str], starts: Collection[str] 
 def _stays_float32(node: ir.Node, operands: Collection[ir.Value], target: ir.DataType) -> bool:
     if node.domain == DOMAIN or node.op_type in FLOAT_MATMULS:
         return False
-    promoted = any(value.dtype == FLOAT and not value.is_initializer() for value in operands)
+    promoted = any(value.dtype == FLOAT and not stored_weight(value) for value in operands)
     return promoted or not operands or node.op_type in NEEDS_FLOAT32 or not _is_defined_for(node, target)
 
 
@@ -107,14 +123,24 @@ def _is_defined_for(node: ir.Node, target: ir.DataType) -> bool:
     )
 
 
-def _convert(op: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Return `value` in another type: a Cast of an activation, or a copy of a weight."""
-    if value.is_initializer() and (weights := value.const_value) is not None:
-        # The copy is only computed as it is saved, so that all of them are never in memory together.
-        shape = ir.Shape(weights.shape.numpy())
-        tensor = ir.LazyTensor(lambda: ir.tensor(weights.numpy().astype(dtype.numpy())), dtype, shape)
-        return op.initializer(tensor, f"{value.name}.{dtype.name}")
+def _convert(
+    op: Builder, stored_as: Callable[[ir.Value, ir.DataType], ir.Value], value: ir.Value, dtype: ir.DataType
+) -> ir.Value:
+    """Return `value` in another type: a Cast of an activation, or a weight whose floats are stored in that type."""
+    weight = stored_weight(value)
     with op.after(value):
-        cast = op.cast(value, dtype)
-    cast.shape = value.shape
-    return cast
+        if weight is None:
+            result = op.cast(value, dtype)
+        elif weight.scales is None:
+            result = read_weight(op, replace(weight, data=stored_as(weight.data, dtype), dtype=dtype))
+        else:
+            result = read_weight(op, replace(weight, scales=stored_as(weight.scales, dtype), dtype=dtype))
+    result.shape = value.shape
+    return result
+
+
+def _stored_as(op: Builder, initializer: ir.Value, dtype: ir.DataType) -> ir.Value:
+    tensor = tensor_of(initializer)
+    if tensor.dtype == dtype:
+        return initializer
+    return op.initializer(converted(tensor, dtype), f"{initializer.name}.{dtype.name}")

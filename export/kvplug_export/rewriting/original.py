@@ -18,6 +18,7 @@ from kvplug_export.rewriting.analysis import Interface, Steps, dims, dtype_of
 from kvplug_export.rewriting.analysis.trace import Spec
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.source_file import load_source
+from kvplug_export.threads import session_threads
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.replay import Row
 from kvplug_export.verify.sequences import CHUNK, Passage
@@ -85,7 +86,7 @@ class Original:
         A disturbed run also takes other steps, and is in float32 if the graph's rotary angles are not.
         """
         file, changed = _in_float32(file) if disturbance and self.half_angles else (file, None)
-        options = quiet_options()
+        options = quiet_options(session_threads())
         # Some builders declare wrong shapes, by which a session would reuse buffers.
         options.enable_mem_reuse = False
         session = open_session(file, options, CPU_PROVIDER, changed)

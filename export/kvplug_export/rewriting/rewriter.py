@@ -16,6 +16,7 @@ from kvplug_export.rewriting.analysis.steps import SHORTEST_CONTEXT
 from kvplug_export.rewriting.attention.layer import LayerReport
 from kvplug_export.rewriting.conversion import Conversion, convert
 from kvplug_export.rewriting.source_file import check_output, load_source
+from kvplug_export.threads import limited_threads
 from kvplug_export.verify.policy import Verdict, unstable_rows
 from kvplug_export.verify.reference import Reference
 from kvplug_export.verify.sequences import check_passages, sample_corpus
@@ -47,13 +48,14 @@ def rewrite(
     kv_cache: str | None = None,
     weights: str | None = None,
     text: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
     progress: Progress = lambda stage: None,
 ) -> Report:
     """Rewrite an ONNX decoder with a KV cache, given by its file or its folder, into the model folder `output`.
 
     `max_context` takes the place of the context length in the files beside it. With `check`, its logits are compared
     with the source's on stock ONNX Runtime. If they differ, or anything else fails, `output` stays as it was.
-    `speculative`, `kv_cache`, `weights`, `text` and `progress` are as for `export`.
+    `speculative`, `kv_cache`, `weights`, `text`, `threads` and `progress` are as for `export`.
     """
     if max_context is not None:
         check_number("max_context", max_context, Integral, SHORTEST_CONTEXT, LONGEST_CONTEXT)
@@ -65,7 +67,8 @@ def rewrite(
     check_output(file, Path(output))
     optional_inputs = ["tree_mask"] if speculative else []
     front_end = OnnxFrontEnd(file, max_context, bool(check), optional_inputs, progress)
-    verdict = make_folder(front_end, Path(output), quantisation, progress)
+    with limited_threads(threads):
+        verdict = make_folder(front_end, Path(output), quantisation, progress)
     if verdict is None:
         return front_end.report
     error = verdict.largest_error

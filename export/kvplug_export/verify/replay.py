@@ -13,7 +13,8 @@ from kvplug.model.step import Segment, pack_step
 from kvplug_export.verify.sequences import CHUNK, Passage
 
 TREE = 8  # tokens in a tree of drafts
-MAX_ROWS = 256  # of logits in one step: each can take a megabyte
+MAX_ROWS = 256  # of logits in one step
+MAX_LOGITS = 2**25  # in one step
 # How many tokens of each sequence are still to come after each step: prefill, decode, a mixed step, two decodes.
 REMAINING = ((12, 4, None), (11, 3, None), (2, 2, 2), (1, 1, 1), (0, 0, 0))
 
@@ -26,13 +27,18 @@ class Row(NamedTuple):
     logits: Array
 
 
+def rows_per_step(vocab_size: int) -> int:
+    """Return how many rows of logits a step may give, so that a large vocabulary takes no more memory."""
+    return max(TREE, min(MAX_ROWS, MAX_LOGITS // vocab_size))
+
+
 def replay(model: Model, passages: Sequence[Passage]) -> Iterator[Row]:
     """Yield the rows of up to three passages. A speculative model gives some of them again, from a tree of drafts.
 
     A passage is cut to what the model can hold. It is left out if no row is left, or if the cut would give it other
     rotary factors.
     """
-    limits = model.limits._replace(max_rows=min(model.limits.max_rows, MAX_ROWS))
+    limits = model.limits._replace(max_rows=min(model.limits.max_rows, rows_per_step(model.manifest.vocab_size)))
     room = min(limits.max_context, limits.max_blocks * limits.block_size)
     kept = {
         index: Passage(tokens[:room], first)

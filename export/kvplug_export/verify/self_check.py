@@ -1,5 +1,6 @@
 """The check of a new model folder against its source, which `export` and `rewrite` share."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,18 +11,28 @@ from kvplug_export.verify.experts import store_expert_logits
 from kvplug_export.verify.noise import open_folder, own_reference, rounds, run_rerouted
 from kvplug_export.verify.policy import MARGIN, Verdict, float32_bound, judge_logits
 from kvplug_export.verify.reference import Reference
-from kvplug_export.verify.replay import replay
+from kvplug_export.verify.replay import Row, replay
+
+STAGE = "Checking the result against its source"
 
 
-def self_check(folder: Path, source: Reference) -> tuple[Verdict, Reference]:
+def self_check(folder: Path, source: Reference, progress: Callable[[str], object]) -> tuple[Verdict, Reference]:
     """Judge the folder's model by its source's logits. Also return those, with the noise that experts add."""
+    progress(STAGE)
     model = open_folder(folder)
     dtype = model.manifest.dtype
-    found = source.distances(replay(model, source.passages))
+    found = source.distances(_counted(replay(model, source.passages), len(source.logits), progress))
     del model  # one model at a time
     if perturbations.routers(load_model(folder / MODEL)):
         source = _allowing_for_experts(folder, source, dtype)
     return judge_logits(found, source, dtype), source
+
+
+def _counted(rows: Iterable[Row], total: int, progress: Callable[[str], object]) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        if number <= total:  # a speculative model gives some rows again
+            progress(f"{STAGE}: position {number} of {total}")
+        yield row
 
 
 def _allowing_for_experts(folder: Path, source: Reference, dtype: str) -> Reference:
@@ -45,10 +56,11 @@ def store_reference(folder: Path, source: Reference | None) -> None:
     """
     manifest = read_manifest(folder)
     if source is not None:
-        is_own = bool(manifest.perplexity) or rounds(load_model(folder / MODEL))
+        model = load_model(folder / MODEL)
+        is_own = bool(manifest.perplexity) or rounds(model)
         reference = own_reference(folder, source.passages) if is_own else source
         reference.write(folder / REFERENCE_LOGITS)
-        if perturbations.routers(load_model(folder / MODEL)):
+        if perturbations.routers(model):
             store_expert_logits(folder, source.passages)
         manifest = replace(manifest, reference="own" if is_own else "source")
     manifest.with_checksums(folder).write(folder)

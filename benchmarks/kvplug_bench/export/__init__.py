@@ -1,0 +1,1 @@
+"""The memory that an export takes: `python -m kvplug_bench.export`."""
