@@ -4,9 +4,10 @@ from typing import Annotated
 import typer
 
 from kvplug.model.folder import MODEL_TYPES
+from kvplug_cli.answering import Threads
 from kvplug_cli.export_report import print_export
 from kvplug_cli.models import export_quietly
-from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Threads, Weights
+from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 
 
 def export(

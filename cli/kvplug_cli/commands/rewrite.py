@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from kvplug.model.folder import TOKENIZER
+from kvplug_cli.answering import Threads
 from kvplug_cli.export_report import print_export
-from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Threads, Weights
+from kvplug_cli.options import JsonFlag, KvCache, Speculative, Text, Weights
 from kvplug_cli.output import showing_progress
 
 
