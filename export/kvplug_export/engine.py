@@ -5,6 +5,8 @@ from pathlib import Path
 
 from kvplug.cuda import driver
 from kvplug.files import check_writable, staged_file, temporary_folder
+from kvplug.graph.passes.tensorrt_weights import resident_bytes
+from kvplug.graph.passes.weight_ops import group_experts, read_stored_weights
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.trt.builder import build_engine
 from kvplug.trt.metadata import EngineMetadata, digests
@@ -14,11 +16,13 @@ from kvplug_export.lowering.files import lower
 from kvplug_export.pipeline import Progress
 
 
-def card_memory(folder: Path) -> Memory:
-    """Return the memory of the card that TensorRT builds for, and the size of the folder's weights."""
-    files = {folder / MODEL, *weight_files(load_model(folder / MODEL))}
-    card = int(driver.call("cuDeviceTotalMem", driver.default_device()))
-    return Memory(card, weights=sum(file.stat().st_size for file in files))
+def card_memory(folder: Path, plugins: bool) -> Memory:
+    """Return the memory of the card that TensorRT builds for, and what the folder's weights will take of it."""
+    model = load_model(folder / MODEL)
+    if plugins:
+        group_experts(model)
+        read_stored_weights(model)
+    return Memory(int(driver.call("cuDeviceTotalMem", driver.default_device())), resident_bytes(model))
 
 
 def write_engine(

@@ -58,7 +58,7 @@ def build(
     sizes = choose_sizes(
         read_manifest(folder),
         plugins,
-        None if is_rtx() else card_memory(folder),  # TensorRT-RTX builds for no card in particular
+        None if is_rtx() else card_memory(folder, plugins),  # TensorRT-RTX builds for no card in particular
         max_batch=max_batch,
         max_tokens=max_tokens,
         max_context=max_context,

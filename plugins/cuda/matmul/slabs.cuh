@@ -165,8 +165,10 @@ struct Slab {
 // Adds the products of slabs `first` to `end`.
 template <class Weight>
 INLINE void multiply_slabs(LaneSums& sums, const Lane& lane, int first, int end) {
-  // With few rows memory binds, so a warp keeps 4 KiB of weights in flight.
-  constexpr int kTogether = kAligned && !kTransposed && kRowGroups == 1 && kScaled<Weight> ? 16 / kBits<Weight> : 1;
+  // With few rows memory binds, so a warp keeps up to 4 KiB of weights in flight, as far as its registers allow.
+  constexpr bool kLoadsAhead = kAligned && !kTransposed && kRowGroups == 1 && kScaled<Weight>;
+  constexpr bool kIsSmall = kBits<Weight> == 4 && kBits<Activation> == 16 && kBits<Scale> == 16;
+  constexpr int kTogether = !kLoadsAhead ? 1 : kIsSmall ? 4 : 2;
   BlockFactors<Weight> factors{};
 #pragma unroll 1
   for (int index = first; index < end; index += kTogether) {

@@ -74,7 +74,7 @@ struct Work {
 #pragma unroll
     for (int group = 0; group < kRowGroups; ++group) {
       const int row = 8 * group + lane_index() / 4;
-      lane.rows[group] = row < tile.count ? u32(output_row(row)) / p.rows_per_input : -1;
+      lane.rows[group] = row < tile.count ? output_row(row) / p.rows_per_input : -1;
     }
     return lane;
   }

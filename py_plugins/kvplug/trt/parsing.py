@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
+from kvplug.cuda import driver
 from kvplug.errors import KvplugError
+from kvplug.graph.metadata import MAX_CONTEXT_KEY
 from kvplug.ops import DOMAIN
 from kvplug.ops.node_checks import check_nodes, walk
 from kvplug.ops.schema import FUSED_DOMAIN
 from kvplug.trt import library
-from kvplug.trt.library import failure, product
+from kvplug.trt.library import failure, is_rtx, product
+
+NBITS_REMEDY = "Export the model again with --weights, which now stores a form that TensorRT takes."
 
 
 class CheckedModel(NamedTuple):
@@ -46,7 +50,7 @@ def _without_int64_reminders() -> Iterator[None]:
 
 
 def check_model(model: Path | bytes, fuse: bool = False) -> CheckedModel:
-    """Read and check a model. With `fuse`, each attention layer becomes one node."""
+    """Read and check a model, and apply the graph passes. With `fuse`, each attention layer becomes one node."""
     try:
         proto = onnx.load_from_string(serialised := model if isinstance(model, bytes) else model.read_bytes())
     except (OSError, DecodeError) as error:
@@ -54,23 +58,39 @@ def check_model(model: Path | bytes, fuse: bool = False) -> CheckedModel:
     nodes = list(walk(proto))
     for node, _ in nodes:
         if node.domain.startswith("com.microsoft"):
-            raise KvplugError(f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.")
+            remedy = f" {NBITS_REMEDY}" if node.op_type == "MatMulNBits" else ""
+            raise KvplugError(
+                f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.{remedy}"
+            )
     check_nodes(nodes)
     # The parser wants every output's type, and those that Polygraphy marks can have none.
     if not all(output.type.tensor_type.elem_type for output in proto.graph.output):
-        serialised = onnx.shape_inference.infer_shapes(proto).SerializeToString()
+        proto = onnx.shape_inference.infer_shapes(proto)
+        serialised = proto.SerializeToString()
     has_plugins = any(node.domain in (DOMAIN, FUSED_DOMAIN) for node, _ in nodes)
-    if fuse and has_plugins:
-        serialised = _fused(serialised)
+    if (fuse and has_plugins) or any(entry.key == MAX_CONTEXT_KEY for entry in proto.metadata_props):
+        serialised = _after_passes(proto, Path() if isinstance(model, bytes) else model.parent, has_plugins, fuse)
     return CheckedModel(serialised, "" if isinstance(model, bytes) else str(model), has_plugins)
 
 
-def _fused(serialised: bytes) -> bytes:
+def _after_passes(proto: onnx.ModelProto, weights_folder: Path, has_plugins: bool, fuse: bool) -> bytes:
     # These are imported here so that a host which only runs engines needs no onnx_ir.
     import onnx_ir as ir
 
-    from kvplug.graph.passes.attention_layers import fuse_attention_layers
+    from kvplug.graph.passes import attention_layers, fusion, tensorrt_weights, weight_ops
 
-    model = ir.from_proto(onnx.load_from_string(serialised))
-    fuse_attention_layers(model)
+    model = ir.from_proto(proto)
+    if fusion.is_damaged(model):
+        return bytes(proto.SerializeToString())
+    ir.external_data.set_base_dir(model.graph, weights_folder)
+    if has_plugins:
+        if fuse:
+            attention_layers.fuse_attention_layers(model)
+        weight_ops.group_experts(model)
+        weight_ops.read_stored_weights(model)
+    tensorrt_weights.fit_weights(model, None if is_rtx() else _architecture)
     return bytes(ir.to_proto(model).SerializeToString())
+
+
+def _architecture() -> int:
+    return driver.device_facts(driver.default_device()).architecture

@@ -85,9 +85,10 @@ class Product:
 
     @property
     def tilings(self) -> tuple[Tiling, Tiling, Tiling]:
-        """A float32 row takes three times the registers, and so does a run that is loaded element by element."""
-        has_room = self.activation != FLOAT32 and self.is_aligned
-        return SHORT, MIDDLE, TALL if has_room else TALL._replace(rows=MIDDLE.rows)
+        """The tall tiles have as many rows as fit in the registers."""
+        if self.activation == FLOAT32 or not self.is_aligned:
+            return SHORT, MIDDLE, TALL._replace(rows=32)
+        return SHORT, MIDDLE, TALL._replace(rows=48) if self.matrices[0].is_quantised else TALL
 
     def max_row_tiles(self, tiling: Tiling) -> int:
         if not self.is_routed:
