@@ -59,6 +59,9 @@ def header() -> str:
         '#pragma once\n\n#include "ort/schema.h"\n\nnamespace kvplug::ort::schemas {\n\n'
         + f"constexpr int kOpset = {OPSET};\n\n"
         + "\n".join(map(native_op, [*REGISTRY.values(), *FUSED_OPS.values()]))
+        + "\ninline std::vector<OpSchema> fused() {\n  return {\n"
+        + "".join(f"    {op.name}_v{op.since_version}(),\n" for op in FUSED_OPS.values())
+        + "  };\n}\n"
         + "\n}  // namespace kvplug::ort::schemas\n"
     )
 

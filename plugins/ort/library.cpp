@@ -32,10 +32,7 @@ Domain* create_domain() {
 Domain* create_fused_domain() {
   Domain* domain;
   expect(CreateCustomOpDomain("kvplug.fused", &domain));
-  for (const OpSchema& schema : {schemas::AttentionSchedule_v1(), schemas::AttentionLayer_v1(),
-                                 schemas::LatentLayer_v1(), schemas::HybridLatentLayer_v1()}) {
-    expect(CustomOpDomain_Add(domain, new CudaOp({{schema, nullptr}})));
-  }
+  for (const OpSchema& schema : schemas::fused()) expect(CustomOpDomain_Add(domain, new CudaOp({{schema, nullptr}})));
   return domain;
 }
 

@@ -286,4 +286,13 @@ inline OpSchema HybridLatentLayer_v1() {
   };
 }
 
+inline std::vector<OpSchema> fused() {
+  return {
+    AttentionSchedule_v1(),
+    AttentionLayer_v1(),
+    LatentLayer_v1(),
+    HybridLatentLayer_v1(),
+  };
+}
+
 }  // namespace kvplug::ort::schemas
