@@ -371,4 +371,16 @@ inline OpSchema WeightRows_v1() {
   };
 }
 
+inline std::vector<OpSchema> fused() {
+  return {
+    AttentionSchedule_v1(),
+    AttentionLayer_v1(),
+    LatentLayer_v1(),
+    HybridLatentLayer_v1(),
+    WeightMatMul_v1(),
+    ExpertMatMul_v1(),
+    WeightRows_v1(),
+  };
+}
+
 }  // namespace kvplug::ort::schemas
