@@ -1,8 +1,9 @@
 """Putting a quantised matrix in a graph, in the stored form, in place of another weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +22,7 @@ from kvplug.graph.toolkit import (
     read_weight,
     stored_weight,
 )
+from kvplug_export.io.chunks import ChunkedTensor, row_ranges
 from kvplug_export.quantisation.matrix import INT4, QuantisedMatrix
 
 
@@ -57,7 +59,7 @@ def readers_of(value: ir.Value) -> list[ir.Node]:
 
 def is_replaceable(data: ir.Value) -> bool:
     """Return whether only matmuls and Gathers read an initializer, and all of them as the same matrix."""
-    weights = [weight_read_by(node) for node in readers_of(data)]
+    weights = [weight_read_by(node) if node.graph is data.graph else None for node in readers_of(data)]
     views = {(weight.data, weight.transposed) if weight else None for weight in weights}
     return views in ({(data, False)}, {(data, True)})
 
@@ -120,11 +122,16 @@ def _initializers(op: Builder, name: str, matrix: LazyMatrix, scale_dtype: DType
     )
 
 
-def _lazy(load: Callable[[], Array | None], dtype: DType, shape: tuple[int, ...]) -> ir.LazyTensor:
+def _lazy(load: Callable[[], Any], dtype: DType, shape: tuple[int, ...]) -> ir.LazyTensor:
     element_type = ir.DataType.from_numpy(dtype)
-    return ir.LazyTensor(
-        lambda: ir.Tensor(np.ascontiguousarray(load(), dtype), element_type), element_type, ir.Shape(shape)
-    )
+    if dtype == INT4:  # which onnx_ir packs
+        return ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(load(), dtype)), element_type, ir.Shape(shape))
+
+    def chunks() -> Iterator[Array]:
+        array = load()
+        return (array[start:stop].astype(dtype, copy=False) for start, stop in row_ranges(shape))
+
+    return ChunkedTensor(chunks, element_type, shape)
 
 
 def _to_matmul(op: Builder, gemm: ir.Node) -> None:

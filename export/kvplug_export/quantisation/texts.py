@@ -1,0 +1,42 @@
+"""The passages that int4 weights are calibrated on. The default ones are model-written."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from kvplug.errors import KvplugError
+from kvplug.model.folder import CHAT_TEMPLATE, Manifest
+from kvplug.runtime.text.chat import ChatTemplate
+from kvplug.runtime.text.tokenizer import Tokenizer
+from kvplug_export.verify.perplexity import PASSAGE
+from kvplug_export.verify.sequences import tokenize
+
+TEXT = Path(__file__).with_name("calibration.txt")
+CONVERSATIONS = Path(__file__).with_name("conversations.json")
+MOST_TOKENS = 8192
+
+
+def calibration_passages(own: list[list[int]], folder: Path, manifest: Manifest) -> list[list[int]]:
+    """Return the passages `own`, and then the default ones, up to MOST_TOKENS in all."""
+    length = min(PASSAGE, manifest.max_context)
+    start, body = (part.tolist() for part in tokenize(TEXT.read_text(encoding="utf-8"), folder, manifest.vocab_size))
+    size = length - len(start)
+    plain = [start + body[at : at + size] for at in range(0, len(body), size)]
+    chats = [tokens[:length] for tokens in _conversations(folder, manifest) if tokens]
+    passages = []
+    room = MOST_TOKENS
+    for tokens in (*own, *plain[:1], *chats, *plain[1:]):
+        if len(tokens) <= room:
+            passages.append(tokens)
+            room -= len(tokens)
+    return passages
+
+
+def _conversations(folder: Path, manifest: Manifest) -> list[list[int]]:
+    """Return the default conversations in the model's chat template, or none if it has no template that takes them."""
+    with suppress(FileNotFoundError, UnicodeDecodeError, KvplugError):
+        template = ChatTemplate((folder / CHAT_TEMPLATE).read_text(encoding="utf-8-sig"), manifest.special_tokens)
+        tokenizer = Tokenizer(folder, {})
+        texts = map(template.render, json.loads(CONVERSATIONS.read_bytes()))
+        return [[token for token in tokenizer.encode(text) if token < manifest.vocab_size] for text in texts]
+    return []
