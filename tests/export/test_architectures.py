@@ -10,7 +10,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import kvplug
 from kvplug import KvplugError
 from kvplug_export import export
-from kvplug_export.hf import sizes
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.source import Source
 from support.models import GROUPED, SMALL, greedy, load_source, save_model
@@ -70,8 +69,7 @@ def test_the_reason_is_the_true_one(tmp_path, model_type, settings, words):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-def test_every_default_configuration_gets_a_true_reason(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr(sizes, "physical_bytes", lambda: 2**60)
+def test_every_default_configuration_gets_a_true_reason(tmp_path, model_type):
     try:
         config = transformers.AutoConfig.for_model(model_type)
     except Exception:

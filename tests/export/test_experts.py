@@ -110,7 +110,9 @@ def test_only_a_near_tie_lets_a_float32_export_choose_another_expert(tmp_path, m
     router.weight[experts[2]] += (scores[1] - scores[2] - 5e-6) * raise_by_one
 
     def tipped(copy, *others):
-        copy.model.layers[0].mlp.gate.weight[experts[2]] += 1e-5 * raise_by_one
+        gate = copy.model.layers[0].mlp.gate
+        gate.weight = torch.nn.Parameter(gate.weight.read(), requires_grad=False)
+        gate.weight[experts[2]] += 1e-5 * raise_by_one
         return trace(copy, *others)
 
     monkeypatch.setattr(tracing, "trace", tipped)

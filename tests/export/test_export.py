@@ -1,6 +1,5 @@
 import json
 import shutil
-import weakref
 from copy import deepcopy
 
 import onnx
@@ -14,6 +13,7 @@ from kvplug import KvplugError
 from kvplug.ops.onnx_schema import tensor_spec
 from kvplug_export import export
 from kvplug_export.hf.discovery import discover_layers
+from kvplug_export.hf.streaming.lazy_weight import LazyWeight
 from support.models import GROUPED, contents, greedy, save_model
 
 
@@ -86,19 +86,19 @@ def test_an_unsupported_model_is_refused_without_its_weights(tmp_path, llama_cop
     assert contents(tmp_path) == before
 
 
-def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tmp_path, request, monkeypatch):
+def test_a_loaded_model_is_exported_as_it_is_and_left_as_it_was(llama_source, tmp_path, request):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama_source, dtype="bfloat16").train()
     model.model.layers[0].mlp.act_fn = torch.nn.Tanh()  # which no folder could say
     before = deepcopy(model)
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     torch.set_default_dtype(torch.bfloat16)
-    copied, freed = [], {}
-    model.lm_head.register_forward_pre_hook(lambda head, _: copied.append(weakref.ref(head.weight)))
-    monkeypatch.setattr("kvplug_export.pipeline.LARGE", 0)
-    export(model, tmp_path / "out", progress=lambda stage: copied and freed.update({stage: copied[0]() is None}))
+    seen = set()
+    model.lm_head.register_forward_pre_hook(lambda head, _: seen.add(type(head.weight)))
+    export(model, tmp_path / "out")
     torch.set_default_dtype(torch.float32)
 
-    assert (freed["Writing the model"], freed["Checking the result against its source"]) == (False, True)
+    assert LazyWeight in seen and torch.nn.Parameter not in seen  # no copy was made
+    assert (tmp_path / "out/model.onnx.data").stat().st_size < 2 * model.num_parameters()
     assert (model.training, model.dtype, model.config._attn_implementation) == (True, torch.bfloat16, "sdpa")
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     (answer,) = kvplug.LLM(tmp_path / "out").generate([[5, 6, 7]], max_new_tokens=8, stop_tokens=[])

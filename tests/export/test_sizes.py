@@ -1,4 +1,7 @@
-"""The limits of models in docs/limits.md. The folders to export have no weights, so a refusal comes before those."""
+"""The limits of models in docs/limits.md. Each is refused before any weight is read."""
+
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -6,8 +9,11 @@ import transformers
 from kvplug import KvplugError
 from kvplug_export import export, rewrite
 from kvplug_export.hf import sizes
+from kvplug_export.hf.source import Source
+from kvplug_export.quantisation.stages import Quantisation
+from kvplug_export.verify.sequences import check_passages, random_corpus
 from support import decoders
-from support.models import GROUPED, SMALL
+from support.models import GROUPED, SMALL, contents
 
 GOES_ON = "weights .* cannot be loaded"
 
@@ -23,20 +29,29 @@ def test_head_size(tmp_path, size, words):
     assert_export_says(words, transformers.LlamaConfig(**SMALL, **GROUPED, head_dim=size), tmp_path)
 
 
-def test_a_model_larger_than_any_memory(tmp_path):
-    config = transformers.LlamaConfig(**SMALL | {"vocab_size": 2**40}, **GROUPED, dtype="bfloat16")
-    assert_export_says(r"weights take 393216\.0 GiB in float32, .* GiB of memory and swap", config, tmp_path)
-
-
 @pytest.mark.parametrize(
-    "dtype, lacking, words", [("float16", 0, GOES_ON), ("float16", 1, "memory and swap"), ("float32", 1, GOES_ON)]
+    "memory, free, download, words",
+    [
+        (2**29, 2**40, 0, r"needs about \d+ MiB of memory and 1 MiB of disk, but this process may use 512 MiB"),
+        (2**40, 10**5, 0, "the output's disk has 1 MiB free. Free some space, or write somewhere else"),
+        (2**40, 2**30, 2**31, "after a download of 2.0 GiB, but the .* has 1.0 GiB free"),
+    ],
 )
-def test_only_weights_that_cannot_fit_are_refused(tmp_path, monkeypatch, dtype, lacking, words):
-    config = transformers.LlamaConfig(**SMALL, **GROUPED, dtype=dtype, tie_word_embeddings=True)
-    needed = 4 * transformers.LlamaForCausalLM(config).num_parameters()
-    monkeypatch.setattr(sizes, "physical_bytes", lambda: needed - 1000)
-    monkeypatch.setattr(sizes, "_swap_bytes", lambda: 1000 - lacking)
-    assert_export_says(words, config, tmp_path)
+def test_a_lack_of_memory_or_disk(llama_source, llama_copy, monkeypatch, memory, free, download, words):
+    monkeypatch.setattr(sizes, "memory_and_swap_bytes", lambda: memory)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr(Source, "download_bytes", download)
+    monkeypatch.setattr(Source, "load_weights", lambda _: pytest.fail("The weights were read."))
+    before = contents(llama_copy.parent)
+    with pytest.raises(KvplugError, match=words):
+        export(llama_source, llama_copy)
+    assert contents(llama_copy.parent) == before
+
+
+def test_the_disk_that_is_asked_for_is_that_of_the_weights(llama_source, llama):
+    passages = check_passages(random_corpus(259), 200)
+    needs = sizes.estimate_needs(Source(llama_source), passages, "float32", Quantisation(None, None, None))
+    assert needs.disk == pytest.approx((llama / "model.onnx.data").stat().st_size, rel=0.01)
 
 
 def test_rewrite_refuses_large_heads_before_it_runs_the_source(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from kvplug.graph.toolkit import matmul_weight
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 
@@ -45,7 +46,10 @@ def attentions(graph):
 
 def factor_of(product):
     """The weights, or the scales of quantised ones."""
-    return product.inputs[2 if product.op_type == "MatMulNBits" else 1]
+    if product.op_type == "MatMulNBits":
+        return product.inputs[2]
+    weight = matmul_weight(product)
+    return weight.scales or weight.data
 
 
 def zeroed_layer(graph, layer=-1):
@@ -63,8 +67,7 @@ def zeroed_weights(graph):
 
 
 def expert_stacks(graph):
-    products = (node for node in graph if node.op_type == "MatMul" and node.inputs[1].is_initializer())
-    return [node.inputs[1] for node in products if len(node.inputs[1].shape) == 3]
+    return [factor_of(node) for node in graph if (weight := matmul_weight(node)) and len(weight.shape) == 3]
 
 
 def zeroed_expert(graph, stack=-1, expert=0):
