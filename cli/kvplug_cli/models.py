@@ -33,7 +33,7 @@ def model_folder(model: str) -> Path:
         return path
     if path.name == MODEL and is_model_folder(path.parent):
         return path.parent
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / export_cache.ADAPTER_CONFIG).is_file():
         folder = _exported(model, export_cache.local_export(path))
         export_cache.supersede_older(folder)
         return folder

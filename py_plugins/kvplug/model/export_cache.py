@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -18,10 +19,11 @@ from kvplug.model.folder import (
     written_files,
 )
 
+ADAPTER_CONFIG = "adapter_config.json"
 # The files of a transformers folder that an export depends on. A training run's logs and state are not among them.
 MODEL_FILES = (
     *("*.safetensors", "*.index.json", "*model*.bin"),
-    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json", "*quant*.json"),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, "*processor_config.json", "*quant*.json"),
     *("*tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
     *("chat_template.*", "additional_chat_templates/*"),
 )
@@ -38,7 +40,8 @@ def hub_export(hub_id: str) -> Path:
 def local_export(source: Path) -> Path:
     """Return the place for the export of a transformers folder: `local-<its path>-<the state of its files>`."""
     source = source.resolve()
-    files = sorted({path for pattern in MODEL_FILES for path in source.glob(pattern) if path.is_file()})
+    found = {path for folder in (source, *_local_base(source)) for name in MODEL_FILES for path in folder.glob(name)}
+    files = sorted(path for path in found if path.is_file())
     state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return cache_folder() / "models" / f"local-{_digest(str(source))}-{_digest(state)}"
 
@@ -59,6 +62,15 @@ def supersede_older(export: Path) -> None:
     _in_use[model] = manifest
     for older in set(export.parent.glob(f"{model}-*")) - {export}:
         _remove_unless_in_use(older)
+
+
+def _local_base(source: Path) -> list[Path]:
+    """Return the folder that an adapter in `source` names as its base, if there is one."""
+    with suppress(OSError, ValueError, TypeError, KeyError):  # no adapter, or one that its export will refuse
+        base = Path(json.loads((source / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
+        if base.is_dir():
+            return [base.resolve()]
+    return []
 
 
 def _remove_unless_in_use(export: Path) -> None:

@@ -95,7 +95,7 @@ def _check_types(skeleton: Any, tensors: Tensors) -> None:
         if is_float.get(_leaf(name), len(tensor.shape) > 1):
             raise RefusalError(
                 f"its weights are quantised: {name} is stored as {type_name(tensor.dtype)}. "
-                "No quantization_config in config.json says how to read it. Restore that, or export the plain model."
+                "No quantisation settings say how to read it. Restore them, or export the unquantised model."
             )
 
 

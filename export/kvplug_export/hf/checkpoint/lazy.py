@@ -1,11 +1,14 @@
 """A tensor that is read only when it is wanted."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from kvplug.dtypes import DType
+from kvplug.errors import KvplugError
 from kvplug_export.quantisation.matrix import QuantisedMatrix
 
 ALL = slice(None)
@@ -47,4 +50,13 @@ Tensors = dict[str, LazyTensor]
 
 
 class RefusalError(Exception):
-    """A reason why a checkpoint cannot be exported. `Checkpoint` puts its name before it."""
+    """A reason why a checkpoint cannot be exported."""
+
+
+@contextmanager
+def refusing(subject: str) -> Iterator[None]:
+    """Turn a reason into the error that the user sees."""
+    try:
+        yield
+    except RefusalError as reason:
+        raise KvplugError(f"{subject} cannot be exported: {reason}") from reason.__cause__

@@ -22,6 +22,12 @@ class ModelNames:
         renamed, _ = rename_source_key(name, self._renamings, [], prefix, self._state)
         return name if name in self._state and renamed not in self._state else renamed
 
+    def has(self, name: str) -> bool:
+        return self.own(name) in self._state
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._state[self.own(name)].shape) if self.has(name) else None
+
     def module(self, name: str) -> torch.nn.Module | None:
         """Return the module that has this tensor as a parameter, if one does."""
         own = self.own(name)
