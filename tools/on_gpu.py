@@ -17,6 +17,7 @@ from kvplug.errors import KvplugError  # noqa: E402
 from kvplug.files import check_writable  # noqa: E402
 from kvplug.testing.selftest import gpu_selftest  # noqa: E402
 from kvplug_bench.gpu.grid import gpu_workloads  # noqa: E402
+from kvplug_bench.gpu.matmul import matmul_workloads  # noqa: E402
 from kvplug_bench.gpu.report import benchmark_gpu  # noqa: E402
 from kvplug_bench.gpu.supervisor import supervised  # noqa: E402
 from kvplug_bench.workload import ROUNDS  # noqa: E402
@@ -34,7 +35,8 @@ def main() -> None:
     try:
         check_writable(options.output)
         if options.command == "bench":
-            report = supervised(partial(benchmark_gpu, gpu_workloads(), ROUNDS, options.only, progress), save)
+            run = partial(benchmark_gpu, gpu_workloads(), ROUNDS, options.only, progress, matmuls=matmul_workloads())
+            report = supervised(run, save)
         else:
             report = gpu_selftest(options.only, progress, save)
         print_report(report, path=options.output)

@@ -12,10 +12,13 @@ import torch
 import emulator
 from kvplug.cuda import driver
 from kvplug.cuda.memory import empty
-from kvplug.dtypes import FLOAT8
+from kvplug.dtypes import BFLOAT16, FLOAT8
+from kvplug.ops.fused.matrices import INT4
 from kvplug.testing import backends
 from kvplug.testing.backends import reference
+from kvplug.testing.judge import Mismatch
 from kvplug_bench.gpu import layer, ours, suite
+from kvplug_bench.gpu.matmul import MatmulWorkload
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.peers import gpu
 from support import commands
@@ -162,3 +165,14 @@ def test_without_a_gpu_cuda_is_an_error():
     code = "from kvplug_cli.main import main; main()"
     process = python(code, "bench", "--device", "cuda", driver=False, CUDA_VISIBLE_DEVICES="")
     assert finished(process, status=1)[1].startswith("kvplug: This needs an NVIDIA GPU")
+
+
+@pytest.mark.parametrize("experts", [1, 4])
+def test_a_matmul_is_checked_and_timed(cuda, monkeypatch, experts):
+    monkeypatch.setattr(suite, "MAX_COPIES", 2)
+    work = MatmulWorkload(3, 64, 64, INT4, experts, top_k=min(experts, 2))
+    result = suite.benchmarks([DECODE], 1, [work])[work.title]()
+    assert suite.CUBLAS in result["microseconds"] | result["not_timed"]
+    assert result["gigabytes_per_second"] > 0
+    with pytest.raises(Mismatch):
+        work.check(np.zeros((3, work.top_k, 64), BFLOAT16))

@@ -18,6 +18,7 @@ from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
 from support.layers import layer_calls
+from support.weights import weight_calls
 
 pytestmark = pytest.mark.fast
 
@@ -89,7 +90,7 @@ def fingerprint():
     facts = [[tuning_key(TUNABLE, 16), *choices(TUNABLE, 16, H100)]]  # engines store tuned choices by these names
     for step, types in product(STEPS, TYPES):
         calls = [(OPS[name], check_call(OPS[name], *call)) for name, *call in sample_calls(*step, *types)]
-        for op, call in [*calls, *layer_calls(*step, 35, *types)]:
+        for op, call in [*calls, *layer_calls(*step, 35, *types), *weight_calls(step[0], types[0])]:
             for device in DEVICES:
                 plan = plan_call(op, call, device)
                 embedded = sorted(map(str, kernels_up_to(op, call, device)))

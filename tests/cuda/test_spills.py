@@ -7,10 +7,12 @@ import pytest
 
 from kvplug.cuda.compiler import compile_kernel
 from kvplug.cuda.device import ARCHITECTURES, Device
-from kvplug.cuda.plans import layers, prepare_layer, reachable_kernels
+from kvplug.cuda.plans import kernels_up_to, layers, prepare_layer, reachable_kernels
 from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from kvplug.ops.fused.matrices import INT4
+from support.weights import matmul_call, weight_calls
 
 TYPES = [(dtype, cache) for dtype in (FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)]
 PLAIN = FLOAT32, FLOAT32
@@ -65,3 +67,14 @@ def test_two_blocks_of_latent_decode_fit_in_the_24_barriers_of_sm_120():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_kernel_spills(architecture):
     assert_no_spills({kernel for variant in VARIANTS for kernel in reachable_kernels(variant, Device(architecture))})
+
+
+def test_the_tightest_matmuls_do_not_spill():
+    assert_no_spills(kernels_up_to(*matmul_call(2048, BFLOAT16, 4096, [64, 64], [INT4, INT8]), Device(80)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture, dtype", list(zip(ARCHITECTURES, [FLOAT16, BFLOAT16, FLOAT32] * 2, strict=True)))
+def test_no_kernel_of_stored_weights_spills(architecture, dtype):
+    calls = weight_calls(2048, dtype)
+    assert_no_spills({kernel for call in calls for kernel in kernels_up_to(*call, Device(architecture))})

@@ -44,7 +44,7 @@ def test_they_give_the_sources_logits_with_fixed_shapes_and_are_routed_as_they_l
     file = tmp_path / "out/model.onnx"
     assert not {node.op_type for node in onnx.load(file).graph.node} & {"NonZero", "ScatterElements", "GatherND"}
     routed = for_cuda(file, fused=False)
-    assert sum(node.op_type == "Split" for node in onnx.load_from_string(routed).graph.node) == 2
+    assert sum(node.op_type == "ExpertMatMul" for node in onnx.load_from_string(routed).graph.node) == 6
 
 
 def test_their_weights_are_stacked_from_file_to_file(tmp_path, monkeypatch):

@@ -58,8 +58,9 @@ def build_around_plugins(folder):
     ranges = [dict(profile) for profile in profiles(manifest.spec, choose_sizes(manifest, True))]
     for profile in ranges:
         for info in results:
-            sizes = [dim.dim_value for dim in info.type.tensor_type.shape.dim[1:]]
-            profile[info.name] = ShapeRange(*((*tokens, *sizes) for tokens in profile["input_ids"]))
+            first, *others = info.type.tensor_type.shape.dim
+            rows = profile["logit_rows" if first.dim_param == "rows" else "input_ids"]
+            profile[info.name] = ShapeRange(*((*count, *(dim.dim_value for dim in others)) for count in rows))
     engine = build_engine(model.SerializeToString(), ranges)
     assert all(name.encode() in engine for name in operands)
     return len(plugins)

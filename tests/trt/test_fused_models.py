@@ -38,7 +38,8 @@ SOURCES = {
 }
 PLAIN = {"AttentionSchedule": 1, "AttentionLayer": 2}
 WINDOWED = {"AttentionSchedule": 2, "AttentionLayer": 2}
-HYBRID = {"AttentionSchedule": 2, "HybridLatentLayer": 2}
+HYBRID = {"AttentionSchedule": 2, "HybridLatentLayer": 2, "ExpertMatMul": 2}
+LATENT = {"AttentionSchedule": 1, "LatentLayer": 2, "ExpertMatMul": 2}
 HALF = {"dtype": "float16"}
 # The source, the options of its export, and the engine's plugin nodes.
 MODELS = {
@@ -56,7 +57,7 @@ MODELS = {
     "OLMo-2": ("olmo2", HALF, PLAIN),
     "DeepSeek-V3, float16": ("deepseek_v3", HALF, HYBRID),
     "DeepSeek-V3, int8 cache": ("deepseek_v3", {"kv_cache": "int8"}, HYBRID),
-    "DeepSeek-V3, speculative": ("deepseek_v3", {"speculative": True}, {"AttentionSchedule": 1, "LatentLayer": 2}),
+    "DeepSeek-V3, speculative": ("deepseek_v3", {"speculative": True}, LATENT),
 }
 
 
@@ -155,7 +156,8 @@ def test_decode_and_drafts_have_one_schedule_and_no_prefill_kernel(stand_in, exp
     segments = [Segment([5] * tokens, 0, [block], logits=tokens) for block in range(4)]
     with emulator.profile() as launches:
         runner.run(pack_step(segments, runner.block_size))
-    assert [launch.kernel for launch in launches] == ["schedule", *layer, *layer, "sample"]
+    others = [launch.kernel for launch in launches if launch.kernel not in ("route_experts", "weight_matmul")]
+    assert others == ["schedule", *layer, *layer, "sample"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="TensorRT-RTX is only installed on x86-64")

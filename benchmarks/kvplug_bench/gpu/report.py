@@ -6,6 +6,7 @@ from kvplug.cuda import driver
 from kvplug.machine import installed_version
 from kvplug.testing.report import INTERRUPTED, Progress, Report, Save, describe_failure
 from kvplug.testing.selftest import ORDINAL, gpu_selftest
+from kvplug_bench.gpu.matmul import MatmulWorkload
 from kvplug_bench.gpu.suite import benchmarks, peak_gigabytes_per_second
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.harness import Result
@@ -19,6 +20,7 @@ def benchmark_gpu(
     progress: Progress,
     save: Save,
     earlier: Report | None = None,
+    matmuls: Sequence[MatmulWorkload] = (),
 ) -> Report:
     """Run the self-test's cases that have `matching` in their name, and time the workloads.
 
@@ -35,7 +37,7 @@ def benchmark_gpu(
     if not selftest.data["finished"]:
         return _report(selftest, results, failures, finished=False)
     with driver.on_device(ORDINAL):
-        for title, benchmark in list(benchmarks(works, rounds).items())[len(results) + len(failures) :]:
+        for title, benchmark in list(benchmarks(works, rounds, matmuls).items())[len(results) + len(failures) :]:
             save(_report(selftest, results, failures | {title: INTERRUPTED}, finished=False))
             progress(f"Timing {title}")
             try:

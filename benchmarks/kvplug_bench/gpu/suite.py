@@ -14,17 +14,20 @@ from kvplug.errors import KvplugError
 from kvplug.testing.gpu_suite import why_no_torch
 from kvplug.testing.selftest import ORDINAL
 from kvplug_bench.clocks import cuda_clock
-from kvplug_bench.gpu import layer, ours
+from kvplug_bench.gpu import layer, matmul, ours
 from kvplug_bench.gpu.workload import GpuWorkload
 from kvplug_bench.harness import OURS, Implementation, Result, measure
 from kvplug_bench.peers import gpu
 
 WITHOUT_HOPPER = "kvplug, Hopper off"
 UNFUSED = "stored ops, no RoPE"
+CUBLAS = "cuBLAS, bfloat16"
 MAX_COPIES = 512
 
 
-def benchmarks(works: Sequence[GpuWorkload], rounds: int) -> dict[str, Callable[[], Result]]:
+def benchmarks(
+    works: Sequence[GpuWorkload], rounds: int, matmuls: Sequence[matmul.MatmulWorkload] = ()
+) -> dict[str, Callable[[], Result]]:
     """Return a function that times each workload, by title, and more for whole layers and the ops that move data."""
     plain = [work for work in works if type(work) is GpuWorkload]
     last = plain[-1]
@@ -33,6 +36,7 @@ def benchmarks(works: Sequence[GpuWorkload], rounds: int) -> dict[str, Callable[
         **{f"layer, {work.title}": partial(_layer, work, rounds) for work in plain if work.cache == FLOAT16},
         f"ReshapeAndCache for {last.title}": partial(_copying, ours.cache_write, last, 2 * last.cache_bytes, rounds),
         f"MergeAttention for {last.title}": partial(_copying, ours.merge, last, 3 * last.batch_query.nbytes, rounds),
+        **{work.title: partial(_matmul, work, rounds) for work in matmuls},
     }
 
 
@@ -63,6 +67,16 @@ def _layer(work: GpuWorkload, rounds: int) -> Result:
         implementation.run()
         work.check(implementation.output().astype(np.float32))
     return _time(timed, rounds, work.moved_bytes, work.flops, not_timed={})
+
+
+def _matmul(work: matmul.MatmulWorkload, rounds: int) -> Result:
+    copies = copies_for(work.moved_bytes)
+    timed = {OURS: matmul.ours(work, copies)}
+    timed[OURS].run()
+    work.check(timed[OURS].output())
+    if reason := why_no_torch():
+        return _time(timed, rounds, work.moved_bytes, work.flops, not_timed={CUBLAS: reason})
+    return _time(timed | {CUBLAS: matmul.cublas(work, copies)}, rounds, work.moved_bytes, work.flops, not_timed={})
 
 
 def _attention(work: GpuWorkload, rounds: int) -> Result:

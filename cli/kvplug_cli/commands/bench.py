@@ -12,6 +12,7 @@ from kvplug_bench.cpu.report import benchmark_cpu
 from kvplug_bench.cpu.workload import CACHE_TYPES
 from kvplug_bench.gpu.enqueue import benchmark_enqueue
 from kvplug_bench.gpu.grid import gpu_workloads
+from kvplug_bench.gpu.matmul import matmul_workloads
 from kvplug_bench.gpu.report import benchmark_gpu
 from kvplug_bench.gpu.tune import tune_card
 from kvplug_bench.model.steps import benchmark_steps
@@ -93,7 +94,8 @@ def bench(
             if tune:
                 report = tune_card(works, rounds, only, progress)
             else:
-                report = benchmark_gpu(works, rounds, only, progress, partial(save_report, output))
+                matmuls = [] if shapes else matmul_workloads()
+                report = benchmark_gpu(works, rounds, only, progress, partial(save_report, output), matmuls=matmuls)
         else:
             report = benchmark_enqueue(rounds)
     print_report(report, as_json, output)

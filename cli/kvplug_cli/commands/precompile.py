@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvplug.backends.precompile import compile_variants, variants_of_model, variants_of_sizes
+from kvplug.backends.precompile import compile_variants, variants_of_model, variants_of_sizes, weight_calls_of_model
 from kvplug.cuda.cubins import kernel_folder
 from kvplug.errors import KvplugError
 from kvplug_cli.options import JsonFlag
@@ -31,7 +31,8 @@ def precompile(
         mla_sizes = [_parse_sizes("--mla", text, (4,), "128/64/128/512") for text in mla or []]
         variants = variants_of_sizes(head_sizes, mla_sizes, dtype or ["float16", "bfloat16"], kv_cache or [])
     with showing_progress() as progress:
-        files = compile_variants(variants, [_parse_architecture(name) for name in arch or []], progress)
+        architectures = [_parse_architecture(name) for name in arch or []]
+        files = compile_variants(variants, architectures, progress, weight_calls_of_model(model) if model else ())
     fields = {"folder": str(kernel_folder()), "files": files}
     print_result(fields, [f"{len(files)} kernels are ready in {kernel_folder()}"], as_json)
 

@@ -14,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 
 from kvplug.dtypes import FLOAT32, Array
 from kvplug.errors import KvplugError
-from kvplug.model.spec import LOGITS, decode_state_name
+from kvplug.model.spec import decode_state_name
 from kvplug_cli.compare.backends import Compared
 from kvplug_cli.polygraphy import KvplugLoweredRunner, StepLoader
 from kvplug_cli.polygraphy.runners import InPlaceRunner, ReferenceRunner
@@ -23,8 +23,8 @@ from kvplug_export.precision.baseline import precision_of, to_float32, to_plain_
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.checks import Check
 from kvplug_export.verify.outputs import ExpectedOutput, judge_step
-from kvplug_export.verify.policy import outliers
 from kvplug_export.verify.random_steps import KINDS
+from kvplug_export.verify.stability import is_unstable
 
 # The reference runs: the expected outputs, then those that show how far rounding moves them.
 EXPECTED = "expected"
@@ -50,18 +50,22 @@ def compare_with_lowered(
     loaded = load_model(model)
     if not our_nodes(loaded):
         raise KvplugError(f"{model} has none of kvplug's ops. A lowered model can be the --reference.")
-    runners = [*(backend.runner for backend in backends.values()), *_reference_runners(loaded, reference)]
+    references = _reference_runners(loaded, reference)
     limits = next((backend.limits for backend in backends.values() if backend.limits), None)
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), np.errstate(all="ignore"):
         try:
             loader = iter(StepLoader(model, seed=seed, iterations=DRAWS * len(KINDS)).within(limits))
-            while feeds := list(islice(loader, len(KINDS))):
-                results = _run(runners, feeds)
-                expected = _expected_outputs(loaded, feeds, results, atol, rtol)
-                if not _is_unstable(expected):
+            for _ in range(DRAWS):
+                feeds = list(islice(loader, len(KINDS)))
+                expected = _expected_outputs(loaded, feeds, _run(references, feeds), atol, rtol)
+                if not is_unstable(expected):
                     break
+            results = _run([backend.runner for backend in backends.values()], feeds)
         except PolygraphyException as error:
             raise KvplugError(str(error)) from error
+    for run in results.values():
+        if odd := run[0].keys() ^ {output.name for output in expected}:
+            raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
 
     against = "lowered" if precision_of(loaded) == FLOAT32 else "upcast"
     return [
@@ -73,11 +77,7 @@ def compare_with_lowered(
 
 def _run(runners: Sequence[InPlaceRunner], feeds: Sequence[Mapping[str, Array]]) -> Results:
     runs = Comparator.run(runners, data_loader=feeds)
-    results = {name: [dict(step.items()) for step in run] for name, run in runs.items()}
-    for run in results.values():
-        if odd := run[0].keys() ^ results[EXPECTED][0].keys():
-            raise KvplugError(f"Only one of the model and the reference has the output {min(odd)}.")
-    return results
+    return {name: [dict(step.items()) for step in run] for name, run in runs.items()}
 
 
 def _expected_outputs(
@@ -93,16 +93,6 @@ def _expected_outputs(
         rerouted = [_steps(results[run], name) for run in (REROUTED, FLIPPED) if run in results]
         expected.append(output.allowing_for(noise, rerouted))
     return expected
-
-
-def _is_unstable(expected: Sequence[ExpectedOutput]) -> bool:
-    """Whether the reference runs alone show a token that magnifies rounding, other than by choosing another expert.
-
-    A token on the edge of becoming an attention sink does, and moves every later row with it. One run of the noise
-    then says little about the next, so such steps could fail a right kernel or pass a wrong one.
-    """
-    logits = [output for output in expected if output.name == LOGITS and not len(output.rerouted)]
-    return any(outliers(output.noise) for output in logits if output.noise.max(initial=0) > output.atol)
 
 
 def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:

@@ -1,6 +1,6 @@
 """`kvplug precompile`: work out which CUDA kernels a model or some head sizes can need, and compile them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -11,22 +11,30 @@ from google.protobuf.message import DecodeError
 from kvplug.cuda import driver, tuning
 from kvplug.cuda.cubins import precompile_kernel
 from kvplug.cuda.device import Device
-from kvplug.cuda.plans import reachable_kernels, sample
+from kvplug.cuda.plans import kernels_up_to, reachable_kernels, sample
 from kvplug.cuda.plans.attention import OPERANDS
 from kvplug.cuda.plans.variant import Variant
-from kvplug.dtypes import FLOAT8, DType, can_cache
+from kvplug.dtypes import FLOAT8, INT64, DType, can_cache
 from kvplug.errors import KvplugError
 from kvplug.machine import core_count
 from kvplug.model.folder import CACHE_CHOICES, MODEL, MODEL_TYPES, onnx_file, read_manifest
 from kvplug.ops import DOMAIN, OPS
 from kvplug.ops.checks import check_call
+from kvplug.ops.fused import WEIGHT_OPS
 from kvplug.ops.onnx_schema import tensor_spec
+from kvplug.ops.schema import ACTIVATION, Call, Op, TensorSpec
+from kvplug.ort.cuda_passes import for_cuda
+
+MANY_TOKENS = 2**20  # enough for every tile
 
 
 def compile_variants(
-    variants: Iterable[Variant], architectures: Sequence[int], progress: Callable[[str], object]
+    variants: Iterable[Variant],
+    architectures: Sequence[int],
+    progress: Callable[[str], object],
+    calls: Iterable[tuple[Op, Call]] = (),
 ) -> list[str]:
-    """Compile every kernel of the variants, and the sampling kernel, into the cache, and return the files' names.
+    """Compile every kernel of the variants and the calls, and the sampling kernel, and return the cache files' names.
 
     Without architectures, they are compiled for this machine's cards.
     """
@@ -34,6 +42,7 @@ def compile_variants(
     devices = [device for card in cards for device in tuning.with_each_store(card)]
     kernels = {kernel for pair in product(variants, devices) for kernel in reachable_kernels(*pair)}
     kernels |= {sample.kernel(card) for card in cards}
+    kernels |= {kernel for call, card in product(calls, cards) for kernel in kernels_up_to(*call, card)}
     files = []
     with ThreadPoolExecutor(core_count()) as pool:
         for path in pool.map(precompile_kernel, sorted(kernels, key=str)):
@@ -79,6 +88,36 @@ def _variants_of_graph(path: Path) -> set[Variant]:
             f"{path} does not give the sizes of its heads ({error!r}). Use --head-size or --mla."
         ) from None
     return variants
+
+
+def weight_calls_of_model(folder: Path) -> list[tuple[Op, Call]]:
+    """Return a large call of each node that reads the model's stored weights, on any version of the CUDA provider."""
+    if not (folder / MODEL).exists():
+        return []
+    ops = {op.name: op for op in WEIGHT_OPS}
+    calls = []
+    for has_swiglu in (False, True):
+        graph = onnx.load_from_string(for_cuda(onnx_file(folder / MODEL), True, has_swiglu) or b"").graph
+        infos = {info.name: info for info in (*graph.value_info, *graph.output)}
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        for node in (node for node in graph.node if node.op_type in ops):
+            activation = tensor_spec(infos[node.output[0]].type).dtype
+            calls.append((ops[node.op_type], _large_call(ops[node.op_type], node, activation, stored)))
+    return calls
+
+
+def _large_call(op: Op, node: onnx.NodeProto, activation: DType, stored: Mapping[str, onnx.TensorProto]) -> Call:
+    attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    sizes = {"tokens": MANY_TOKENS, **attributes}
+    specs = [
+        TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(stored[name].data_type), tuple(stored[name].dims))
+        if name in stored
+        else TensorSpec(
+            activation if tensor.group is ACTIVATION else INT64, tuple(sizes.get(dim.name, 1) for dim in tensor.dims)
+        )
+        for name, tensor in zip(node.input, op.inputs, strict=False)
+    ]
+    return check_call(op, specs, attributes)
 
 
 def variants_of_sizes(

@@ -17,6 +17,8 @@ def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> byt
     import onnx_ir as ir
 
     from kvplug.graph.passes import attention_layers, fusion, upcast, weight_ops
+    from kvplug.graph.passes.fusion.logit_rows import gather_logit_rows_early
+    from kvplug.graph.toolkit import Builder
 
     model = ir.from_proto(proto)
     if fusion.is_damaged(model):
@@ -25,6 +27,10 @@ def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> byt
         attention_layers.fuse_attention_layers(model)
     weight_ops.group_experts(model)
     upcast.upcast_clips(model)
+    if fused and has_swiglu:
+        # The gather moves past standard ops alone.
+        gather_logit_rows_early(Builder(model.graph))
+        weight_ops.pair_gates(model)
     if fused:
         fusion.fuse_for_cuda(model, source.parent if isinstance(source, Path) else None, has_swiglu)
         weight_ops.read_stored_weights(model)

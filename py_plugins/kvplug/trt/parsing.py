@@ -18,7 +18,7 @@ from kvplug.ops.schema import FUSED_DOMAIN
 from kvplug.trt import library
 from kvplug.trt.library import failure, is_rtx, product
 
-NBITS_REMEDY = "Export the model again with --weights, which now stores a form that TensorRT takes."
+NBITS_REMEDY = "To store its weights in a form that TensorRT takes, run: kvplug quantise FOLDER -o OUT --weights int4"
 
 
 class CheckedModel(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from kvplug.graph.passes.fusion.patterns import Expr
 from kvplug.graph.passes.weight_ops.matrices import add_node, is_narrow
 from kvplug.graph.toolkit import (
     INT64,
@@ -32,6 +33,27 @@ def read_stored_weights(model: ir.Model) -> None:
             op.substitute(node, partial(_matmul, op, node, matrix))
         elif (table := _table(node)) and is_narrow(table):
             op.substitute(node, partial(_rows, op, node, table))
+    RemoveUnusedNodesPass()(model)
+
+
+def pair_gates(model: ir.Model) -> None:
+    """Make a gated MLP's two projections one node and a Split, which a later fusion takes into its SwiGLU."""
+    op = Builder(model.graph)
+    for gate in [node for node in model.graph if kind(node) == "MatMul"]:
+        result = gate.outputs[0]
+        rows = operand(gate, 0)
+        pair = [node for node in rows.consumers() if kind(node) == "MatMul"]
+        if len(pair) != 2 or "Sigmoid" not in map(kind, result.consumers()) or not result.shape:
+            continue
+        up = pair[1 - pair.index(gate)]
+        if not isinstance(width := result.shape[-1], int):
+            continue
+        with op.after(rows):
+            if (both := shared_matmul(op, [gate, up], [width, width])) is None:
+                continue
+            halves = op.many("Split", 2, _reshaped(op, both, rows, -1, 2 * width), [width, width], axis=-1)
+        for node, half in zip((gate, up), halves, strict=True):
+            Expr(node.outputs[0]).replace_with(half)
     RemoveUnusedNodesPass()(model)
 
 
@@ -63,7 +85,7 @@ def _matmul(op: Builder, node: ir.Node, matrix: Weight) -> list[ir.Value]:
     if (bias := optional(node, 2)) is not None:
         result = op("Add", result, bias)
     if kind(node) == "MatMul" and _rank(rows) != 2:
-        result = _reshaped(op, result, node.outputs[0], rows, kept_axes=-1, size=matrix.shape[1])
+        result = _reshaped(op, result, rows, -1, matrix.shape[1])
     return [_like(node.outputs[0], result, matrix.dtype)]
 
 
@@ -75,7 +97,7 @@ def _rows(op: Builder, node: ir.Node, table: Weight) -> list[ir.Value]:
     result = add_node(op, "WeightRows", [flat, like], [table], table_rows=table_rows, size=size)
     result.shape = ir.Shape([None, size])
     if _rank(indices) != 1:
-        result = _reshaped(op, result, node.outputs[0], indices, kept_axes=None, size=size)
+        result = _reshaped(op, result, indices, None, size)
     return [_like(node.outputs[0], result, table.dtype)]
 
 
@@ -91,14 +113,12 @@ def _product(op: Builder, rows: ir.Value, weights: Sequence[Weight]) -> ir.Value
     return result
 
 
-def _reshaped(
-    op: Builder, result: ir.Value, old: ir.Value, source: ir.Value, kept_axes: int | None, size: int
-) -> ir.Value:
-    """Give `[tokens, size]` the shape of `old`, whose other axes are those of `source` up to `kept_axes`."""
-    sizes = [each if isinstance(each, int) else -1 for each in old.shape or ()]
-    if sizes and sizes.count(-1) <= 1 and all(sizes):
-        return op("Reshape", result, sizes)
-    return op.reshape(result, op("Shape", source, end=kept_axes), size)
+def _reshaped(op: Builder, result: ir.Value, source: ir.Value, end: int | None, size: int) -> ir.Value:
+    """Spread the tokens of `[tokens, size]` over the axes of `source` up to `end`."""
+    sizes = [each if isinstance(each, int) else -1 for each in source.shape or ()][:end]
+    if source.shape is not None and sizes.count(-1) <= 1 and all(sizes):
+        return op("Reshape", result, [*sizes, size])
+    return op.reshape(result, op("Shape", source, end=end), size)
 
 
 def _like(old: ir.Value, new: ir.Value, dtype: ir.DataType) -> ir.Value:
