@@ -26,6 +26,7 @@ pytestmark = pytest.mark.fast
 FINGERPRINTS = {
     1: "69c339463d2376281d52f2e9c116eaad",
     2: "b897e363b9906edd91e07c6c651fd04d",
+    3: "fe2222541ff9cc585bea397fabc250f3",
 }
 
 H100 = Device(90, 132, 50 * 2**20)

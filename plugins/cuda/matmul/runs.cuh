@@ -76,6 +76,17 @@ struct Run {
     return run;
   }
 
+  // Loads the first `rows` of kRun runs, which are `pitch` apart.
+  template <bool kAligned>
+  static INLINE void load_patch(Run (&patch)[kRun], const void* array, i64 first, u32 pitch, int rows, int count) {
+    const u32* words = static_cast<const u32*>(array) + (first >> 3) * kWords;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, words += pitch / kRun * kWords, first += pitch) {
+      const int own = i < rows ? count : 0;
+      patch[i] = kAligned ? load<true>(words, 0, own) : gather(array, first, 1, own);
+    }
+  }
+
   INLINE Field field(int i) const { return {words[i * kBits<T> / 32] >> i * kBits<T> % 8, i * kBits<T> / 8 % 4}; }
   INLINE float value(int i) const { return element_value<T>(words[i * kBits<T> / 32] >> i * kBits<T> % 32); }
 };

@@ -83,11 +83,7 @@ struct Slab {
     const i64 first =
         kTransposed ? i64{lane.column} * pitch + input : (i64{lane.expert} * lane.inputs + input) * pitch + lane.column;
     const int runs = kTransposed ? lane.columns() : inputs, count = kTransposed ? inputs : lane.columns();
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      patch[i] =
-          Run<Weight>::template load<kAligned>(lane.matrix.weights, first + i64{i} * pitch, i < runs ? count : 0);
-    }
+    Run<Weight>::template load_patch<kAligned>(patch, lane.matrix.weights, first, pitch, runs, count);
 #pragma unroll
     for (int group = 0; group < kRowGroups; ++group) {
       const int row = lane.rows[group];

@@ -86,7 +86,7 @@ class Product:
     @property
     def tilings(self) -> tuple[Tiling, Tiling, Tiling]:
         """The tall tiles have as many rows as fit in the registers."""
-        if self.activation == FLOAT32 or not self.is_aligned:
+        if self.activation == FLOAT32 or self.matrices[0].transposed or not self.is_aligned:
             return SHORT, MIDDLE, TALL._replace(rows=32)
         return SHORT, MIDDLE, TALL._replace(rows=48) if self.matrices[0].is_quantised else TALL
 
