@@ -25,6 +25,10 @@ add_library(kvplug_ort MODULE
   plugins/cpu/attention_plan.cpp
   plugins/cpu/cache_write.cpp
   plugins/cpu/dispatch.cpp
+  plugins/cpu/matmul/linear.cpp
+  plugins/cpu/matmul/matrix.cpp
+  plugins/cpu/matmul/rows.cpp
+  plugins/cpu/matmul/stages.cpp
   plugins/cpu/merge.cpp
   plugins/cpu/visibility.cpp
   plugins/ort/attributes.cpp
@@ -36,6 +40,7 @@ add_library(kvplug_ort MODULE
   plugins/ort/indices.cpp
   plugins/ort/inference.cpp
   plugins/ort/library.cpp
+  plugins/ort/matmul_ops.cpp
   plugins/ort/ops.cpp
   plugins/ort/plan.cpp
   plugins/ort/planner.cpp)
@@ -47,24 +52,39 @@ if(NOT APPLE)
   target_link_options(kvplug_ort PRIVATE "LINKER:-z,nodelete")
 endif()
 
-# One source, built for each instruction set.
+# One source, built for each instruction set. `base` is the one whose vectors it uses.
+function(add_build target source isa base)
+  string(TOUPPER ${base} upper)
+  add_library(${target} OBJECT ${source})
+  target_compile_definitions(${target} PRIVATE KVPLUG_ISA=${isa} KVPLUG_${upper})
+  target_compile_options(${target} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(kvplug_ort PRIVATE ${target})
+endfunction()
+
 function(add_kernels isa)
-  string(TOUPPER ${isa} upper)
-  add_library(kernels_${isa} OBJECT plugins/cpu/simd/kernels.cpp)
-  target_compile_definitions(kernels_${isa} PRIVATE KVPLUG_ISA=${isa} KVPLUG_${upper})
-  target_compile_options(kernels_${isa} PRIVATE -ffp-contract=fast ${ARGN})
-  target_link_libraries(kvplug_ort PRIVATE kernels_${isa})
+  add_build(kernels_${isa} plugins/cpu/simd/kernels.cpp ${isa} ${isa} ${ARGN})
+  add_build(matmul_${isa} plugins/cpu/matmul/simd/kernels.cpp ${isa} ${isa} ${ARGN})
+endfunction()
+
+# The matrix product again, with the instruction for dot products of bytes.
+function(add_dot_kernels isa base)
+  add_build(matmul_${isa} plugins/cpu/matmul/simd/kernels.cpp ${isa} ${base} -DKVPLUG_DOT ${ARGN})
 endfunction()
 
 add_kernels(portable)
 option(KVPLUG_PORTABLE_ONLY "Build no kernels but the portable ones" OFF)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT KVPLUG_PORTABLE_ONLY)
   target_compile_definitions(kvplug_ort PRIVATE KVPLUG_X86)
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl ${avx2})
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_dot_kernels(avxvnni avx2 ${avx2})
+  add_dot_kernels(avx512vnni avx512 ${avx512})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND NOT KVPLUG_PORTABLE_ONLY)
   target_compile_definitions(kvplug_ort PRIVATE KVPLUG_ARM)
   add_kernels(neon)
+  add_dot_kernels(neondot neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS kvplug_ort LIBRARY DESTINATION kvplug)

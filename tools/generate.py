@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvplug.ops import OPSET, REGISTRY
+from kvplug.ops.cpu import CPU_OPS
 from kvplug.ops.fused import FUSED_OPS
 from kvplug.ops.schema import INT32_MAX, Attribute, Dim, Op, Tensor
 
@@ -58,7 +59,7 @@ def header() -> str:
         "// Written by tools/generate.py from py_plugins/kvplug/ops. Do not edit.\n// clang-format off\n"
         '#pragma once\n\n#include "ort/schema.h"\n\nnamespace kvplug::ort::schemas {\n\n'
         + f"constexpr int kOpset = {OPSET};\n\n"
-        + "\n".join(map(native_op, [*REGISTRY.values(), *FUSED_OPS.values()]))
+        + "\n".join(map(native_op, [*REGISTRY.values(), *CPU_OPS.values(), *FUSED_OPS.values()]))
         + "\ninline std::vector<OpSchema> fused() {\n  return {\n"
         + "".join(f"    {op.name}_v{op.since_version}(),\n" for op in FUSED_OPS.values())
         + "  };\n}\n"

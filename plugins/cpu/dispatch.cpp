@@ -7,42 +7,81 @@
 
 #ifdef KVPLUG_X86
 #include <cpuid.h>
+#elif defined(KVPLUG_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace kvplug::cpu {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+namespace matmul {
+extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512vnni_kernels, neon_kernels,
+    neondot_kernels;
+}
 
 namespace {
 
-std::vector<const Kernels*> detect() {
-  std::vector<const Kernels*> found;
+Kernels combined(const char* name, Kernels attention, const matmul::Kernels& matmul) {
+  attention.name = name;
+  attention.matmul = &matmul;
+  return attention;
+}
+
 #ifdef KVPLUG_X86
+void add_avx512(std::vector<Kernels>& found) {
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return;
+  }
+  if (__builtin_cpu_supports("avx512vnni")) {
+    found.push_back(combined("avx512vnni", avx512_kernels, matmul::avx512vnni_kernels));
+    // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
+    // Sapphire Rapids.
+    if (__builtin_cpu_supports("avx512bf16")) {
+      Kernels paired = combined("avx512bf16", avx512_kernels, matmul::avx512vnni_kernels);
+      paired.has_bf16_dot = true;
+      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), paired);
+    }
+  }
+  found.push_back(combined("avx512", avx512_kernels, matmul::avx512_kernels));
+}
+
+void add_native(std::vector<Kernels>& found) {
+  constexpr unsigned avx_vnni = 1 << 4;
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   // Unlike cpuid, __builtin_cpu_supports also asks whether the operating system saves the registers.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
-      found.push_back(&avx512_kernels);
-      // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
-      // Sapphire Rapids.
-      if (__builtin_cpu_supports("avx512bf16")) {
-        found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &avx512bf16_kernels);
-      }
-    }
-    found.push_back(&avx2_kernels);
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(ecx & bit_F16C)) return;
+  add_avx512(found);
+  if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni)) {
+    found.push_back(combined("avxvnni", avx2_kernels, matmul::avxvnni_kernels));
   }
-#elif defined(KVPLUG_ARM)
-  found.push_back(&neon_kernels);  // every AArch64 CPU has it
-#endif
-  found.push_back(&portable_kernels);
-  return found;
+  found.push_back(combined("avx2", avx2_kernels, matmul::avx2_kernels));
 }
+#elif defined(KVPLUG_ARM)
+void add_native(std::vector<Kernels>& found) {
+#ifdef __linux__
+  const bool has_dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  const bool has_dot_product = true;  // as every Mac has
+#endif
+  if (has_dot_product) found.push_back(combined("neondot", neon_kernels, matmul::neondot_kernels));
+  found.push_back(combined("neon", neon_kernels, matmul::neon_kernels));  // every AArch64 CPU has it
+}
+#else
+void add_native(std::vector<Kernels>&) {}
+#endif
 
-const std::vector<const Kernels*>& runnable() {
-  static const auto found = detect();
-  return found;
+// Sessions refer to these until the process ends.
+const std::vector<Kernels>& runnable() {
+  static const auto* const found = [] {
+    auto* all = new std::vector<Kernels>;
+    add_native(*all);
+    all->push_back(combined("portable", portable_kernels, matmul::portable_kernels));
+    return all;
+  }();
+  return *found;
 }
 
 }  // namespace
@@ -50,7 +89,7 @@ const std::vector<const Kernels*>& runnable() {
 const char* available_kernels() {
   static const std::string names = [] {
     std::string joined;
-    for (const Kernels* kernels : runnable()) joined += (joined.empty() ? "" : " ") + std::string(kernels->name);
+    for (const Kernels& kernels : runnable()) joined += (joined.empty() ? "" : " ") + std::string(kernels.name);
     return joined;
   }();
   return names.c_str();
@@ -58,9 +97,9 @@ const char* available_kernels() {
 
 const Kernels& select_kernels() {
   const char* forced = std::getenv("KVPLUG_CPU_ISA");
-  if (!forced || !*forced) return *runnable().front();
-  for (const Kernels* kernels : runnable()) {
-    if (std::string(forced) == kernels->name) return *kernels;
+  if (!forced || !*forced) return runnable().front();
+  for (const Kernels& kernels : runnable()) {
+    if (std::string(forced) == kernels.name) return kernels;
   }
   throw std::invalid_argument("KVPLUG_CPU_ISA is '" + std::string(forced) +
                               "', but this CPU runs only these kernels: " + available_kernels() + ".");

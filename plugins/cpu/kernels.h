@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/element_type.h"
+#include "cpu/matmul/kernels.h"
 
 namespace kvplug::cpu {
 
@@ -76,6 +77,7 @@ struct Kernels {
   void (*weighted_sum)(ElementType type, const WeightedRows& terms, void* stored, int64_t count);
   // Does at least `flops` float32 operations at the core's peak rate, and returns their number.
   int64_t (*multiply_add)(int64_t flops);
+  const matmul::Kernels* matmul;
 };
 
 // Returns the best kernels that this CPU runs, or those that KVPLUG_CPU_ISA names. Throws if it cannot run those.

@@ -30,9 +30,7 @@ class CpuNode : public Node {
  public:
   CpuNode(const OpSchema& schema, const KernelInfo* info, Compute body) : Node(schema, info), body_(body) {}
 
-  void run(const Call& call) const override {
-    body_(call, {kernels_, [&](int64_t count, const auto& task) { parallel_for(call.context(), count, task); }});
-  }
+  void run(const Call& call) const override { body_(call, executor_for(call, kernels_)); }
 
  private:
   const Compute body_;
@@ -40,6 +38,10 @@ class CpuNode : public Node {
 };
 
 }  // namespace
+
+cpu::Executor executor_for(const Call& call, const cpu::Kernels& kernels) {
+  return {kernels, [&call](int64_t count, const auto& task) { parallel_for(call.context(), count, task); }};
+}
 
 CpuOp::CpuOp(std::vector<OpVersion> versions) : Op(std::move(versions)) {
   provider = [](const CustomOp*) { return "CPUExecutionProvider"; };

@@ -3,6 +3,8 @@
 #include "ort/cache_copy.h"
 #include "ort/cpu_op.h"
 #include "ort/cuda_op.h"
+#include "ort/matmul_ops.h"
+#include "ort/offered_matrices.h"
 #include "ort/planner.h"
 #include "ort/schemas.gen.h"
 
@@ -36,13 +38,21 @@ Domain* create_fused_domain() {
   return domain;
 }
 
+// The ops of py_plugins/kvplug/ops/cpu, which only the CPU provider runs.
+Domain* create_cpu_domain() {
+  Domain* domain;
+  expect(CreateCustomOpDomain("kvplug.cpu", &domain));
+  for (const Op* op : create_matmul_ops()) expect(CustomOpDomain_Add(domain, op));
+  return domain;
+}
+
 void register_once(SessionOptions* options) {
   // A domain added twice stops the session from loading.
   constexpr const char* mark = "kvplug.registered";
   int registered;
   expect(HasSessionConfigEntry(options, mark, &registered));
   if (registered) return;
-  static Domain* const domains[] = {create_domain(), create_fused_domain()};
+  static Domain* const domains[] = {create_domain(), create_fused_domain(), create_cpu_domain()};
   for (Domain* domain : domains) expect(AddCustomOpDomain(options, domain));
   expect(AddSessionConfigEntry(options, mark, "1"));
 }
@@ -65,6 +75,23 @@ KVPLUG_EXPORT uint32_t kvplug_cache_copies() { return cache_copies; }
 KVPLUG_EXPORT uint32_t kvplug_cpu_nodes() { return cpu_nodes; }
 
 KVPLUG_EXPORT void kvplug_set_planner(Planner function) { planner = function; }
+
+KVPLUG_EXPORT int64_t kvplug_packed_bytes(const cpu::matmul::Source* source) {
+  const cpu::matmul::Matrix matrix(*source);
+  return matrix.panels() * matrix.panel_bytes();
+}
+
+// Packs one of `parts` equal shares of a matrix.
+KVPLUG_EXPORT void kvplug_pack(const cpu::matmul::Source* source, int64_t part, int64_t parts) {
+  const cpu::matmul::Matrix matrix(*source);
+  for (int64_t panel = matrix.panels() * part / parts; panel < matrix.panels() * (part + 1) / parts; ++panel) {
+    matrix.pack(panel, source->packed + panel * matrix.panel_bytes());
+  }
+}
+
+KVPLUG_EXPORT void kvplug_offer_matrices(const cpu::matmul::Source* sources, size_t count) {
+  offered_matrices = {sources, count};
+}
 
 KVPLUG_EXPORT uint64_t kvplug_read_memory(const uint64_t* words, int64_t count) {
   return cpu::read_memory(words, count);

@@ -145,6 +145,111 @@ inline OpSchema MergeAttention_v1() {
   };
 }
 
+inline OpSchema Linear_v1() {
+  return {
+    "Linear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32}}, {{"bias_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"residual", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema RotaryLinear_v1() {
+  return {
+    "RotaryLinear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32}}, {{"bias_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cos", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"sin", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"rotated_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+    },
+  };
+}
+
+inline OpSchema GatedMLP_v1() {
+  return {
+    "GatedMLP",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"residual", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"activation", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema RoutedLinear_v1() {
+  return {
+    "RoutedLinear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"experts", {"index", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema Embedding_v1() {
+  return {
+    "Embedding",
+    1,
+    {
+      {"ids", {"index", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+    },
+  };
+}
+
 inline OpSchema AttentionSchedule_v1() {
   return {
     "AttentionSchedule",

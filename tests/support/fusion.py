@@ -4,12 +4,14 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnx import helper
 
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import CACHE_TYPES
 from kvplug.model.step import Segment, completed, pack_step
+from kvplug.ops.cpu import CPU_DOMAIN
 from kvplug.ort import create_session
 from kvplug.ort.binding import run_in_place
 from kvplug.ort.cuda_session import create_cuda_session
@@ -24,13 +26,24 @@ STEPS = [
 ]
 
 
+def session_nodes(folder):
+    model = ir.from_proto(onnx.load(folder / MODEL, load_external_data=False))
+    return onnx.load_from_string(for_cpu(model, fused=True, threads=1).model).graph.node
+
+
+def has_norm(node):
+    return any(attribute.name == "epsilon" for attribute in node.attribute)
+
+
 def fusions(folder):
     """Count the fused norms, rotary embeddings and QKV projections, and the early gathers of `logit_rows`."""
-    nodes = onnx.load_from_string(for_cpu(folder / MODEL, fused=True)).graph.node
+    nodes = session_nodes(folder)
     kinds = Counter(node.op_type for node in nodes)
+    # A norm that several products share is inside each of them.
+    inner_norms = {node.input[1] for node in nodes if node.domain == CPU_DOMAIN and has_norm(node)}
     return {
-        "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"],
-        "rotations": kinds["RotaryEmbedding"],
+        "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"] + len(inner_norms),
+        "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"],
         "packed": sum(attribute.name == "q_strides" for node in nodes for attribute in node.attribute),
         "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
     }

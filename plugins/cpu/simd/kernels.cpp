@@ -6,31 +6,26 @@
 #include "cpu/simd/prefill.h"
 #include "cpu/simd/rows.h"
 
-#define KVPLUG_TABLE_OF(isa, ...) extern const Kernels isa##_kernels = table(#isa, __VA_ARGS__)
-#define KVPLUG_TABLE(isa, ...) KVPLUG_TABLE_OF(isa, __VA_ARGS__)
+#define KVPLUG_NAME_OF(isa) isa##_kernels
+#define KVPLUG_NAME(isa) KVPLUG_NAME_OF(isa)
 
 namespace kvplug::cpu {
 
-static constexpr Kernels table(const char* name, bool has_bf16_dot) {
-  return {
-      .name = name,
-      .has_bf16_dot = has_bf16_dot,
-      .decode = {decode::scratch_floats, decode::run},
-      .prefill = {prefill::scratch_floats, prefill::run},
-      .upcast = upcast,
-      .downcast = downcast,
-      .weighted_sum = weighted_sum,
-      .multiply_add = multiply_add,
-  };
-}
-
+// dispatch.cpp names a copy, and completes it for the extensions that the CPU has.
+extern const Kernels KVPLUG_NAME(KVPLUG_ISA) = {
+    .name = nullptr,
 #if defined(KVPLUG_WIDE)
-KVPLUG_TABLE(KVPLUG_ISA, true);
+    .has_bf16_dot = true,
 #else
-KVPLUG_TABLE(KVPLUG_ISA, false);
+    .has_bf16_dot = false,
 #endif
-#if defined(KVPLUG_AVX512)
-KVPLUG_TABLE(avx512bf16, true);
-#endif
+    .decode = {decode::scratch_floats, decode::run},
+    .prefill = {prefill::scratch_floats, prefill::run},
+    .upcast = upcast,
+    .downcast = downcast,
+    .weighted_sum = weighted_sum,
+    .multiply_add = multiply_add,
+    .matmul = nullptr,
+};
 
 }  // namespace kvplug::cpu

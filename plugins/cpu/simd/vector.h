@@ -161,7 +161,8 @@ KVPLUG_INLINE Floats gather_quads(const float* from, int64_t stride) {
 }
 
 // to[column][row] = from[row][column]
-void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int rows, int columns) {
+[[maybe_unused]] void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int rows,
+                                int columns) {
   for (int r = 0; r < rows; r += kLanes) {
     int c = 0;
     for (; r + kLanes <= rows && c + 4 <= columns; c += 4) {

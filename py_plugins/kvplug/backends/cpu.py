@@ -15,18 +15,27 @@ from kvplug.model.sampling import RowSettings
 from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
 from kvplug.model.step import checked_step
 from kvplug.ort.binding import bind, caches_in_place
-from kvplug.ort.huge_pages import on_huge_pages
 from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
 
 
 class CpuModel:
     """A `Model` in a session on the CPU provider."""
 
-    def __init__(self, folder: Path, threads: int | None = None, file: str = MODEL, session: Any = None) -> None:
-        """Load the folder's `file`, unless a `session` with the same inputs is given."""
+    def __init__(
+        self,
+        folder: Path,
+        threads: int | None = None,
+        file: str = MODEL,
+        session: Any = None,
+        *,
+        streamed: bool = False,
+        exact: bool = False,
+    ) -> None:
+        """Load the folder's `file` as `create_cpu_session` does, unless a `session` with the same inputs is given."""
         self.manifest = read_manifest(folder)
-        with on_huge_pages():
-            self.session = session or create_cpu_session(folder / file, quiet_options(threads))
+        self.session = session or create_cpu_session(
+            folder / file, quiet_options(threads), streamed=streamed, exact=exact
+        )
         check_inputs(self.session, self.manifest, folder / file)
 
     @property

@@ -4,6 +4,8 @@
 MAX_CONTEXT_KEY = "kvplug.max_context"
 # On a model that `kvplug lower` wrote.
 LOWERED_KEY = "kvplug.lowered"
+# On any model, with the value "1": the CPU provider keeps float32 activations where the weights are quantised.
+EXACT_KEY = "kvplug.exact_activations"
 # On a lowered attention's weights, which are float32: the 16-bit type to which the low-precision baseline rounds them.
 BASELINE_TYPE_KEY = "kvplug.plain_type"
 

@@ -62,6 +62,23 @@ def multiply_add(flops: int) -> int:
     return int(function(ctypes.c_int64(flops)))
 
 
+def packed_bytes(source: ctypes.Structure) -> int:
+    """Return the size of a matrix in the layout that the kernels read."""
+    function = _library().kvplug_packed_bytes
+    function.restype = ctypes.c_int64
+    return int(function(ctypes.byref(source)))
+
+
+def pack(source: ctypes.Structure, part: int, parts: int) -> None:
+    """Pack one of `parts` equal shares of a matrix, without the GIL."""
+    _library().kvplug_pack(ctypes.byref(source), ctypes.c_int64(part), ctypes.c_int64(parts))
+
+
+def offer_matrices(sources: object, count: int) -> None:
+    """Set the array of matrices that nodes created by this thread may name. The caller keeps it alive."""
+    _library().kvplug_offer_matrices(sources, ctypes.c_size_t(count))
+
+
 def _call_for_string(name: str) -> str:
     function = getattr(_library(), name)
     function.restype = ctypes.c_char_p

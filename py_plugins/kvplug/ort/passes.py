@@ -1,31 +1,56 @@
 """Choosing the graph passes to apply when ONNX Runtime loads a model.
 
-Each function returns the rewritten model, which keeps its inputs, outputs and weight files, or None to load the
-source as it is.
+A rewritten model keeps the inputs, outputs and weight files of its source. onnx_ir and the passes are imported inside
+the functions, so that only a model that needs a pass pays for that.
 """
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from kvplug.dtypes import BFLOAT16, FLOAT16, DType
 from kvplug.graph.metadata import EXPERTS_KEY, LOWERED_KEY, MAX_CONTEXT_KEY
 from kvplug.ops.node_checks import check_nodes, walk
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
-def for_cpu(source: Path | bytes, fused: bool) -> bytes | None:
-    """Route the model's experts, and with `fused` fuse its small ops."""
-    proto = load_checked(source)
-    if has_experts(proto):
-        # The provider would upcast float16 itself, but older versions then convert each expert's weights on every run.
-        return _apply_passes(proto, fused, upcast_from=FLOAT16)
-    return _apply_passes(proto, fused) if fused and is_fusable(proto) else None
+    from kvplug.graph.passes.matmuls import Matrix
 
 
-def upcast_bfloat16(source: Path | bytes, fused: bool) -> bytes | None:
-    """Do as `for_cpu` does, and make the model compute in float32. Return None if it has no bfloat16."""
-    return _apply_passes(load_checked(source), fused, upcast_from=BFLOAT16, must_upcast=True)
+class Rewritten(NamedTuple):
+    model: bytes
+    matrices: dict[Matrix, bool]  # that its nodes name, each with whether it is multiplied
+    was_bfloat16: bool
+
+
+def for_cpu(model: ir.Model, fused: bool, threads: int | None = None, upcast: bool = False) -> Rewritten | None:
+    """Route the model's experts and make it compute in float32, in place. Return None for a damaged model.
+
+    With `fused` its small ops are fused, and with `threads` its products are kvplug's own, for that many threads.
+    `upcast` is for a model whose matmuls do not show that it has 16-bit activations.
+    """
+    import onnx_ir as ir
+
+    from kvplug.graph.passes import experts, fusion, matmuls
+    from kvplug.graph.passes.upcast import half_types, upcast_activations
+
+    if fusion.is_damaged(model):
+        return None
+    types = half_types(model)
+    if types or upcast:
+        upcast_activations(model)
+    if fused:
+        fusion.fuse_before_matmuls(model)
+    matrices = matmuls.use_packed_matmuls(model, threads) if threads else {}
+    if experts.picks(model.graph):
+        experts.route_experts(model)
+    if fused:
+        fusion.fuse_after_matmuls(model)
+    return Rewritten(bytes(ir.to_proto(model).SerializeToString()), matrices, upcast or ir.DataType.BFLOAT16 in types)
 
 
 def load_checked(source: Path | bytes) -> onnx.ModelProto:
@@ -47,25 +72,3 @@ def is_fusable(proto: onnx.ModelProto) -> bool:
     keys = {entry.key for entry in proto.metadata_props}
     has_weight_files = any(tensor.external_data for tensor in proto.graph.initializer)
     return MAX_CONTEXT_KEY in keys and LOWERED_KEY not in keys and has_weight_files
-
-
-def _apply_passes(
-    proto: onnx.ModelProto, fused: bool = False, upcast_from: DType | None = None, must_upcast: bool = False
-) -> bytes | None:
-    """Route the experts, upcast the model if it uses the type `upcast_from`, and fuse it if asked."""
-    # These are imported here so that only a model that needs a pass pays for importing onnx_ir.
-    import onnx_ir as ir
-
-    from kvplug.graph.passes import experts, fusion, upcast
-    from kvplug.graph.toolkit import uses_type
-
-    model = ir.from_proto(proto)
-    if has_experts(proto):
-        experts.route_experts(model)
-    if upcast_from is not None and uses_type(model, ir.DataType.from_numpy(upcast_from)):
-        upcast.upcast_activations(model)
-    elif must_upcast:
-        return None
-    if fused and is_fusable(proto):
-        fusion.fuse_for_cpu(model)
-    return bytes(ir.to_proto(model).SerializeToString())

@@ -7,20 +7,24 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kvplug.errors import KvplugError, check_number, require
+from kvplug.graph.metadata import EXACT_KEY
 from kvplug.model.folder import onnx_file
 from kvplug.ort.forking import keep_after_fork
 from kvplug.ort.library import library_path, selected_kernels
-from kvplug.ort.passes import for_cpu, upcast_bfloat16
+from kvplug.ort.matrices import SessionMatrices
+from kvplug.ort.passes import for_cpu, has_experts, is_fusable, load_checked
 from kvplug.ort.planner_callback import install_planner
-from kvplug.ort.weight_files import check_complete, over_same_weights
+from kvplug.ort.weight_files import check_complete, has_weight_files, over_same_weights
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
     from onnxruntime import InferenceSession, SessionOptions
 
 CPU_PROVIDER = ["CPUExecutionProvider"]
@@ -50,29 +54,81 @@ def allows_fusion(options: SessionOptions) -> bool:
 
 
 def create_cpu_session(
-    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None
+    model: str | os.PathLike[str] | bytes,
+    options: SessionOptions | None = None,
+    *,
+    streamed: bool = False,
+    exact: bool = False,
+    edited: ir.Model | None = None,
 ) -> InferenceSession:
-    """Create a session on the CPU provider. A bfloat16 model that the provider has no kernels for runs upcast."""
+    """Create a session on the CPU provider. A 16-bit model computes in float32.
+
+    With `streamed` the weights stay in their file, and each part is packed as it is used: the results are the same, and
+    memory does not depend on the model's size. With `exact`, quantised weights multiply float32 activations. `edited`
+    is loaded in place of the file's graph, over the file's weights, and is used up.
+    """
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    fused = allows_fusion(options)
+    load = partial(_load, source, options, streamed, exact)
     try:
-        rewritten = for_cpu(source, fused)
-        session_class = _reloading_from(source, options) if rewritten and isinstance(source, Path) else None
-        return open_session(source, options, CPU_PROVIDER, rewritten, session_class)
+        session, was_bfloat16 = load(edited)
     except KvplugError as error:
         lacks_kernel = isinstance(error.__cause__, runtime().capi.onnxruntime_pybind11_state.NotImplemented)
-        if not lacks_kernel or (upcast := upcast_bfloat16(source, fused)) is None:
+        if not lacks_kernel or edited is not None or not _has_bfloat16(source):
             raise
-    session = open_session(source, options, CPU_PROVIDER, upcast)
-    warnings.warn(
-        "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "
-        "Its weights take twice their size in memory; its inputs, outputs and caches keep their types.",
-        UpcastWarning,
-        stacklevel=3,
-    )
+        session, was_bfloat16 = load(upcast=True)
+    if was_bfloat16:
+        warnings.warn(
+            "ONNX Runtime cannot compute in bfloat16 on the CPU, so this model runs upcast to float32. "
+            "Its inputs, outputs and caches keep their types.",
+            UpcastWarning,
+            stacklevel=3,
+        )
     return session
+
+
+def _has_bfloat16(source: Path | bytes) -> bool:
+    import onnx_ir as ir
+
+    from kvplug.graph.toolkit import uses_type
+
+    return uses_type(ir.from_proto(load_checked(source)), ir.DataType.BFLOAT16)
+
+
+def _load(
+    source: Path | bytes,
+    options: SessionOptions,
+    streamed: bool,
+    exact: bool,
+    edited: ir.Model | None = None,
+    upcast: bool = False,
+) -> tuple[InferenceSession, bool]:
+    """Return the session, and whether its model was upcast from bfloat16."""
+    proto = load_checked(source)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props} if edited is None else edited.metadata_props
+    exact = exact or metadata.get(EXACT_KEY) == "1"
+    fused = streamed or exact or (allows_fusion(options) and is_fusable(proto))
+    if not proto.graph.output or not (fused or upcast or edited is not None or has_experts(proto)):
+        return open_session(source, options, CPU_PROVIDER), False
+
+    import onnx_ir as ir
+
+    # A saved model could not hold the packed matrices. If a weight file is missing, the options may hold its weights.
+    packs = fused and not options.optimized_model_filepath and has_weight_files(source, proto)
+    threads = options.intra_op_num_threads or min(os.cpu_count() or 1, 1024)
+    rewritten = for_cpu(ir.from_proto(proto) if edited is None else edited, fused, threads if packs else None, upcast)
+    if rewritten is None:
+        return open_session(source, options, CPU_PROVIDER), False
+    with translate_errors("The weights cannot be loaded"):
+        matrices = SessionMatrices(source, rewritten.matrices, exact)
+        if not streamed:
+            matrices.pack(threads)
+    session_class = _reloading_from(source, options) if isinstance(source, Path) else None
+    with matrices.on_offer():
+        session = open_session(source, options, CPU_PROVIDER, rewritten.model, session_class)
+    session.kvplug_matrices = matrices  # its nodes point into their memory
+    return session, rewritten.was_bfloat16
 
 
 def _reloading_from(file: Path, options: SessionOptions) -> type[InferenceSession]:
@@ -84,6 +140,7 @@ def _reloading_from(file: Path, options: SessionOptions) -> type[InferenceSessio
     class Session(runtime().InferenceSession):  # type: ignore[misc]
         def set_providers(self, providers: object = None, provider_options: object = None) -> None:
             super().__init__(file, options, providers, provider_options, enable_fallback=False)
+            self.kvplug_matrices = None
 
     return Session
 

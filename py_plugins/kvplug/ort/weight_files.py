@@ -54,6 +54,22 @@ def check_complete(source: Path) -> None:
                 raise KvplugError(f"The model cannot be loaded: {incomplete_weights(file)}")
 
 
+def has_weight_files(source: Path | bytes, proto: onnx.ModelProto) -> bool:
+    """Return whether every weight is in the model, or in a file that `weight_file` finds."""
+    entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
+    return all(weight_file(source, place) for place in {entry.value for entry in entries if entry.key == "location"})
+
+
+def weight_file(source: Path | bytes, location: str) -> Path | None:
+    """Return the file that a model names, if that is in its folder. It may be a link into the model's real folder."""
+    if isinstance(source, bytes) or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+        return None
+    if not os.path.isfile(source.parent / location):
+        return None
+    file = (source.parent / location).resolve()
+    return file if any(map(file.is_relative_to, (source.parent.resolve(), source.resolve().parent))) else None
+
+
 @contextmanager
 def over_same_weights(source: Path | bytes, rewritten: bytes | None, options: SessionOptions) -> Iterator[Path | bytes]:
     """Yield what to load with `options`: `source`, or `rewritten` set up to find the weight files of `source`."""

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from kvplug.graph.toolkit import (
     FLOAT,
     HALF_TYPES,
+    MATMULS,
     Builder,
     all_values,
     caches,
@@ -21,6 +22,14 @@ from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.schema import CACHE
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+
+def half_types(model: ir.Model) -> set[ir.DataType]:
+    """Return the 16-bit types in which the model multiplies. How its weights and caches are stored does not count."""
+    results = [node.outputs[0] for node in model.graph if kind(node) in MATMULS]
+    if any(result.dtype is None for result in results):
+        infer_types(model)
+    return {dtype for dtype in HALF_TYPES if any(result.dtype == dtype for result in results)}
 
 
 def upcast_activations(model: ir.Model) -> dict[ir.Value, ir.DataType]:

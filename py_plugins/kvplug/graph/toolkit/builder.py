@@ -34,7 +34,7 @@ class Builder:
     def __call__(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.many(op, 1, *inputs, **attributes)[0]
 
-    def many(self, op: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+    def many(self, op: str, outputs: int, /, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
         """Add a node with this many outputs. `op` may start with a domain and a dot."""
         domain, _, op_type = op.rpartition(".")
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]

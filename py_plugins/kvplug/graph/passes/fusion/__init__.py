@@ -17,27 +17,20 @@ from kvplug.graph.passes.fusion.half_norms import drop_casts_around_norms
 from kvplug.graph.passes.fusion.logit_rows import gather_logit_rows_early
 from kvplug.graph.passes.fusion.moves import cancel_transposes, drop_identity_casts, expand_shared_rows, merge_reshapes
 from kvplug.graph.passes.fusion.norms import fuse_residual_sums, fuse_rms_norms
-from kvplug.graph.passes.fusion.projections import pack_qkv_projections
 from kvplug.graph.passes.fusion.rotary import fuse_rotary_embeddings
 from kvplug.graph.toolkit import CONTRIB_DOMAIN, Builder, present
 
 Rule = Callable[[Builder], None]
 
-# They make only ops that ONNX Runtime 1.20 already has.
-CPU_RULES = (
-    drop_identity_casts,
-    gather_logit_rows_early,
-    fuse_rms_norms,
-    fuse_rotary_embeddings,
-    cancel_transposes,
-    pack_qkv_projections,
-    merge_reshapes,
-)
+
+def fuse_before_matmuls(model: ir.Model) -> None:
+    """Do the fusions for the CPU that graph/passes/matmuls builds on. The model must compute in float32."""
+    _apply(model, (drop_identity_casts, gather_logit_rows_early, fuse_rotary_embeddings, cancel_transposes))
 
 
-def fuse_for_cpu(model: ir.Model) -> None:
-    """Fuse a model that computes in float32, in place. External weights stay in their file."""
-    _apply(model, CPU_RULES)
+def fuse_after_matmuls(model: ir.Model) -> None:
+    """Fuse what graph/passes/matmuls has left. Both steps make only ops that ONNX Runtime 1.20 already has."""
+    _apply(model, (fuse_rms_norms, merge_reshapes))
 
 
 def fuse_for_cuda(model: ir.Model, weights_folder: Path | None, has_swiglu: bool) -> None:

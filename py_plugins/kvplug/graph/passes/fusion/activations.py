@@ -17,7 +17,7 @@ def fuse_gated_mlps(op: Builder) -> None:
     """Make `silu(gate) * up` one SwiGLU, which reads both from one matmul and computes in float32."""
     for result in find(op.graph, "Mul"):
         for activated, up in (result.inputs, result.inputs[::-1]):
-            gate = _match_silu(activated)
+            gate = match_silu(activated)
             if gate is None or not (gate.shape == up.shape == result.shape != []):
                 continue
             with op.before(result.node):
@@ -26,7 +26,7 @@ def fuse_gated_mlps(op: Builder) -> None:
                     break
 
 
-def _match_silu(activated: Expr) -> Expr | None:
+def match_silu(activated: Expr) -> Expr | None:
     match activated:
         case Expr("Mul", [rows, Expr("Sigmoid", [same])]) | Expr("Mul", [Expr("Sigmoid", [same]), rows]) if (
             rows == same
@@ -47,12 +47,20 @@ def _joined(op: Builder, gate: Expr, up: Expr) -> ir.Value | None:
 def fuse_tanh_gelus(op: Builder) -> None:
     """Make a spelled-out GELU one node. It stays in float32, for the provider's 16-bit kernel computes in 16 bits."""
     for result in find(op.graph, "Mul"):
-        match result.inputs:
-            case [half, Expr("Add", [Expr("Tanh", [Expr("Mul", [polynomial, scale])]), Expr(content=1)])]:
-                rows = _match_polynomial(polynomial)
-                if rows is not None and rows.is_float and _is_about(scale, GELU_SCALE) and _is_half_of(half, rows):
-                    with op.before(result.node):
-                        result.replace_with(op(MICROSOFT + "FastGelu", rows.value))
+        if (rows := match_tanh_gelu(result)) is not None:
+            with op.before(result.node):
+                result.replace_with(op(MICROSOFT + "FastGelu", rows.value))
+
+
+def match_tanh_gelu(result: Expr) -> Expr | None:
+    match result:
+        case Expr("Gelu", [rows]) if result.attribute("approximate") == "tanh":
+            return rows
+        case Expr("Mul", [half, Expr("Add", [Expr("Tanh", [Expr("Mul", [polynomial, scale])]), Expr(content=1)])]):
+            base = _match_polynomial(polynomial)
+            if base is not None and base.is_float and _is_about(scale, GELU_SCALE) and _is_half_of(half, base):
+                return base
+    return None
 
 
 def _match_polynomial(polynomial: Expr) -> Expr | None:

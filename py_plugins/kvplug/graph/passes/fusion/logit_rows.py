@@ -51,7 +51,7 @@ def _move_gather(op: Builder, result: Expr, hidden: Expr, rows: Expr, old_gather
     for node in reversed(tail):
         with op.before(node):
             for index, value in enumerate(node.inputs):
-                if value is not None and not Expr(value).is_constant:
+                if value is not None and not Expr(value).is_weight:
                     node.replace_input_with(index, gathered(value))
         for output in node.outputs:
             output.shape = gathered_shape(output)
@@ -70,7 +70,7 @@ def _is_per_token(node: ir.Node) -> bool:
     """Return whether the node computes each token's row from that token's rows alone."""
     inputs = [Expr(value) for value in present(node.inputs)]
     outputs = [Expr(value) for value in node.outputs]
-    varying = [tensor for tensor in inputs if not tensor.is_constant]
+    varying = [tensor for tensor in inputs if not tensor.is_weight]
     if any(_token_axis(tensor) is None or tensor.value.is_graph_output() for tensor in (*varying, *outputs)):
         return False
     if kind(node) in ELEMENTWISE:

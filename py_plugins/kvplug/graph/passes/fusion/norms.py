@@ -1,6 +1,7 @@
 """Fusing an RMS norm's seven nodes into one, and a norm with the residual sum before it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,14 +12,26 @@ RMS_NORM = "SimplifiedLayerNormalization"
 NORMS = (RMS_NORM, "LayerNormalization")
 
 
+class Norm(NamedTuple):
+    rows: Expr
+    weight: Expr
+    epsilon: float
+
+
+def match_rms_norm(result: Expr) -> Norm | None:
+    """Match a spelled-out float32 RMS norm that ends by multiplying with its weight."""
+    match result:
+        case Expr("Mul", [scaled, weight]) if weight.is_constant and weight.is_float and len(weight.shape) == 1:
+            if (found := match_norm(scaled)) and found[0].shape[-1:] == weight.shape:
+                return Norm(found[0], weight, found[1])
+    return None
+
+
 def fuse_rms_norms(op: Builder) -> None:
     for result in find(op.graph, "Mul"):
-        scaled, weight = result.inputs
-        if not (weight.is_constant and weight.is_float and len(weight.shape) == 1 and (found := match_norm(scaled))):
+        if (norm := match_rms_norm(result)) is None:
             continue
-        rows, epsilon = found
-        if rows.shape[-1:] != weight.shape:
-            continue
+        rows, weight, epsilon = norm
         if _is_residual_sum(rows):
             normed = _sum_and_norm(op, RMS_NORM, rows, [weight], epsilon)
         else:

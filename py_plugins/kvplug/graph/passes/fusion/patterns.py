@@ -13,7 +13,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.toolkit import RESHAPES, attribute, constant_of, kind, present, producer_of, replace_value
+from kvplug.graph.toolkit import (
+    RESHAPES,
+    attribute,
+    constant_of,
+    kind,
+    present,
+    producer_of,
+    replace_value,
+    stored_weight,
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,11 @@ class Expr:
         if self.kind == "Cast":
             return self.inputs[0].is_constant
         return self.value.is_initializer() and not self.value.is_graph_input()
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is constant, or a weight in any stored form, which the session may not fold."""
+        return self.is_constant or stored_weight(self.value) is not None
 
     @property
     def content(self) -> Any:

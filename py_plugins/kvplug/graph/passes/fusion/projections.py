@@ -1,77 +1,11 @@
-"""Packing projections of one hidden state into one matmul. kvplug's ops read Q, K and V from it by strides."""
+"""Packing projections of one hidden state into one matmul."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import onnx_ir as ir
 
-from kvplug.graph.passes.fusion.patterns import Expr, find
-from kvplug.graph.toolkit import MATMUL_NBITS, ROTARY, Builder
-from kvplug.ops import DOMAIN
-
-
-class Projection(NamedTuple):
-    """How an input of kvplug's ops, `[tokens, heads, size]`, is computed from the hidden state."""
-
-    heads: int
-    size: int
-    matmul: Expr
-    biases: list[Expr]  # none or one
-    angles: list[Expr]  # the other inputs of its RotaryEmbedding, if it has one
-
-    @property
-    def width(self) -> int:
-        return self.heads * self.size
-
-    @property
-    def signature(self) -> object:
-        """Everything that must be equal for two projections to be packed together."""
-        return packing_key(self.matmul), [bias.value.dtype for bias in self.biases], self.size
-
-
-def pack_qkv_projections(op: Builder) -> None:
-    for attention in find(op.graph, f"{DOMAIN}.XQAAttention"):
-        match attention.inputs:
-            case [query, Expr("kvplug.ReshapeAndCache", [key, _, _, value, _]) as write, *_]:
-                attributes = (*attention.node.attributes, *write.node.attributes)
-                if any(name.endswith(("_strides", "_offset")) for name in attributes):
-                    continue
-                q, k, v = map(_match_projection, (query, key, value))
-                if (
-                    q
-                    and k
-                    and v
-                    and q.signature == k.signature == v.signature
-                    and q.angles == k.angles
-                    and not v.angles
-                ):
-                    with op.before(write.node):
-                        packed, rotated = _pack(op, [q, k, v])
-                    strides = [q.width + k.width + v.width, q.size, 1]
-                    _read_from(attention.node, 0, rotated, q_strides=strides, num_heads=q.heads)
-                    _read_from(write.node, 0, rotated, k_strides=strides, k_offset=q.width)
-                    _read_from(write.node, 3, packed, v_strides=strides, v_offset=q.width + k.width)
-
-
-def _match_projection(result: Expr) -> Projection | None:
-    source = result.before_reshapes
-    biases: list[Expr] = []
-    angles: list[Expr] = []
-    match source:
-        # Only the form that `fuse_rotary_embeddings` makes is matched, since the packed node will have that form.
-        case Expr("com.microsoft.RotaryEmbedding", [Expr("Reshape", [rows, Expr(content=[-1, 1, _])]), *angles]):
-            source = source if source.node.attributes else rows.before_reshapes
-    if source.kind == "Add":
-        source, *biases = source.inputs
-    match result.shape, source:
-        case [tokens, int(heads), int(size)], Expr("MatMul" | "com.microsoft.MatMulNBits", [hidden, *_]) if (
-            hidden.is_float
-            and source.shape == [1, tokens, heads * size]
-            and all(bias.is_constant and bias.shape == [heads * size] for bias in biases)
-            and can_pack(source)
-        ):
-            return Projection(heads, size, source, biases, angles)
-    return None
+from kvplug.graph.passes.fusion.patterns import Expr
+from kvplug.graph.toolkit import MATMUL_NBITS, Builder
 
 
 def can_pack(matmul: Expr) -> bool:
@@ -106,23 +40,3 @@ def packed_matmul(op: Builder, matmuls: Sequence[Expr]) -> ir.Value:
     ]
     settings = {**first.node.attributes, "N": sum(each.attribute("N") for each in matmuls)} if is_quantised else {}
     return op(first.kind, first.inputs[0].value, *weights, **settings)
-
-
-def _pack(op: Builder, parts: list[Projection]) -> tuple[ir.Value, ir.Value]:
-    """Add the packed projection, and return its output before and after the rotary embedding.
-
-    The values are rotated too, and that part is not used: it costs less than cutting them off.
-    """
-    first = parts[0]
-    width = sum(part.width for part in parts)
-    packed = packed_matmul(op, [part.matmul for part in parts])
-    if first.biases:
-        packed = op("Add", packed, op("Concat", *(part.biases[0].value for part in parts), axis=0))
-    packed = op("Reshape", packed, [-1, 1, width])
-    rotated = op(ROTARY, packed, *(each.value for each in first.angles)) if first.angles else packed
-    return packed, rotated
-
-
-def _read_from(node: ir.Node, index: int, buffer: ir.Value, **attributes: int | list[int]) -> None:
-    node.replace_input_with(index, buffer)
-    node.attributes.update({item.name: item for item in ir.convenience.convert_attributes(attributes)})

@@ -12,6 +12,7 @@ from kvplug.graph.passes.fusion.patterns import Expr, find
 from kvplug.graph.toolkit import ROTARY, Builder
 
 SWAP = [0, 2, 1, 3]  # heads and tokens
+MADE_HERE = "kvplug.rotation"  # a node of the file's own may have any attributes and tables
 
 
 def fuse_rotary_embeddings(op: Builder) -> None:
@@ -25,7 +26,17 @@ def fuse_rotary_embeddings(op: Builder) -> None:
                     # Each token is a sequence of its own, so that the tokens come first, as our ops want them.
                     by_token = op("Reshape", op("Transpose", rows.value, perm=SWAP), [-1, 1, heads * size])
                     rotated = op(ROTARY, by_token, *tables(cos, sin, size // 2))
+                    Expr(rotated).node.meta[MADE_HERE] = True
                     result.replace_with(op("Transpose", op("Reshape", rotated, [1, -1, heads, size]), perm=SWAP))
+
+
+def fused_rotation(result: Expr, size: int) -> list[Expr]:
+    """Return the rows, cosines and sines of a node that `fuse_rotary_embeddings` made for heads of this size."""
+    match result:
+        case Expr("com.microsoft.RotaryEmbedding", [rows, _, cos, sin]):
+            if MADE_HERE in result.node.meta and cos.inputs[1].content == [-1, size / 2]:
+                return [rows, cos, sin]
+    return []
 
 
 def _tables(op: Builder, cos: Expr, sin: Expr, half: int) -> list[ir.Value]:
