@@ -145,6 +145,111 @@ inline OpSchema MergeAttention_v1() {
   };
 }
 
+inline OpSchema Linear_v1() {
+  return {
+    "Linear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32}}, {{"bias_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"residual", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema RotaryLinear_v1() {
+  return {
+    "RotaryLinear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32}}, {{"bias_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cos", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"sin", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"rotated_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+    },
+  };
+}
+
+inline OpSchema GatedMLP_v1() {
+  return {
+    "GatedMLP",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"residual", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"activation", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema RoutedLinear_v1() {
+  return {
+    "RoutedLinear",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"experts", {"index", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema Embedding_v1() {
+  return {
+    "Embedding",
+    1,
+    {
+      {"ids", {"index", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"outputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+    },
+  };
+}
+
 inline OpSchema AttentionSchedule_v1() {
   return {
     "AttentionSchedule",
@@ -283,6 +388,103 @@ inline OpSchema HybridLatentLayer_v1() {
       {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", true},
       {"cache_scale", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "latent_cache", false},
     },
+  };
+}
+
+inline OpSchema WeightMatMul_v1() {
+  return {
+    "WeightMatMul",
+    1,
+    {
+      {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"input_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"weights_1", {"weight_1", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"scales_1", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"zero_points_1", {"bytes", {ElementType::int8}}, {{"zero_points_1_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"weights_2", {"weight_2", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"scales_2", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+      {"zero_points_2", {"bytes", {ElementType::int8}}, {{"zero_points_2_size", 0, 9007199254740992, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"output_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"input_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size_1", false, 0, 0, 2147483647, 0, "", "", false},
+      {"output_size_2", false, 0, 0, 2147483647, 0, "", "", false},
+      {"transposed", false, 0, 0, 1, 0, "", "", false},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"type_1", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_1", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"type_2", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_2", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema ExpertMatMul_v1() {
+  return {
+    "ExpertMatMul",
+    1,
+    {
+      {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"token_rows", 1, 2147483647, 0}, {"input_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"chosen", {"choice", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}, {"top_k", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"top_k", 1, 2147483647, 0}, {"output_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"num_experts", false, std::nullopt, 1, 8192, 0, "", "", true},
+      {"input_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"output_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema WeightRows_v1() {
+  return {
+    "WeightRows",
+    1,
+    {
+      {"indices", {"choice", {ElementType::int64}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"like", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"like_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"weights_0", {"weight_0", {ElementType::int8, ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"weights_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"scales_0", {"scale", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"scales_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+      {"zero_points_0", {"bytes", {ElementType::int8}}, {{"zero_points_0_size", 0, 9007199254740992, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"size", 1, 2147483647, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"table_rows", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"has_zero_points", false, 0, 0, 1, 0, "", "", false},
+      {"type_0", false, std::nullopt, 0, 4, 0, "", "", false},
+      {"block_size_0", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline std::vector<OpSchema> fused() {
+  return {
+    AttentionSchedule_v1(),
+    AttentionLayer_v1(),
+    LatentLayer_v1(),
+    HybridLatentLayer_v1(),
+    WeightMatMul_v1(),
+    ExpertMatMul_v1(),
+    WeightRows_v1(),
   };
 }
 
