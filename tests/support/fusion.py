@@ -40,7 +40,7 @@ def fusions(folder):
     nodes = session_nodes(folder)
     kinds = Counter(node.op_type for node in nodes)
     # A norm that several products share is inside each of them.
-    inner_norms = {node.input[1] for node in nodes if node.domain == CPU_DOMAIN and has_norm(node)}
+    inner_norms = {tuple(node.input[:2]) for node in nodes if node.domain == CPU_DOMAIN and has_norm(node)}
     return {
         "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"] + len(inner_norms),
         "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"],

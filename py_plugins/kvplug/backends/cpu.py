@@ -61,7 +61,9 @@ class CpuRunner:
         step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
         with caches_in_place(), translate_errors("The model failed"):
-            bind(self._binding, step.inputs(), {LOGITS: logits})
+            for name, array in step.inputs().items():
+                self._binding.bind_cpu_input(name, array)
+            self._binding.bind_output(LOGITS, "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
             self.model.session.run_with_iobinding(self._binding)
         return logits
 

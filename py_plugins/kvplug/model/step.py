@@ -27,23 +27,31 @@ class Segment(NamedTuple):
 
 def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
     """Return the step that runs these segments, one after another."""
-    counts = np.array([len(segment.tokens) for segment in segments])
-    starts = np.array([segment.start for segment in segments])
-    bounds = np.concatenate([[0], np.cumsum(counts)])
+    # Lists, because for the few values of a decode step a NumPy call costs more than the whole loop.
+    ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    logit_rows: list[int] = []
+    lengths = []
+    bounds = [0]
     table = np.full((len(segments), max(len(segment.blocks) for segment in segments)), -1, np.int32)
-    for row, segment in zip(table, segments, strict=True):
-        row[: len(segment.blocks)] = segment.blocks
-    owner = np.repeat(np.arange(len(segments)), counts)
-    positions = starts[owner] + np.arange(bounds[-1]) - bounds[owner]
-    wanted = [np.arange(end - segment.logits, end) for segment, end in zip(segments, bounds[1:], strict=True)]
+    for index, (tokens, start, blocks, logits, _) in enumerate(segments):
+        own = range(start, start + len(tokens))
+        ids.extend(tokens)
+        positions.extend(own)
+        slots.extend([blocks[position // block_size] * block_size + position % block_size for position in own])
+        logit_rows.extend(range(len(ids) - logits, len(ids)))
+        lengths.append(own.stop)
+        bounds.append(len(ids))
+        table[index, : len(blocks)] = blocks
     step = Step(
-        input_ids=np.array([token for segment in segments for token in segment.tokens], np.int64),
-        position_ids=positions.astype(np.int64),
-        slot_mapping=(table[owner, positions // block_size] * block_size + positions % block_size).astype(np.int32),
+        input_ids=np.array(ids, np.int64),
+        position_ids=np.array(positions, np.int64),
+        slot_mapping=np.array(slots, np.int32),
         block_table=table,
-        seq_lens=(starts + counts).astype(np.int32),
-        cu_seqlens_q=bounds.astype(np.int32),
-        logit_rows=np.concatenate(wanted).astype(np.int64),
+        seq_lens=np.array(lengths, np.int32),
+        cu_seqlens_q=np.array(bounds, np.int32),
+        logit_rows=np.array(logit_rows, np.int64),
     )
     return _with_trees(step, segments) if any(segment.parents for segment in segments) else step
 
@@ -129,6 +137,8 @@ def _check_input(name: str, array: Array, sizes: dict[str, int]) -> None:
             f"{name} is {array.dtype} {list(array.shape)}, but must be {spec.dtype} {list(shape)}, and not empty."
         )
     if spec.bound:
-        wrong = array[array.astype(np.uint64) >= sizes[spec.bound]]  # a negative value becomes a large one
-        if wrong.size:
-            raise KvplugError(f"{name} holds {wrong[0]}, but must be from 0 to {sizes[spec.bound] - 1}.")
+        values = array.ravel().tolist()
+        limit = sizes[spec.bound]
+        if min(values) < 0 or max(values) >= limit:
+            wrong = next(value for value in values if not 0 <= value < limit)
+            raise KvplugError(f"{name} holds {wrong}, but must be from 0 to {limit - 1}.")

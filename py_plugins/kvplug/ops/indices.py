@@ -1,9 +1,11 @@
-"""Checks of index values. plugins/ort/indices.cpp applies the same rules where there is no Python."""
+"""Checks of index values. plugins/ort/indices.cpp applies the same rules where there is no Python.
+
+They work on lists: for the few values of a decode step, a NumPy call costs more than the whole loop.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import pairwise
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
@@ -11,23 +13,25 @@ from kvplug.ops.schema import Call
 
 
 def check_slots(slot_mapping: Array, capacity: int) -> None:
-    if (past := np.flatnonzero(slot_mapping >= capacity)).size:
-        token = past[0]
-        raise KvplugError(f"slot_mapping[{token}] is {slot_mapping[token]}, but the cache has {capacity} slots.")
-    written = np.sort(slot_mapping[slot_mapping >= 0])
-    if (twice := written[1:][written[1:] == written[:-1]]).size:
-        raise KvplugError(f"slot_mapping holds slot {twice[0]} twice, but each token needs a slot of its own.")
+    slots = slot_mapping.tolist()
+    if max(slots, default=-1) >= capacity:
+        token = next(token for token, slot in enumerate(slots) if slot >= capacity)
+        raise KvplugError(f"slot_mapping[{token}] is {slots[token]}, but the cache has {capacity} slots.")
+    written = [slot for slot in slots if slot >= 0]
+    if len(set(written)) < len(written):
+        twice = next(slot for slot, following in pairwise(sorted(written)) if slot == following)
+        raise KvplugError(f"slot_mapping holds slot {twice} twice, but each token needs a slot of its own.")
 
 
 def check_bounds(name: str, bounds: Array, rows: int, what: str = "tokens") -> None:
     if bounds[0] != 0:
         raise KvplugError(f"{name}[0] is {bounds[0]}, but must be 0.")
-    if (wrong := np.flatnonzero((bounds[1:] < bounds[:-1]) | (bounds[1:] > rows))).size:
-        at = wrong[0] + 1
-        raise KvplugError(
-            f"{name}[{at}] is {bounds[at]}, but must be from {bounds[at - 1]} "
-            f"(the bound before it) to {rows} (the step's {what})."
-        )
+    for at, (before, bound) in enumerate(pairwise(bounds.tolist()), 1):
+        if not before <= bound <= rows:
+            raise KvplugError(
+                f"{name}[{at}] is {bound}, but must be from {before} "
+                f"(the bound before it) to {rows} (the step's {what})."
+            )
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,16 @@ class BlockTable:
             return
         first_key = max(0, length - count - window + 1) if window else 0
         first = (offset + first_key) // self.block_size
-        used = self.entries[b, first : (offset + length - 1) // self.block_size + 1]
-        if (wrong := np.flatnonzero((used < 0) | (used >= self.num_blocks))).size:
-            raise KvplugError(
-                f"block_table[{b}, {first + wrong[0]}] is {used[wrong[0]]}, but the cache has {self.num_blocks} blocks."
-            )
+        used = self.entries[b, first : (offset + length - 1) // self.block_size + 1].tolist()
+        if used and (min(used) < 0 or max(used) >= self.num_blocks):
+            at = next(at for at, block in enumerate(used) if not 0 <= block < self.num_blocks)
+            raise KvplugError(f"block_table[{b}, {first + at}] is {used[at]}, but the cache has {self.num_blocks} blocks.")
 
 
 def check_sequences(
     table: BlockTable, seq_lens: Array, cu_seqlens_q: Array, causal: bool = True, window: int = 0
 ) -> None:
-    for b, (length, count) in enumerate(zip(seq_lens.tolist(), np.diff(cu_seqlens_q).tolist(), strict=True)):
+    for b, (length, count) in enumerate(zip(seq_lens.tolist(), _counts(cu_seqlens_q), strict=True)):
         if not 0 <= length <= table.capacity:
             raise KvplugError(
                 f"seq_lens[{b}] is {length}, but must be from 0 to {table.capacity}, all that block_table holds."
@@ -82,7 +85,7 @@ def check_packed_step(call: Call, indices: Mapping[str, Array]) -> None:
     check_bounds("cu_seqlens_q", indices["cu_seqlens_q"], call.known_sizes["tokens"])
     check_bounds("cu_seqlens_k", indices["cu_seqlens_k"], call.known_sizes["keys"], "keys")
     table = _table(call, indices)
-    counts, lengths = (np.diff(indices[name]).tolist() for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    counts, lengths = (_counts(indices[name]) for name in ("cu_seqlens_q", "cu_seqlens_k"))
     offsets = indices["cache_offsets"].tolist() if "cache_offsets" in indices else [0] * len(counts)
     for b, (count, length, offset) in enumerate(zip(counts, lengths, offsets, strict=True)):
         if length > table.capacity:
@@ -93,6 +96,10 @@ def check_packed_step(call: Call, indices: Mapping[str, Array]) -> None:
                 f"the sequence has {length} keys, and block_table holds {table.capacity}."
             )
         table.check_used(b, count, length, call.attributes["window"], offset)
+
+
+def _counts(bounds: Array) -> list[int]:
+    return [end - start for start, end in pairwise(bounds.tolist())]
 
 
 def _table(call: Call, indices: Mapping[str, Array]) -> BlockTable:

@@ -46,7 +46,7 @@ class Source(ctypes.Structure):
 
 
 class SessionMatrices:
-    """Owns all the memory that the session's nodes point into. Until `pack`, they would pack each panel as they use it."""
+    """Owns the memory that a session's nodes point into. Without `pack`, they pack each panel as they use it."""
 
     def __init__(self, model: Path | bytes, matrices: Mapping[Matrix, bool], exact: bool = False) -> None:
         """`matrices` has those of the rewritten `model`, each with whether it is multiplied."""

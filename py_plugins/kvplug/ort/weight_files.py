@@ -64,7 +64,7 @@ def weight_file(source: Path | bytes, location: str) -> Path | None:
     """Return the file that a model names, if that is in its folder. It may be a link into the model's real folder."""
     if isinstance(source, bytes) or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
         return None
-    if not os.path.isfile(source.parent / location):
+    if not os.path.isfile(source.parent / location):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         return None
     file = (source.parent / location).resolve()
     return file if any(map(file.is_relative_to, (source.parent.resolve(), source.resolve().parent))) else None
