@@ -1,9 +1,9 @@
 """What a checkpoint's files hold is applied, or refused by name."""
 
+import errno
 import json
+import os
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -12,29 +12,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kvplug import KvplugError
-from kvplug_export.hf import source as source_module
 from kvplug_export.hf.source import Source
+from support.checkpoints import QUERY, Hub, edit_config, edit_tensors
 from support.models import DEEPSEEK, GROUPED, SMALL, load_source, save_model
+from support.quantised import FORMATS, quantise_modules
 
-QUERY = "model.layers.0.self_attn.q_proj"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 @pytest.fixture
 def folder(llama_source, tmp_path):
     return shutil.copytree(llama_source, tmp_path / "source", ignore=shutil.ignore_patterns("token*"))
-
-
-def edit_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
-def edit_tensors(folder, changes):
-    """Add or replace tensors, and remove those that are None."""
-    tensors = load_file(folder / "model.safetensors") | changes
-    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 def shard(folder, suffix):
@@ -61,7 +49,8 @@ def refusal(model):
 def assert_loads_as(model, expected):
     source = Source(model)
     source.load_weights()
-    torch.testing.assert_close(source.model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    weights = {name: weight + 0 for name, weight in source.model.state_dict().items()}
+    torch.testing.assert_close(weights, expected.state_dict(), rtol=0, atol=0)
 
 
 # Tensors
@@ -135,9 +124,9 @@ def test_a_stored_head_must_equal_the_embedding_that_it_is_tied_to(folder):
 @pytest.mark.parametrize(
     "name, dtype, words",
     [
-        (f"{QUERY}.weight", torch.float8_e4m3fn, "F8_E4M3"),
-        (f"{QUERY}.weight", torch.int8, "I8"),
-        (f"{QUERY}.qweight", torch.int32, "I32"),
+        (f"{QUERY}.weight", torch.float8_e4m3fn, "float8_e4m3fn"),
+        (f"{QUERY}.weight", torch.int8, "int8"),
+        (f"{QUERY}.qweight", torch.int32, "int32"),
     ],
 )
 def test_weights_in_a_quantised_type_are_refused_without_a_declaration(folder, name, dtype, words):
@@ -204,18 +193,15 @@ def test_weights_in_another_format_are_named(folder):
 @pytest.mark.parametrize(
     "file, content, method",
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, " with NVFP4"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, " with FP8"),
-        ("quantize_config.json", {"bits": 4}, " with GPTQ"),
-        ("quant_config.json", {"w_bit": 4}, " with AWQ"),
+        ("quanto_qmap.json", {"lm_head": {"weights": "qint8"}}, " with Quanto"),
         ("quantization_config.json", {"quant_method": "auto-round"}, " with auto-round"),
         ("quantization_config.json", {"bits": 3}, ""),
     ],
 )
 @pytest.mark.fast
-def test_quantisation_in_a_side_file_is_refused(folder, file, content, method):
+def test_an_unknown_scheme_in_a_side_file_is_refused(folder, file, content, method):
     (folder / file).write_text(json.dumps(content))
-    assert f"it is quantised{method}, as {file} says." in refusal(folder)
+    assert f"it is quantised{method}, as {file} says, and kvplug reads gptq, " in refusal(folder)
 
 
 def test_side_files_that_do_not_quantise_the_weights_are_passed_over(folder, llama_source):
@@ -227,21 +213,20 @@ def test_side_files_that_do_not_quantise_the_weights_are_passed_over(folder, lla
 @pytest.mark.parametrize(
     "fields, words",
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "awq, as quantization_config"),
-        ({"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors, as compression_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq, as quantization_config"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX, as quantization"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8, as text_config.quantization_config"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq, as text_config.quantization_config"),
     ],
 )
-def test_quantisation_in_the_config_is_refused(folder, fields, words):
+def test_an_unknown_scheme_in_the_config_is_refused(folder, fields, words):
     edit_config(folder, **fields)
-    assert f"it is quantised with {words} in config.json says." in refusal(folder)
+    assert f"it is quantised with {words} in config.json says, and" in refusal(folder)
 
 
-def test_quantisation_of_the_language_model_alone_is_refused(tmp_path):
-    text = SMALL | GROUPED | {"quantization_config": {"quant_method": "gptq"}}
+def test_an_unknown_scheme_of_the_language_model_alone_is_refused(tmp_path):
+    text = SMALL | GROUPED | {"quantization_config": {"quant_method": "hqq"}}
     transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
-    assert "quantised with gptq, as text_config.quantization_config" in refusal(tmp_path)
+    assert "quantised with hqq, as text_config.quantization_config" in refusal(tmp_path)
 
 
 def test_a_loaded_quantised_model_is_refused(llama_source):
@@ -253,15 +238,14 @@ def test_a_loaded_quantised_model_is_refused(llama_source):
 # Adapters
 
 
-@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.bin", "adapters.safetensors"])
+@pytest.mark.parametrize("file", ["adapter_model.bin", "adapters.safetensors"])
 @pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_is_refused_alone_or_beside_its_base(folder, tmp_path, file, has_base):
+def test_an_adapter_without_its_settings_is_refused(folder, tmp_path, file, has_base):
     place = folder if has_base else tmp_path
     (place / file).write_text("{}")
     message = refusal(place)
     assert f"it has an adapter ({file})" in message
-    assert "merge_and_unload()" in message
-    assert ("To export the base model without it" in message) == has_base
+    assert ("To export the model without it" in message) == has_base
 
 
 @pytest.mark.parametrize("file", ["lora.safetensors", "pytorch_lora_weights.safetensors", "100_adapters.safetensors"])
@@ -286,83 +270,47 @@ def test_a_byte_order_mark_on_the_config_is_named(folder):
 
 def test_an_adapter_among_the_weights_is_refused(folder):
     edit_tensors(folder, {f"{QUERY}.lora_A.default.weight": torch.ones(2, 48)})
-    assert f"a LoRA adapter ({QUERY}.lora_A.default.weight)" in refusal(folder)
+    assert f"a LoRA adapter among its weights ({QUERY}.lora_A.default.weight)" in refusal(folder)
 
 
-def test_a_loaded_model_with_an_adapter_is_refused(llama_source):
+def test_a_loaded_model_with_an_adapter_that_is_not_pefts_is_refused(llama_source):
     model = load_source(llama_source)
-    wrapper = torch.nn.Sequential(model)
-    wrapper.peft_config = {"tuned": object()}
-    assert "it has an adapter (tuned)" in refusal(wrapper)
     model.get_submodule(QUERY).lora_A = torch.nn.Linear(48, 2, bias=False)
-    assert f"a LoRA adapter ({QUERY}.lora_A.weight)" in refusal(model)
+    assert f"a LoRA adapter among its weights ({QUERY}.lora_A.weight)" in refusal(model)
 
 
 # The hub
 
 
-class Hub:
-    """Serves a folder as `some/model`. The cache starts with its config, and gets its weights when they are loaded."""
-
-    def __init__(self, folder, cache, monkeypatch):
-        self.folder = folder
-        repository = cache / "models--some--model"
-        self.snapshot = repository / "snapshots" / ("a" * 40)
-        self.snapshot.mkdir(parents=True)
-        (repository / "refs").mkdir()
-        (repository / "refs/main").write_text(self.snapshot.name)
-        self.download("some/model", "config.json")
-        self._read_model = source_module.read_model
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
-        monkeypatch.setattr(huggingface_hub, "model_info", self.model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.download)
-        monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", self.header)
-        monkeypatch.setattr(source_module, "read_model", self.read_model)
-        monkeypatch.setattr(source_module, "read_text_files", lambda *_: None)
-
-    def model_info(self, name, timeout):
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=path.name) for path in self.folder.iterdir()])
-
-    def download(self, name, file):
-        assert Path(file).suffix == ".json"
-        return shutil.copy(self.folder / file, self.snapshot)
-
-    def header(self, name, file):
-        data = (self.folder / file).read_bytes()
-        entries = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        entries.pop("__metadata__", None)
-        return SimpleNamespace(tensors={name: SimpleNamespace(**entry) for name, entry in entries.items()})
-
-    def read_model(self, *arguments):
-        shutil.copytree(self.folder, self.snapshot, dirs_exist_ok=True)
-        return self._read_model(*arguments)
-
-
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    return Hub(folder, tmp_path / "hub", monkeypatch)
+    return Hub({"some/model": folder}, tmp_path / "hub", monkeypatch)
 
 
 @pytest.fixture
-def unreachable(hub, monkeypatch):
-    def fail(*_, **__):
-        raise ConnectionError
+def unlisted(hub, monkeypatch):
+    """The hub serves files, and nothing else."""
+    for function in ("model_info", "parse_safetensors_file_metadata"):
+        monkeypatch.setattr(huggingface_hub, function, unreachable)
 
-    for function in ("model_info", "hf_hub_download", "parse_safetensors_file_metadata"):
-        monkeypatch.setattr(huggingface_hub, function, fail)
+
+def unreachable(*_, **__):
+    raise ConnectionError
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
-def test_a_whole_hub_model_is_loaded(hub, llama_source, suffix):
-    shard(hub.folder, suffix)
+def test_a_whole_hub_model_is_loaded(hub, folder, llama_source, suffix):
+    files = shard(folder, suffix)
+    assert Source("some/model").download_bytes == sum(file.stat().st_size for file in files)
+    assert not hub.weights_downloaded
     assert_loads_as("some/model", load_source(llama_source))
+    assert Source("some/model").download_bytes == 0
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
-def test_a_hub_models_tensors_and_shards_are_checked_before_the_download(hub, suffix):
-    edit_tensors(hub.folder, {f"{QUERY}.bias": torch.ones(48), "lm_head.weight": None})
-    file = shard(hub.folder, suffix)[0]
+def test_a_hub_models_tensors_and_shards_are_checked_before_the_download(hub, folder, suffix):
+    edit_tensors(folder, {f"{QUERY}.bias": torch.ones(48), "lm_head.weight": None})
+    file = shard(folder, suffix)[0]
     message = refusal("some/model")
     assert "lacks 1 of its weights, such as lm_head.weight." in message
     assert f"would ignore 1 of its tensors, such as {QUERY}.bias." in message
@@ -370,40 +318,60 @@ def test_a_hub_models_tensors_and_shards_are_checked_before_the_download(hub, su
     assert "lacks 1 of the 2 shards in" in refusal("some/model")
 
 
-def test_a_hub_models_types_and_side_files_are_checked_before_the_download(hub):
-    edit_tensors(hub.folder, {f"{QUERY}.weight": torch.ones(48, 48, dtype=torch.int8)})
-    assert "is stored as I8" in refusal("some/model")
-    (hub.folder / "quantize_config.json").write_text('{"bits": 8}')
-    assert "with GPTQ, as quantize_config.json says" in refusal("some/model")
-    (hub.folder / "adapter_model.safetensors").touch()
+def test_a_hub_models_types_and_side_files_are_checked_before_the_download(hub, folder):
+    edit_tensors(folder, {f"{QUERY}.weight": torch.ones(48, 48, dtype=torch.int8)})
+    assert "is stored as int8" in refusal("some/model")
+    (folder / "quantize_config.json").write_text('{"bits": 5}')
+    assert "number of bits is 5" in refusal("some/model")
+    (folder / "adapter_model.safetensors").touch()
     assert "an adapter (adapter_model.safetensors)" in refusal("some/model")
 
 
-def test_what_a_pickle_hides_is_refused_after_the_download(hub):
-    edit_tensors(hub.folder, {f"{QUERY}.weight": torch.ones(48, 48, dtype=torch.int8)})
-    shard(hub.folder, "bin")
+def test_what_a_pickle_hides_is_refused_after_the_download(hub, folder):
+    edit_tensors(folder, {f"{QUERY}.weight": torch.ones(48, 48, dtype=torch.int8)})
+    shard(folder, "bin")
     source = Source("some/model")
     with pytest.raises(KvplugError, match=r"q_proj\.weight is stored as int8"):
         source.load_weights()
 
 
-def test_a_truncated_file_on_the_hub_is_named_after_the_download(hub):
-    file = hub.folder / "model.safetensors"
+def test_a_truncated_file_on_the_hub_is_named_after_the_download(hub, folder):
+    file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     source = Source("some/model")
     with pytest.raises(KvplugError, match=r"model\.safetensors is truncated"):
         source.load_weights()
 
 
-def test_without_the_hubs_list_of_files_the_tensors_are_checked_after_the_download(hub, unreachable):
-    edit_tensors(hub.folder, {f"{QUERY}.bias": torch.ones(48)})
+def test_without_the_hubs_list_of_files_the_tensors_are_checked_after_the_download(hub, folder, unlisted):
+    edit_tensors(folder, {f"{QUERY}.bias": torch.ones(48)})
     source = Source("some/model")
     with pytest.raises(KvplugError, match=r"such as .*q_proj\.bias"):
         source.load_weights()
 
 
-def test_the_cache_is_checked_offline(hub, unreachable, llama_source):
-    shutil.copytree(hub.folder, hub.snapshot, dirs_exist_ok=True)
+def test_the_cache_is_checked_offline(hub, folder, unlisted, llama_source, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    snapshot = shutil.copytree(folder, hub.snapshot("some/model"), dirs_exist_ok=True)
     assert_loads_as("some/model", load_source(llama_source))
-    (hub.snapshot / "quant_config.json").write_text('{"w_bit": 4}')
-    assert "with AWQ" in refusal("some/model")
+    (snapshot / "quant_config.json").write_text('{"w_bit": 3}')
+    assert "number of bits is 3" in refusal("some/model")
+
+
+def test_a_quantised_hub_model_is_checked_before_the_download(hub, folder):
+    quantise_modules(folder, FORMATS["modelopt"], ends="q_proj")
+    hub.download("some/model", "config.json")
+    assert Source("some/model").tensors[f"{QUERY}.weight"].shape == (48, 48)
+    edit_tensors(folder, {f"{QUERY}.weight_scale": None})
+    assert f"it lacks {QUERY}.weight_scale" in refusal("some/model")
+    assert not hub.weights_downloaded
+
+
+def test_a_full_disk_in_the_download_is_named(hub, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    source = Source("some/model")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fill)
+    with pytest.raises(KvplugError, match=r"model\.safetensors of .* is full\. Free some space, or set HF_HOME"):
+        source.load_weights()

@@ -80,7 +80,7 @@ def test_a_format_is_read_exactly(folder, plain, form):
         assert layout.block_size == matrix.block_size
         assert layout.has_zero_points == (matrix.zero_points is not None) == bool(expected.zeros.any())
         assert layout.has_order == (matrix.order is not None) == ("ordered" in form)
-        for rows in (slice(3, 21), slice(25, 1000)):
+        for rows in (slice(3, 21), slice(25, 40), slice(31, 1000)):
             assert torch.equal(tensors[name].read(rows), expected.weight[rows])
 
 

@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or on the Hugging Face hub, seen without downloading its weights."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import huggingface_hub
 
 from kvplug.errors import KvplugError, first_line
+from kvplug.files import DISK_FULL
 from kvplug_export.io.checkpoint_files import CheckpointFiles
 
 HUB_TIMEOUT = 10  # seconds
@@ -18,7 +20,7 @@ class CheckpointListing:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._on_hub = set() if Path(name).is_dir() else _list_hub_files(name)
+        self._on_hub = {} if Path(name).is_dir() else _list_hub_files(name)
         # Whether `names` is complete, so that a file that is not among them does not exist.
         self.is_listed = Path(name).is_dir() or bool(self._on_hub)
 
@@ -44,7 +46,20 @@ class CheckpointListing:
         try:
             return self.on_disk(file) or Path(huggingface_hub.hf_hub_download(self.name, file))
         except Exception as error:  # the hub's errors have no common base
-            raise KvplugError(f"{file} of {self.name} cannot be downloaded: {first_line(error)}") from error
+            reason = first_line(error)
+            if _is_disk_full(error):
+                cache = huggingface_hub.constants.HF_HUB_CACHE
+                reason = f"the disk of {cache} is full. Free some space, or set HF_HOME to another folder."
+            raise KvplugError(f"{file} of {self.name} cannot be downloaded: {reason}") from error
+
+    def download_bytes(self, file: str) -> int:
+        return 0 if self.on_disk(file) else self._on_hub.get(file, 0)
+
+    def refresh(self, file: str) -> None:
+        """Move the hub's cache on to the latest revision, by asking for a small file of it."""
+        if file in self._on_hub:
+            with suppress(Exception):  # the cached revision stays
+                huggingface_hub.hf_hub_download(self.name, file)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Read a small file that holds a JSON object, downloading it if need be."""
@@ -63,8 +78,15 @@ def local_folder(name: str, *files: str) -> Path | None:
     return None
 
 
-def _list_hub_files(name: str) -> set[str]:
+def _list_hub_files(name: str) -> dict[str, int]:
+    """Return the size of each file."""
     try:
-        return {file.rfilename for file in huggingface_hub.model_info(name, timeout=HUB_TIMEOUT).siblings}
+        files = huggingface_hub.model_info(name, timeout=HUB_TIMEOUT, files_metadata=True).siblings
+        return {file.rfilename: file.size or 0 for file in files}
     except Exception:  # offline, or no such model: loading its configuration will say which
-        return set()
+        return {}
+
+
+def _is_disk_full(error: Exception) -> bool:
+    """The hub's downloader in Rust gives the system's message, without its number."""
+    return any(os.strerror(number) in str(error) for number in DISK_FULL)

@@ -54,7 +54,7 @@ class Source:
 
     @property
     def download_bytes(self) -> int:
-        return 0
+        return 0 if self._checkpoint is None else self._checkpoint.download_bytes()
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")

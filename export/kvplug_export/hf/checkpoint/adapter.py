@@ -123,6 +123,7 @@ class Adapter:
 
 def find_adapter(files: CheckpointListing) -> Adapter | None:
     """Return the checkpoint's adapter, if it has one. The files of any that is not peft's are refused."""
+    files.refresh(ADAPTER_CONFIG)
     is_peft = files.has(ADAPTER_CONFIG)
     others = [file for file in files.names() if ANY_ADAPTER_FILE.fullmatch(file)]
     if found := ", ".join(file for file in others if not (is_peft and file in ADAPTER_FILES)):

@@ -53,6 +53,10 @@ class Checkpoint:
                 check_names(skeleton, names)
         return None
 
+    def download_bytes(self) -> int:
+        """Return the size of the files that `load` will download."""
+        return self._weights.download_bytes()
+
     def load(self, skeleton: Any) -> Tensors:
         """Download and check the weights. Return them by the names that a plain checkpoint would give them."""
         with refusing(self._subject):

@@ -23,7 +23,6 @@ STALE_BUFFER = re.compile(
 OTHER_PART = re.compile(r"\D*(\b|_)(vision|visual|image|audio|speech|multi_modal|mm_projector|vqmodel|mtp)(\b|_)")
 LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 MTP_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
-COMPARED_ROWS = 1024  # at a time
 
 
 def check_tensors(skeleton: Any, tensors: Tensors) -> None:
@@ -104,8 +103,7 @@ def _leaf(name: str) -> str:
 
 
 def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
-    parts = (slice(start, start + COMPARED_ROWS) for start in range(0, first.shape[0], COMPARED_ROWS))
-    return all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in parts)
+    return all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in first.row_ranges())
 
 
 def _dry_load(skeleton: Any, shapes: dict[str, tuple[int, ...]]) -> Any:

@@ -12,6 +12,7 @@ from kvplug.errors import KvplugError
 from kvplug_export.quantisation.matrix import QuantisedMatrix
 
 ALL = slice(None)
+ROWS_AT_A_TIME = 1024
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,15 @@ class LazyTensor(ABC):
 
     shape: tuple[int, ...]
     dtype: torch.dtype  # of what `read` returns
-    stored_bytes: int
+    stored_bytes: int  # about what it takes in an export that keeps its form
 
     @abstractmethod
     def read(self, rows: slice = ALL) -> torch.Tensor:
         """Return the tensor, or a range of its first axis. It may be a view of a mapped file: do not write to it."""
+
+    def row_ranges(self) -> list[slice]:
+        """Divide the first axis into ranges that are cheap to hold."""
+        return [slice(start, start + ROWS_AT_A_TIME) for start in range(0, self.shape[0], ROWS_AT_A_TIME)]
 
     @property
     def layout(self) -> QuantisedLayout | None:

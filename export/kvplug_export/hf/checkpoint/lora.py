@@ -1,6 +1,8 @@
 """A weight with a LoRA update merged into it."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -28,17 +30,20 @@ class MergedWeight(LazyTensor):
         self._update = update
         self._inputs_first = inputs_first
         self.shape = base.shape
-        self.stored_bytes = base.stored_bytes
+        self.stored_bytes = math.prod(base.shape) * self.dtype.itemsize
 
     def read(self, rows: slice = ALL) -> torch.Tensor:
         magnitude = self._update.magnitude
         if magnitude is None:
             return self._updated(rows)
-        if self._inputs_first:
-            whole = self._updated(ALL)
-            return whole[rows] * (magnitude.read().float() / whole.norm(dim=0))
         part = self._updated(rows)
+        if self._inputs_first:
+            return part * (magnitude.read().float() / self._column_norms)
         return part * (magnitude.read(rows).float() / part.norm(dim=1))[:, None]
+
+    @cached_property
+    def _column_norms(self) -> torch.Tensor:
+        return torch.stack([self._updated(rows).norm(dim=0) for rows in self.row_ranges()]).norm(dim=0)
 
     def _updated(self, rows: slice) -> torch.Tensor:
         down = self._update.down.read().float()

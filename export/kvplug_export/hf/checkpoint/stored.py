@@ -31,11 +31,12 @@ class WeightFile:
     def __init__(self, files: CheckpointListing, name: str) -> None:
         self._files = files
         self.name = name
+        self._path = files.on_disk(name)
         self._is_pickle = not name.endswith(".safetensors")
 
     def tensors(self) -> Tensors | None:
         """List its tensors, or return None if that takes the download."""
-        path = self._files.on_disk(self.name)
+        path = self._path
         if path is None:
             return self._on_hub() if self._files.has(self.name) and not self._is_pickle else None
         check_not_pointer(path)
@@ -54,11 +55,10 @@ class WeightFile:
 
     @cached_property
     def _mapped(self) -> Any:
-        path = self._files.on_disk(self.name)
-        assert path is not None, "the checkpoint must be downloaded first"
+        assert self._path is not None, "the checkpoint must be downloaded first"
         if self._is_pickle:
-            return load_state_dict(path, weights_only=True, disable_mmap=False)
-        return safe_open(path, "pt")
+            return load_state_dict(self._path, weights_only=True, disable_mmap=False)
+        return safe_open(self._path, "pt")
 
     def _in_safetensors(self, path: Path) -> Tensors:
         with safe_open(path, "pt") as file:
@@ -119,6 +119,9 @@ class WeightFiles:
         if not shards or None in listed:
             return None
         return {name: tensor for shard in listed if shard for name, tensor in shard.items()}
+
+    def download_bytes(self) -> int:
+        return sum(map(self._files.download_bytes, self._shards()))
 
     def download(self) -> Tensors:
         """Fetch the files that are not here yet, and list their tensors."""

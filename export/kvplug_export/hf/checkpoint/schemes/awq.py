@@ -6,8 +6,8 @@ scales   [groups, outputs]
 """
 
 from kvplug.dtypes import Array
-from kvplug_export.hf.checkpoint.lazy import RefusalError, Tensors
-from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, unpack
+from kvplug_export.hf.checkpoint.lazy import LazyTensor, RefusalError, Tensors
+from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, covering, unpack
 from kvplug_export.hf.checkpoint.schemes.scheme import (
     PACKED,
     REMEDY,
@@ -20,8 +20,9 @@ from kvplug_export.hf.checkpoint.schemes.scheme import (
     refuse_settings,
     setting,
 )
-from kvplug_export.hf.checkpoint.schemes.weight import INT4, QuantisedWeight
+from kvplug_export.hf.checkpoint.schemes.weight import QuantisedWeight
 from kvplug_export.io.checkpoint_files import Fields
+from kvplug_export.quantisation.matrix import INT4
 
 FIELD_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 BITS = 4
@@ -50,26 +51,22 @@ class AwqWeight(QuantisedWeight):
         inputs, words = parts.sizes("qweight", axes=2)
         block_size = group_size(declared_group_size, inputs)
         super().__init__(parts.weight, (words * PER_WORD, inputs), INT4, block_size)
-        self._blocks = ceil_div(inputs, block_size)
+        blocks = ceil_div(inputs, block_size)
         self._words = parts.take("qweight", PACKED, inputs, words)
-        self._scales = parts.take("scales", SCALE_TYPES, self._blocks, self.outputs)
-        self._zeros = parts.take("qzeros", PACKED, self._blocks, words)
-        self.stored_bytes = self._words.stored_bytes + self._scales.stored_bytes + self._zeros.stored_bytes
+        self._scales = parts.take("scales", SCALE_TYPES, blocks, self.outputs)
+        self._zeros = parts.take("qzeros", PACKED, blocks, words)
 
     def values(self, outputs: slice) -> Array:
-        start, stop, _ = outputs.indices(self.outputs)
-        words = as_array(self._words.read())[:, start // PER_WORD : ceil_div(stop, PER_WORD)]
-        return _by_output(words)[start % PER_WORD :][: stop - start]
+        return self._by_output(self._words, outputs)
 
     def scales(self, outputs: slice) -> Array:
-        return as_array(self._scales.read()).reshape(self._blocks, -1).T[outputs]
+        return as_array(self._scales.read()).reshape(-1, self.outputs).T[outputs]
 
-    def zero_points(self) -> Array:
-        return _by_output(as_array(self._zeros.read()).reshape(self._blocks, -1))
+    def zero_points(self, outputs: slice) -> Array:
+        return self._by_output(self._zeros, outputs)
 
-
-def _by_output(words: Array) -> Array:
-    """Unpack the columns of `words` into one row for each output."""
-    rows, count = words.shape
-    fields = unpack(words, BITS).reshape(rows, count, PER_WORD)[..., FIELD_OF_OUTPUT]
-    return centred(fields.reshape(rows, count * PER_WORD), BITS).T
+    def _by_output(self, packed: LazyTensor, outputs: slice) -> Array:
+        columns, wanted = covering(outputs, self.outputs, BITS)
+        words = as_array(packed.read()).reshape(-1, self.outputs // PER_WORD)[:, columns]
+        fields = unpack(words, BITS).reshape(*words.shape, PER_WORD)[..., FIELD_OF_OUTPUT]
+        return centred(fields.reshape(len(words), -1)[:, wanted], BITS).T

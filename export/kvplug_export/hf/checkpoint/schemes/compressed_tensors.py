@@ -12,9 +12,9 @@ import re
 import torch
 
 from kvplug.dtypes import Array
-from kvplug_export.hf.checkpoint.lazy import ALL, RefusalError, Tensors
+from kvplug_export.hf.checkpoint.lazy import RefusalError, Tensors
 from kvplug_export.hf.checkpoint.schemes import mxfp4
-from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, unpack
+from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, covering, unpack
 from kvplug_export.hf.checkpoint.schemes.scheme import (
     PACKED,
     Parts,
@@ -102,7 +102,8 @@ class Group:
             weight = take_tiled(parts, stored_type, self.tile(matrix_shape(parts)))
         if parts.has("weight_zero_point") or not self._is_symmetric:
             rows, columns = weight.grid
-            if self._format == "pack-quantized" and parts.peek("weight_zero_point").dtype in PACKED:
+            can_be_packed = isinstance(weight, PackedWeight) and rows == weight.outputs
+            if can_be_packed and parts.peek("weight_zero_point").dtype in PACKED:
                 weight.zeros = parts.take("weight_zero_point", PACKED, ceil_div(rows * self.bits, 32), columns)
             else:
                 weight.zeros = parts.take("weight_zero_point", (stored_type,), rows, columns)
@@ -132,12 +133,12 @@ class PackedWeight(TiledWeight):
     def values(self, outputs: slice) -> Array:
         return centred(unpack(super().values(outputs), self._bits)[:, : self.inputs], self._bits)
 
-    def zero_points(self) -> Array | None:
+    def zero_points(self, outputs: slice) -> Array | None:
         if self.zeros is None or self.zeros.dtype not in PACKED:
-            return super().zero_points()
-        rows, columns = self.grid
-        fields = unpack(as_array(self.zeros.read()).reshape(-1, columns).T, self._bits)[:, :rows]
-        return self.by_output(centred(fields, self._bits).T, ALL)
+            return super().zero_points(outputs)
+        rows, wanted = covering(outputs, self.outputs, self._bits)
+        words = as_array(self.zeros.read()).reshape(-1, self.grid[1])[rows]
+        return centred(unpack(words.T, self._bits)[:, wanted], self._bits).T
 
 
 def _take_mxfp4(parts: Parts) -> mxfp4.Mxfp4Weight:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from kvplug.dtypes import Array
 from kvplug_export.hf.checkpoint.lazy import RefusalError, Tensors
-from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, unpack
+from kvplug_export.hf.checkpoint.schemes.packing import as_array, centred, covering, unpack
 from kvplug_export.hf.checkpoint.schemes.scheme import (
     PACKED,
     REMEDY,
@@ -76,7 +76,6 @@ class GptqWeight(QuantisedWeight):
         self._zeros = parts.take("qzeros", PACKED, blocks, ceil_div(outputs * bits, 32))
         if has_groups:
             self.groups = parts.take("g_idx", (torch.int32, torch.int64), inputs)
-        self.stored_bytes = self._words.stored_bytes + self._scales.stored_bytes + self._zeros.stored_bytes
 
     def values(self, outputs: slice) -> Array:
         words = as_array(self._words.read()).T[outputs]
@@ -85,10 +84,11 @@ class GptqWeight(QuantisedWeight):
     def scales(self, outputs: slice) -> Array:
         return as_array(self._scales.read()).reshape(-1, self.outputs).T[outputs]
 
-    def zero_points(self) -> Array:
-        words = as_array(self._zeros.read()).reshape(-1, ceil_div(self.outputs * self._bits, 32))
-        fields = self._plus_one(words) if self._scheme.is_version_1 else unpack(words, self._bits)
-        zero_points = centred(fields[:, : self.outputs], self._bits).T
+    def zero_points(self, outputs: slice) -> Array:
+        columns, wanted = covering(outputs, self.outputs, self._bits)
+        words = as_array(self._zeros.read()).reshape(-1, ceil_div(self.outputs * self._bits, 32))[:, columns]
+        fields = self._plus_one(words, wanted) if self._scheme.is_version_1 else unpack(words, self._bits)[:, wanted]
+        zero_points = centred(fields, self._bits).T
         if self._is_symmetric and zero_points.any():
             raise RefusalError(
                 f"it is declared symmetric, but the zero points of {self.name} are not in the middle. "
@@ -96,14 +96,14 @@ class GptqWeight(QuantisedWeight):
             )
         return zero_points
 
-    def _plus_one(self, words: Array) -> Array:
+    def _plus_one(self, words: Array, wanted: slice) -> Array:
         """Undo version 1's subtraction. The tools differ in what it makes of a zero point of 0."""
         largest = 2**self._bits - 1
         if self._scheme.is_by_gptqmodel and self._bits != 3:
             # It subtracts from whole words, so a field of 0 borrows from the next.
-            return unpack(words.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), self._bits)
-        fields = unpack(words, self._bits)
-        if not self._scheme.is_by_gptqmodel and (fields[:, : self.outputs] == largest).any():
+            return unpack(words.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), self._bits)[:, wanted]
+        fields = unpack(words, self._bits)[:, wanted]
+        if not self._scheme.is_by_gptqmodel and (fields == largest).any():
             raise RefusalError(
                 f"{self.name} has a zero point of 0, which version 1 of GPTQ's format cannot hold: AutoGPTQ "
                 f"overwrites the zero points beside it. {REMEDY}"

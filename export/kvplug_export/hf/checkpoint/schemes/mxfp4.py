@@ -53,7 +53,7 @@ class Mxfp4Weight(LazyTensor):
         self._exponents = exponents
         self._transposed = transposed
         self.shape = shape
-        self.stored_bytes = data.stored_bytes + exponents.stored_bytes
+        self.stored_bytes = 2 * (data.stored_bytes + exponents.stored_bytes)
 
     @cached_property
     def layout(self) -> QuantisedLayout:

@@ -32,3 +32,11 @@ def unpack(words: Array, bits: int) -> Array:
 def centred(fields: Array, bits: int) -> Array:
     """Return unsigned fields as int8, less the middle of their range."""
     return (fields - np.uint8(2 ** (bits - 1))).view(np.int8)
+
+
+def covering(fields: slice, count: int, bits: int) -> tuple[slice, slice]:
+    """Return the 32-bit words that hold a range of `count` fields, and the place of that range among their fields."""
+    start, stop, _ = fields.indices(count)
+    # 32 fields always fill a whole number of words.
+    first, skipped = divmod(start, 32)
+    return slice(first * bits, (stop + 31) // 32 * bits), slice(skipped, skipped + stop - start)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from kvplug.dtypes import FLOAT8, INT8, Array, DType
-from kvplug_export.hf.checkpoint.lazy import ALL, LazyTensor, RefusalError
+from kvplug_export.hf.checkpoint.lazy import LazyTensor, RefusalError
 from kvplug_export.hf.checkpoint.schemes.packing import as_array
 from kvplug_export.hf.checkpoint.schemes.scheme import SCALE_TYPES, Parts, ceil_div
 from kvplug_export.hf.checkpoint.schemes.weight import QuantisedWeight
@@ -25,7 +25,6 @@ class TiledWeight(QuantisedWeight):
         self.grid = (ceil_div(self.outputs, tile[0]), ceil_div(self.inputs, tile[1]))
         self._scales = parts.take(scales, SCALE_TYPES, *self.grid)
         self.zeros: LazyTensor | None = None
-        self.stored_bytes = data.stored_bytes + self._scales.stored_bytes
 
     def values(self, outputs: slice) -> Array:
         return as_array(self._data.read(outputs))
@@ -33,10 +32,10 @@ class TiledWeight(QuantisedWeight):
     def scales(self, outputs: slice) -> Array:
         return self.by_output(as_array(self._scales.read()), outputs)
 
-    def zero_points(self) -> Array | None:
+    def zero_points(self, outputs: slice) -> Array | None:
         if self.zeros is None:
             return None
-        zero_points = self.by_output(as_array(self.zeros.read()), ALL)
+        zero_points = self.by_output(as_array(self.zeros.read()), outputs)
         if zero_points.dtype == FLOAT8 and zero_points.astype(np.float32).any():
             raise RefusalError(f"{self.name} is in FP8 with zero points, which ONNX does not allow.")
         return zero_points

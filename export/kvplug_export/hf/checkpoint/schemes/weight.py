@@ -3,17 +3,16 @@
 from abc import abstractmethod
 from functools import cached_property
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from kvplug.dtypes import INT8, Array, DType
 from kvplug_export.hf.checkpoint.lazy import ALL, LazyTensor, QuantisedLayout, RefusalError
 from kvplug_export.hf.checkpoint.schemes.packing import as_array
-from kvplug_export.hf.checkpoint.schemes.scheme import REMEDY
-from kvplug_export.quantisation.matrix import QuantisedMatrix
+from kvplug_export.hf.checkpoint.schemes.scheme import REMEDY, ceil_div
+from kvplug_export.quantisation.matrix import INT4, QuantisedMatrix
 
-INT4 = np.dtype(ml_dtypes.int4)
+SCALE_BYTES = 2
 
 
 class QuantisedWeight(LazyTensor):
@@ -29,6 +28,8 @@ class QuantisedWeight(LazyTensor):
         self._value_type = value_type
         self._block_size = block_size
         self._transposed = True
+        row_bytes = self.inputs // (2 if value_type == INT4 else 1) + SCALE_BYTES * ceil_div(self.inputs, block_size)
+        self.stored_bytes = self.outputs * row_bytes
         self.groups: LazyTensor | None = None  # the block of each input
 
     def take_inputs_first(self) -> None:
@@ -44,16 +45,16 @@ class QuantisedWeight(LazyTensor):
     def scales(self, outputs: slice) -> Array:
         """Return the scales, `[outputs, blocks]`."""
 
-    def zero_points(self) -> Array | None:
+    @abstractmethod
+    def zero_points(self, outputs: slice) -> Array | None:
         """Return the signed zero points, `[outputs, blocks]`."""
-        return None
 
     @cached_property
     def layout(self) -> QuantisedLayout:
         scales = self.scales(ALL)
         if not np.isfinite(scales).all():
             raise RefusalError(f"the scales of {self.name} are not all finite. Quantise or download the model again.")
-        zero_points = self.zero_points()
+        zero_points = self.zero_points(ALL)
         return QuantisedLayout(
             values=self._value_type,
             scales=scales.dtype,
@@ -68,12 +69,12 @@ class QuantisedWeight(LazyTensor):
         values = self.values(rows)
         if self._order is not None:
             values = values[:, self._order]
-        zero_points = self.zero_points() if self.layout.has_zero_points else None
+        zero_points = self.zero_points(rows) if self.layout.has_zero_points else None
         return QuantisedMatrix(
             values.astype(self._value_type).T,
             self.scales(rows).copy().T,
             self._block_size,
-            None if zero_points is None else zero_points[rows].astype(self._value_type).T,
+            None if zero_points is None else zero_points.astype(self._value_type).T,
             self._order,
         )
 
