@@ -33,13 +33,24 @@ VOCABULARY_FILES = (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt", "tekken.jso
 PIPELINE_PARTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 
 
-def read_text_files(name: str, loaded: Any, tokenizer: Any, trusted: bool) -> TextFiles:
-    """Read the text files of the folder or hub id `name`, or of the `loaded` model. `tokenizer` replaces its own."""
+def read_text_files(name: str, loaded: Any, tokenizer: Any, trusted: bool, adapter: str | None = None) -> TextFiles:
+    """Read the text files of the folder or hub id `name`, or of the `loaded` model. `tokenizer` replaces its own.
+
+    The files of an `adapter` come before its base's.
+    """
     if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise KvplugError(f"tokenizer is a {type(tokenizer).__name__}, but must be a tokenizer of transformers.")
     has_files = loaded is None or local_folder(loaded.name_or_path, "config.json") is not None
     files = _fetch(name, TEXT_FILES) if has_files else CheckpointFiles()
     configs = read_configs(files)
+    if adapter is not None:
+        own = _fetch(adapter, TEXT_FILES)
+        configs = read_configs(own) + configs
+        if own.find(TOKENIZER) or own.find(TOKENIZER_CONFIG):
+            name = adapter
+            files = own
+        elif any(own.matching(pattern) for pattern in (*TEMPLATE_FILES, NAMED_TEMPLATES)):
+            raise KvplugError(f"{adapter} has a chat template but no tokenizer. Save its tokenizer there too.")
     if loaded is not None:
         configs.insert(0, loaded.generation_config.to_dict())
     if not has_files:
