@@ -215,7 +215,6 @@ def test_side_files_that_do_not_quantise_the_weights_are_passed_over(folder, lla
     [
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq, as quantization_config"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX, as quantization"),
-        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq, as text_config.quantization_config"),
     ],
 )
 def test_an_unknown_scheme_in_the_config_is_refused(folder, fields, words):

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,15 +19,15 @@ from support.checkpoints import (
 from support.models import save_model
 from support.quantised import (
     FORMATS,
+    GPT_OSS,
     SIZES,
     Gptq,
     Packed,
+    holds,
     mxfp4_experts,
     quantise_modules,
     quantised_copy,
 )
-
-GPT_OSS = SIZES | {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +52,6 @@ def assert_reads(folder, numbers):
     return tensors
 
 
-def assert_holds(matrix, numbers):
-    """A `QuantisedMatrix` has these very values, zero points and scales."""
-    order = np.arange(len(matrix.values)) if matrix.order is None else matrix.order
-    blocks = np.arange(len(order)) // matrix.block_size
-    zeros = np.zeros(matrix.scales.shape) if matrix.zero_points is None else matrix.zero_points
-    found = (matrix.values, zeros[blocks], matrix.scales[blocks])
-    for ours, theirs in zip(found, (numbers.values, numbers.zeros, numbers.scales), strict=True):
-        np.testing.assert_array_equal(ours.astype(np.float32), theirs.numpy().T[order])
-
-
 # Formats
 
 
@@ -75,7 +64,7 @@ def test_a_format_is_read_exactly(folder, plain, form):
     assert not hasattr(previewed(folder)[1].config, "quantization_config")
     for name, expected in numbers.items():
         matrix, layout = tensors[name].quantised(), tensors[name].layout
-        assert_holds(matrix, expected)
+        assert holds(matrix, expected)
         assert (matrix.values.dtype, matrix.scales.dtype) == (layout.values, layout.scales)
         assert layout.block_size == matrix.block_size
         assert layout.has_zero_points == (matrix.zero_points is not None) == bool(expected.zeros.any())
@@ -109,7 +98,7 @@ def test_gptq_of_a_conv1d_has_its_inputs_first(tmp_path):
     tensors = tensors_of(tmp_path)
     for name, matrix in numbers.items():
         assert torch.equal(tensors[name].read(slice(5, 40)), matrix.weight.T[5:40])
-        assert_holds(tensors[name].quantised(), matrix)
+        assert holds(tensors[name].quantised(), matrix)
 
 
 def test_gptqmodels_settings_for_some_modules_are_applied(folder):

@@ -4,6 +4,7 @@ import math
 import shutil
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -11,6 +12,7 @@ from support.checkpoints import edit_config, edit_tensors
 
 # The inputs of down_proj are not a multiple of 64.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+GPT_OSS = SIZES | {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -25,6 +27,18 @@ class Numbers:
     @property
     def weight(self):
         return (self.values - self.zeros) * self.scales
+
+
+def holds(matrix, numbers):
+    """Whether a `QuantisedMatrix` has these very values, zero points and scales."""
+    order = np.arange(len(matrix.values)) if matrix.order is None else matrix.order
+    blocks = np.arange(len(order)) // matrix.block_size
+    zeros = np.zeros(matrix.scales.shape) if matrix.zero_points is None else matrix.zero_points
+    found = (matrix.values, zeros[blocks], matrix.scales[blocks])
+    return matrix.values.shape == numbers.values.T.shape and all(
+        np.array_equal(ours.astype(np.float32), theirs.numpy().T[order])
+        for ours, theirs in zip(found, (numbers.values, numbers.zeros, numbers.scales), strict=True)
+    )
 
 
 def pack(fields, bits, less=0):

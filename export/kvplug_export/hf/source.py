@@ -35,7 +35,7 @@ class Source:
             self.name = os.fspath(model)
             self._checkpoint = Checkpoint(self.name)
             self._open_checkpoint(self._checkpoint)
-            self.text = read_text_files(self._checkpoint.base, None, tokenizer, trusted)
+            self.text = read_text_files(self._checkpoint.base, None, tokenizer, trusted, self._checkpoint.adapter)
         else:
             self._open_loaded(plain_model(model))
             self.text = read_text_files(self.name, self.skeleton, tokenizer, trusted)

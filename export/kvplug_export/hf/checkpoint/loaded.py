@@ -32,8 +32,10 @@ def _merged(model: Any) -> Any:
     if any(getattr(module, "disable_adapters", False) is True for module in model.modules()):
         raise RefusalError("its adapter is disabled. Enable it, or export what unload() returns.")
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # peft's layers keep their arguments, among which may be tensors that cannot be copied.
+    shared = [*base.parameters(), *(layer.kwargs for layer in base.modules() if hasattr(layer, "lora_A"))]
     try:
-        copy = deepcopy(base, {id(weight): weight for weight in base.parameters()})
+        copy = deepcopy(base, {id(part): part for part in shared})
         _merge_layers(copy)
     except Exception as error:  # peft raises several kinds for what it cannot merge
         raise RefusalError(f"peft cannot merge its adapter: {first_line(error)}") from error
