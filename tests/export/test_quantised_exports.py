@@ -4,17 +4,18 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
-from kvplug import LLM
+from kvplug.backends.cpu import CpuModel
 from kvplug.graph.toolkit import kind, matmul_weight
 from kvplug.model.folder import MODEL
 from kvplug_export import export
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.quantisation.matrix import QuantisedMatrix
+from kvplug_export.verify.replay import replay
+from kvplug_export.verify.sequences import Passage
 from support.checkpoints import QUERY, edit_config, edit_tensors
 from support.commands import run, run_json
-from support.models import contents, greedy, load_source, save_model
+from support.models import all_logits, contents, load_source, save_model
 from support.quantised import (
     FORMATS,
     GPT_OSS,
@@ -25,7 +26,7 @@ from support.quantised import (
     quantised_copy,
 )
 
-PROMPT = [5, 9, 200, 3, 77, 31]
+TOKENS = [5, 9, 200, 3, 77, 31]
 ALWAYS = ("gptq-ordered", "modelopt")
 EXPERTS = (".w1", ".w2", ".w3")
 
@@ -51,10 +52,9 @@ def quantised_matrices(folder):
 
 
 def assert_runs_as(folder, dequantised):
-    tokens, logits = greedy(load_source(dequantised), PROMPT, 6)
-    (answer,) = LLM(folder).generate([PROMPT], max_new_tokens=6, stop_tokens=[], logprobs=0)
-    assert answer.tokens == tokens
-    np.testing.assert_allclose(answer.logprobs, torch.tensor(logits).log_softmax(-1).amax(-1), atol=1e-3)
+    expected = all_logits(load_source(dequantised), TOKENS)
+    rows = list(replay(CpuModel(folder), [Passage(np.array(TOKENS), 0)]))
+    np.testing.assert_allclose([row.logits for row in rows], expected, atol=1e-3)
     report = run_json("compare", folder, "--backend", "cpu")
     assert report["passed"] and report["source_checked"]
 
