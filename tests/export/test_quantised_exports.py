@@ -27,7 +27,7 @@ from support.quantised import (
 )
 
 TOKENS = [5, 9, 200, 3, 77, 31]
-ALWAYS = ("gptq-ordered", "modelopt")
+ALWAYS = ("gptq-ordered", "awq", "modelopt")
 EXPERTS = (".w1", ".w2", ".w3")
 
 
@@ -53,7 +53,7 @@ def quantised_matrices(folder):
 
 def assert_runs_as(folder, dequantised):
     expected = all_logits(load_source(dequantised), TOKENS)
-    rows = list(replay(CpuModel(folder), [Passage(np.array(TOKENS), 0)]))
+    rows = list(replay(CpuModel(folder, exact=True), [Passage(np.array(TOKENS), 0)]))
     np.testing.assert_allclose([row.logits for row in rows], expected, atol=1e-3)
     report = run_json("compare", folder, "--backend", "cpu")
     assert report["passed"] and report["source_checked"]
