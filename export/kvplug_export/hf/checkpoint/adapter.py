@@ -50,9 +50,10 @@ class Adapter:
         unties = not changed.isdisjoint([*self._ties, *self._ties.values()])
         if unties:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        embedding = skeleton.get_input_embeddings()
+        tables = {skeleton.get_input_embeddings(), skeleton.get_output_embeddings()} - {None}
+        tokens = len(skeleton.get_input_embeddings().weight)
         for name, tensor in (self._replacements | self._copies).items():
-            if names.module(name) is embedding and tensor.shape[:1] not in ((), embedding.weight.shape[:1]):
+            if names.module(name) in tables and len(tensor.shape) == 2 and tensor.shape[0] != tokens:
                 config.get_text_config().vocab_size = tensor.shape[0]
                 return True
         return unties

@@ -39,14 +39,18 @@ class MergedWeight(LazyTensor):
         part = self._updated(rows)
         if self._inputs_first:
             return part * (magnitude.read().float() / self._column_norms)
-        return part * (magnitude.read(rows).float() / part.norm(dim=1))[:, None]
+        return part * (magnitude.read(rows).float() / _norms(part, axis=1))[:, None]
 
     @cached_property
     def _column_norms(self) -> torch.Tensor:
-        return torch.stack([self._updated(rows).norm(dim=0) for rows in self.row_ranges()]).norm(dim=0)
+        return _norms(torch.stack([_norms(self._updated(rows), axis=0) for rows in self.row_ranges()]), axis=0)
 
     def _updated(self, rows: slice) -> torch.Tensor:
         down = self._update.down.read().float()
         up = self._update.up.read().float()
         left, right = (down.T, up.T) if self._inputs_first else (up, down)
         return torch.addmm(self.base.read(rows).float(), left[rows], right, alpha=self._update.scaling)
+
+
+def _norms(matrix: torch.Tensor, axis: int) -> torch.Tensor:
+    return matrix.square().sum(axis).sqrt()
