@@ -35,7 +35,7 @@ class Source:
             self.name = os.fspath(model)
             self._checkpoint = Checkpoint(self.name)
             self._open_checkpoint(self._checkpoint)
-            self.text = read_text_files(self._checkpoint.base, None, tokenizer, trusted)
+            self.text = read_text_files(self._checkpoint.base, None, tokenizer, trusted, self._checkpoint.adapter)
         else:
             self._open_loaded(plain_model(model))
             self.text = read_text_files(self.name, self.skeleton, tokenizer, trusted)
@@ -54,7 +54,7 @@ class Source:
 
     @property
     def download_bytes(self) -> int:
-        return 0
+        return 0 if self._checkpoint is None else self._checkpoint.download_bytes()
 
     def refusal(self, reason: str) -> KvplugError:
         return KvplugError(f"{self.name} (model type {self.config.model_type}) cannot be exported: {reason}")

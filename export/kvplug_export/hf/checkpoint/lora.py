@@ -1,6 +1,8 @@
 """A weight with a LoRA update merged into it."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -28,20 +30,27 @@ class MergedWeight(LazyTensor):
         self._update = update
         self._inputs_first = inputs_first
         self.shape = base.shape
-        self.stored_bytes = base.stored_bytes
+        self.stored_bytes = math.prod(base.shape) * self.dtype.itemsize
 
     def read(self, rows: slice = ALL) -> torch.Tensor:
         magnitude = self._update.magnitude
         if magnitude is None:
             return self._updated(rows)
-        if self._inputs_first:
-            whole = self._updated(ALL)
-            return whole[rows] * (magnitude.read().float() / whole.norm(dim=0))
         part = self._updated(rows)
-        return part * (magnitude.read(rows).float() / part.norm(dim=1))[:, None]
+        if self._inputs_first:
+            return part * (magnitude.read().float() / self._column_norms)
+        return part * (magnitude.read(rows).float() / _norms(part, axis=1))[:, None]
+
+    @cached_property
+    def _column_norms(self) -> torch.Tensor:
+        return _norms(torch.stack([_norms(self._updated(rows), axis=0) for rows in self.row_ranges()]), axis=0)
 
     def _updated(self, rows: slice) -> torch.Tensor:
         down = self._update.down.read().float()
         up = self._update.up.read().float()
         left, right = (down.T, up.T) if self._inputs_first else (up, down)
         return torch.addmm(self.base.read(rows).float(), left[rows], right, alpha=self._update.scaling)
+
+
+def _norms(matrix: torch.Tensor, axis: int) -> torch.Tensor:
+    return matrix.square().sum(axis).sqrt()
