@@ -18,6 +18,7 @@ from kvplug_cli.commands.export import export
 from kvplug_cli.commands.generate import generate
 from kvplug_cli.commands.lower import lower
 from kvplug_cli.commands.precompile import precompile
+from kvplug_cli.commands.quantise import quantise
 from kvplug_cli.commands.rewrite import rewrite
 from kvplug_cli.commands.selftest import selftest
 from kvplug_cli.commands.serve import serve
@@ -25,7 +26,10 @@ from kvplug_cli.output import reporting_errors
 from kvplug_cli.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (export, rewrite, build, compare, generate, chat, serve, lower, doctor, selftest, bench, precompile):
+for command in (
+    *(export, rewrite, quantise, build, compare, generate, chat, serve),
+    *(lower, doctor, selftest, bench, precompile),
+):
     app.command()(reporting_errors(command))
 
 

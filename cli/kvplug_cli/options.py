@@ -33,7 +33,11 @@ KvCache = Annotated[
     str | None,
     typer.Option(metavar="float16|bfloat16|int8|fp8", help="Store the caches in this type, with calibrated scales."),
 ]
-Weights = Annotated[str | None, typer.Option(metavar="int8|int4", help="Quantise the weights, for ONNX Runtime only.")]
+Weights = Annotated[str | None, typer.Option(metavar="int8|int4|fp8", help="Quantise the weights.")]
+Bits = Annotated[
+    float | None,
+    typer.Option(help="With int4: the layers' mean bits per weight, from 4.5 to 8.5. Default: 5.25."),
+]
 Text = Annotated[
-    Path | None, typer.Option(help="A text file to calibrate and judge those two on. Default: a short one of kvplug's.")
+    Path | None, typer.Option(help="A text file to calibrate and judge quantisation on. Default: kvplug's own.")
 ]

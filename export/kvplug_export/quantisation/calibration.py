@@ -4,6 +4,7 @@ Every layer gets the activations of the unquantised model. A matrix's harm is th
 causes in the residual stream at the end of its layer, on tokens that it was not fitted to.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from kvplug_export.quantisation.observed import ObservedModel, Product
 from kvplug_export.quantisation.reading import read_whole
 from kvplug_export.quantisation.rounding import BLOCK_SIZE
 from kvplug_export.quantisation.selection import Target
+from kvplug_export.quantisation.texts import MOST_TOKENS
 from kvplug_export.verify.perplexity import PASSAGE
 
 Values = dict[str, Array]  # by their names in the graph
@@ -103,6 +105,16 @@ class Calibration:
                 result.values[index] = fitted.values
                 result.scales[index] = fitted.scales
         return results
+
+
+def calibration_bytes(shapes: Sequence[tuple[int, ...]]) -> int:
+    """Estimate the memory that calibration needs, from the shapes of all the model's matrices."""
+    vocab_size = max(map(max, shapes))
+    in_layer = {shape for shape in shapes if vocab_size not in shape} or set(shapes)
+    sizes = [math.prod(shape) for shape in in_layer]
+    widest = max(map(max, in_layer))
+    # A layer has about two matrices of each shape. Then come the copies of one, its Hessian and the activations.
+    return 4 * (2 * sum(sizes) + 3 * max(sizes) + widest**2 + 5 * widest * MOST_TOKENS)
 
 
 def _rows_by_expert(product: Product, values: Values) -> list[Array]:

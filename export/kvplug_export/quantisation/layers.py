@@ -32,7 +32,9 @@ def cut_into_layers(model: ir.Model) -> list[Layer]:
     last_use = {value: index for index, node in enumerate(nodes) for value in values_read_by(node)}
     # The cut at `i` is before node `i`.
     spans = {
-        value: range(index + 1, last_use.get(value, 0) + 1) for index, node in enumerate(nodes) for value in node.outputs
+        value: range(index + 1, last_use.get(value, 0) + 1)
+        for index, node in enumerate(nodes)
+        for value in node.outputs
     }
     crossing = np.zeros(len(nodes) + 1, int)
     for value in activations & spans.keys():

@@ -10,13 +10,13 @@ from kvplug_export.verify.reference import Reference
 
 
 class LossMeter:
-    """Compares each stage of quantisation with the unquantised model. The figures are by stage, for the manifest."""
+    """Compares each stage of quantisation with the model before any, called `name`. The figures are by stage."""
 
-    def __init__(self, unquantised: Model, passages: Passages) -> None:
+    def __init__(self, source: Model, passages: Passages, name: str) -> None:
         self._passages = passages
-        run = HeldOutRun(unquantised, passages)
+        run = HeldOutRun(source, passages)
         self._reference = Reference.of(run.passages, run)
-        self.perplexity = {"unquantised": run.perplexity}
+        self.perplexity = {name: run.perplexity}
         self.loss: dict[str, dict[str, float]] = {}
 
     def measure(self, stage: str, model: Model) -> None:

@@ -40,6 +40,8 @@ def _matrix_of(node: ir.Node) -> LazyMatrix:
     if not (is_constant and is_plain and bits in (2, 4, 8)):
         raise Refusal(node, "has weights in a form that cannot be quantised again. Start from the float model.")
     dtype = INT8 if bits == 8 else INT4
+    # Its 8-bit scales may be negative, which TensorRT refuses. With zero points, they will be quantised again.
+    has_zero_points = zero_points is not None or bits == 8
 
     def unpacked(part: ir.Value, count: int) -> Array:
         """Return `[count, outputs]` signed values. Each output has a row of unsigned ones, with the low bits first."""
@@ -50,11 +52,11 @@ def _matrix_of(node: ir.Node) -> LazyMatrix:
 
     def load() -> QuantisedMatrix:
         by_block = _read(scales).reshape(outputs, -1).T
-        offsets = unpacked(zero_points, len(by_block)) if zero_points else None
-        return QuantisedMatrix(unpacked(packed, inputs), by_block, block_size, offsets)
+        offsets = unpacked(zero_points, len(by_block)) if zero_points else np.zeros(by_block.shape, dtype)
+        return QuantisedMatrix(unpacked(packed, inputs), by_block, block_size, offsets if has_zero_points else None)
 
     scale_dtype = tensor_of(scales).dtype.numpy()
-    return LazyMatrix(load, (inputs, outputs), dtype, scale_dtype, block_size, zero_points is not None)
+    return LazyMatrix(load, (inputs, outputs), dtype, scale_dtype, block_size, has_zero_points)
 
 
 def _read(initializer: ir.Value) -> Array:

@@ -74,6 +74,7 @@ def _best_scales(block: Array, shares: Array) -> Array:
 
 def _rounded_up(scales: Array, dtype: DType) -> Array:
     """Round up, so that no value is clipped. A very small float16 has few digits."""
+    scales = np.where(scales == 0, 1, scales)  # TensorRT refuses an 8-bit scale of 0
     rounded = scales.astype(dtype)
     return np.where(rounded.astype(np.float32) < scales, np.nextafter(rounded, np.array(np.inf, dtype)), rounded)
 

@@ -1,12 +1,10 @@
 """The passages that int4 weights are calibrated on. The default ones are model-written."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import CHAT_TEMPLATE, Manifest
-from kvplug.runtime.text.chat import ChatTemplate
+from kvplug.model.folder import Manifest
 from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.verify.perplexity import PASSAGE
 from kvplug_export.verify.sequences import tokenize
@@ -34,9 +32,9 @@ def calibration_passages(own: list[list[int]], folder: Path, manifest: Manifest)
 
 def _conversations(folder: Path, manifest: Manifest) -> list[list[int]]:
     """Return the default conversations in the model's chat template, or none if it has no template that takes them."""
-    with suppress(FileNotFoundError, UnicodeDecodeError, KvplugError):
-        template = ChatTemplate((folder / CHAT_TEMPLATE).read_text(encoding="utf-8-sig"), manifest.special_tokens)
-        tokenizer = Tokenizer(folder, {})
-        texts = map(template.render, json.loads(CONVERSATIONS.read_bytes()))
-        return [[token for token in tokenizer.encode(text) if token < manifest.vocab_size] for text in texts]
-    return []
+    try:
+        tokenizer = Tokenizer(folder, manifest.special_tokens)
+        chats = [tokenizer.encode_chat(messages) for messages in json.loads(CONVERSATIONS.read_bytes())]
+    except KvplugError:
+        return []
+    return [[token for token in tokens if token < manifest.vocab_size] for tokens in chats]

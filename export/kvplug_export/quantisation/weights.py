@@ -38,8 +38,14 @@ OPSET = 21  # the first with int4 and with blocks. From 18, the oldest of any fo
 IR_VERSION = 10
 
 
-def has_weights_to_quantise(graph: ir.Graph) -> bool:
-    return bool(find_targets(graph)) or any(kind(node) == MATMUL_NBITS for node in graph)
+def check_has_targets(graph: ir.Graph) -> None:
+    if not (find_targets(graph) or any(kind(node) == MATMUL_NBITS for node in graph)):
+        reason = "weights are quantised already, and would lose more a second time. Start from the plain export."
+        raise KvplugError(f"The model's {reason}" if is_quantised(graph) else "The model has no weights to quantise.")
+
+
+def is_quantised(graph: ir.Graph) -> bool:
+    return any(kind(node) in (MATMUL_NBITS, "DequantizeLinear", "MatMulInteger") for node in graph)
 
 
 def quantise_weights(

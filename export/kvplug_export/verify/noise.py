@@ -18,6 +18,7 @@ from kvplug.model.folder import MODEL, read_manifest
 from kvplug.ort.session import CPU_PROVIDER, UpcastWarning, open_session, quiet_options, register
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.precision.baseline import precision_of, round_results
+from kvplug_export.threads import session_threads
 from kvplug_export.verify import perturbations
 from kvplug_export.verify.reference import Distances, Reference
 from kvplug_export.verify.replay import replay
@@ -27,7 +28,7 @@ from kvplug_export.verify.sequences import Passage
 def open_folder(folder: Path, file: str = MODEL) -> CpuModel:
     """Open a model folder without the warning of an upcast, which is for those who go on to use the model."""
     with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-        return CpuModel(folder, file=file)
+        return CpuModel(folder, session_threads(), file)
 
 
 def rounds(model: ir.Model) -> bool:
@@ -67,7 +68,7 @@ def open_changed(file: Path, *passes: Callable[[ir.Model], None], rounded: bool 
         apply(model)
     if rounded:
         round_results(model, types)
-    options = quiet_options()
+    options = quiet_options(session_threads())
     register(options)
     session = open_session(file, options, CPU_PROVIDER, ir.to_proto(model).SerializeToString())
     return CpuModel(file.parent, file=file.name, session=session)

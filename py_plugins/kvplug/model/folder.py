@@ -13,8 +13,9 @@ from kvplug.model.spec import CACHE_TYPES, STEP_INPUTS, ModelSpec, StateSpec, de
 from kvplug.ops.schema import ACTIVATION
 
 # Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
-# SOURCE_LOGITS. A model with experts also has EXPERT_LOGITS.
-FORMAT_VERSION = 3
+# SOURCE_LOGITS. A model with experts also has EXPERT_LOGITS. In format 4, weights may be under a Cast or a
+# DequantizeLinear.
+FORMAT_VERSION = 4
 
 MANIFEST = "kvplug.json"
 MODEL = "model.onnx"
@@ -58,7 +59,7 @@ class Manifest:
     # What --weights made of them, and the perplexity before it and --kv-cache, and after each.
     weights: str | None = None
     perplexity: Mapping[str, float] = field(default_factory=dict)
-    # The KL divergence and top-1 agreement with the unquantised model, after each of the two.
+    # The KL divergence and top-1 agreement with the model before them, after each, and the weights' bits per weight.
     quantisation_loss: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     # The measures by which it passed the check against its source, each with its limit.
     self_check: Sequence[Mapping[str, Any]] = ()
