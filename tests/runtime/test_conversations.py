@@ -142,6 +142,33 @@ def test_a_role_cannot_spell_a_control_token(tmp_path):
     assert raw.decode(tokens) == "a</s>\nb\nassistant\n"
 
 
+def test_markers_stay_text_in_tools_calls_and_results_but_not_in_the_assistants_own_text(tmp_path):
+    raw = byte_level()
+    raw.add_tokens(["<think>", "<unused>"])
+    source = "{{ tools | tojson }}{{ mood }}" + each("{{ m.role }}{{ m.content }}{{ m.tool_calls }}") + "<think>"
+    tokenizer = opened(raw, tmp_path, source)
+    text = "<|close|><think>"
+    call = {"role": "assistant", "content": text, "tool_calls": [{"arguments": {text: [text]}}]}
+    messages = [*conversation([("user", text + "<unused>")]), call, *conversation([("tool", text)])]
+    tokens = tokenizer.encode_chat(messages, {"tools": [{"description": text}], "mood": text})
+    assert raw.decode(tokens).count(text) == 7
+    counts = [tokens.count(raw.token_to_id(marker)) for marker in ("<|close|>", "<think>", "<unused>")]
+    assert counts == [0, 2, 1]
+
+
+def test_variables_cannot_be_lost_or_replace_the_messages(tmp_path):
+    tokenizer = opened(byte_level(), tmp_path, TURNS)
+    for variables, words in [({"tools": [{"name": "f"}]}, "tools are left out"), ({"messages": []}, "sets itself")]:
+        with pytest.raises(KvplugError, match=words):
+            tokenizer.encode_chat(conversation([("user", "x")]), variables)
+
+
+def test_a_template_that_drops_the_text_beside_a_call_warns():
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y", "tool_calls": ["f"]}]
+    with pytest.warns(UserWarning, match="the text that comes with a tool call"):
+        assert render_conversation(ChatTemplate(each("{{ m.tool_calls or m.content }}"), {}), messages) == "x['f']"
+
+
 def test_parts_cannot_spell_a_control_token(tmp_path):
     raw = byte_level()
     tokenizer = opened(raw, tmp_path, each("{% for part in m.content %}{{ part.text | trim }}{% endfor %}"))

@@ -30,7 +30,9 @@ def test_a_huge_text_is_judged_by_its_start_and_by_tokens_not_characters(tmp_pat
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.save(str(tmp_path / "tokenizer.json"))
     tokenizer, read = Tokenizer(tmp_path, {}, context=10), []
-    tokenizer._tokenizer = SimpleNamespace(encode=lambda text: read.append(len(text)) or words.encode(text))
+    tokenizer._tokenizer = SimpleNamespace(
+        encode=words.encode, encode_batch=lambda texts, **_: read.append(len(texts[0])) or words.encode_batch(texts)
+    )
     with pytest.raises(KvplugError, match="has over 20 tokens"):
         tokenizer.encode(" " * 100_000 + "a " * 10**6)
     assert sum(read) < 200_000

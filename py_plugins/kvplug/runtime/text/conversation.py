@@ -29,6 +29,7 @@ def render_conversation(template: ChatTemplate, messages: Sequence[Message]) -> 
     _check_roles(template, outline.marked)
     _check_turn_order(template, outline.marked)
     _check_tool_calls(template, outline.messages, text)
+    _check_tools(template, outline.messages, text)
     _check_texts(template, outline, text)
     return text
 
@@ -37,6 +38,9 @@ def _check_left_out(outline: Outline) -> None:
     """Refuse messages that are not rendered, or warn if the template limits the number of turns."""
     messages = outline.messages
     left_out = outline.left_out()
+    if any(messages[index].get("tool_calls") for index in left_out):
+        warnings.warn("The model's chat template leaves out the text that comes with a tool call.", stacklevel=1)
+        left_out = [index for index in left_out if not messages[index].get("tool_calls")]
     rendered_roles = {messages[index]["role"] for index, _ in outline.rendered}
     for index in left_out:
         role = messages[index]["role"]
@@ -102,6 +106,11 @@ def _check_tool_calls(template: ChatTemplate, messages: Sequence[Message], text:
     without = [{name: value for name, value in message.items() if name != "tool_calls"} for message in messages]
     if try_render(template, without) == text:
         raise _lost_message("leaves out the tool calls of", messages, calling[0], "Write them in its content.")
+
+
+def _check_tools(template: ChatTemplate, messages: Sequence[Message], text: str) -> None:
+    if template.variables["tools"] and try_render(template.with_variables({"tools": None}), messages) == text:
+        raise InputError("tools", "are left out by the model's chat template.", "Describe them in a message.")
 
 
 def _check_texts(template: ChatTemplate, outline: Outline, text: str) -> None:
