@@ -101,8 +101,9 @@ def test_a_change_of_spacing_quoting_or_markers_warns(expression, content, text)
         assert rendered(each("{{ " + expression + " }}"), [("user", content)]) == text
 
 
-def test_tool_calls_that_the_template_ignores_are_refused():
-    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]
+@pytest.mark.parametrize("content", [{"content": ""}, {"content": None}, {}])
+def test_tool_calls_that_the_template_ignores_are_refused(content):
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", **content, "tool_calls": [{"name": "f"}]}]
     with pytest.raises(KvplugError, match=r"leaves out the tool calls of messages\[1\]"):
         render_conversation(ChatTemplate(BRANCHES, {}), messages)
     knowing = BRANCHES + each("{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}")

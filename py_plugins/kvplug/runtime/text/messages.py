@@ -1,4 +1,4 @@
-"""The messages of a conversation. A message's content is a string, or a list of text parts."""
+"""The messages of a conversation. Content is a string or a list of text parts, and beside tool calls may be None."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,17 +10,20 @@ def is_message(item: object) -> bool:
     if not (isinstance(item, Mapping) and isinstance(item.get("role"), str)):
         return False
     content = item.get("content")
+    if content is None:
+        return bool(item.get("tool_calls"))
     return isinstance(content, str) or (isinstance(content, list) and all(map(_is_text_part, content)))
 
 
 def texts_of(message: Message) -> list[str]:
-    content = message["content"]
+    if (content := message.get("content")) is None:
+        return [""]
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
 def with_texts(message: Message, texts: Iterable[str]) -> Message:
     """Return the message with other texts, one for each that it has."""
-    if isinstance(message["content"], str):
+    if not isinstance(message.get("content"), list):
         return {**message, "content": "".join(texts)}
     parts = [{**part, "text": text} for part, text in zip(message["content"], texts, strict=True)]
     return {**message, "content": parts}
@@ -35,7 +38,7 @@ def as_one_part(message: Message) -> Message:
 
 
 def as_parts(message: Message) -> Message:
-    return as_one_part(message) if isinstance(message["content"], str) else message
+    return message if isinstance(message.get("content"), list) else as_one_part(message)
 
 
 def _is_text_part(part: object) -> bool:

@@ -60,7 +60,7 @@ def try_render(template: ChatTemplate, messages: Sequence[Message]) -> str | Non
 
 
 def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    yield [message if message["content"] else as_string(message) for message in messages]  # [] would be printed
+    yield [message if message.get("content") else as_string(message) for message in messages]  # [] would be printed
     yield [as_string(message) for message in messages]
     for typed in (as_parts, as_one_part):
         yield [typed(message) for message in messages]
