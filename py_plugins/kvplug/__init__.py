@@ -5,13 +5,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kvplug import cuda, ops, ort, trt
-from kvplug.errors import KvplugError, RequestError
+from kvplug.errors import InputError, KvplugError, RequestError
 
 if TYPE_CHECKING:
     from kvplug.layers.packed_qkv import PackedQKVAttention
     from kvplug.runtime.batch import Batch
     from kvplug.runtime.llm import LLM
-    from kvplug.runtime.results import Chunk, Completion, Stats
+    from kvplug.runtime.results import Chunk, Completion, Logprob, Stats
+    from kvplug.runtime.sampling.params import SamplingParams
 
 # ONNX Runtime reads this when it is imported, which other libraries may do on kvplug's behalf.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -22,9 +23,12 @@ __all__ = [
     "Batch",
     "Chunk",
     "Completion",
+    "InputError",
     "KvplugError",
+    "Logprob",
     "PackedQKVAttention",
     "RequestError",
+    "SamplingParams",
     "Stats",
     "cuda",
     "ops",
@@ -39,6 +43,8 @@ _LAZY = {
     "PackedQKVAttention": "kvplug.layers.packed_qkv",
     "Chunk": "kvplug.runtime.results",
     "Completion": "kvplug.runtime.results",
+    "Logprob": "kvplug.runtime.results",
+    "SamplingParams": "kvplug.runtime.sampling.params",
     "Stats": "kvplug.runtime.results",
 }
 

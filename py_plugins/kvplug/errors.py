@@ -24,7 +24,7 @@ class NonFiniteLogitsError(KvplugError):
 
 @dataclass(eq=False)
 class InputError(KvplugError):
-    """A request's argument is refused. From the fields, a caller can word the error in its own terms."""
+    """An argument is refused. From the fields, a caller can word the error in its own terms."""
 
     name: str
     problem: str  # the rest of a sentence that starts with the name
@@ -70,7 +70,7 @@ def check_number(name: str, value: Any, kind: Any, low: float, high: float = mat
     if not (isinstance(value, kind) and low <= value <= high and (kind is Integral or value <= sys.float_info.max)):
         noun = "an integer" if kind is Integral else "a number"
         needed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise KvplugError(f"{name} is {value!r}, but must be {noun} {needed}.")
+        raise InputError(name, f"is {value!r}, but must be {noun} {needed}.")
 
 
 def require(module: str, purpose: str, extra: str, package: str = "") -> ModuleType:

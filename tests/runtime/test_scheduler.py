@@ -113,7 +113,8 @@ def test_the_pool_doubles_with_demand_up_to_its_usual_size_or_one_sequences_need
     monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
     engine = Engine(model := ToyModel(usual_blocks=10))
     for lengths in ([5], [8], [9], [16, 8], [16, 16, 16], [4], [50]):
-        assert_right(model, *run_to_the_end(engine, *(Greedy(TEXT[:length], 1) for length in lengths)))
+        prompts = [text[:length] for text, length in zip((TEXT, OTHER, THIRD), lengths, strict=False)]
+        assert_right(model, *run_to_the_end(engine, *map(Greedy, prompts, [1] * 3)))
     assert [runner.num_blocks for runner in model.runners] == [2, 4, 8, 10, 13]
 
 
@@ -217,7 +218,7 @@ def test_a_draft_model_may_take_shorter_steps_than_long_rope_needs():
 
 def test_a_step_after_an_arrival_does_not_go_through_the_backlog():
     engine = Engine(ToyModel(max_batch=2))
-    for _ in range(5):
+    for _ in range(9):
         engine.add(last := Greedy(TEXT[:5], 9))
     run_step(engine)
     del last.finished, last.max_cached  # so that looking at it fails the step

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvplug.runtime.text.stream import TextStream
+from kvplug.runtime.text.stream import CONTEXT_TOKENS, TextStream
 from support.vocabularies import KINDS, byte_fallback, byte_level, metaspace, opened
 
 PHRASES = ["a", " a", "ab b", " ", "  ", "\n", "é", " 😀😀", "中文", "🎉\n", "�", "a.", "</s>"]
@@ -91,6 +91,6 @@ def test_the_work_for_a_token_does_not_grow_with_an_invalid_answer(tmp_path, mon
     raw = byte_level()
     tokenizer = opened(raw, tmp_path)
     lengths = []
-    monkeypatch.setattr(tokenizer, "decode", lambda tokens: lengths.append(len(tokens)) or raw.decode(tokens))
+    monkeypatch.setattr(tokenizer, "decode", lambda tokens, **_: lengths.append(len(tokens)) or raw.decode(tokens))
     assert "".join(streamed(tokenizer, [], [raw.token_to_id("ð")] * 500)) == "�" * 500
-    assert max(lengths) < 10
+    assert max(lengths) <= 2 * CONTEXT_TOKENS

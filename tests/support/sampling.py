@@ -1,9 +1,8 @@
-"""What the sampling kernel should give, in float64: the host's sampler, with the kernel's random numbers."""
+"""What sampling should give, by sorting in float64, with the kernel's random numbers."""
 
 import numpy as np
 
 from kvplug.model.sampling import Sample
-from kvplug.runtime.sampling.sampler import _cutoff
 
 
 def philox(counter, key):
@@ -23,11 +22,13 @@ def exponentials(row, size):
 
 
 def kept_weights(logits, row):
-    """The weights that the host's sampler draws from."""
+    """The weights that top-k and then top-p leave."""
     with np.errstate(over="ignore"):
         weights = np.exp((logits.astype(np.float64) - logits.max()) / row.temperature)
     if row.top_k or row.top_p < 1:
-        weights[weights < _cutoff(weights, row.top_k, row.top_p)] = 0
+        ranked = np.sort(weights)[::-1][: row.top_k or None]
+        cumulative = np.cumsum(ranked)
+        weights[weights < ranked[np.searchsorted(cumulative, row.top_p * cumulative[-1])]] = 0
     return weights
 
 

@@ -90,6 +90,10 @@ class ToyRunner:
         for source, target in moves:
             rows[target] = rows[source]
 
+    def take_blocks(self, smaller):
+        self.cache[: smaller.num_blocks] = smaller.cache
+        del smaller.cache
+
     def _seen(self, step, sequence, row):
         first, end = step.cu_seqlens_q[sequence : sequence + 2]
         before, own = step.seq_lens[sequence] - (end - first), range(row - first + 1)
@@ -112,9 +116,9 @@ class Greedy(Sequence):
     def answer(self):
         return self.tokens[len(self.prompt) :]
 
-    def append(self, token):
+    def append(self, token, result):
         assert len(self.answer) < self.count
-        chunk = super().append(token)
+        chunk = super().append(token, result)
         return replace(chunk, finish_reason="stop") if len(self.answer) == self.count else chunk
 
 

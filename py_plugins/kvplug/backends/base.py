@@ -1,7 +1,7 @@
 """What the runtime needs of a back end: a model that holds the weights, and runners that hold the caches."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kvplug.dtypes import Array, DType
 from kvplug.memory import allocating_cache
@@ -52,6 +52,9 @@ class ModelRunner(Protocol):
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         """In every cache, copy from the first slot of each pair to the second. No later pair reads what one wrote."""
+
+    def take_blocks(self, smaller: Any) -> None:
+        """Copy the caches of a smaller runner of the same model into the first blocks. That runner is then used up."""
 
 
 class Model(Protocol):

@@ -42,6 +42,13 @@ def move_rows(caches: Mapping[str, DeviceView], moves: Sequence[tuple[int, int]]
     driver.call("cuStreamSynchronize", stream)
 
 
+def copy_caches(sources: Mapping[str, DeviceView], targets: Mapping[str, DeviceView], stream: int) -> None:
+    """Copy each cache to the start of the larger one of its name, and wait for the stream."""
+    for name, source in sources.items():
+        driver.call("cuMemcpyDtoDAsync", targets[name].address, source.address, source.nbytes, stream)
+    driver.call("cuStreamSynchronize", stream)
+
+
 class StepMemory:
     """Room for a step's inputs, logits and samples. It grows when it must, so steps of one shape keep their addresses.
 

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby, starmap
 from typing import Protocol
 
 from kvplug.backends.base import Limits, allocate_caches
 from kvplug.backends.buckets import BucketSize, bucket_size, max_bucket_tokens, table_width_for
-from kvplug.backends.device_memory import SAMPLES, SETTINGS, StepMemory, move_rows
+from kvplug.backends.device_memory import SAMPLES, SETTINGS, StepMemory, copy_caches, move_rows
 from kvplug.backends.device_sampler import DeviceSampler, has_sampling_kernel, pack_settings
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
@@ -18,7 +19,7 @@ from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import checking_asked
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.sampling import RowSettings, Sample, StepResults
+from kvplug.model.sampling import RowResult, RowSettings, Sample, StepResults
 from kvplug.model.spec import LOGITS, ModelSpec, Step
 from kvplug.model.step import check_row_count, checked_step
 
@@ -87,14 +88,23 @@ class GpuRunner(ABC):
         with self._queue.lock, driver.on_device(self._queue.ordinal):
             self._enqueue(step, rows)
             samples = self._memory.download_samples(len(rows), stream).tolist()
-            return [
-                self._memory.download_logits(index, 1, stream)[0] if row.needs_logits else Sample(*samples[index])
-                for index, row in enumerate(rows)
-            ]
+            results: list[RowResult] = []
+            for needs_logits, run in groupby(row.needs_logits for row in rows):
+                first = len(results)
+                count = len(list(run))
+                if needs_logits:
+                    results.extend(self._memory.download_logits(first, count, stream))
+                else:
+                    results.extend(starmap(Sample, samples[first : first + count]))
+            return results
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         with self._queue.lock, driver.on_device(self._queue.ordinal):
             move_rows(self.caches, moves, self._queue.stream.handle)
+
+    def take_blocks(self, smaller: "GpuRunner") -> None:
+        with self._queue.lock, driver.on_device(self._queue.ordinal):
+            copy_caches(smaller.caches, self.caches, self._queue.stream.handle)
 
     @abstractmethod
     def _new_executor(self, size: BucketSize | None) -> Executor:

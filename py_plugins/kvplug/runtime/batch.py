@@ -1,9 +1,9 @@
 """`kvplug.Batch`: requests that come and go while the caller steps the model."""
 
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
 from typing import Unpack
 
 from kvplug.errors import InputError, RequestError
@@ -35,12 +35,17 @@ class Batch:
         """Return the number of requests that are neither cancelled nor finished."""
         return len(self._open)
 
-    def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
-        """Queue a request, and return its index, which counts from 0. The options are those of `LLM.stream`."""
-        params = self._inputs.read_options(options)
+    def add(self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[Options]) -> int:
+        """Queue a request, and return its index, which counts from 0. The options are as for `LLM.stream`."""
+        params = self._inputs.read_options(options, params)
         if isinstance(prompt, str) and not prompt:  # a template or a start token would hide it
             raise InputError("prompt", "is empty.")
-        return self._submit(self._inputs.encode(prompt, params), params)
+        sequences = self._inputs.make_sequences([self._inputs.encode(prompt, params)], params)
+        index = next(self._indexes)  # only now, so that a refused request takes none
+        for sequence in sequences:
+            sequence.request_index = index
+        self._submit(sequences)
+        return index
 
     def step(self) -> list[Chunk]:
         """Run the model once, and return the new chunks: none within a long prompt, and several with drafts.
@@ -68,24 +73,20 @@ class Batch:
         """Stop a request, so that no more of its chunks come. It is harmless if the request has ended."""
         self._shared.remove(*self._open.pop(index, {}).values())
 
-    def _stream(self, prompts: list[list[int]], params: SamplingParams) -> Iterator[Chunk]:
-        """Run encoded prompts to their end, for `LLM.stream`."""
-        repeats = Counter[tuple[int, ...]]()
+    def _stream(self, sequences: list[Sequence]) -> Iterator[Chunk]:
+        """Run sequences to their end, for `LLM.stream`."""
         try:
-            for prompt in prompts:
-                self._submit(prompt, params, repeats[tuple(prompt)])
-                repeats[tuple(prompt)] += params.samples
+            self._submit(sequences)
+            sequences.clear()  # so that each is freed when it ends
             while self:
                 yield from self.step()
         finally:
             _cancel_all(self._shared, self._open)
 
-    def _submit(self, prompt: list[int], params: SamplingParams, repeats: int = 0) -> int:
-        index = next(self._indexes)
-        sequences = self._inputs.make_sequences(prompt, params, index, repeats)
-        self._open[index] = dict(enumerate(sequences))
+    def _submit(self, sequences: list[Sequence]) -> None:
+        for index, samples in groupby(sequences, lambda sequence: sequence.request_index):
+            self._open[index] = dict(enumerate(samples))
         self._shared.add(sequences, self._outputs)
-        return index
 
 
 def _cancel_all(shared: SharedEngine, requests: OpenRequests) -> None:

@@ -1,15 +1,15 @@
 """The engine's step: schedule, run the model, sample, and return the outputs."""
 
-import heapq
+import warnings
 from collections import abc, deque
 from numbers import Integral
 
 from kvplug.backends.base import Model, ModelRunner
 from kvplug.errors import KvplugError, NonFiniteLogitsError, RequestError, check_number
 from kvplug.model.folder import Manifest
-from kvplug.model.sampling import RowResult, RowSettings, StepResults
+from kvplug.model.sampling import RowResult, RowSettings, Sample, StepResults
 from kvplug.model.step import Segment, pack_step
-from kvplug.runtime.results import Chunk
+from kvplug.runtime.results import Chunk, EngineStats
 from kvplug.runtime.scheduler import Scheduler
 from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.speculative.drafts import Drafter, Tree, compaction_moves
@@ -21,7 +21,7 @@ Output = Chunk | RequestError
 
 
 class Engine:
-    """Runs sequences in a continuous batch. Any thread may `add`; the rest is for one thread at a time."""
+    """Runs sequences in a continuous batch. Any thread may call `add` and `stats`, and one at a time the rest."""
 
     def __init__(
         self, model: Model, cache_tokens: int | None = None, drafter: Drafter | None = None, draft_tokens: int = 0
@@ -32,7 +32,8 @@ class Engine:
         # The limits are read once, because the cache itself will lower the free memory that they come from.
         limits = drafter.shared_limits(model.limits) if drafter else model.limits
         min_blocks = MIN_CACHE_BYTES // (model.manifest.spec.bytes_per_token * limits.block_size)
-        self._min_blocks = min(min_blocks, limits.max_batch * limits.blocks_for(limits.max_context))
+        all_contexts = limits.max_batch * limits.blocks_for(limits.max_context)
+        self._min_blocks = max(min(min_blocks, all_contexts, limits.usual_blocks), 1)
         if cache_tokens is not None:
             check_number("cache_tokens", cache_tokens, Integral, 1, limits.max_blocks * limits.block_size)
             self._min_blocks = limits.blocks_for(int(cache_tokens))
@@ -42,11 +43,12 @@ class Engine:
                 remedy="Lower max_new_tokens, shorten the prompt, or raise cache_tokens.",
             )
         self.limits = limits
-        self.scheduler = Scheduler(limits, 0)
+        self.scheduler = Scheduler(limits, self._min_blocks)
         self._runner: ModelRunner | None = None
         self._needs_reset = False  # after a step that did not end, blocks that count as cached may not be written
         self._arrivals: deque[Sequence] = deque()
-        self._longest: list[int] = []  # one batch of the largest `max_cached`, some perhaps of finished sequences
+        self._steps = 0
+        self._new_tokens = 0
         self._outputs: list[tuple[Sequence, Output]] = []
 
     def add(self, sequence: Sequence) -> None:
@@ -60,8 +62,9 @@ class Engine:
         the next step also returns what this one had sampled.
         """
         try:
-            runner = self._prepare_runner()
-            if segments := self.scheduler.schedule():
+            segments, runner = self._schedule()
+            if segments:
+                self._steps += 1
                 trees = self._add_drafts(segments)
                 results = _run(runner, segments, trees)
                 self._sample(runner, segments, trees, results)
@@ -83,44 +86,64 @@ class Engine:
             self.scheduler.free_finished()
             self.scheduler.block_manager.evict_all()
 
-    def _prepare_runner(self) -> ModelRunner:
-        """Hand new sequences to the scheduler, and return a runner whose cache is large enough for them."""
-        if self._runner and not (self._arrivals or self._needs_reset):
-            return self._runner
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        block_size = self.limits.block_size
+        running = {sequence for sequence in list(scheduler.running) if not sequence.finished}
+        waiting = {sequence for sequence in [*self._arrivals, *scheduler.waiting] if not sequence.finished}
+        return EngineStats(
+            waiting=len(waiting - running),
+            running=len(running),
+            used_tokens=len(set().union(*(sequence.blocks for sequence in running))) * block_size,
+            cache_tokens=scheduler.block_manager.num_blocks * block_size,
+            steps=self._steps,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            new_tokens=self._new_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _schedule(self) -> tuple[dict[Sequence, Segment], ModelRunner]:
+        """Return the next step's segments, and a runner whose cache has all the scheduler's blocks."""
+        scheduler = self.scheduler
         while self._arrivals:
             # It is appended before it is popped, so that an interrupt cannot lose it.
-            self.scheduler.waiting.append(self._arrivals[0])
-            self._longest = heapq.nlargest(self.limits.max_batch, [*self._longest, self._arrivals.popleft().max_cached])
-        if self._runner and not self._needs_reset and self._wanted_blocks() <= self._runner.num_blocks:
-            return self._runner
-
-        # Only now go through the whole queue, to leave out the sequences that have finished.
-        queued = dict.fromkeys([*self.scheduler.running, *self.scheduler.waiting])  # an interrupt may leave duplicates
-        unfinished = [sequence for sequence in queued if not sequence.finished]
-        self._longest = heapq.nlargest(self.limits.max_batch, (sequence.max_cached for sequence in unfinished))
-        blocks = self._wanted_blocks()
-        if self._runner and self._runner.num_blocks < blocks:
-            self._runner = None  # frees the old cache before the new one is allocated
-        if self._needs_reset or not self._runner:
-            for sequence in queued:
-                sequence.blocks = []  # they were the old scheduler's
-            self.scheduler = Scheduler(self.limits, self._runner.num_blocks if self._runner else blocks, unfinished)
+            scheduler.waiting.append(self._arrivals[0])
+            self._arrivals.popleft()
+        if self._needs_reset:
+            scheduler.reset(self._runner.num_blocks if self._runner else self._min_blocks)
             self._needs_reset = False
-        if not self._runner:
-            if self._drafter:
-                self._drafter.resize(blocks)
-            self._runner = self._model.runner(blocks)
-        return self._runner
+        segments = scheduler.schedule()
+        if self._runner and self._runner.num_blocks < scheduler.block_manager.num_blocks and not self._grow():
+            scheduler.reset(scheduler.block_manager.num_blocks)
+            segments = scheduler.schedule()
+        return segments, self._runner or self._new_runner()
 
-    def _wanted_blocks(self) -> int:
-        """Return a cache size for the longest sequences at once. It doubles, since growing empties the cache."""
-        needs = [self.limits.blocks_for(tokens) for tokens in self._longest] or [1]
-        if needs[0] > self.limits.usual_blocks:
-            return needs[0]
-        blocks = max(self._min_blocks, 1)
-        while blocks < sum(needs):
-            blocks *= 2
-        return min(blocks, self.limits.usual_blocks)
+    def _grow(self) -> bool:
+        """Move the cache into a larger one. Return False, with no cache left, if there is no room for both."""
+        try:
+            self._new_runner()
+        except KvplugError:
+            warnings.warn(
+                "There is no room for a larger cache beside the old one, so running requests are computed again. "
+                "To avoid that, set cache_tokens (--cache-tokens).",
+                stacklevel=1,
+            )
+            return False
+        return True
+
+    def _new_runner(self) -> ModelRunner:
+        """Allocate a cache of the scheduler's size, which takes over what the old one holds."""
+        num_blocks = self.scheduler.block_manager.num_blocks
+        smaller = self._runner
+        self._runner = None
+        if self._drafter:
+            self._drafter.resize(num_blocks, keep=smaller is not None)
+        runner = self._model.runner(num_blocks)
+        if smaller:
+            runner.take_blocks(smaller)
+        self._runner = runner
+        return runner
 
     def _add_drafts(self, segments: dict[Sequence, Segment]) -> dict[Sequence, Tree]:
         """Extend the segments that decode with draft tokens, and return those drafts."""
@@ -142,19 +165,24 @@ class Engine:
     def _sample(
         self, runner: ModelRunner, segments: dict[Sequence, Segment], trees: dict[Sequence, Tree], results: StepResults
     ) -> None:
-        """Sample a token for each segment that has logits, and one more for each of its drafts that is accepted."""
+        """Sample a token for each segment that ends its sequence, and one more for each accepted draft."""
         last_nodes = {}
         first_row = 0
         for sequence, segment in segments.items():
-            if segment.logits:
-                self._sample_token(sequence, results[first_row])
+            end_row = first_row + segment.logits
             if sequence in trees:
-                branch = self._verify_drafts(sequence, trees[sequence], results[first_row : first_row + segment.logits])
+                self._sample_token(sequence, results[first_row])
+                branch = self._verify_drafts(sequence, trees[sequence], results[first_row:end_row])
                 if moves := compaction_moves(segment, branch, runner.block_size):
                     runner.move_rows(moves)
-                self.scheduler.advance(sequence, len(branch) - 1)
+                self.scheduler.accept_drafts(sequence, len(branch) - 1)
                 last_nodes[sequence] = branch[-1]
-            first_row += segment.logits
+            elif segment.logits:
+                if sequence.prompt_logprobs:
+                    self._score_prompt(sequence, results[first_row:end_row])
+                if sequence.num_cached == len(sequence.tokens) and not sequence.finished:
+                    self._sample_token(sequence, results[end_row - 1])
+            first_row = end_row
         if self._drafter:
             self._drafter.accept(last_nodes)
 
@@ -171,25 +199,35 @@ class Engine:
             self._sample_token(sequence, results[node])
         return branch
 
+    def _score_prompt(self, sequence: Sequence, results: StepResults) -> None:
+        """Take the prompt's logprobs from the rows of a segment. An error here fails this sequence alone."""
+        try:
+            for position, result in enumerate(results, sequence.num_cached - len(results)):
+                if position < sequence.num_prompt_tokens - 1 and not isinstance(result, Sample):
+                    sequence.score_prompt(position, result)
+        except Exception as error:
+            self._fail(sequence, error)
+
     def _sample_token(self, sequence: Sequence, result: RowResult) -> None:
         """Give the sequence its next token. An error here fails this sequence alone."""
         try:
-            token = sequence.sampler.token_from(result)
+            token = sequence.sampler.token_from(result) if sequence.sampler.params.max_new_tokens else None
             try:
-                chunk = sequence.append(token)
+                chunk = sequence.empty_chunk() if token is None else sequence.append(token, result)
                 self._outputs.append((sequence, chunk))
+                self._new_tokens += token is not None
                 if chunk.finish_reason:
                     sequence.finished = True
             except KeyboardInterrupt:
                 # Its tokens, its text and its outputs may no longer agree.
                 self._fail(sequence, KvplugError(INTERRUPTED))
                 raise
-        except NonFiniteLogitsError as error:
-            self._fail(sequence, KvplugError(f"{error} {_non_finite_cause(self._model.manifest)}"))
         except Exception as error:
             self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if isinstance(error, NonFiniteLogitsError):
+            error = KvplugError(f"{error} {_non_finite_cause(self._model.manifest)}")
         self._outputs.append((sequence, RequestError(sequence.request_index, error)))
         sequence.finished = True
 
@@ -206,8 +244,12 @@ def _run(runner: ModelRunner, segments: dict[Sequence, Segment], trees: dict[Seq
 def _row_settings(segments: dict[Sequence, Segment], trees: dict[Sequence, Tree]) -> abc.Iterator[RowSettings]:
     """Yield the settings of each row of logits. A draft's row has the position that it would have without drafts."""
     for sequence, segment in segments.items():
-        for depth in trees[sequence].depths if sequence in trees else range(segment.logits):
-            yield sequence.sampler.settings(len(sequence.tokens) + depth)
+        length = len(sequence.tokens)
+        if sequence in trees:
+            yield from (sequence.sampler.settings(length + depth) for depth in trees[sequence].depths)
+            continue
+        for position in range(sequence.num_cached - segment.logits + 1, sequence.num_cached + 1):
+            yield sequence.sampler.settings(length) if position == length else RowSettings(needs_logits=True)
 
 
 def _non_finite_cause(manifest: Manifest) -> str:

@@ -11,8 +11,8 @@ from kvplug.errors import InputError, KvplugError
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.inputs import Prompt, as_list
 from kvplug.runtime.loading import load_engine
-from kvplug.runtime.results import Chunk, Completion
-from kvplug.runtime.sampling.params import Options
+from kvplug.runtime.results import Chunk, Completion, joined
+from kvplug.runtime.sampling.params import Options, SamplingParams
 from kvplug.runtime.shared_engine import SharedEngine
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP
 
@@ -52,46 +52,35 @@ class LLM:
             draft = Path(draft).absolute()
         self._reload = partial(load, Path(model).absolute(), draft)
 
-    def generate(self, prompts: str | Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
-        """Return a completion for each sample of each prompt, in their order. The options are those of `stream`."""
+    def generate(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """Return a completion for each sample of each prompt, in their order. The arguments are those of `stream`."""
         by_sequence: dict[tuple[int, int], list[Chunk]] = {}
-        for chunk in self.stream(prompts, **options):
+        for chunk in self.stream(prompts, params, **options):
             by_sequence.setdefault((chunk.index, chunk.sample), []).append(chunk)
-        return [
-            Completion(
-                text="".join(chunk.text for chunk in chunks),
-                tokens=[chunk.token for chunk in chunks],
-                finish_reason=chunks[-1].finish_reason or "length",
-                stats=chunks[-1].stats,
-            )
-            for _, chunks in sorted(by_sequence.items())
-        ]
+        return [joined(chunks) for _, chunks in sorted(by_sequence.items())]
 
-    def stream(self, prompts: str | Sequence[Prompt], **options: Unpack[Options]) -> Iterator[Chunk]:
+    def stream(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
+    ) -> Iterator[Chunk]:
         """Yield tokens as they are made, with different sequences interleaved. Bad input raises at the call.
 
         Args:
             prompts: Each is a string, a list of `{"role": ..., "content": ...}` messages, or a list of token ids.
-            max_new_tokens: 256 by default. A completion also ends where the model's context does.
-            temperature: 0, the default, is greedy decoding.
-            top_k: Sample among this many tokens. 0: all.
-            top_p: Sample among the likeliest tokens that together have this probability.
-            seed: Makes sampling repeatable.
-            stop: Strings that end a completion.
-            stop_tokens: Token ids that end a completion. None: the model's own.
-            chat: Whether a string is a user's message. None: if the model has a chat template.
-            samples: How many completions each prompt gets.
+            params: How to generate. By default, up to 256 tokens, greedily.
+            options: Any fields of `SamplingParams`. They replace those of `params`.
         """
         batch = self.batch()
-        params = self._inputs.read_options(options)
+        params = self._inputs.read_options(options, params)
         encoded = []
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else as_list("prompts", prompts)):
             try:
                 encoded.append(self._inputs.encode(prompt, params))
             except InputError as error:
-                error.index = index
+                error.index = index if error.name == "prompt" else None
                 raise
-        return batch._stream(encoded, params)
+        return batch._stream(self._inputs.make_sequences(encoded, params))
 
     def batch(self) -> Batch:
         """Return an empty batch, for a loop of your own that adds requests, steps and cancels."""

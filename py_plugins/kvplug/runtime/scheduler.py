@@ -1,51 +1,88 @@
 """Continuous batching: which sequences run in a step, on how many tokens, and in which blocks."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from kvplug.backends.base import Limits
 from kvplug.model.step import MEMORY_BOUND_TOKENS, Segment
 from kvplug.runtime.cache.block_manager import BlockManager
-from kvplug.runtime.sequence import Sequence
+from kvplug.runtime.request_queue import RequestQueue
+from kvplug.runtime.sequence import Request, Sequence
+
+PROMPT_ROWS = 128  # of logits in one step, for prompt logprobs
+SHORT_SHARE = 4  # short requests pass the queue while they hold less than one in this many of the batch's places
+PATIENCE_STEPS = 256
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What is left of a step. Every sequence in it takes at least one of each."""
+
+    tokens: int
+    rows: int
+
+    def __bool__(self) -> bool:
+        return self.tokens > 0 and self.rows > 0
 
 
 class Scheduler:
-    """Schedules first come, first served, with chunked prefill and pre-emption by recomputation.
+    """Shares the batch and the cache among requests, with chunked prefill and pre-emption by recomputation.
 
-    The oldest sequence is never pre-empted for another, and fits the cache alone, so every sequence finishes.
+    The request with the fewest running sequences is served next. If there is no room for it, it takes some:
+    - from a request that runs at least two more sequences,
+    - from any long request, if it is a short one,
+    - and from whichever have run longest, once it has waited too long with none running.
+
+    A sequence gives way only if it got further since it last did, and fits the cache alone, so every sequence finishes.
     """
 
-    def __init__(self, limits: Limits, num_blocks: int, waiting: Iterable[Sequence] = ()) -> None:
+    def __init__(self, limits: Limits, num_blocks: int) -> None:
         self.limits = limits
         self.block_manager = BlockManager(num_blocks)
-        self.waiting = deque(waiting)
-        self.running: list[Sequence] = []
+        self.waiting = RequestQueue()
+        self.running: list[Sequence] = []  # the oldest first
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.preemptions = 0
+
+    def reset(self, num_blocks: int) -> None:
+        """Start again with an empty cache, from any state that an interrupt may have left."""
+        sequences = dict.fromkeys([*self.running, *self.waiting])
+        for sequence in sequences:
+            sequence.blocks = []
+        self.waiting = RequestQueue(sequence for sequence in sequences if not sequence.finished)
+        self.running = []
+        self.block_manager = BlockManager(num_blocks)
 
     def schedule(self) -> dict[Sequence, Segment]:
-        """Return each sequence's share of the next step.
+        """Return each sequence's share of the next step. The block manager may have grown for it.
 
-        Those tokens count as cached from here on, so the step must run, or the scheduler be dropped. A layer writes all
+        Those tokens count as cached from here on, so the step must run, or the scheduler be reset. A layer writes all
         its keys before it reads any, so a sequence can share a block that this same step fills.
         """
         self.free_finished()
         self._make_room()
-        segments = {}
-        budget = self.limits.max_tokens
-        # Sequences that decode were admitted first, so a long prompt cannot crowd them out.
-        running = iter(list(self.running))
-        while budget and (sequence := next(running, None) or self._admit(budget)):
-            start = sequence.num_cached
-            tokens = sequence.tokens[start : start + budget]
-            reaches_end = start + len(tokens) == len(sequence.tokens)
-            segments[sequence] = Segment(tokens, start, sequence.blocks, logits=int(reaches_end))
-            self.advance(sequence, len(tokens))
-            budget -= len(tokens)
+        if self.waiting:
+            self._make_way()
+
+        segments: dict[Sequence, Segment] = {}
+        prefilling = []
+        # Sequences that decode come first, so a long prompt cannot crowd them out.
+        for sequence in self.running:
+            if sequence.num_cached + 1 == len(sequence.tokens):
+                segments[sequence] = Segment(sequence.tokens[-1:], sequence.num_cached, sequence.blocks)
+                self.advance(sequence, 1)
+            else:
+                prefilling.append(sequence)
+        if prefilling or self.waiting:
+            self._schedule_prompts(prefilling, segments)
         return segments
 
     def draft_budgets(self, segments: dict[Sequence, Segment], max_drafts: int) -> Iterator[tuple[Sequence, int]]:
         """Reserve spare blocks for drafts, and yield how many each decoding sequence may have. None is pre-empted."""
         limits = self.limits
-        decoding = [sequence for sequence, segment in segments.items() if segment.logits == len(segment.tokens)]
+        decoding = [sequence for sequence, segment in segments.items() if segment.start + 1 == len(sequence.tokens)]
         used = sum(len(segment.tokens) for segment in segments.values())
         spare = min(MEMORY_BOUND_TOKENS, limits.max_tokens, limits.max_rows) - used
         for sequence in decoding:
@@ -57,12 +94,18 @@ class Scheduler:
                 yield sequence, budget
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Count more of a sequence's tokens as cached, and free the blocks that only rejected drafts needed."""
+        """Count more of a sequence's tokens as cached, and enter the blocks that they fill in the prefix cache."""
+        block_size = self.limits.block_size
         start = sequence.num_cached
         sequence.num_cached += count
-        hashes = sequence.block_hashes(start, sequence.num_cached, self.limits.block_size)
-        for index, block_hash in enumerate(hashes, start // self.limits.block_size):
-            self.block_manager.register(sequence.blocks[index], block_hash)
+        if start % block_size + count >= block_size:
+            hashes = sequence.block_hashes(start, sequence.num_cached, block_size)
+            for index, block_hash in enumerate(hashes, start // block_size):
+                self.block_manager.register(sequence.blocks[index], block_hash)
+
+    def accept_drafts(self, sequence: Sequence, count: int) -> None:
+        """Count the accepted drafts as cached, and free the blocks that only the rejected ones needed."""
+        self.advance(sequence, count)
         kept = self.limits.blocks_for(len(sequence.tokens))
         self.block_manager.release(sequence.blocks[kept:])
         del sequence.blocks[kept:]
@@ -71,46 +114,149 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.finished]:
             self._remove(sequence)
 
-    def preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence, first: bool = True) -> None:
         """Free a sequence's blocks and queue it again. It resumes from whatever the prefix cache has kept of it."""
-        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        sequence.preempted_at = max(sequence.preempted_at, sequence.num_cached)
+        self.waiting.put_back(sequence, first)
         self._remove(sequence)
 
     def _make_room(self) -> None:
-        """Give each running sequence blocks for its next token, pre-empting the youngest if there are none."""
-        for sequence in self.running[::-1]:
-            # Past LongRoPE's threshold all its keys must be computed again, with the long factors.
-            if sequence.uses_long_rope != self._needs_long_rope(sequence):
-                self.preempt(sequence)
-        for sequence in list(self.running):
+        """Give each running sequence a block for its next token, by pre-empting others if the cache cannot grow."""
+        if self.limits.long_rope_after:
+            for sequence in self.running[::-1]:
+                # Past LongRoPE's threshold all its keys must be computed again, with the long factors.
+                if sequence.uses_long_rope != self._needs_long_rope(sequence):
+                    self.preempt(sequence)
+        size = self.limits.block_size
+        for sequence in [sequence for sequence in self.running if len(sequence.tokens) > len(sequence.blocks) * size]:
+            self._grow_for(1, sequence)
             while sequence.blocks and not self._reserve(sequence, len(sequence.tokens)):
-                self.preempt(self.running[-1])
+                self.preempt(self._first_to_give_way(self.running))
 
-    def _admit(self, budget: int) -> Sequence | None:
-        """Start the first waiting sequence if it fits, and return it."""
+    def _make_way(self) -> None:
+        """Pre-empt sequences for those that are next in line, as far as these have the right to."""
+        counts = self._running_counts()
+        first = self.waiting.fairest(counts)
+        if first and not counts[first.request] and not self._has_room([first]):
+            first.steps_blocked += 1
+
+        line, is_urgent = self._next_in_line()
+        while line and (candidates := self._must_give_way(line[0], is_urgent)) and not self._has_room(line):
+            if _is_overdue(line[0]):
+                self.preempt(candidates[0], first=False)
+            else:
+                self.preempt(self._first_to_give_way(candidates))
+
+    def _next_in_line(self) -> tuple[list[Sequence], bool]:
+        """Return the sequences to admit next, and whether they pass the queue as short ones."""
+        counts = self._running_counts()
+        first = self.waiting.fairest(counts)
+        if first is None:
+            return [], False
+        running_short = sum(count for request, count in counts.items() if request.is_short)
+        places = -(-self.limits.max_batch // SHORT_SHARE) - running_short
+        if places > 0 and not _is_overdue(first) and (short := self.waiting.short(places)):
+            return short, True
+        return [first], False
+
+    def _must_give_way(self, waiting: Sequence, is_urgent: bool) -> list[Sequence]:
+        """Return the running sequences whose room a waiting one may take."""
+        counts = self._running_counts()
+        if _is_overdue(waiting):
+            requests = counts.keys() - {waiting.request}
+        elif is_urgent:
+            requests = {request for request in counts if not request.is_short}
+        else:
+            requests = {request for request, count in counts.items() if count > counts[waiting.request] + 1}
+        return [each for each in self.running if each.request in requests and each.num_cached > each.preempted_at]
+
+    def _first_to_give_way(self, candidates: list[Sequence]) -> Sequence:
+        """Return the youngest sequence of the request that runs the most. Short requests come last."""
+        counts = self._running_counts()
+        return max(reversed(candidates), key=lambda each: (not each.request.is_short, counts[each.request]))
+
+    def _running_counts(self) -> Counter[Request]:
+        return Counter([sequence.request for sequence in self.running])
+
+    def _schedule_prompts(self, prefilling: Iterable[Sequence], segments: dict[Sequence, Segment]) -> None:
+        """Fill the rest of the step with the prompt that an earlier step began, if any, and with new ones."""
         limits = self.limits
-        while self.waiting and self.waiting[0].finished:
-            self.waiting.popleft()
-        if not self.waiting or len(self.running) == limits.max_batch:
+        rows = min(limits.max_rows, limits.max_batch + PROMPT_ROWS)
+        budget = _Budget(limits.max_tokens - len(segments), rows - len(segments))
+        for sequence in prefilling:
+            if sequence.chunk_end(sequence.num_cached, budget.tokens, budget.rows) < len(sequence.tokens):
+                # It has steps to go, so prompts that fit whole in half of this one need not wait for it.
+                half = _Budget(budget.tokens // 2, budget.rows // 2)
+                budget = _Budget(budget.tokens - half.tokens, budget.rows - half.rows)
+                while half and (passing := self._admit(half, whole=True)):
+                    segments[passing] = self._next_chunk(passing, half)
+                budget = _Budget(budget.tokens + half.tokens, budget.rows + half.rows)
+            segments[sequence] = self._next_chunk(sequence, budget)
+        while budget and (admitted := self._admit(budget)):
+            segments[admitted] = self._next_chunk(admitted, budget)
+
+    def _next_chunk(self, sequence: Sequence, budget: _Budget) -> Segment:
+        """Take as much of a sequence's prompt as the budget allows."""
+        start = sequence.num_cached
+        end = sequence.chunk_end(start, budget.tokens, budget.rows)
+        logits = max(end - max(start, sequence.first_logit), 0)
+        budget.tokens -= end - start
+        budget.rows -= max(logits, 1)
+        self.advance(sequence, end - start)
+        return Segment(sequence.tokens[start:end], start, sequence.blocks, logits)
+
+    def _admit(self, budget: _Budget, whole: bool = False) -> Sequence | None:
+        """Start the next waiting sequence if it fits, and return it. With `whole`, all its prompt must fit the step."""
+        if len(self.running) == self.limits.max_batch:
             return None
-        sequence = self.waiting[0]
-        sequence.uses_long_rope = self._needs_long_rope(sequence)
+        line, _ = self._next_in_line()
+        if not line or not self._has_room(line[:1]):
+            return None
+        sequence = line[0]
         length = len(sequence.tokens)
-        # The last token always runs, for its logits.
-        prefix = self.block_manager.match_prefix(sequence.block_hashes(0, length - 1, limits.block_size))
-        hits = len(prefix) * limits.block_size
-        needed = limits.blocks_for(length) - sum(self.block_manager.ref_counts[block] > 0 for block in prefix)
-        # With a block to spare for each running sequence, it is not pre-empted right away.
-        if needed + len(self.running) > self.block_manager.available or limits.hides_length(hits + budget, length):
+        prefix = self._cached_prefix(sequence)
+        hits = len(prefix) * self.limits.block_size
+        end = sequence.chunk_end(hits, budget.tokens, budget.rows)
+        if (whole and end < length) or self.limits.hides_length(end, length):
             return None
         self.block_manager.share(prefix)
         sequence.blocks = prefix
         sequence.num_cached = hits
+        sequence.steps_blocked = 0
         self._reserve(sequence, length)
-        if sequence.prefix_hits is None:
+        if not sequence.started:
             sequence.prefix_hits = hits
+            self.prompt_tokens += length
+            self.cached_tokens += hits
         self.running.append(sequence)
-        return self.waiting.popleft()
+        self.waiting.remove(sequence)
+        return sequence
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Return the blocks that a waiting sequence can reuse. The tokens whose logits it needs always run."""
+        sequence.uses_long_rope = self._needs_long_rope(sequence)
+        return self.block_manager.match_prefix(sequence.block_hashes(0, sequence.first_logit, self.limits.block_size))
+
+    def _has_room(self, sequences: list[Sequence]) -> bool:
+        """Tell whether these waiting sequences can all run now. The cache grows if that helps."""
+        count = len(self.running) + len(sequences)
+        if count > self.limits.max_batch:
+            return False
+        # With a block to spare for each of the others, the last is not pre-empted right away.
+        needed = count - 1
+        for sequence in sequences:
+            in_use = sum(self.block_manager.ref_counts[block] > 0 for block in self._cached_prefix(sequence))
+            needed += self.limits.blocks_for(len(sequence.tokens)) - in_use
+        self._grow_for(needed, sequences[0])
+        return needed <= self.block_manager.available
+
+    def _grow_for(self, blocks: int, sequence: Sequence) -> None:
+        """Double the cache until that many blocks are available, up to its usual size or what the sequence may need."""
+        manager = self.block_manager
+        limit = max(self.limits.usual_blocks, self.limits.blocks_for(sequence.max_cached))
+        while manager.available < blocks and manager.num_blocks < limit:
+            manager.grow(min(2 * manager.num_blocks, limit))
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Give a sequence blocks for that many tokens, or as many as there are. Return whether they were enough."""
@@ -126,3 +272,8 @@ class Scheduler:
 
     def _needs_long_rope(self, sequence: Sequence) -> bool:
         return 0 < self.limits.long_rope_after < len(sequence.tokens)
+
+
+def _is_overdue(sequence: Sequence) -> bool:
+    """A long sequence waits longer, since making room for it costs more recomputation."""
+    return sequence.steps_blocked > max(PATIENCE_STEPS, len(sequence.tokens))

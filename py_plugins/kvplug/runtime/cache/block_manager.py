@@ -23,6 +23,14 @@ class BlockManager:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
+    @property
+    def num_blocks(self) -> int:
+        return len(self.ref_counts)
+
+    def grow(self, num_blocks: int) -> None:
+        self._free[:0] = reversed(range(self.num_blocks, num_blocks))
+        self.ref_counts += [0] * (num_blocks - self.num_blocks)
+
     def match_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the blocks of the longest cached prefix."""
         cached = takewhile(lambda block_hash: block_hash in self._block_of, hashes)

@@ -1,14 +1,17 @@
 """Sampling a sequence's next token from its logits."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from kvplug.dtypes import Array
-from kvplug.errors import NonFiniteLogitsError
+from kvplug.errors import InputError, NonFiniteLogitsError
 from kvplug.model.sampling import RowResult, RowSettings, Sample
+from kvplug.runtime.sampling.draw import draw
 from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.sampling.processors import LogitsProcessor
 
 
 class Sampler:
@@ -18,12 +21,16 @@ class Sampler:
     prompt and seed.
     """
 
-    def __init__(self, params: SamplingParams, prompt: list[int], repeat: int = 0) -> None:
+    def __init__(
+        self, params: SamplingParams, prompt: list[int], repeat: int = 0, processors: Sequence[LogitsProcessor] = ()
+    ) -> None:
         self.params = params
+        self.processors = processors
         entropy = None if params.seed is None else _entropy(int(params.seed), prompt, repeat)
         self._seeds = np.random.SeedSequence(entropy)
         self.generator = np.random.default_rng(self._seeds)
-        self.needs_logits = False  # whether a GPU must hand over this sequence's logits, and not sample from them
+        # Whether a GPU must hand over this sequence's logits, and not sample from them.
+        self.needs_logits = bool(processors or (params.min_p and params.temperature) or params.logprobs is not None)
 
     def settings(self, position: int) -> RowSettings:
         """Return how a GPU should sample the token at this position."""
@@ -41,33 +48,33 @@ class Sampler:
         """Return the token that a GPU sampled, or sample one from logits."""
         if not isinstance(result, Sample):
             return self.sample(result)
-        _check_finite(result.max_logit)
+        check_finite(result.max_logit)
         return result.token
 
     def sample(self, logits: Array) -> int:
+        """Sample a token. The logits are left as they are."""
         best = int(logits.argmax())  # the first NaN, if there is one
-        _check_finite(logits[best])
-        if not self.params.temperature:
-            return best
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits[best]) / self.params.temperature)
-        if self.params.top_k or self.params.top_p < 1:
-            weights[weights < _cutoff(weights, self.params.top_k, self.params.top_p)] = 0
-        # Gumbel-max sampling: argmax(p / Exp(1)). Unlike a search of the cumulative sum, it gives the same token
-        # under the different rounding of another batch, unless two tokens nearly tie.
-        return int((weights / self.generator.standard_exponential(len(weights))).argmax())
+        check_finite(logits[best])
+        if self.processors:
+            logits = logits.copy()
+            for processor in self.processors:
+                processor.apply(logits)
+            best = int(logits.argmax())
+            if logits[best] == -np.inf:
+                raise InputError(self.params.constraint or "min_tokens", "allows no token that the model can give.")
+            check_finite(logits[best])
+        return draw(logits, logits[best], self.params, self.generator) if self.params.temperature else best
+
+    def accept(self, token: int) -> bool:
+        """Tell the processors the sequence's new token. Return whether the sequence must end with it."""
+        for processor in self.processors:
+            processor.accept(token)
+        return any(processor.is_complete for processor in self.processors)
 
 
-def _check_finite(max_logit: float) -> None:
+def check_finite(max_logit: float) -> None:
     if not math.isfinite(max_logit):
         raise NonFiniteLogitsError(f"The model gave a logit of {max_logit}.")
-
-
-def _cutoff(weights: Array, top_k: int, top_p: float) -> float:
-    """Return the smallest weight that top-k and then top-p keep."""
-    ranked = np.sort(weights)[::-1][: top_k or None]
-    cumulative = np.cumsum(ranked)
-    return float(ranked[np.searchsorted(cumulative, top_p * cumulative[-1])])
 
 
 def _entropy(seed: int, prompt: list[int], repeat: int) -> Array:

@@ -62,9 +62,12 @@ class DraftModel(Drafter):
             max_batch=min(limits.max_batch, own.max_batch),
         )
 
-    def resize(self, num_blocks: int) -> None:
-        self._runner = None  # frees the old cache before the new one is allocated
+    def resize(self, num_blocks: int, keep: bool) -> None:
+        smaller = self._runner if keep else None
+        self._runner = None  # frees a cache that is not kept before the new one is allocated
         self._runner = self._model.runner(num_blocks)
+        if smaller:
+            self._runner.take_blocks(smaller)
 
     def propose(self, step: Mapping[Sequence, Segment], budgets: Mapping[Sequence, int]) -> Mapping[Sequence, Branches]:
         context = self._limits.max_context

@@ -62,8 +62,8 @@ class Drafter(ABC):
         """Return the limits that both the target model and this drafter can keep."""
         return limits
 
-    def resize(self, num_blocks: int) -> None:  # noqa: B027
-        """Prepare for the target model's cache to be replaced with one of this size."""
+    def resize(self, num_blocks: int, keep: bool) -> None:  # noqa: B027
+        """Prepare for the target model's cache to be replaced with one of this size, which may `keep` its blocks."""
 
     @abstractmethod
     def propose(

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
 from kvplug.runtime.text.chat import MARKER, ChatTemplate
 from kvplug.runtime.text.conversation import render_conversation
 from kvplug.runtime.text.messages import Message, as_string, texts_of, with_texts
+from kvplug.runtime.text.token_bytes import BYTE_TOKEN, token_bytes
 
 # A text of up to this many bytes is tokenized whole, so that an error can give its length.
 QUICK_BYTES = 1 << 16
 PIECE_CHARACTERS = 1 << 14
 MAX_TOKENS_FROM_CUTS = 4096  # a text's pieces can have a few more tokens than the text
 GIL_CHARACTERS = 1 << 11  # a shorter text is tokenized in about a millisecond
-BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 # Stands for a control token in front of text that is tokenized by itself.
 BOUNDARY = f"<{secrets.token_hex(16)}>"
 
@@ -35,6 +35,9 @@ class Tokenizer:
         self._plain = cache(self._load_plain)
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {token: entry.content for token, entry in added.items() if entry.special}
+        # These are asked for every new token.
+        self._piece = cache(self._tokenizer.id_to_token)
+        self.token_bytes = cache(partial(token_bytes, self._tokenizer))
         self.template = None
         if (path := folder / CHAT_TEMPLATE).is_file():
             self.template = ChatTemplate(path.read_text(encoding="utf-8-sig", errors="replace"), special_tokens)
@@ -80,16 +83,26 @@ class Tokenizer:
     def control_tokens(self, texts: Sequence[str]) -> list[int]:
         return [token for token, content in self._control.items() if content in texts]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def has_token(self, token: int) -> bool:
+        """Tell whether the id is the tokenizer's. A model's vocabulary may be padded past them."""
+        return self._piece(token) is not None
 
     def has_text(self, token: int) -> bool:
-        """Tell whether `decode` uses the token. It skips control tokens, and ids that the tokenizer lacks."""
-        return token not in self._control and self._tokenizer.id_to_token(token) is not None
+        """Tell whether `decode` uses the token by default. It skips control tokens, and ids that it lacks."""
+        return token not in self._control and self._piece(token) is not None
 
     def is_byte(self, token: int) -> bool:
         """Tell whether it is a byte-fallback token, such as `<0x0A>`."""
-        return bool(BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
+        return bool(BYTE_TOKEN.fullmatch(self._piece(token) or ""))
+
+    def vocab_size(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Tell whether the vocabularies are equal, apart from added tokens, which vary within a model family."""
