@@ -1,8 +1,10 @@
 """What `generate` and `chat` share: their options, opening the model, and printing."""
 
 import json
+import math
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from statistics import median
 from typing import Annotated, Any
 
@@ -16,12 +18,7 @@ from kvplug_cli.output import showing_progress
 from kvplug_cli.text import print_answer
 
 Model = Annotated[str, typer.Argument(help="A model folder, or a transformers model to export on first use.")]
-MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="For each answer.")]
-Temperature = Annotated[float, typer.Option(min=0, help="0 picks the likeliest token.")]
-TopK = Annotated[int, typer.Option(min=0, help="Sample among this many tokens. 0: all.")]
-TopP = Annotated[float, typer.Option(min=0, max=1, help="Sample among tokens of this total probability.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="A string that ends an answer. Repeatable.")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", min=0, help="For each answer.")]
 Backend = Annotated[BackendName, typer.Option(help="trt runs the engine that `build` made.")]
 Threads = Annotated[int | None, typer.Option(help="For cpu. Default: one for each core.")]
 
@@ -50,6 +47,26 @@ def open_llm(
             draft=draft,
             draft_tokens=draft_tokens,
         )
+
+
+def json_fields(answer: "kvplug.Completion") -> dict[str, Any]:
+    """Return an answer as JSON has it. Logprobs are there only if they were asked for."""
+    fields: dict[str, Any] = {
+        "text": answer.text,
+        "tokens": answer.tokens,
+        "finish_reason": answer.finish_reason,
+        "stats": answer.stats and asdict(answer.stats),
+    }
+    for name, logprobs in (("logprobs", answer.logprobs), ("prompt_logprobs", answer.prompt_logprobs)):
+        if logprobs:
+            fields[name] = [entry and _logprob_fields(entry) for entry in logprobs]
+    return fields
+
+
+def _logprob_fields(entry: "kvplug.Logprob") -> dict[str, Any]:
+    logprob = entry.logprob if math.isfinite(entry.logprob) else None
+    fields = {"token": entry.token, "logprob": logprob, "text": entry.text, "bytes": list(entry.bytes)}
+    return {**fields, "top": [*map(_logprob_fields, entry.top)]} if entry.top else fields
 
 
 def print_in_order(prompts: Sequence[Any], samples: int, chunks: Iterable["kvplug.Chunk"]) -> list["kvplug.Stats"]:

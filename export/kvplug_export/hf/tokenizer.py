@@ -23,6 +23,7 @@ from kvplug_export.hf.loading import NEEDS_TRUST, wants_trust
 from kvplug_export.io.added_tokens import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from kvplug_export.io.chat_templates import NAMED_TEMPLATES, TEMPLATE_CONFIGS, TEMPLATE_FILES, default_template
 from kvplug_export.io.checkpoint_files import CheckpointFiles
+from kvplug_export.io.generation_config import read_generation_fields, with_sampling_of
 from kvplug_export.io.sidecars import CONFIG_FILES, TextFiles, read_configs, text_files
 from kvplug_export.io.tokenizer import TokenizerSpec, end_token_ids, parse_tokenizer, read_tokenizer
 
@@ -43,9 +44,11 @@ def read_text_files(name: str, loaded: Any, tokenizer: Any, trusted: bool, adapt
     has_files = loaded is None or local_folder(loaded.name_or_path, "config.json") is not None
     files = _fetch(name, TEXT_FILES) if has_files else CheckpointFiles()
     configs = read_configs(files)
+    generation = read_generation_fields(files)
     if adapter is not None:
         own = _fetch(adapter, TEXT_FILES)
         configs = read_configs(own) + configs
+        generation = read_generation_fields(own) or generation
         if own.find(TOKENIZER) or own.find(TOKENIZER_CONFIG):
             name = adapter
             files = own
@@ -53,13 +56,14 @@ def read_text_files(name: str, loaded: Any, tokenizer: Any, trusted: bool, adapt
             raise KvplugError(f"{adapter} has a chat template but no tokenizer. Save its tokenizer there too.")
     if loaded is not None:
         configs.insert(0, loaded.generation_config.to_dict())
+        generation = with_sampling_of(configs[0], generation)
     if not has_files:
         configs += [loaded.config.to_dict(), loaded.config.get_text_config().to_dict()]
 
     if tokenizer is not None:
-        return text_files(configs, _given(tokenizer))
+        return text_files(configs, generation, _given(tokenizer))
     converted = _convert(name, trusted) if has_files and not files.find(TOKENIZER) else None
-    return text_files(configs, read_tokenizer(files, converted))
+    return text_files(configs, generation, read_tokenizer(files, converted))
 
 
 def _fetch(name: str, wanted: Sequence[str]) -> CheckpointFiles:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvplug.errors import KvplugError
-from kvplug.model.folder import CHAT_TEMPLATE, TOKENIZER
+from kvplug.model.folder import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER
 from kvplug_export.io.checkpoint_files import CheckpointFiles, Fields, integers, section
+from kvplug_export.io.generation_config import generation_config_text, read_generation_fields
 from kvplug_export.io.stop_tokens import stop_tokens
 from kvplug_export.io.tokenizer import TokenizerSpec, read_tokenizer
 
@@ -18,7 +19,7 @@ CONTEXT_FIELDS = ("context_length", "max_position_embeddings", "n_positions")
 class TextFiles:
     """What a model folder needs in order to read prompts and end answers."""
 
-    files: Mapping[str, str]  # the tokenizer and the chat template, by their names in a model folder
+    files: Mapping[str, str]  # the tokenizer, chat template and generation config, by their names in a model folder
     stop_tokens: list[int]
     special_tokens: Mapping[str, str]
 
@@ -39,7 +40,7 @@ class Sidecars:
         configs = read_configs(files)
         self.model_type = str(files.json("config.json").get("model_type") or genai.get("type") or "unknown")
         self.max_context = _max_context(configs)
-        self.text = text_files(configs, read_tokenizer(files))
+        self.text = text_files(configs, read_generation_fields(files), read_tokenizer(files))
 
 
 def read_configs(files: CheckpointFiles) -> list[Fields]:
@@ -49,8 +50,12 @@ def read_configs(files: CheckpointFiles) -> list[Fields]:
     return [files.json("generation_config.json"), genai, config, section(config, "text_config")]
 
 
-def text_files(configs: Sequence[Fields], tokenizer: TokenizerSpec) -> TextFiles:
-    texts = {TOKENIZER: tokenizer.json, CHAT_TEMPLATE: tokenizer.template}
+def text_files(configs: Sequence[Fields], generation: Fields, tokenizer: TokenizerSpec) -> TextFiles:
+    texts = {
+        TOKENIZER: tokenizer.json,
+        CHAT_TEMPLATE: tokenizer.template,
+        GENERATION_CONFIG: generation_config_text(generation),
+    }
     files = {name: text for name, text in texts.items() if text}
     return TextFiles(files, stop_tokens(configs, tokenizer), tokenizer.special_tokens)
 

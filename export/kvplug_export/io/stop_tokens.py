@@ -10,8 +10,14 @@ from kvplug_export.io.checkpoint_files import Fields, integers
 from kvplug_export.io.tokenizer import TokenizerSpec
 
 END_FIELDS = ("eos_token_id", "eot_token_id", "eom_token_id")
-# Fields of a generation config that change an answer, and that a model folder cannot hold.
-UNAPPLIED_FIELDS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
+# Fields of a generation config that change an answer, and that the runtime does not apply.
+UNAPPLIED_FIELDS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+    "no_repeat_ngram_size",
+)
 ANSWER = "kvpluganswer"
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from kvplug.errors import KvplugError
 from kvplug.model.folder import (
-    CHAT_TEMPLATE,
     EDITABLE,
     MANIFEST,
     TOKENIZER,
@@ -21,7 +20,7 @@ from kvplug.model.folder import (
 def keep_edits(old: Path, new: Path) -> list[str]:
     """Copy the user's versions of the text files from the folder `old` into `new`. Return what to tell the user.
 
-    An edited template stays in use if the new export has the one that the edit started from. Any other version could
+    An edited template or generation config stays in use if the new export has the one that the edit started from. Any other version could
     be wrong for the new model, so it gets another name.
     """
     checksums, changed = _changes(old)
@@ -48,8 +47,8 @@ def _changes(folder: Path) -> tuple[Mapping[str, str], list[str]]:
     try:
         manifest = read_manifest(folder)
     except KvplugError:  # a new export is how a damaged manifest is mended
-        return {}, [name for name in (CHAT_TEMPLATE, TOKENIZER) if (folder / name).is_file()]
-    return manifest.checksums, changed_files(folder, manifest, (CHAT_TEMPLATE, TOKENIZER, MANIFEST))
+        return {}, [name for name in (*EDITABLE, TOKENIZER) if (folder / name).is_file()]
+    return manifest.checksums, changed_files(folder, manifest, (*EDITABLE, TOKENIZER, MANIFEST))
 
 
 def _unused_name(folder: Path, name: str) -> str:

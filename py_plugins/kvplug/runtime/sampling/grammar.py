@@ -3,8 +3,7 @@
 llguidance does the work, and is imported only when a request needs it.
 """
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +11,12 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import InputError, first_line
+from kvplug.runtime.sampling.grammar_source import brief, grammar_text
 from kvplug.runtime.sampling.processors import LogitsProcessor
 from kvplug.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-MAX_CHARACTERS = 1 << 17
-MAX_DEPTH = 64  # of a schema's objects and arrays
-MAX_ERROR_CHARACTERS = 400
-# With free whitespace, a model can go on writing it for ever.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class GrammarCompiler:
@@ -38,14 +32,14 @@ class GrammarCompiler:
         """Return a matcher at the start of the field `name` of `SamplingParams`. Most of the work frees the GIL."""
         from llguidance import LLMatcher, LLParserLimits
 
+        grammar = grammar_text(name, source)
         try:
-            grammar = _grammar_text(name, source)
             matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(name, f"cannot be used: {_brief(str(error))}") from None
+        except ValueError as error:
+            raise InputError(name, f"cannot be used: {brief(str(error))}") from None
         matcher.compute_bitmask()  # some faults show only in a mask
         if matcher.is_error():
-            raise InputError(name, f"cannot be used: {_brief(matcher.get_error())}")
+            raise InputError(name, f"cannot be used: {brief(matcher.get_error())}")
         return matcher
 
     def _load_vocabulary(self) -> "LLTokenizer":
@@ -88,59 +82,4 @@ class GrammarMask(LogitsProcessor):
 
     def _check(self, matcher: "LLMatcher") -> None:
         if matcher.is_error():
-            raise InputError(self._name, f"failed in the middle of the answer: {_brief(matcher.get_error())}")
-
-
-def checked_text(name: str, source: Mapping[str, Any] | str, is_json: bool = True) -> str:
-    """Return a schema or a grammar as text. If it is too large or too deep, raise an `InputError` about `name`."""
-    try:
-        if not isinstance(source, str):
-            _check_depth(name, source)
-            source = json.dumps(source, ensure_ascii=False, allow_nan=False, default=dict)
-        if len(source) > MAX_CHARACTERS:
-            raise InputError(name, f"is too large: it has {len(source):,} characters, and may have {MAX_CHARACTERS:,}.")
-        if is_json:
-            _check_depth(name, json.loads(source))
-    except RecursionError:
-        raise _too_deep(name) from None
-    except (TypeError, ValueError) as error:
-        raise InputError(name, f"is not JSON: {error}.") from None
-    return source
-
-
-def _grammar_text(name: str, source: Any) -> str:
-    """Return the field in llguidance's own JSON form, which a `grammar` may have already."""
-    from llguidance import LLMatcher, grammar_from
-
-    if name == "json_schema":
-        return LLMatcher.grammar_from_json_schema(checked_text(name, source), defaults=JSON_LAYOUT)
-    if name == "grammar" and source.lstrip().startswith("{"):
-        return checked_text(name, source)
-    return grammar_from("regex" if name == "regex" else "grammar", checked_text(name, source, is_json=False))
-
-
-def _check_depth(name: str, schema: object) -> None:
-    level = [schema]
-    count = 0
-    for _ in range(MAX_DEPTH + 1):
-        inner = []
-        for value in level:
-            if isinstance(value, Mapping | list | tuple):
-                count += len(value)
-                if count > MAX_CHARACTERS:
-                    raise InputError(name, f"is too large: it may have {MAX_CHARACTERS:,} characters.")
-                inner += value.values() if isinstance(value, Mapping) else value
-        if not inner:
-            return
-        level = inner
-    raise _too_deep(name)
-
-
-def _too_deep(name: str) -> InputError:
-    return InputError(name, f"is too deep: it may nest {MAX_DEPTH} objects and arrays.")
-
-
-def _brief(error: str) -> str:
-    """Return llguidance's message without the parser's state and the grammar, which follow it."""
-    message = " ".join(error.partition("\n<")[0].split())
-    return message if len(message) <= MAX_ERROR_CHARACTERS else f"{message[:MAX_ERROR_CHARACTERS]}..."
+            raise InputError(self._name, f"failed in the middle of the answer: {brief(matcher.get_error())}")
