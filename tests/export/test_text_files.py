@@ -66,6 +66,22 @@ def test_the_checkpoints_tokenizer_is_copied_as_it_is(read, folder):
     assert read(folder).files == {"tokenizer.json": (folder / "tokenizer.json").read_text()}
 
 
+def test_the_generation_config_is_kept_without_what_cannot_be_used(read, folder):
+    write(folder, generation_config={"top_p": 0.8, "repetition_penalty": 0, "bos_token_id": 1})
+    with pytest.warns(UserWarning, match="left out .*: repetition_penalty is 0"):
+        assert json.loads(read(folder).files["generation_config.json"]) == {"top_p": 0.8, "bos_token_id": 1}
+
+
+def test_older_models_and_loaded_ones_have_their_sampling_settings_elsewhere(read, folder):
+    write(folder, config={"model_type": "llama", "repetition_penalty": 1.1})
+    assert json.loads(read(folder).files["generation_config.json"]) == {"repetition_penalty": 1.1}
+    model = tiny_model()
+    model.name_or_path = str(folder)
+    model.generation_config.repetition_penalty = 1.3
+    text = read_text_files(str(folder), model, None, trusted=False)
+    assert json.loads(text.files["generation_config.json"]) == {"repetition_penalty": 1.3}
+
+
 def test_a_byte_order_mark_and_crlf_make_no_difference(read, folder):
     write(folder, generation_config={"eos_token_id": 7}, special_tokens_map={"bos_token": "<s>"})
     (folder / "chat_template.jinja").write_text(TURNS)

@@ -23,6 +23,7 @@ from kvplug.cuda.memory import empty, pinned
 from kvplug.dtypes import INT8
 from kvplug.model.sampling import RowSettings
 from kvplug.model.step import Segment, pack_step
+from kvplug.runtime.results import joined
 from kvplug_export import export
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
@@ -125,6 +126,34 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_with_a_draft_model(ba
     assert drafted.tokens == alone.tokens
     assert drafted.stats.accepted
     assert max(downloads(calls)) < 4 * VOCAB_SIZE
+
+
+def test_processors_logprobs_and_grammars_give_the_cpus_answers_and_leave_other_rows_alone(backend, speculative):
+    requests = [
+        SAMPLED | {"repetition_penalty": 1.5, "min_p": 0.1},
+        SAMPLED | {"logprobs": 2, "prompt_logprobs": 2},
+        SAMPLED | {"regex": "[a-z]{6}"},
+    ]
+    cpu, gpu = kvplug.LLM(speculative), kvplug.LLM(speculative, backend=backend)
+    expected = [cpu.generate([[9, 8, 7]], **options)[0] for options in requests] + gpu.generate([[9, 8, 7]], **SAMPLED)
+    batch = kvplug.LLM(speculative, backend=backend, draft=speculative, draft_tokens=2).batch()
+    indexes = [batch.add([9, 8, 7], **options) for options in (*requests, SAMPLED)]
+    chunks = [chunk for _ in range(6) for chunk in batch.step()]
+    answers = [joined([chunk for chunk in chunks if chunk.index == index]) for index in indexes]
+    assert answers == expected
+    logprobs = [
+        [entry.logprob for entry in each[1].prompt_logprobs[1:] + each[1].logprobs] for each in (answers, expected)
+    ]
+    np.testing.assert_allclose(*logprobs, atol=1e-4)
+
+
+def test_a_larger_runner_takes_over_the_blocks_of_a_smaller_one(backend, speculative):
+    model, cpu = open_model(speculative, backend), CpuModel(speculative).runner(4)
+    smaller, larger = model.runner(2), model.runner(4)
+    for runner in (smaller, cpu):
+        runner.run(decode(2))
+    larger.take_blocks(smaller)
+    np.testing.assert_allclose(larger.run(decode(2, position=1)), cpu.run(decode(2, position=1)), atol=1e-4)
 
 
 def test_nan_logits_fail_their_request_alone(backend, speculative, monkeypatch):

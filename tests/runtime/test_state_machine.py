@@ -1,4 +1,4 @@
-"""Any order of adding, stepping, cancelling, pre-empting and evicting, over a tiny pool."""
+"""Any order of adding, stepping, cancelling, pre-empting, evicting and growing, over a tiny pool."""
 
 from collections import Counter
 from functools import cache
@@ -12,7 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from kvplug.backends.cpu import CpuModel
 from kvplug.runtime.cache.block_manager import BlockManager
 from kvplug.runtime.engine import Engine
-from kvplug.runtime.scheduler import Scheduler
+from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.scheduler import Scheduler, _is_overdue
+from kvplug.runtime.sequence import Request
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
@@ -22,19 +24,25 @@ from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, run_step
 # Prompts are starts of these, so that they share prefixes.
 TEXTS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(3, 40)).tolist()
 TEXTS[1][:17] = TEXTS[0][:17]
+PROMPTS = st.builds(lambda text, length: text[:length], st.sampled_from(TEXTS), st.integers(1, 40))
 
 
 class Machine(RuleBasedStateMachine):
     def start(self, model, engine, alone):
         self.model, self.engine, self.alone, self.sequences, self.cancelled = model, engine, alone, [], set()
 
-    @rule(text=st.sampled_from(TEXTS), length=st.integers(1, 40), count=st.integers(1, 16), samples=st.integers(1, 3))
-    def add(self, text, length, count, samples):
+    def add_request(self, prompt, count, samples, is_short=False, penalty=0, is_scored=False):
         limits = self.engine.limits
-        length = min(length, limits.max_blocks * limits.block_size - count + 1)
+        prompt = prompt[: limits.max_blocks * limits.block_size - count + 1]
+        is_scored = is_scored and not 0 < limits.long_rope_after < len(prompt)
+        shared = {"request": Request(is_short), "prompt_logprobs": [None] if is_scored else None}
         for _ in range(samples):
-            self.sequences.append(Greedy(text[:length], count))
+            self.sequences.append(Greedy(prompt, count, params=SamplingParams(frequency_penalty=penalty), **shared))
             self.engine.add(self.sequences[-1])
+
+    @rule(prompt=PROMPTS, count=st.integers(1, 16), samples=st.integers(1, 3))
+    def add(self, prompt, count, samples):
+        self.add_request(prompt, count, samples)
 
     @rule(index=st.integers(0, 99), count=st.integers(1, 4))
     def go_on_from_an_answer(self, index, count):
@@ -92,7 +100,8 @@ class Machine(RuleBasedStateMachine):
         for sequence in self.sequences:
             assert sequence.error is None
             count = len(sequence.answer) if sequence in self.cancelled else sequence.count
-            assert sequence.answer == self.alone(tuple(sequence.prompt), sequence.count)[:count]
+            penalty = sequence.sampler.params.frequency_penalty
+            assert sequence.answer == self.alone(tuple(sequence.prompt), sequence.count, penalty or 0)[:count]
             self.seen.update(
                 hit=bool(sequence.prefix_hits), accepted=sequence.accepted, rewound=sequence.drafted - sequence.accepted
             )
@@ -107,19 +116,34 @@ def seen(monkeypatch):
     def count(owner, method, name, when):
         original = getattr(owner, method)
         monkeypatch.setattr(
-            owner, method, lambda self, *given: counts.update({name: when(self)}) or original(self, *given)
+            owner,
+            method,
+            lambda self, *given, **named: counts.update({name: when(self)}) or original(self, *given, **named),
         )
 
     count(BlockManager, "allocate", "evicted", lambda pool: not pool._free)
     count(Scheduler, "preempt", "crowded out", lambda scheduler: not scheduler.block_manager.available)
+    count(BlockManager, "grow", "grown", lambda pool: pool.available < pool.num_blocks)
     monkeypatch.setattr(Machine, "seen", counts, raising=False)
     return counts
 
 
 EVENTS = {"hit", "accepted", "rewound", "evicted", "crowded out"}
+TOY_EVENTS = {"moved", "grown", "for a short one", "overdue", "for a share", "scored across a pre-emption"}
 
 
-def test_with_a_model_that_shows_any_wrong_row(seen):
+def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
+    monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.scheduler.PATIENCE_STEPS", 2)
+    must_give_way = Scheduler._must_give_way
+
+    def counted(scheduler, waiting, is_urgent):
+        if (candidates := must_give_way(scheduler, waiting, is_urgent)) and not scheduler._has_room([waiting]):
+            seen["for a short one" if is_urgent else "overdue" if _is_overdue(waiting) else "for a share"] += 1
+        return candidates
+
+    monkeypatch.setattr(Scheduler, "_must_give_way", counted)
+
     class OnToy(Machine):
         @initialize(
             blocks=st.sampled_from([5, 8, 14, None]),
@@ -127,26 +151,41 @@ def test_with_a_model_that_shows_any_wrong_row(seen):
             max_batch=st.sampled_from([8, 3]),
             long_rope_after=st.sampled_from([0, 10]),
             trees=st.booleans(),
+            on_device=st.booleans(),
             draft=st.sampled_from(["model", "lookup", "short model", None]),
         )
-        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, draft):
+        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, on_device, draft):
             limits = {"max_tokens": max(max_tokens, long_rope_after + 1), "max_batch": max_batch, "max_rows": 12}
-            model, drafter = ToyModel(trees, long_rope_after=long_rope_after, **limits), None
+            model, drafter = ToyModel(trees, on_device=on_device, long_rope_after=long_rope_after, **limits), None
             if draft == "lookup":
                 drafter = PromptLookup()
             elif draft:
                 drafter = DraftModel(ToyModel(noise=2, max_context=64 if draft == "model" else 18), VOCAB_SIZE)
             engine = Engine(model, blocks and 4 * blocks, drafter, draft_tokens=6)
-            if not blocks:
-                engine._min_blocks = 2  # so that it grows
             self.start(model, engine, cache(model.alone))
+
+        @rule(
+            prompt=PROMPTS,
+            count=st.integers(1, 16),
+            samples=st.integers(1, 5),
+            is_short=st.booleans(),
+            penalty=st.sampled_from([0, 1.5]),
+            is_scored=st.booleans(),
+        )
+        def add_with_options(self, **options):
+            self.add_request(**options)
 
         def teardown(self):
             super().teardown()
+            for sequence in getattr(self, "sequences", ()):
+                if sequence.prompt_logprobs and sequence.answer:
+                    seen["scored across a pre-emption"] += 0 < sequence.preempted_at < len(sequence.prompt)
+                    found = [entry.logprob for entry in sequence.prompt_logprobs[1:]]
+                    np.testing.assert_allclose(found, self.model.logprobs(sequence.prompt), atol=1e-5)
             seen["moved"] += len(self.model.moves) if hasattr(self, "model") else 0
 
-    run_state_machine_as_test(OnToy, settings=settings(max_examples=120, stateful_step_count=20))
-    assert set(+seen) == {*EVENTS, "moved"}
+    run_state_machine_as_test(OnToy, settings=settings(max_examples=120, stateful_step_count=20, phases=["generate"]))
+    assert set(+seen) == {*EVENTS, *TOY_EVENTS}
 
 
 def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
@@ -154,7 +193,7 @@ def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path,
     model, source = CpuModel(tmp_path / "model"), load_source(llama_source)
     monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
     monkeypatch.setattr(CpuModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
-    alone = cache(lambda prompt, count: greedy(source, list(prompt), count)[0])
+    alone = cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
 
     class OnLlama(Machine):
         @initialize(by_lookup=st.booleans())

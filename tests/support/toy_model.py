@@ -10,9 +10,14 @@ from kvplug.backends.base import Limits
 from kvplug.model.folder import Manifest
 from kvplug.model.spec import StateSpec
 from kvplug.model.step import checked_step
+from kvplug.runtime.batch import Batch
+from kvplug.runtime.engine import Engine
+from kvplug.runtime.inputs import InputProcessor
 from kvplug.runtime.sampling.params import SamplingParams
+from kvplug.runtime.sampling.processors import processors_for
 from kvplug.runtime.sampling.sampler import Sampler
 from kvplug.runtime.sequence import Sequence
+from kvplug.runtime.shared_engine import SharedEngine
 from kvplug.runtime.speculative.drafts import Drafter
 from support.sampling import reference_sample
 
@@ -53,11 +58,17 @@ class ToyModel:
         is_long = 0 < self.limits.long_rope_after < len(tokens)
         return _logits([(token, position, is_long) for position, token in enumerate(tokens)], self.noise)
 
-    def alone(self, prompt, count):
+    def logprobs(self, tokens):
+        """Of each token but the first."""
+        rows = [self.logits(tokens[:at]) for at in range(1, len(tokens))]
+        return [row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, tokens[1:], strict=True)]
+
+    def alone(self, prompt, count, frequency_penalty=0):
         """Greedy tokens, with no cache at all."""
         tokens = list(prompt)
         for _ in range(count):
-            tokens.append(int(self.logits(tokens).argmax()))
+            counts = np.bincount(tokens[len(prompt) :], minlength=VOCAB_SIZE)
+            tokens.append(int((self.logits(tokens) - np.float32(frequency_penalty * counts)).argmax()))
         return tokens[len(prompt) :]
 
 
@@ -106,8 +117,10 @@ class ToyRunner:
 class Greedy(Sequence):
     """A sequence of `count` greedy tokens, unless it stops after fewer. `run_step` records its error."""
 
-    def __init__(self, prompt, count, stop_after=None):
-        super().__init__(list(prompt), len(prompt), len(prompt) + count - 1, Sampler(SamplingParams(), prompt))
+    def __init__(self, prompt, count, stop_after=None, params=None, **fields):
+        params = params or SamplingParams()
+        sampler = Sampler(params, prompt, processors=processors_for(params, prompt))
+        super().__init__(list(prompt), len(prompt), len(prompt) + count - 1, sampler, **fields)
         self.prompt = list(prompt)
         self.count = stop_after or count
         self.error = None
@@ -131,6 +144,11 @@ class Oracle(Drafter):
     def propose(self, step, budgets):
         right = {sequence: self.answer(sequence.tokens, budget) for sequence, budget in budgets.items()}
         return {sequence: [[int(not tokens[0])], tokens] for sequence, tokens in right.items()}
+
+
+def batch_of(model, folder, tokenizer=None, **engine_options):
+    engine = Engine(model, **engine_options)
+    return Batch(SharedEngine(engine), InputProcessor(folder, model.manifest, engine.limits, tokenizer))
 
 
 def run_step(engine):

@@ -20,8 +20,8 @@ from kvplug.model.folder import (
 def keep_edits(old: Path, new: Path) -> list[str]:
     """Copy the user's versions of the text files from the folder `old` into `new`. Return what to tell the user.
 
-    An edited template or generation config stays in use if the new export has the one that the edit started from. Any other version could
-    be wrong for the new model, so it gets another name.
+    An edited template or generation config stays in use if the new export has the one that the edit started from. Any
+    other version could be wrong for the new model, so it gets another name.
     """
     checksums, changed = _changes(old)
     written = written_files(old)

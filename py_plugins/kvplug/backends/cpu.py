@@ -65,6 +65,10 @@ class CpuRunner:
             rows = cache.reshape(self.num_blocks * self.block_size, -1)
             rows[targets] = rows[sources]
 
+    def take_blocks(self, smaller: "CpuRunner") -> None:
+        for name, cache in self.caches.items():
+            cache[: smaller.num_blocks] = smaller.caches.pop(name)  # freed one by one, so memory never holds two copies
+
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:
     """Refuse a session whose inputs are not those of the manifest."""

@@ -16,8 +16,16 @@ def draw(logits: Array, max_logit: float, params: SamplingParams, generator: np.
     Top-p's cut-off is never computed. If the drawn token lies outside the nucleus, so does every token that is no
     likelier, and the draw is repeated without them. That takes at most 1 + ln(1 / top_p) draws on average.
     """
-    weights = _weights(logits, max_logit, params.temperature)
-    surplus = _keep_top_k(weights, logits, params.top_k) if 0 < params.top_k < len(logits) else 0.0
+    weights = np.empty(-(-len(logits) // GROUP) * GROUP, np.float32)
+    surplus = 0.0  # the weight of the ties beyond the k-th, which top-p's total leaves out
+    if 0 < params.top_k < len(logits):
+        kept = _top_k(logits, params.top_k)
+        weights.fill(0)
+        weights[kept] = _weigh(logits[kept], max_logit, params.temperature)
+        surplus = (len(kept) - params.top_k) * float(weights[kept].min())
+    else:
+        weights[len(logits) :] = 0
+        _weigh(logits, max_logit, params.temperature, out=weights[: len(logits)])
     sums = _group_sums(weights)
     nucleus = params.top_p * (sums.sum(dtype=np.float64) - surplus)
     if params.min_p:
@@ -35,33 +43,27 @@ def draw(logits: Array, max_logit: float, params: SamplingParams, generator: np.
             return token
 
 
-def _weights(logits: Array, max_logit: float, temperature: float) -> Array:
-    """Return the probabilities, scaled so that the largest is 1, and padded to whole groups."""
-    padded = np.empty(-(-len(logits) // GROUP) * GROUP, np.float32)
-    padded[len(logits) :] = 0
-    weights = padded[: len(logits)]
+def _weigh(logits: Array, max_logit: float, temperature: float, out: Array | None = None) -> Array:
+    """Return the probabilities, scaled so that the largest is 1."""
     with np.errstate(over="ignore", under="ignore"):
-        np.subtract(logits, max_logit, out=weights)
+        weights: Array = np.subtract(logits, max_logit, out=out)
         if temperature != 1:
             weights *= min(max(1 / float(temperature), MIN_SCALE), MAX_SCALE)
         np.exp(weights, out=weights)
-    return padded
+    return weights
 
 
-def _keep_top_k(weights: Array, logits: Array, top_k: int) -> float:
-    """Zero the other weights. Return the weight of the ties beyond the k-th, which top-p's total leaves out."""
-    # The k-th largest of some groups' maxima is a lower bound that leaves few candidates.
+def _top_k(logits: Array, count: int) -> Array:
+    """Return the likeliest tokens, with any that tie with the last of them."""
+    # The k-th largest of some disjoint sets' maxima is a lower bound that leaves few candidates.
     whole = len(logits) // GROUP * GROUP
     bound = -np.inf
-    if whole and top_k <= GROUP:
-        bound = np.partition(logits[:whole].reshape(-1, GROUP).max(axis=0), -top_k)[-top_k]
+    if whole and count <= GROUP:
+        bound = np.partition(logits[:whole].reshape(-1, GROUP).max(axis=0), -count)[-count]
     candidates = np.flatnonzero(logits >= bound)
     values = logits[candidates]
-    kept = candidates[values >= np.partition(values, -top_k)[-top_k]]
-    kept_weights = weights[kept]
-    weights.fill(0)
-    weights[kept] = kept_weights
-    return (len(kept) - top_k) * float(kept_weights.min())
+    kept: Array = candidates[values >= np.partition(values, -count)[-count]]
+    return kept
 
 
 def _group_sums(weights: Array) -> Array:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tokenizers
 
 from kvplug.dtypes import Array
 from kvplug.errors import InputError, first_line
@@ -17,6 +18,8 @@ from kvplug.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+STAND_IN_STOP = "<|kvplug:stop|>"
 
 
 class GrammarCompiler:
@@ -46,10 +49,16 @@ class GrammarCompiler:
         """Build llguidance's trie of the tokens, which holds the GIL for up to a second."""
         from llguidance import LLTokenizer
 
-        # llguidance needs a stop token. A model without one gets an id that it cannot sample.
-        size = max(self._vocab_size, self._tokenizer.vocab_size())
+        text = self._tokenizer.to_json()
+        stop_tokens = list(filter(self._tokenizer.has_token, self._stop_tokens))
+        if not stop_tokens:  # llguidance needs one, and would take any token for it
+            extended = tokenizers.Tokenizer.from_str(text)
+            extended.add_special_tokens([STAND_IN_STOP])
+            text = extended.to_str()
+            stop_tokens = [extended.token_to_id(STAND_IN_STOP)]
+        size = max(self._vocab_size, self._tokenizer.vocab_size(), max(stop_tokens) + 1)
         try:
-            return LLTokenizer(self._tokenizer.to_json(), n_vocab=size + 1, eos_token=self._stop_tokens or [size])
+            return LLTokenizer(text, n_vocab=size, eos_token=stop_tokens)
         except ValueError as error:
             problem = f"structured output needs a byte-level or byte-fallback tokenizer ({first_line(error)})"
             raise ValueError(problem) from None
@@ -68,7 +77,7 @@ class GrammarMask(LogitsProcessor):
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check(self._matcher)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
-        # log(1) is 0 and log(0) is -inf, as 1 - 1 / x is. Unlike `np.where`, this takes no branches.
+        # 1 - 1 / x is 0 or -inf. Without a branch for each token, it is several times as fast as `np.where`.
         with np.errstate(divide="ignore"):
             logits += 1 - np.reciprocal(allowed, dtype=np.float32)
 
