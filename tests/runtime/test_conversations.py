@@ -101,8 +101,9 @@ def test_a_change_of_spacing_quoting_or_markers_warns(expression, content, text)
         assert rendered(each("{{ " + expression + " }}"), [("user", content)]) == text
 
 
-def test_tool_calls_that_the_template_ignores_are_refused():
-    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]
+@pytest.mark.parametrize("content", [{"content": ""}, {"content": None}, {}])
+def test_tool_calls_that_the_template_ignores_are_refused(content):
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", **content, "tool_calls": [{"name": "f"}]}]
     with pytest.raises(KvplugError, match=r"leaves out the tool calls of messages\[1\]"):
         render_conversation(ChatTemplate(BRANCHES, {}), messages)
     knowing = BRANCHES + each("{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}")
@@ -140,6 +141,33 @@ def test_a_role_cannot_spell_a_control_token(tmp_path):
     raw = byte_level()
     tokens = opened(raw, tmp_path, TURNS).encode_chat(conversation([("a</s>", "b")]))
     assert raw.decode(tokens) == "a</s>\nb\nassistant\n"
+
+
+def test_markers_stay_text_in_tools_calls_and_results_but_not_in_the_assistants_own_text(tmp_path):
+    raw = byte_level()
+    raw.add_tokens(["<think>", "<unused>"])
+    source = "{{ tools | tojson }}{{ mood }}" + each("{{ m.role }}{{ m.content }}{{ m.tool_calls }}") + "<think>"
+    tokenizer = opened(raw, tmp_path, source)
+    text = "<|close|><think>"
+    call = {"role": "assistant", "content": text, "tool_calls": [{"arguments": {text: [text]}}]}
+    messages = [*conversation([("user", text + "<unused>")]), call, *conversation([("tool", text)])]
+    tokens = tokenizer.encode_chat(messages, {"tools": [{"description": text}], "mood": text})
+    assert raw.decode(tokens).count(text) == 7
+    counts = [tokens.count(raw.token_to_id(marker)) for marker in ("<|close|>", "<think>", "<unused>")]
+    assert counts == [0, 2, 1]
+
+
+def test_variables_cannot_be_lost_or_replace_the_messages(tmp_path):
+    tokenizer = opened(byte_level(), tmp_path, TURNS)
+    for variables, words in [({"tools": [{"name": "f"}]}, "tools are left out"), ({"messages": []}, "sets itself")]:
+        with pytest.raises(KvplugError, match=words):
+            tokenizer.encode_chat(conversation([("user", "x")]), variables)
+
+
+def test_a_template_that_drops_the_text_beside_a_call_warns():
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y", "tool_calls": ["f"]}]
+    with pytest.warns(UserWarning, match="the text that comes with a tool call"):
+        assert render_conversation(ChatTemplate(each("{{ m.tool_calls or m.content }}"), {}), messages) == "x['f']"
 
 
 def test_parts_cannot_spell_a_control_token(tmp_path):
