@@ -1,119 +1,141 @@
-"""OpenAI's routes, as an ASGI application."""
+"""OpenAI's routes, as a FastAPI application."""
 
 import asyncio
-import logging
+import reprlib
 import time
 from contextlib import aclosing
 
-from starlette.requests import ClientDisconnect
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from kvplug_serve.exchange import Exchange
-from kvplug_serve.parsing import check_model, parse
-from kvplug_serve.protocol import ApiError, Backend
-from kvplug_serve.replies import Reply
+from kvplug_serve.bodies import ChatBody, CompletionBody
+from kvplug_serve.exchange import END_OF_STREAM, json_response, server_sent
+from kvplug_serve.fields import refusal
+from kvplug_serve.guard import Gate, Guard, check_api_key
+from kvplug_serve.metrics import Metrics
+from kvplug_serve.protocol import ApiError, Backend, CompletionRequest, DeltaStream
+from kvplug_serve.replies import Reply, error_body
 from kvplug_serve.settings import Settings
 
-logger = logging.getLogger(__name__)
+ROUTES = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models, GET /metrics and GET /health"
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 class Api:
-    """Routes HTTP requests to a backend, within the bounds of the settings."""
+    """Routes HTTP requests to a backend, within the bounds of the settings. `app` is the ASGI application."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, api_key: str | None = None) -> None:
+        check_api_key(api_key)
         self._backend = backend
-        self._settings = settings
+        self._gate = Gate(settings, Metrics(), api_key)
         self._model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "kvplug"}
-        self._requests = 0
-        self._closed = asyncio.Event()
+        self.settings = settings
+        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self.app.add_middleware(Guard, gate=self._gate)
+        self.app.exception_handler(RequestValidationError)(_refuse_body)
+        self.app.exception_handler(HTTPException)(_refuse_request)
+        self.app.post("/v1/completions")(self._completions)
+        self.app.post("/v1/chat/completions")(self._chat)
+        self.app.get("/v1/models")(self._models)
+        self.app.get("/v1/models/{name:path}")(self._one_model)
+        self.app.get("/metrics")(self._metrics)
+        self.app.get("/health")(self._health)
 
     def close(self) -> None:
         """End every request with an error."""
-        self._closed.set()
+        self._gate.closed.set()
+
+    async def _completions(self, body: CompletionBody, http: Request) -> Response:
+        return await self._answer(body, http)
+
+    async def _chat(self, body: ChatBody, http: Request) -> Response:
+        return await self._answer(body, http)
+
+    async def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
+        if body.model is not None:
+            self._check_model(body.model)
+        request = body.request()._replace(body_bytes=len(await http.body()))
+        return Answer(request, self._backend, self._gate)
+
+    async def _models(self) -> Response:
+        return json_response({"object": "list", "data": [self._model]})
+
+    async def _one_model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._model)
+
+    async def _metrics(self) -> Response:
+        text = self._gate.metrics.exposition(self._gate.requests, await self._backend.stats())
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _health(self) -> Response:
+        if not (replicas := await self._backend.replicas()):
+            raise ApiError(503, "No replica is running.", code="no_replica")
+        return json_response({"replicas": replicas, "requests": self._gate.requests})
+
+    def _check_model(self, asked: str) -> None:
+        if asked != self.settings.name:
+            problem = f"model is {reprlib.repr(asked)}, but this server has {self.settings.name!r}."
+            raise ApiError(404, problem, "model", "model_not_found")
+
+
+class Answer(Response):
+    """Runs a request while it is sent. Its status waits until the request runs, so a stream's bad prompt is a 400."""
+
+    def __init__(self, request: CompletionRequest, backend: Backend, gate: Gate) -> None:
+        super().__init__()
+        self._request = request
+        self._backend = backend
+        self._gate = gate
+        self._reply = Reply(request, gate.settings.name)
+        self._timer = gate.metrics.timer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        exchange = Exchange(scope, receive, send)
+        async with aclosing(self._backend.generate(self._request)) as stream:
+            await self._wait_in_queue(stream)
+            if self._request.stream:
+                return await self._send_events(stream, send)
+            async for deltas in stream:
+                self._timer.observe(deltas)
+                self._reply.collect(deltas)
+        await json_response(self._reply.whole())(scope, receive, send)
+
+    async def _wait_in_queue(self, stream: DeltaStream) -> None:
+        seconds = self._gate.settings.queue_seconds
         try:
-            await self._route_cancellably(exchange, scope["path"].removeprefix(scope.get("root_path", "")))
-        except ApiError as error:
-            await exchange.fail(error)
-        except ClientDisconnect:
-            pass
-        except Exception:
-            logger.exception("A request failed.")
-            await exchange.fail(ApiError(500, "The server failed. Its log has the cause."))
-
-    async def _route_cancellably(self, exchange: Exchange, path: str) -> None:
-        """Handle a request, but cancel it if the client leaves or the server closes."""
-        work = asyncio.create_task(self._route(exchange, path))
-        tasks = [work, asyncio.create_task(exchange.disconnection()), asyncio.create_task(self._closed.wait())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        # The signal that stops the server may have reached its replicas first.
-        if self._closed.is_set() and (work.cancelled() or work.exception()):
-            raise ApiError(503, "The server is shutting down.", code="shutting_down")
-        if not work.cancelled():
-            work.result()
-
-    async def _route(self, exchange: Exchange, path: str) -> None:
-        match exchange.request.method, path:
-            case "POST", "/v1/completions" | "/v1/chat/completions":
-                await self._admit(exchange, chat="chat" in path)
-            case "GET", "/v1/models":
-                await exchange.reply({"object": "list", "data": [self._model]})
-            case "GET", _ if path.startswith("/v1/models/"):
-                check_model(path.removeprefix("/v1/models/"), self._settings.name)
-                await exchange.reply(self._model)
-            case "GET", "/health":
-                if not (replicas := await self._backend.replicas()):
-                    raise ApiError(503, "No replica is running.", code="no_replica")
-                await exchange.reply({"replicas": replicas, "requests": self._requests})
-            case method, _:
-                raise ApiError(
-                    404,
-                    f"There is no {method} {path}. The routes are "
-                    "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health.",
-                )
-
-    async def _admit(self, exchange: Exchange, chat: bool) -> None:
-        """Complete a request if the queue has room. It is counted before its body is read, which bounds memory too."""
-        if self._requests >= self._settings.capacity:
-            raise ApiError(
-                429,
-                f"The queue is full: {self._requests} requests are running or waiting. Try again later.",
-                code="queue_full",
-            )
-        self._requests += 1
-        try:
-            await self._complete(exchange, chat)
-        finally:
-            self._requests -= 1
-
-    async def _complete(self, exchange: Exchange, chat: bool) -> None:
-        body = await exchange.body(self._settings.max_body_bytes)
-        request = await asyncio.to_thread(parse, body, chat, self._settings.name)
-        reply = Reply(request, self._settings.name)
-        async with aclosing(self._backend.generate(request)) as stream:
-            # No status is sent until a replica has accepted the request, so that a stream's bad prompt is a 400 too.
-            try:
-                async with asyncio.timeout(self._settings.queue_seconds):
+            with self._gate.metrics.queued.track_inprogress():
+                async with asyncio.timeout(seconds):
                     await anext(stream)
-            except TimeoutError:
-                raise ApiError(
-                    503,
-                    f"No replica took the request within {self._settings.queue_seconds:g} seconds. Try again later.",
-                    code="queue_timeout",
-                ) from None
-            if request.stream:
-                await exchange.events(reply.opening())
-                async for chunks in stream:
-                    await exchange.events(reply.events(chunks))
-                await exchange.events(reply.closing(), last=True)
-            else:
-                await exchange.reply(reply.whole([chunk async for chunks in stream for chunk in chunks]))
+        except TimeoutError:
+            problem = f"No replica took the request within {seconds:g} seconds. Try again later."
+            raise ApiError(503, problem, code="queue_timeout") from None
+
+    async def _send_events(self, stream: DeltaStream, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": server_sent(self._reply.opening()), "more_body": True})
+        async for deltas in stream:
+            self._timer.observe(deltas)
+            if events := self._reply.events(deltas):
+                await send({"type": "http.response.body", "body": server_sent(events), "more_body": True})
+        await send({"type": "http.response.body", "body": server_sent(self._reply.closing()) + END_OF_STREAM})
+
+
+async def _refuse_body(_: Request, failure: RequestValidationError) -> Response:
+    first = failure.errors()[0]
+    if first["type"] == "json_invalid":
+        return _refuse(ApiError(400, f"The body is not JSON: {failure.__cause__}"))
+    return _refuse(refusal({**first, "loc": first["loc"][1:]}))  # every path starts with "body"
+
+
+async def _refuse_request(http: Request, failure: HTTPException) -> Response:
+    if failure.status_code != 400:
+        return _refuse(ApiError(404, f"There is no {http.method} {http.scope['path']}. The routes are {ROUTES}."))
+    cause = "it is nested too deeply." if isinstance(failure.__cause__, RecursionError) else failure.__cause__
+    return _refuse(ApiError(400, f"The body is not JSON: {cause}"))
+
+
+def _refuse(error: ApiError) -> Response:
+    return json_response(error_body(error), error.status)

@@ -1,27 +1,41 @@
-"""One HTTP request and its response, over ASGI."""
+"""One HTTP request and its response, with the limits on its body and on a client that does not read."""
 
 import asyncio
 import json
 from collections.abc import Iterable
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from fastapi import Request, Response
+from starlette.types import Message, Receive, Scope, Send
 
-from kvplug_serve.protocol import ApiError
-from kvplug_serve.replies import Json, error_body
+from kvplug_serve.protocol import ApiError, Json
+from kvplug_serve.replies import error_body
 
 UPLOAD_SECONDS = 60
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    headers = {"retry-after": "1"} if status in (429, 503) else {"www-authenticate": "Bearer"} if status == 401 else {}
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def server_sent(events: Iterable[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    """Stands between the server and a route, to which it gives its own `receive` and `send`."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, stall_seconds: float) -> None:
         self.request = Request(scope, receive)
+        self.status: int | None = None
         self._send = send
-        self._started = self._ended = False
+        self._stall_seconds = stall_seconds
+        self._body = b""
+        self._ended = False
         self._uploaded = asyncio.Event()
 
-    async def body(self, limit: int) -> bytes:
+    async def upload(self, limit: int) -> None:
         """Read a JSON body of at most `limit` bytes."""
         # Any web page can post a form to localhost, but CORS keeps it from posting JSON.
         kind = self.request.headers.get("content-type", "")
@@ -36,36 +50,33 @@ class Exchange:
                         raise ApiError(413, f"The body is larger than the limit of {limit} bytes.")
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {UPLOAD_SECONDS} seconds.") from None
+        self._body = bytes(body)
         self._uploaded.set()
-        return bytes(body)
 
     async def disconnection(self) -> None:
-        """Wait for the client to disconnect. During the upload it is `body` that notices."""
+        """Wait for the client to disconnect. During the upload it is `upload` that notices."""
         await self._uploaded.wait()
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
 
-    async def reply(self, content: Json, status: int = 200) -> None:
-        self._started = self._ended = True
-        headers = {"retry-after": "1"} if status in (429, 503) else {}
-        response = Response(json.dumps(content), status, headers, "application/json")
-        await response(self.request.scope, self.request.receive, self._send)
+    async def receive(self) -> Message:
+        return {"type": "http.request", "body": self._body}
 
-    async def events(self, events: Iterable[Json], last: bool = False) -> None:
-        """Send server-sent events, and after the last ones OpenAI's end marker."""
-        if not self._started:
-            self._started = True
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        text = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-        if last:
-            self._ended = True
-            text += "data: [DONE]\n\n"
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+    async def send(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                await self._send(message)
+        except TimeoutError:
+            problem = f"The client fell more than {self._stall_seconds:g} seconds behind in reading the answer."
+            raise ApiError(408, problem, code="client_stalled") from None
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+        else:
+            self._ended = not message.get("more_body")
 
     async def fail(self, error: ApiError) -> None:
         """Send an error. Once a stream has begun its status is fixed, so the error is its last event."""
-        if not self._started:
-            await self.reply(error_body(error), error.status)
+        if self.status is None:
+            await json_response(error_body(error), error.status)(self.request.scope, self.receive, self._send)
         elif not self._ended:
-            await self.events([error_body(error)], last=True)
+            await self._send({"type": "http.response.body", "body": server_sent([error_body(error)]) + END_OF_STREAM})

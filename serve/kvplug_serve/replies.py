@@ -1,13 +1,15 @@
 """Completions and errors in OpenAI's JSON shapes."""
 
+import secrets
+import string
 import time
 import uuid
-from typing import Any
 
-from kvplug.runtime.results import Chunk
-from kvplug_serve.protocol import ApiError, CompletionRequest
+from kvplug.runtime.results import Stats
+from kvplug_serve import logprobs
+from kvplug_serve.protocol import ApiError, CallDelta, CompletionRequest, Delta, Json
 
-Json = dict[str, Any]
+CALL_ID_LENGTH = 9  # some chat templates refuse any id but one of nine letters and digits
 
 
 def error_body(error: ApiError) -> Json:
@@ -17,13 +19,13 @@ def error_body(error: ApiError) -> Json:
 
 
 class Reply:
-    """Builds a response: either `whole`, or a stream of `opening`, `events` for each list of chunks, and `closing`."""
+    """Builds a response: `collect` and then `whole`, or a stream of `opening`, `events` and `closing`."""
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
         self._request = request
-        self._samples = request.options["samples"]
-        self._choices = range(len(request.prompts) * self._samples)
-        self._last_chunks: dict[int, Chunk] = {}  # by choice
+        self._wholes = [Delta(choice) for choice in range(len(request.prompts) * request.samples)]
+        self._stats: dict[int, Stats] = {}  # of the finished choices
+        self._offsets = [0] * len(self._wholes)  # where each choice's next token starts in its text
         chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -32,50 +34,74 @@ class Reply:
             "model": model,
         }
 
-    def whole(self, chunks: list[Chunk]) -> Json:
-        texts: list[list[str]] = [[] for _ in self._choices]
-        for chunk in chunks:
-            texts[self._record(chunk)].append(chunk.text)
-        choices = [
-            self._choice(index, "".join(texts[index]), self._last_chunks[index].finish_reason, role="assistant")
-            for index in self._choices
-        ]
+    def collect(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._wholes[delta.choice].extend(delta)
+
+    def whole(self) -> Json:
+        choices = [self._choice(delta) for delta in self._wholes]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def opening(self) -> list[Json]:
-        indices = self._choices if self._request.chat else []
-        return [self._event(self._choice(index, "", None, role="assistant")) for index in indices]
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._event({"index": index} | choice) for index in range(len(self._wholes)) if self._request.chat]
 
-    def events(self, chunks: list[Chunk]) -> list[Json]:
+    def events(self, deltas: list[Delta]) -> list[Json]:
         return [
-            self._event(self._choice(self._record(chunk), chunk.text, chunk.finish_reason))
-            for chunk in chunks
-            if chunk.text or chunk.finish_reason
+            self._event(self._choice(delta))
+            for delta in deltas
+            if delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.finish_reason
         ]
 
     def closing(self) -> list[Json]:
         return [self._head | {"choices": [], "usage": self._usage()}] if self._request.include_usage else []
 
-    def _record(self, chunk: Chunk) -> int:
-        """Keep a chunk as the latest of its choice, and return that choice's index."""
-        index = chunk.index * self._samples + chunk.sample
-        self._last_chunks[index] = chunk
-        return index
-
     def _event(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]} | ({"usage": None} if self._request.include_usage else {})
 
-    def _choice(self, index: int, text: str, finish_reason: str | None, **message: str) -> Json:
+    def _choice(self, delta: Delta) -> Json:
+        if delta.stats:
+            self._stats[delta.choice] = delta.stats
         key = "delta" if self._request.stream else "message"
-        content: Json = {key: message | {"content": text}} if self._request.chat else {"text": text}
-        return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+        content: Json = {key: self._message(delta)} if self._request.chat else {"text": delta.text}
+        return {
+            "index": delta.choice,
+            **content,
+            "logprobs": self._logprobs(delta),
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _message(self, delta: Delta) -> Json:
+        message: Json = {"content": delta.text or (None if delta.calls else "")}
+        if not self._request.stream:
+            message["role"] = "assistant"
+        if delta.reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning  # clients know one or the other
+        if delta.calls:
+            message["tool_calls"] = [self._call(call) for call in delta.calls]
+        return message
+
+    def _call(self, call: CallDelta) -> Json:
+        place = {"index": call.index} if self._request.stream else {}
+        if call.name is None:
+            return place | {"function": {"arguments": call.arguments}}
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
+        return place | {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if "logprobs" not in self._request.options:
+            return None
+        if self._request.chat:
+            return logprobs.for_chat(delta.logprobs)
+        offset = self._offsets[delta.choice]
+        self._offsets[delta.choice] += sum(map(logprobs.characters, delta.logprobs))
+        return logprobs.for_completions(delta.logprobs, offset)
 
     def _usage(self) -> Json:
-        chunks = self._last_chunks.values()
         # A prompt counts once, however many samples it has.
-        first_samples = [chunk.stats for chunk in chunks if chunk.stats and chunk.sample == 0]
+        first_samples = [stats for choice, stats in self._stats.items() if choice % self._request.samples == 0]
         prompt_tokens = sum(stats.prompt_tokens for stats in first_samples)
-        new_tokens = sum(chunk.stats.new_tokens for chunk in chunks if chunk.stats)
+        new_tokens = sum(stats.new_tokens for stats in self._stats.values())
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": new_tokens,

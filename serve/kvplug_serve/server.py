@@ -2,18 +2,20 @@
 
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
 
 import psutil
 import uvicorn
 
-from kvplug.errors import KvplugError
 from kvplug.machine import core_count
 from kvplug_serve.api import Api
+from kvplug_serve.connections import dropping_after
+from kvplug_serve.protocol import Backend
 from kvplug_serve.ray.local import deployed, local_ray
+from kvplug_serve.replica import InProcess, fingerprint, load_replica
 from kvplug_serve.settings import Settings
 
 
@@ -21,8 +23,16 @@ class Server(uvicorn.Server):
     """A uvicorn server that ends the open requests when it is told to stop."""
 
     def __init__(self, api: Api) -> None:
-        # The timeout is for clients that do not read their last event.
-        super().__init__(uvicorn.Config(api, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))
+        config = uvicorn.Config(
+            api.app,
+            # A client that was dropped has as long again to read why.
+            http=dropping_after(2 * api.settings.stall_seconds),
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            timeout_graceful_shutdown=5,  # for clients that do not read their last event
+        )
+        super().__init__(config)
         self._api = api
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -35,28 +45,24 @@ def shared_cores(replicas: int) -> int:
     return max(1, min(core_count(), psutil.cpu_count(logical=False) or core_count()) // replicas)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        cause = error.__context__ or error  # create_server wraps bind's error in one that repeats the address
-        raise KvplugError(f"Cannot listen on port {port} of {host}: {cause}. Change --port or --host.") from None
-
-
-def base_url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-
-
-def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Start Ray and the replicas, and serve until Ctrl-C or SIGTERM."""
+def run(settings: Settings, listener: socket.socket, api_key: str | None, on_ready: Callable[[], None]) -> None:
+    """Start the replicas, and serve until Ctrl-C or SIGTERM."""
     _on_stop_signals(_interrupt)
-    with suppress(KeyboardInterrupt), local_ray(settings):
-        # Ray has taken SIGTERM. uvicorn takes both while it runs, and then passes them on.
-        _on_stop_signals(_interrupt)
+    with suppress(KeyboardInterrupt), _backend(settings) as backend:
+        server = Server(Api(backend, settings, api_key))
+        on_ready()
+        server.run([listener])  # uvicorn takes both signals while it runs, and then passes them on
+
+
+@contextmanager
+def _backend(settings: Settings) -> Iterator[Backend]:
+    if settings.replicas == 1:
+        yield InProcess(load_replica(settings, 1, fingerprint(settings)), settings.max_running)
+        return
+    with local_ray(settings):
+        _on_stop_signals(_interrupt)  # Ray has taken SIGTERM
         with deployed(settings) as backend:
-            on_ready()
-            Server(Api(backend, settings)).run([listener])
+            yield backend
 
 
 def _interrupt(*_: object) -> NoReturn:

@@ -10,6 +10,9 @@ from kvplug.model.folder import read_manifest
 from kvplug.model.spec import BLOCK_SIZE
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
+# The key is not among the settings, which Ray copies to every replica and may log.
+API_KEY_VARIABLE = "KVPLUG_API_KEY"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -26,6 +29,7 @@ class Settings:
     max_running: int = 64
     max_queued: int = 64
     queue_seconds: float = 120
+    stall_seconds: float = 30
     max_body_bytes: int = 2 << 20
 
     def __post_init__(self) -> None:
@@ -34,6 +38,7 @@ class Settings:
         check_number("draft_tokens", self.draft_tokens, Integral, 1, MAX_DRAFTS)
         check_number("max_queued", self.max_queued, Integral, 0)
         check_number("queue_seconds", self.queue_seconds, Real, 1)
+        check_number("stall_seconds", self.stall_seconds, Real, 0.01)
         if self.cache_tokens is not None:
             check_number("cache_tokens", self.cache_tokens, Integral, 1)
         if self.backend == "cpu":

@@ -1,18 +1,16 @@
 """The routes over one engine, without Ray, through real sockets and OpenAI's own client."""
 
 import asyncio
-import http.client
 import json
 import pickle
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
 
 import openai
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,84 +19,25 @@ import kvplug
 from kvplug.runtime.inputs import InputProcessor
 from kvplug.runtime.loading import load_engine
 from kvplug.runtime.sampling.sampler import Sampler
+from kvplug.runtime.scheduler import Scheduler
 from kvplug_serve import exchange
-from kvplug_serve.api import Api
 from kvplug_serve.async_engine import AsyncEngine
-from kvplug_serve.parsing import parse
+from kvplug_serve.bodies import ChatBody, CompletionBody
+from kvplug_serve.fields import refusal
 from kvplug_serve.protocol import ApiError, CompletionRequest
-from kvplug_serve.server import Server, base_url, listen
-from kvplug_serve.settings import Settings
+from support.servers import HELLO, JSON, MODEL, SETTINGS, connect, eventually, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
-MODEL = Path(__file__).parent.parent / "stored/format1"
-SETTINGS = Settings(str(MODEL), "org/m", threads=1, max_running=2, max_queued=1, max_body_bytes=50_000)
-HELLO = [{"role": "user", "content": "Hello"}]
-JSON = {"Content-Type": "application/json"}
-
-
-class InProcess(AsyncEngine):
-    running, stuck = 1, False
-
-    def generate(self, request):
-        return self._never() if self.stuck else super().generate(request)
-
-    async def _never(self):
-        yield await asyncio.Future()
-
-    async def replicas(self):
-        return self.running
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture(scope="module")
-def serving(connect):
-    class Served:
-        def __init__(self, folder, **changes):
-            self.llm = kvplug.LLM(folder, threads=1)
-            self.engine = InProcess(*load_engine(folder, threads=1), 1_000_000)
-            self.listener = listen("127.0.0.1", 0)
-            self.server = Server(Api(self.engine, replace(SETTINGS, **changes)))
-            self.client = connect(base_url(self.listener))
-
-        def complete(self, prompt="Hello", **options):
-            return self.client.completions.create(model="org/m", prompt=prompt, **options)
-
-        def chat(self, messages=HELLO, **options):
-            return self.client.chat.completions.create(model="org/m", messages=messages, **options)
-
-        def connection(self):
-            return closing(http.client.HTTPConnection(*self.listener.getsockname(), timeout=self.client.timeout))
-
-        def raw(self, path, body=None, headers=JSON):
-            with self.connection() as connection:
-                connection.request("GET" if body is None else "POST", path, body, headers)
-                response = connection.getresponse()
-                return response.status, response.read().decode()
-
-        def requests(self):
-            return json.loads(self.raw("/health")[1])["requests"]
-
-    @contextmanager
-    def serving(folder, **changes):
-        served = Served(folder, **changes)
-        thread = threading.Thread(target=served.server.run, args=([served.listener],), daemon=True)
-        thread.start()
-        try:
-            yield served
-        finally:
-            served.server.handle_exit(signal.SIGINT, None)
-            thread.join(served.client.timeout)
-
-    return serving
+def llm():
+    return kvplug.LLM(MODEL, threads=1)
 
 
 @pytest.fixture(scope="module")
-def served(serving):
-    with serving(MODEL) as served:
-        yield served
-
-
-@pytest.fixture(scope="module")
-def unending(serving, endless):
+def unending(endless):
     with serving(endless, queue_seconds=1000) as served:
         yield served
 
@@ -117,13 +56,13 @@ def streamed_texts(events):
 
 @pytest.mark.parametrize("prompt", ["Hello", [5, 6, 7], ["One", "Two", "One"], [[5], [6, 7]]], ids=str)
 @pytest.mark.fast
-def test_completions_are_the_runtimes_whole_and_streamed(served, prompt):
+def test_completions_are_the_runtimes_whole_and_streamed(served, llm, prompt):
     prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
     options = {"temperature": 0.9, "top_p": 0.8, "seed": 3}
     answers = [
         answer
         for one in prompts
-        for answer in served.llm.generate([one], chat=False, samples=2, max_new_tokens=9, top_k=20, **options)
+        for answer in llm.generate([one], chat=False, samples=2, max_new_tokens=9, top_k=20, **options)
     ]
     options |= {"n": 2, "max_tokens": 9, "extra_body": {"top_k": 20}}
     whole = served.complete(prompt, **options)
@@ -138,8 +77,8 @@ def test_completions_are_the_runtimes_whole_and_streamed(served, prompt):
     )
 
 
-def test_chat_is_the_runtimes_whole_and_streamed(served):
-    (answer,) = served.llm.generate([[{"role": "system", "content": "Be\nbrief"}, *HELLO]], max_new_tokens=12)
+def test_chat_is_the_runtimes_whole_and_streamed(served, llm):
+    (answer,) = llm.generate([[{"role": "system", "content": "Be\nbrief"}, *HELLO]], max_new_tokens=12)
     parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
     options = {"messages": [{"role": "developer", "content": parts}, *HELLO], "temperature": 0}
     whole = served.chat(max_completion_tokens=12, **options)
@@ -152,7 +91,7 @@ def test_chat_is_the_runtimes_whole_and_streamed(served):
         type(result).model_validate(result.to_dict())
 
 
-def test_a_template_gets_the_parts_that_it_reads_and_cannot_drop_a_message(serving, tmp_path):
+def test_a_template_gets_the_parts_that_it_reads_and_cannot_drop_a_message(tmp_path):
     folder = shutil.copytree(MODEL, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages if m.role == 'user' %}{% for p in m.content %}({{ p.text }}){% endfor %}{% endfor %}"
@@ -175,10 +114,10 @@ def test_a_stream_is_server_sent_events_that_end_in_done(served):
     assert all(json.loads(event.removeprefix("data: "))["choices"] for event in events)
 
 
-def test_the_defaults_are_openais(served):
+def test_the_defaults_are_openais(served, llm):
     assert served.complete(seed=-1).choices == served.complete(seed=-1, temperature=1, top_p=1, max_tokens=16).choices
     assert len({served.complete().choices[0].text for _ in range(3)}) > 1
-    (answer,) = served.llm.generate([HELLO], max_new_tokens=1000)
+    (answer,) = llm.generate([HELLO], max_new_tokens=1000)
     assert served.chat(temperature=0).usage.completion_tokens == len(answer.tokens) > 16
 
 
@@ -206,6 +145,20 @@ def test_values_that_ask_for_nothing_are_taken(served):
     assert served.chat(messages, max_tokens=1, response_format={"type": "text"}, **options).choices
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extra_body": {"repetition_penalty": 1.0}},
+        {"extra_body": {"top_k": -1}},
+        {"tools": [TOOL], "tool_choice": "none"},
+        {"messages": [HELLO[0] | {"name": "Ann"}]},
+    ],
+    ids=str,
+)
+def test_harmless_values_change_nothing(served, options):
+    assert served.chat(seed=1, max_tokens=9, **options).choices == served.chat(seed=1, max_tokens=9).choices
+
+
 def said(**fields):
     return {"messages": [{"role": "user", "content": "a", **fields}]}
 
@@ -223,22 +176,42 @@ def said(**fields):
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": ["a"] * 65, "n": 2}, "128 answers"),
         ({"n": 0}, "n is 0"),
-        ({"max_tokens": 1.5}, "max_tokens is 1.5, but must be an integer of at least 1."),
+        ({"max_tokens": 1.5}, "max_tokens is 1.5, but must be an integer of at least 0."),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_p": "1"}, "top_p is '1'"),
         ({"seed": True}, "seed is True"),
         ({"stop": [""]}, "stop is ['']"),
         ({"stream_options": {"other": 1}}, "stream_options.other is not supported"),
-        ({"logprobs": 0}, "logprobs is not supported"),
-        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
-        ({"min_p": 0.1}, "min_p is not supported"),
+        ({"logprobs": 21}, "logprobs is 21, but must be an integer from 0 to 20"),
+        ({"logprobs": True}, "logprobs is True"),
+        ({"presence_penalty": 2.5}, "presence_penalty is 2.5"),
+        ({"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ({"logit_bias": {"a": 1}}, "logit_bias is {'a': 1}"),
+        ({"logit_bias": {"259": 1}}, "logit_bias holds 259"),
+        ({"stop_token_ids": [259]}, "stop_token_ids holds 259"),
+        ({"min_tokens": 17}, "min_tokens is 17"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"\ud800": 2}, "surrogate"),
+        ({"regex": "a", "guided_json": {}}, "guided_json and regex both constrain"),
         ({"messages": []}, "messages is []"),
-        ({"messages": ["a"]}, "messages[0] is 'a'"),
-        (said() | {"tools": [{"type": "function"}]}, "tools is not supported"),
-        (said() | {"response_format": {"type": "json_object"}}, "response_format is not supported"),
-        (said(role="tool"), "messages[0].role is 'tool'"),
-        (said(name="Ann"), "messages[0].name is not supported"),
+        ({"messages": ["a"]}, "messages[0] is 'a', but must be an object"),
+        (said() | {"max_tokens": 0}, "max_tokens is 0"),
+        (said() | {"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        (said() | {"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        (said() | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs cannot set 'messages'"),
+        (said() | {"chat_template_kwargs": {"a": json.loads("[" * 200 + "]" * 200)}}, "nested at most 128 deep"),
+        (said() | {"tools": [{"type": "function"}]}, "tools[0].function is missing"),
+        (said() | {"tools": [{"type": "function", "function": {"name": 'a"'}}]}, "tools[0].function.name is 'a"),
+        (said() | {"tools": [TOOL, TOOL]}, "two functions named 'f'"),
+        (said() | {"tool_choice": "required"}, "not in tools"),
+        (said() | {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not in tools"),
+        (said() | {"response_format": {"type": "json_schema"}}, "response_format.json_schema is missing"),
+        (said(role="human"), "messages[0].role is 'human'"),
+        (said(role="tool", tool_call_id="1"), "messages[0].tool_call_id must be the id of a tool call"),
+        (said(tool_calls=[{"id": "1", "function": {"name": "f", "arguments": "{"}}]), "arguments is '{', but must"),
+        (said(tool_calls=[{"id": "1", "function": {"name": "f", "arguments": ""}}]), "only the assistant"),
+        (said(audio={"id": "1"}), "messages[0].audio is not supported"),
         (said(content=None), "messages[0].content is missing"),
         (said(content=[{"type": "image_url"}]), "messages[0].content[0].type is 'image_url'"),
     ],
@@ -279,14 +252,16 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner),
     max_leaves=6,
 )
-NAMES = ["model", "prompt", "messages", "n", "max_tokens", "seed", "stop", "top_p", "stream", "stream_options", "tools"]
 
 
-@settings(max_examples=150)
-@given(name=st.sampled_from(NAMES), value=VALUES, chat=st.booleans())
-def test_any_value_is_taken_or_refused_by_name(name, value, chat):
+@settings(max_examples=300)
+@given(data=st.data(), value=VALUES, model=st.sampled_from([ChatBody, CompletionBody]))
+def test_any_value_is_taken_or_refused_by_name(data, value, model):
+    name = data.draw(st.sampled_from(list(model.model_fields)))
     try:
-        parse(json.dumps((said() if chat else {"prompt": "a"}) | {name: value}).encode(), chat, "m")
+        model.model_validate((said() if model is ChatBody else {"prompt": "a"}) | {name: value}).request()
+    except pydantic.ValidationError as error:
+        assert refusal(error.errors()[0]).message.startswith(name)
     except ApiError as error:
         assert error.message.startswith(name)
 
@@ -295,11 +270,50 @@ def test_models_and_health(served, monkeypatch):
     assert [model.id for model in served.client.models.list()] == ["org/m"]
     assert served.client.models.retrieve("org/m").id == "org/m"
     assert served.raw("/health") == (200, '{"replicas": 1, "requests": 0}')
-    monkeypatch.setattr(served.engine, "running", 0)
+    monkeypatch.setattr(served.backend, "replicas", lambda: asyncio.sleep(0, result=0))
     assert served.raw("/health")[0] == 503
 
 
-def test_a_full_queue_refuses_at_once_and_bad_input_disturbs_no_one(unending, eventually):
+def test_metrics_count_the_queue_the_cache_and_the_tokens(endless):
+    with serving(endless, max_running=1, max_queued=1, cache_tokens=500_000) as served:
+        for _ in range(2):
+            served.complete([9] * 40, max_tokens=5)
+        served.raw("/v1/completions", "{}")
+        expected = {
+            "kvplug_prompt_tokens_total": {("0",): 80},
+            "kvplug_cache_hit_tokens_total": {("0",): 32},
+            "kvplug_generated_tokens_total": {("0",): 10},
+            "kvplug_cache_capacity_tokens": {("0",): 500_000},
+            "kvplug_cache_used_tokens": {("0",): 0},
+            "kvplug_time_to_first_token_seconds_count": {(): 2},
+            "kvplug_tokens_per_second_count": {(): 2},
+            "kvplug_requests_total": {("200",): 2, ("400",): 1},
+        }
+        assert served.metrics().items() >= expected.items()
+        with served.chat(stream=True):
+            waiting = served.unread()
+            eventually(lambda: served.metrics()["kvplug_requests_queued"] == {(): 1})
+            busy = served.metrics()
+            waiting.close()
+        assert (busy["kvplug_requests_open"], busy["kvplug_sequences_running"]) == ({(): 2}, {("0",): 1})
+        assert busy["kvplug_cache_used_tokens"]["0",] > 0
+        eventually(lambda: served.metrics()["kvplug_requests_total"].get(("499",)) == 2)
+
+
+def test_with_a_key_only_health_is_open():
+    with serving(api_key="secret") as served:
+        assert served.complete(max_tokens=1).choices
+        assert served.raw("/health")[0] == served.raw("/metrics", headers={"Authorization": "bearer secret"})[0] == 200
+        for header in ({}, *({"Authorization": key} for key in ("secret", "Basic secret", "Bearer", "Bearer sécret"))):
+            for path, body in [("/v1/models", None), ("/metrics", None), ("/other", None), ("/v1/completions", "{}")]:
+                assert served.raw(path, body, JSON | header)[0] == 401
+        with pytest.raises(openai.AuthenticationError) as refused:
+            connect(served.url, "secret2").models.list()
+        assert refused.value.code == "invalid_api_key"
+        assert "secret" not in refused.value.message
+
+
+def test_a_full_queue_refuses_at_once_and_bad_input_disturbs_no_one(unending):
     expected = unending.complete(temperature=0, max_tokens=1).choices
     streams = [unending.chat(stream=True) for _ in range(SETTINGS.capacity)]
     with pytest.raises(openai.RateLimitError, match="queue is full: 3 requests") as refusal:
@@ -309,23 +323,23 @@ def test_a_full_queue_refuses_at_once_and_bad_input_disturbs_no_one(unending, ev
     eventually(lambda: unending.requests() == 2)
     with pytest.raises(openai.BadRequestError):
         unending.complete([[1], [-1]], max_tokens=10**6)
-    assert len(unending.engine._queues) == 2
+    assert unending.sequences() == 2
     assert unending.complete(temperature=0, max_tokens=1).choices == expected
     for stream in streams:
         stream.close()
-    eventually(lambda: not unending.engine._queues)
+    eventually(lambda: not unending.sequences())
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.fast
-def test_a_client_that_leaves_cancels_its_request(unending, eventually, stream):
+def test_a_client_that_leaves_cancels_its_request(unending, stream):
     with unending.connection() as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(said() | {"stream": stream, "n": 2}), JSON)
-        eventually(lambda: unending.engine._queues)
-    eventually(lambda: not unending.engine._queues and not unending.requests())
+        eventually(unending.sequences)
+    eventually(lambda: not unending.sequences() and not unending.requests())
 
 
-def test_an_upload_that_stops_gives_up_its_place(served, eventually, monkeypatch):
+def test_an_upload_that_stops_gives_up_its_place(served, monkeypatch):
     with served.connection() as connection:
         connection.request("POST", "/v1/completions", b"{", JSON | {"Content-Length": "9"})
         eventually(served.requests)
@@ -334,10 +348,19 @@ def test_an_upload_that_stops_gives_up_its_place(served, eventually, monkeypatch
     assert served.raw("/v1/completions", b"{", JSON | {"Content-Length": "9"})[0] == 408
 
 
-def test_a_request_that_no_replica_takes_does_not_wait_for_ever(serving):
-    with serving(MODEL, queue_seconds=1) as served, pytest.raises(openai.InternalServerError, match="No replica took"):
-        served.engine.stuck = True
-        served.complete(stream=True)
+def test_a_request_that_no_replica_takes_does_not_wait_for_ever(endless):
+    with serving(endless, max_running=1, max_queued=1, queue_seconds=1) as served, served.chat(stream=True):
+        with pytest.raises(openai.InternalServerError, match="No replica took"):
+            served.complete(stream=True)
+        assert served.sequences() == 1
+
+
+def test_nor_does_one_that_the_scheduler_has_no_room_for(endless, monkeypatch):
+    monkeypatch.setattr(Scheduler, "schedule", lambda _: time.sleep(0.01) or {})
+    with serving(endless, queue_seconds=1) as served:
+        with pytest.raises(openai.InternalServerError, match="No replica took"):
+            served.complete(stream=True)
+        assert not served.sequences()
 
 
 def test_a_request_that_fails_while_running_ends_alone(unending, monkeypatch):
@@ -356,20 +379,20 @@ def test_a_request_that_fails_while_running_ends_alone(unending, monkeypatch):
         assert other.result().usage.completion_tokens == 200
 
 
-def test_shutting_down_ends_streams_with_an_error(serving, endless):
+def test_shutting_down_ends_streams_with_an_error(endless):
     with serving(endless) as served, pytest.raises(openai.APIError, match="shutting down"):
         for _ in served.chat(stream=True):
             served.server.handle_exit(signal.SIGINT, None)
 
 
-def test_a_replica_that_the_same_signal_stopped_is_reported_as_the_shutdown(serving):
+def test_a_replica_that_the_same_signal_stopped_is_reported_as_the_shutdown():
     async def generate(request):
         yield []
         served.server.handle_exit(signal.SIGINT, None)
         raise ApiError(503, "The replica stopped.", code="replica_lost")
 
     with serving(MODEL) as served, pytest.raises(openai.APIError, match="shutting down"):
-        served.engine.generate = generate
+        served.backend.generate = generate
         served.chat()
 
 
@@ -396,7 +419,7 @@ def test_others_run_while_a_request_is_tokenized_and_it_may_be_cancelled_meanwhi
         return encode(*arguments)
 
     async def run():
-        other = engine.generate(CompletionRequest(["a"], {}))
+        other = engine.generate(CompletionRequest(["a"], {"chat": False}))
         await anext(other)
         monkeypatch.setattr(InputProcessor, "encode", slow_encode)
         stream = engine.generate(CompletionRequest(["b"], {} if leaves else {"max_new_tokens": 1}))
@@ -411,7 +434,7 @@ def test_others_run_while_a_request_is_tokenized_and_it_may_be_cancelled_meanwhi
             await accepted
             assert [chunk.finish_reason async for chunks in stream for chunk in chunks] == ["length"]
         await other.aclose()
-        await engine._step_task
+        await asyncio.wrap_future(engine._stepping)
 
     asyncio.run(asyncio.wait_for(run(), 240))
-    assert not engine._queues
+    assert not engine._owners

@@ -1,5 +1,6 @@
-"""What `kvplug serve` settles before it starts Ray."""
+"""What `kvplug serve` settles before it loads the model."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -11,15 +12,17 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.model.folder import read_manifest
-from kvplug_serve import server, settings
+from kvplug_serve import connections, server, settings
 from kvplug_serve.ray import confinement
 from support.commands import run_json
+
+LOOPBACK = ("127.0.0.1", 0)
 
 
 @pytest.fixture(autouse=True)
 def started(monkeypatch):
     started = []
-    monkeypatch.setattr(server, "run", lambda chosen, _, on_ready: (started.append(chosen), on_ready()))
+    monkeypatch.setattr(server, "run", lambda chosen, listener, key, on_ready: (started.append(chosen), on_ready()))
     return started
 
 
@@ -51,10 +54,42 @@ def test_an_answer_without_a_limit_leaves_room_in_a_small_cache(endless):
         (["--threads", 0], "threads is 0"),
         (["--draft", "./nowhere"], "does not exist"),
         (["--draft-tokens", 1000], "draft_tokens is 1000"),
+        (["--stall-seconds", 0], "stall_seconds is 0"),
+        (["--api-key", ""], "API key must be"),
     ],
 )
 def test_bad_options_are_refused(endless, options, cause):
     assert cause in run_json("serve", endless, "--port", 0, *options, status=1)["error"]
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """The addresses that the command asks to bind. Loopback is bound in their place."""
+    asked = []
+    create_server = socket.create_server
+    monkeypatch.delenv(settings.API_KEY_VARIABLE, raising=False)
+    monkeypatch.setattr(
+        connections.socket, "create_server", lambda address, family: asked.append(address[0]) or create_server(LOOPBACK)
+    )
+    return asked
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "0", "::"])
+def test_listening_beyond_loopback_without_a_key_is_refused(endless, bound, host):
+    assert "--allow-unauthenticated" in run_json("serve", endless, "--port", 0, "--host", host, status=1)["error"]
+    assert not bound
+
+
+def test_a_key_or_the_flag_allows_it_and_no_child_inherits_the_key(endless, bound, monkeypatch):
+    keys = []
+    monkeypatch.setattr(server, "run", lambda chosen, listener, key, on_ready: (keys.append(key), on_ready()))
+    command = ["serve", endless, "--port", 0, "--host", "0.0.0.0"]
+    run_json(*command, "--allow-unauthenticated")
+    for flags in ([], ["--api-key", "given"]):
+        monkeypatch.setenv(settings.API_KEY_VARIABLE, "inherited")
+        run_json(*command, *flags)
+        assert settings.API_KEY_VARIABLE not in os.environ
+    assert (keys, bound) == ([None, "inherited", "given"], ["0.0.0.0"] * 3)
 
 
 def test_a_bad_model_is_refused(tmp_path):
@@ -82,5 +117,5 @@ def test_only_the_ray_that_the_extra_pins_is_started(monkeypatch):
 
 
 def test_the_command_line_loads_without_the_extra():
-    code = "import sys, kvplug_cli.main; sys.exit(bool({'ray', 'uvicorn', 'starlette', 'psutil'} & set(sys.modules)))"
+    code = "import sys, kvplug_cli.main; sys.exit(bool({'ray', 'uvicorn', 'fastapi', 'psutil'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

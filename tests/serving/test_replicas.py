@@ -1,4 +1,4 @@
-"""`kvplug serve` as a user runs it, with two replicas. The tests share one Ray, and the last of them stops it."""
+"""`kvplug serve` as a user runs it. The tests with two replicas share one Ray, and the last of them stops it."""
 
 import http.client
 import ipaddress
@@ -13,6 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -20,12 +21,12 @@ import psutil
 import pytest
 
 import kvplug
-from support.pages import ROOT, blocks
+from kvplug_serve.replica import fingerprint, load_replica
+from kvplug_serve.settings import Settings
+from support.servers import GUARD_SECONDS, HELLO, connect, eventually, model_with, samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 SERVE = ["-m", "kvplug_cli", "serve", "--port", 0, "--name", "m", "--json"]
-HELLO = [{"role": "user", "content": "Hello"}]
-GUARD_SECONDS = 240
 
 
 def is_alive(process):
@@ -44,13 +45,13 @@ def launched(*arguments):
         try:
             yield process
         finally:
-            print(process.errors())
+            print(process.errors()[-10_000:])
             for left in [*process.children(recursive=True), process] if is_alive(process) else []:
                 with suppress(psutil.NoSuchProcess):
                     left.kill()
 
 
-def announcement(process, eventually):
+def announcement(process):
     text = bytearray()
     os.set_blocking(process.stdout.fileno(), False)
     eventually(lambda: text.extend(process.stdout.read() or b"") or text.endswith(b"}\n") or not is_alive(process))
@@ -58,7 +59,7 @@ def announcement(process, eventually):
 
 
 class Served:
-    def __init__(self, process, url, connect):
+    def __init__(self, process, url):
         self.process, self.address, self.client = process, urlsplit(url).netloc, connect(url)
 
     def chat(self, messages=HELLO, **options):
@@ -67,10 +68,13 @@ class Served:
     def complete(self, prompt="Hello", **options):
         return self.client.completions.create(model="m", prompt=prompt, **options)
 
-    def health(self):
+    def get(self, path):
         with closing(http.client.HTTPConnection(self.address, timeout=GUARD_SECONDS)) as connection:
-            connection.request("GET", "/health")
-            return json.load(connection.getresponse())
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
+    def health(self):
+        return json.loads(self.get("/health"))
 
     def family(self):
         return [process for process in (self.process, *self.process.children(recursive=True)) if is_alive(process)]
@@ -80,16 +84,61 @@ class Served:
 
 
 @pytest.fixture(scope="module")
-def served(endless, connect, eventually):
+def served(endless):
     options = ["--replicas", 2, "--threads", 1, "--max-running", 3, "--max-queued", 1, "--queue-seconds", GUARD_SECONDS]
     with launched(*SERVE, endless, *options, "--cache-tokens", 900_000) as process:
-        yield Served(process, announcement(process, eventually)["base_url"], connect)
+        yield Served(process, announcement(process)["base_url"])
 
 
 @pytest.fixture
-def idle(served, eventually):
+def idle(served):
     eventually(lambda: served.health() == {"replicas": 2, "requests": 0})
     return served
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_one_replica_is_one_process_that_never_imports_ray(endless, number, monkeypatch):
+    monkeypatch.setenv("KVPLUG_API_KEY", "secret")
+    with launched("-X", "importtime", *SERVE, endless, "--threads", 1) as process:
+        client = connect(announcement(process)["base_url"], "secret")
+        assert client.completions.create(model="m", prompt="a", max_tokens=3).usage.completion_tokens == 3
+        assert not process.children()
+        process.send_signal(number)
+        assert process.wait(GUARD_SECONDS) == (-number if number == signal.SIGKILL else 0)
+        imported = {line.rpartition("|")[2].strip() for line in process.errors().splitlines()}
+        assert "fastapi" in imported
+        assert not imported & {"ray", "torch", "transformers"}
+        assert "secret" not in process.errors()
+
+
+ORPHANING = """
+import subprocess, sys, time
+from kvplug_serve.ray.reaper import reaped
+
+with reaped():
+    starter = "import subprocess as s; print(s.Popen(['sleep', '1000'], start_new_session=True, stdout=s.DEVNULL).pid)"
+    print('{"pid": %d}' % int(subprocess.check_output([sys.executable, "-c", starter])), flush=True)
+    time.sleep(1000)
+"""
+
+
+def test_after_sigkill_even_an_orphan_in_another_session_is_reaped():
+    with launched("-c", ORPHANING) as process:
+        family = [psutil.Process(announcement(process)["pid"]), *process.children()]
+        assert all(map(is_alive, family))
+        process.kill()
+        eventually(lambda: not any(map(is_alive, family)))
+
+
+@pytest.mark.parametrize("file", ["kvplug.json", "chat_template.jinja"])
+def test_a_replica_refuses_a_folder_that_has_changed_since_the_server_started(tmp_path, file):
+    settings = Settings(str(model_with(tmp_path / "m")), "m", threads=1)
+    expected = fingerprint(settings)
+    load_replica(settings, 1, expected)
+    path = tmp_path / "m" / file
+    path.write_text(path.read_text().replace("{", '{"checksums": {"model.onnx.data": "other"},', 1))
+    with pytest.raises(kvplug.KvplugError, match="is not the model that the server was started with"):
+        load_replica(settings, 1, expected)
 
 
 def test_openais_client_gets_the_runtimes_answers(idle, endless):
@@ -102,13 +151,13 @@ def test_openais_client_gets_the_runtimes_answers(idle, endless):
     assert "".join(event.choices[0].text for event in idle.complete(max_tokens=8, seed=1, stream=True)) == texts[0]
 
 
-def test_the_manuals_client(idle, capsys, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (snippet,) = blocks(ROOT / "docs/serve.md", "python")
-    # This model's answers do not end by themselves.
-    exec(snippet.replace("127.0.0.1:8000", idle.address).replace('"smol"', '"m", max_tokens=8, seed=1'), {})
-    question = [{"role": "user", "content": "Why is the sky blue?"}]
-    assert capsys.readouterr().out == idle.chat(question, max_tokens=8, seed=1).choices[0].message.content
+def test_metrics_have_each_replica(idle):
+    def generated():
+        return samples(idle.get("/metrics"))["kvplug_generated_tokens_total"]
+
+    before = generated()
+    idle.complete(max_tokens=7)
+    assert sorted(count - before[replica] for replica, count in generated().items()) == [0, 7]
 
 
 def test_bad_requests_are_refused_and_disturb_no_other(idle, endless):
@@ -199,11 +248,11 @@ def test_when_a_replica_is_killed_each_request_goes_on_or_gets_a_clear_error(idl
     assert is_alive(survivor)
 
 
-def test_a_lost_replica_is_replaced(idle, eventually):
+def test_a_lost_replica_is_replaced(idle):
     eventually(lambda: len(idle.replicas()) == 2)
 
 
-def test_ctrl_c_ends_the_requests_and_leaves_no_process(idle, eventually):
+def test_ctrl_c_ends_the_requests_and_leaves_no_process(idle):
     stream, family = idle.chat(stream=True), idle.family()
     os.killpg(idle.process.pid, signal.SIGINT)  # as a terminal does
     with pytest.raises(openai.APIError, match="shutting down"):
@@ -216,7 +265,7 @@ def test_ctrl_c_ends_the_requests_and_leaves_no_process(idle, eventually):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.parametrize("stage", ["gcs_server", "ServeController", "ready"])
-def test_a_signal_at_any_stage_leaves_no_process(endless, eventually, stage, number):
+def test_a_signal_at_any_stage_leaves_no_process(endless, stage, number):
     def session():
         found = []
         for other in psutil.process_iter():
@@ -224,9 +273,9 @@ def test_a_signal_at_any_stage_leaves_no_process(endless, eventually, stage, num
                 found += [" ".join(other.cmdline())] * (os.getsid(other.pid) == process.pid and is_alive(other))
         return found
 
-    with launched(*SERVE, endless, "--threads", 1) as process:
+    with launched(*SERVE, endless, "--threads", 1, "--replicas", 2) as process:
         if stage == "ready":
-            announcement(process, eventually)
+            announcement(process)
         else:
             eventually(lambda: any(stage in command for command in session()))
         # A terminal sends Ctrl-C to the whole group.
@@ -237,15 +286,30 @@ def test_a_signal_at_any_stage_leaves_no_process(endless, eventually, stage, num
 
 
 @pytest.mark.exhaustive
-def test_what_only_a_replica_or_ray_can_find_is_a_plain_error(endless, tmp_path, eventually, monkeypatch):
+def test_what_only_a_replica_or_ray_can_find_is_a_plain_error(endless, tmp_path, monkeypatch):
     broken = shutil.copytree(endless, tmp_path / "broken")
     (broken / "model.onnx").write_bytes(b"broken")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for arguments, cause in [([broken], "model.onnx"), ([endless, "--backend", "cuda"], "Each replica takes a GPU")]:
-        with launched(*SERVE, *arguments) as process:
-            assert cause in announcement(process, eventually)["error"]
+        with launched(*SERVE, *arguments, "--replicas", 2) as process:
+            assert cause in announcement(process)["error"]
             assert process.wait(GUARD_SECONDS) == 1
             assert len(process.errors().splitlines()) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_replica_that_restarts_after_an_export_does_not_serve_the_new_model(tmp_path):
+    folder = model_with(tmp_path / "m")
+    with launched(*SERVE, folder, "--threads", 1, "--replicas", 2) as process:
+        served = Served(process, announcement(process)["base_url"])
+        expected = served.chat(temperature=0, max_tokens=9).choices
+        shutil.rmtree(folder)
+        model_with(folder, "Other {{ messages[0].content }}")
+        served.replicas()[0].kill()
+        logs = Path(process.environ()["RAY_TMPDIR"], "ray/session_latest/logs/serve")
+        eventually(lambda: any("is not the model that" in log.read_text() for log in logs.glob("controller*")))
+        assert served.health()["replicas"] == 1
+        assert served.chat(temperature=0, max_tokens=9).choices == expected
 
 
 ON_A_CLUSTER = """
@@ -266,12 +330,12 @@ with local_ray(Settings(sys.argv[1], "m", threads=1)):
 
 
 @pytest.mark.exhaustive
-def test_the_application_runs_behind_serves_own_proxy(endless, connect, eventually):
+def test_the_application_runs_behind_serves_own_proxy(endless):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with launched("-c", ON_A_CLUSTER, endless, port) as process:
-        announcement(process, eventually)
-        served = Served(process, f"http://127.0.0.1:{port}/llm/v1", connect)
+        announcement(process)
+        served = Served(process, f"http://127.0.0.1:{port}/llm/v1")
 
         def health():
             return served.client.get(f"http://127.0.0.1:{port}/llm/health", cast_to=object)

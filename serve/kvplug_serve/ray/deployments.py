@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 import ray
+from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError, TaskCancelledError
 from ray.serve.config import RequestRouterConfig
@@ -15,48 +17,43 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.runtime.loading import load_engine
-from kvplug.runtime.results import Chunk
+from kvplug.runtime.results import EngineStats
 from kvplug_serve.api import Api
-from kvplug_serve.async_engine import AsyncEngine
-from kvplug_serve.protocol import ApiError, ChunkStream, CompletionRequest
+from kvplug_serve.protocol import ApiError, CompletionRequest, Delta, DeltaStream
 from kvplug_serve.ray.confinement import confine_replica
 from kvplug_serve.ray.router import PrefixRouter
-from kvplug_serve.settings import Settings
+from kvplug_serve.replica import fingerprint, load_replica
+from kvplug_serve.settings import API_KEY_VARIABLE, Settings
 
 logger = logging.getLogger(__name__)
 QUIET = {"enable_access_log": False}
+STATS_SECONDS = 5
 
 
 class Model:
     """One replica: an engine with its own weights and cache."""
 
-    def __init__(self, settings: Settings, error_file: str | None) -> None:
-        """Load the model. If that is refused, the reason is also written to `error_file`."""
+    def __init__(self, settings: Settings, expected: str, error_file: str | None) -> None:
+        """Load the model that has the `expected` fingerprint. A refusal is also written to `error_file`."""
         confine_replica()
         here = ray.get_runtime_context().get_node_id()
         (cpus,) = (node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+        neighbours = min(settings.replicas, int(cpus) // settings.cpus)
         try:
-            cache_tokens = settings.cache_size(neighbours=min(settings.replicas, int(cpus) // settings.cpus))
-            engine, inputs = load_engine(
-                Path(settings.model),
-                settings.draft,
-                threads=settings.threads,
-                backend=settings.backend,
-                cache_tokens=cache_tokens,
-                draft_tokens=settings.draft_tokens,
-            )
+            self._engine = load_replica(settings, neighbours, expected)
         except KvplugError as error:
             if error_file:
                 Path(error_file).write_text(str(error), errors="backslashreplace")
             raise
-        self._engine = AsyncEngine(engine, inputs, settings.default_max_tokens(cache_tokens))
 
-    async def generate(self, request: CompletionRequest) -> AsyncIterator[list[Chunk] | ApiError]:
+    async def stats(self) -> tuple[str, EngineStats]:
+        return serve.get_replica_context().replica_id.unique_id, self._engine.stats()
+
+    async def generate(self, request: CompletionRequest) -> AsyncIterator[list[Delta] | ApiError]:
         try:
             async with aclosing(self._engine.generate(request)) as stream:
-                async for chunks in stream:
-                    yield chunks
+                async for deltas in stream:
+                    yield deltas
         except ApiError as error:
             # If it were raised, Ray would log a client's mistake as the replica's failure.
             yield error
@@ -68,13 +65,13 @@ class Replicas:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle: Any = handle.options(method_name="generate", stream=True)
 
-    async def generate(self, request: CompletionRequest) -> ChunkStream:
+    async def generate(self, request: CompletionRequest) -> DeltaStream:
         response = self._handle.remote(request)
         try:
-            async for chunks in response:
-                if isinstance(chunks, ApiError):
-                    raise chunks
-                yield chunks
+            async for deltas in response:
+                if isinstance(deltas, ApiError):
+                    raise deltas
+                yield deltas
         except (RayActorError, RayServeException, TaskCancelledError) as error:
             logger.warning("A request lost its replica: %s", first_line(error))
             raise ApiError(503, "The replica that had the request stopped. Try again.", code="replica_lost") from None
@@ -86,16 +83,25 @@ class Replicas:
         deployment = status.applications[self._handle.app_name].deployments[self._handle.deployment_name]
         return sum(count for state, count in deployment.replica_states.items() if state == "RUNNING")
 
+    async def stats(self) -> dict[str, EngineStats]:
+        try:
+            results = await self._handle.broadcast("stats").results_async(
+                timeout_s=STATS_SECONDS, return_exceptions=True
+            )
+        except (RayServeException, TimeoutError):
+            return {}
+        return dict(result for result in results if not isinstance(result, BaseException))
+
 
 class Routes:
     """The HTTP routes as a deployment, for a cluster. `kvplug serve` runs them in its own process instead."""
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
         confine_replica()
-        self._api = Api(Replicas(handle), settings)
+        self._api = Api(Replicas(handle), settings, os.environ.get(API_KEY_VARIABLE))
 
-    def __serve_build_asgi_app__(self) -> Api:
-        return self._api
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._api.app
 
 
 def replicas(settings: Settings, error_file: str | None = None) -> serve.Application:
@@ -109,7 +115,7 @@ def replicas(settings: Settings, error_file: str | None = None) -> serve.Applica
         health_check_period_s=2,
         logging_config=QUIET,
     )
-    return deployment(Model).bind(settings, error_file)
+    return deployment(Model).bind(settings, fingerprint(settings), error_file)
 
 
 def routes(settings: Settings) -> serve.Application:

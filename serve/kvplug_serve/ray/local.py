@@ -3,14 +3,13 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from tempfile import NamedTemporaryFile
-
-import psutil
 
 from kvplug.errors import KvplugError
 from kvplug_serve.protocol import Backend
 from kvplug_serve.ray import confinement
+from kvplug_serve.ray.reaper import reaped
 from kvplug_serve.settings import Settings
 
 TIMEOUT_SECONDS = 300
@@ -31,7 +30,7 @@ OBJECT_STORE_BYTES = 256 << 20  # Ray's default is 30% of memory, and only long 
 def local_ray(settings: Settings) -> Iterator[None]:
     """Run a confined Ray that has just the resources that the replicas reserve."""
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # that handler prints a native stack on SIGTERM
-    with confinement.confined():
+    with reaped(), confinement.confined():
         import ray
 
         try:
@@ -40,14 +39,7 @@ def local_ray(settings: Settings) -> Iterator[None]:
                 raise KvplugError(f"Each replica takes a GPU: {settings.replicas} are needed, but Ray finds {gpus}.")
             yield
         finally:
-            # Found first, since a worker whose parent has gone is no longer our descendant.
-            processes = psutil.Process().children(recursive=True)
-            try:
-                ray.shutdown()
-            finally:
-                for process in processes:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+            ray.shutdown()
 
 
 def _start(settings: Settings) -> None:

@@ -41,6 +41,7 @@ class Tokenizer:
         self.template = None
         if (path := folder / CHAT_TEMPLATE).is_file():
             self.template = ChatTemplate(path.read_text(encoding="utf-8-sig", errors="replace"), special_tokens)
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
         # The added tokens that give a conversation its structure: control tokens, and the template's such as <think>.
         source = self.template.source if self.template else ""
         self.markers = {

@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: how a model writes them, the prompt and grammar that ask for them, and reading them."""
