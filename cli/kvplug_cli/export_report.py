@@ -1,4 +1,4 @@
-"""What `export`, `rewrite` and `quantise` say of a folder: its check against the source, and what quantisation cost it."""
+"""What `export`, `rewrite` and `quantise` say of a folder: its check against the source, and quantisation's loss."""
 
 from itertools import pairwise
 from pathlib import Path

@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,9 +12,9 @@ import kvplug
 from kvplug import KvplugError
 from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
+from kvplug.graph.toolkit import matmul_weight
 from kvplug.model.folder import MODEL, REFERENCE_LOGITS, read_manifest
 from kvplug.model.step import Segment, pack_step
-from kvplug.trt.builder import build_engine
 from kvplug_cli.compare.steps import PERTURBED
 from kvplug_cli.polygraphy.runners import ReferenceRunner
 from kvplug_export import export
@@ -121,14 +119,17 @@ def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
     "model_type, settings, products",
     [
         ("gpt2", {}, 2 * 4 + 1),  # with biases, and a head that is tied to the embedding
-        ("deepseek_v3", DEEPSEEK | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, 3 + 8 * 2 + 3 + 1),
+        ("deepseek_v3", DEEPSEEK | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, 3 + 2 + 3 + 1),
     ],
     ids=["gpt2", "deepseek"],
 )
 def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, products):
     export(with_tokenizer(tmp_path / "source", model_type, **settings), tmp_path / "plain")
     folder = quantise(shutil.copytree(tmp_path / "plain", tmp_path / "out"), text, "int8", "int8")
-    assert Counter(node.op_type for node in load_model(folder / MODEL).graph)["MatMulNBits"] == products
+    assert (
+        sum(bool(weight and weight.scales) for weight in map(matmul_weight, load_model(folder / MODEL).graph))
+        == products
+    )
     assert 0 < distance(folder, tmp_path / "plain") < 0.1
     assert run_json("compare", folder, "--backend", "cpu")["passed"]
     assert len(kvplug.LLM(folder).generate([TOKENS], max_new_tokens=3, stop_tokens=[])[0].tokens) == 3
@@ -170,18 +171,14 @@ def test_a_quantised_cache_runs_on_the_gpu_back_ends(llama_copy, text, tensorrt,
             np.testing.assert_allclose(logits(open_model(llama_copy, backend)), expected, atol=0.05)
 
 
-def test_quantised_weights_are_refused_by_tensorrt_by_name(llama_copy, text, tensorrt):
-    with pytest.raises(KvplugError, match="MatMulNBits, which only ONNX Runtime has"):
-        build_engine(quantise(llama_copy, text, weights="int4") / MODEL, [])
-
-
 @pytest.mark.parametrize(
     "options, words",
     [
         ({"kv_cache": "int4"}, "kv_cache is 'int4', but must be one of float16, bfloat16, int8, fp8"),
-        ({"weights": "fp8"}, "weights is 'fp8', but must be one of int8, int4"),
+        ({"weights": "int2"}, "weights is 'int2', but must be one of int8, int4, fp8"),
+        ({"weights": "int8", "bits": 5}, "bits is the size budget of int4 weights"),
+        ({"weights": "int4", "bits": 4}, "bits is 4, but must be .*4.5"),
         ({"kv_cache": "float16", "dtype": "bfloat16"}, "in a bfloat16 model it must be that, int8 or fp8"),
-        ({"weights": "int8", "dtype": "bfloat16"}, "weights of a bfloat16 model cannot be quantised"),
         ({"text": __file__}, "neither is given"),
         ({"kv_cache": "int8", "text": "nowhere.txt"}, "The text nowhere.txt cannot be read"),
         ({"kv_cache": "int8", "text": sys.executable}, "is not in UTF-8"),
@@ -204,8 +201,3 @@ def test_no_tokenizer_and_a_short_text_are_refused_before_the_weights_are_read(l
         export(source, tmp_path / "out", kv_cache="int8", text=short)
     with pytest.raises(KvplugError, match="The text has 11 tokens"):
         quantise(llama_copy, short, "int8")
-
-
-def test_the_quantiser_leaves_the_programs_logging_alone():
-    code = "import logging, kvplug_export.quantisation.weights as w; w.quantiser(4); assert not logging.root.handlers"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,8 +11,6 @@ from kvplug.graph.toolkit import matmul_weight
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 
-PRODUCTS = ("MatMul", "MatMulNBits")
-
 
 def reseal(folder):
     """Make the checksums and the listed attributes those of the files as they are now."""
@@ -46,8 +44,6 @@ def attentions(graph):
 
 def factor_of(product):
     """The weights, or the scales of quantised ones."""
-    if product.op_type == "MatMulNBits":
-        return product.inputs[2]
     weight = matmul_weight(product)
     return weight.scales or weight.data
 
@@ -55,7 +51,7 @@ def factor_of(product):
 def zeroed_layer(graph, layer=-1):
     """Its attention's output projection."""
     node = attentions(graph)[layer]
-    while node.op_type not in PRODUCTS:
+    while node.op_type != "MatMul":
         node = next(reader for reader in node.outputs[0].consumers() if reader.op_type != "Shape")
     change(factor_of(node), np.zeros_like)
 
@@ -71,10 +67,8 @@ def expert_stacks(graph):
 
 
 def zeroed_expert(graph, stack=-1, expert=0):
-    if stacks := expert_stacks(graph):
-        change(stacks[stack], lambda weights: weights * (np.arange(len(weights)) != expert)[:, None, None])
-    else:  # quantised, with nodes for each expert, of which the head follows the last
-        change(factor_of([node for node in graph if node.op_type == "MatMulNBits"][-2]), np.zeros_like)
+    factor = expert_stacks(graph)[stack]
+    change(factor, lambda weights: weights * (np.arange(len(weights)) != expert)[:, None, None])
 
 
 def wrong_rope_theta(graph, theta=1e4):
@@ -106,7 +100,7 @@ def swapped_cache_scales(graph, layer=-1, name="v_scales"):
 
 def swapped_weight_scales(graph):
     """Those of the first two products of equal shape, the first layer's keys and values."""
-    scales = [node.inputs[2] for node in graph if node.op_type == "MatMulNBits"]
+    scales = [weight.scales for weight in map(matmul_weight, graph) if weight and weight.scales]
     first, second = next((a, b) for at, a in enumerate(scales) for b in scales[at + 1 : at + 2] if a.shape == b.shape)
     arrays = first.const_value.numpy(), second.const_value.numpy()
     change(first, lambda _: arrays[1])

@@ -68,7 +68,10 @@ def made(tmp_path_factory):
             return root / "out"
         model_type, options = EXPORTS[name]
         rope = {"rope_type": "default", "rope_theta": 1e4}
-        source = save_model(root / "source", model_type, **GROUPED, sliding_window=WINDOW, rope_parameters=rope)
+        sizes = GROUPED | (
+            {"hidden_size": 96, "initializer_range": 0.1} if "weights" in options else {}
+        )  # whole blocks
+        source = save_model(root / "source", model_type, **sizes, sliding_window=WINDOW, rope_parameters=rope)
         byte_tokenizer().save_pretrained(source)
         if options.keys() - {"dtype"}:
             (root / "text").write_text(SAMPLE.read_text(encoding="utf-8")[:1500], encoding="utf-8")

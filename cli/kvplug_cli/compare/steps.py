@@ -101,7 +101,8 @@ def _reference_runners(model: ir.Model, reference: Path) -> list[InPlaceRunner]:
     if precision_of(model) != FLOAT32:
         runners = [ReferenceRunner(reference, EXPECTED, to_float32), ReferenceRunner(reference, BASELINE, to_plain_run)]
     if perturbations.rounds_coarsely(model):
-        runners.append(ReferenceRunner(reference, PERTURBED, _upcast, perturbations.perturb))
+        passes = (_upcast, perturbations.perturb, perturbations.round_activations)
+        runners.append(ReferenceRunner(reference, PERTURBED, *passes))
     if perturbations.routers(model):
         name, lead = (REROUTED, perturbations.ANY_LEAD) if len(runners) > 1 else (FLIPPED, perturbations.NEAR_TIE)
         runners.append(ReferenceRunner(reference, name, _upcast, partial(perturbations.reroute, lead=lead)))

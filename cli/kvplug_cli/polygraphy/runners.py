@@ -114,9 +114,12 @@ class KvplugLoweredRunner(InPlaceRunner):
         lowered = _loaded(model)
         locate_weights(lowered, Path() if isinstance(model, bytes) else model.parent)
         self._lower(lowered)
+        options = quiet_options()
+        # By default ONNX Runtime rounds the activations of some quantised products to 8 bits.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         with temporary_folder() as folder:
             save_in_folder(lowered, folder)
-            session = stock_session(folder / MODEL, quiet_options())
+            session = stock_session(folder / MODEL, options)
         types = {tensor.name: numpy_type(tensor.type) for tensor in session.get_inputs()}
         return lambda inputs: run_in_place(session, {name: inputs[name].astype(types[name]) for name in types})
 

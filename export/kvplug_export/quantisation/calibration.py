@@ -41,7 +41,7 @@ class Calibration:
     """Takes the calibration text through a model, whose weights are beside `file`."""
 
     def __init__(self, model: ir.Model, file: Path, spec: ModelSpec, passages: Sequence[list[int]]) -> None:
-        self._observed = ObservedModel(model, np.unique(np.concatenate(passages)))
+        self._observed = ObservedModel(model, spec, np.unique(np.concatenate(passages)))
         self._file = file
         self._multiply = Multiplier()
         steps = [pack_step([Segment(tokens, 0, [0], len(tokens))], PASSAGE) for tokens in passages]

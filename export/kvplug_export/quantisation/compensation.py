@@ -15,7 +15,7 @@ from kvplug_export.quantisation.rounding import BLOCK_SIZE, INT4_BLOCKS, recipro
 from kvplug_export.threads import session_threads
 
 PANEL = 256  # columns of the Hessian that are computed and factored at a time
-LEAF = 16  # rows that pass their errors on one by one
+LEAF = 16  # rows that pass their errors on one by one; a power of two
 
 
 class Multiplier:
@@ -61,22 +61,20 @@ class Compensator:
         # A row holds the correction that it is due until it is rounded, and its error from then on.
         errors = np.zeros_like(matrix)
 
-        def round_rows(start: int, stop: int) -> None:
-            if stop - start > LEAF:
-                middle = (start + stop) // 2
-                round_rows(middle, stop)
-                errors[start:middle] += self._multiply(self._factor[middle:stop, start:middle].T, errors[middle:stop])
-                round_rows(start, middle)
-                return
+        for start in reversed(range(0, len(matrix), LEAF)):
+            stop = min(start + LEAF, len(matrix))
             for place in reversed(range(start, stop)):
                 row = self._order[place]
                 correction = np.einsum("i,ij->j", self._factor[place:stop, place], errors[place:stop])
                 rounded = INT4_BLOCKS.nearest((matrix[row] + correction) * inverse_steps[row // BLOCK_SIZE])
                 values[row] = rounded
                 errors[place] = matrix[row] - rounded * steps[row // BLOCK_SIZE]
-
-        round_rows(0, len(matrix))
-        del round_rows  # it refers to itself, and would keep the arrays until a garbage collection
+            # As in a binary tree, a subtree that is now complete corrects its left sibling in one product.
+            size = start & -start  # the largest power of two that divides it
+            if size:
+                done = slice(start, start + size)
+                sibling = slice(start - size, start)
+                errors[sibling] += self._multiply(self._factor[done, sibling].T, errors[done])
         return QuantisedMatrix(values.astype(INT4), scales, BLOCK_SIZE)
 
     def _cholesky(self, inputs: Array, diagonal: Array) -> Array:

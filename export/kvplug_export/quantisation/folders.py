@@ -10,6 +10,7 @@ from kvplug.graph.metadata import LOWERED_KEY
 from kvplug.model.folder import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
+    MANIFEST,
     MODEL,
     REFERENCE_LOGITS,
     SOURCE_LOGITS,
@@ -84,10 +85,11 @@ def _check_whole(folder: Path, manifest: Manifest) -> None:
     if LOWERED_KEY in graph.metadata_props:
         raise KvplugError(f"{folder} holds a lowered model. Quantise the one that it was made from, and lower that.")
     if manifest.checksums:
-        if changed := changed_files(folder, manifest, (MODEL, WEIGHTS, REFERENCE_LOGITS)):
+        if changed := changed_files(folder, manifest, (MODEL, WEIGHTS, REFERENCE_LOGITS, MANIFEST)):
             raise KvplugError(f"{folder / changed[0]} has changed since it was written. Copy or export it again.")
     elif (folder / SOURCE_LOGITS).is_file():
-        if check_logits(folder / MODEL, "cpu", open_folder(folder)).result == Result.FAILED:
+        check = check_logits(folder / MODEL, "cpu", open_folder(folder))
+        if check.result == Result.FAILED:
             raise KvplugError(f"The model in {folder} no longer gives its source's logits. Copy or export it again.")
 
 

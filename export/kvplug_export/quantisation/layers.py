@@ -1,5 +1,6 @@
 """Cutting a model's graph into layers, and running one at a time in float32 on weights that the caller supplies."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.toolkit import caches, kind, matmul_weight
+from kvplug.graph.toolkit import caches, matmul_weight, present
+from kvplug.model.spec import ModelSpec, cache_output
 from kvplug.ops import DOMAIN
 from kvplug.ort.binding import run_bound
 from kvplug.ort.session import CPU_PROVIDER, open_session, quiet_options, register, translate_errors
@@ -25,8 +27,8 @@ class Layer:
     hidden: Sequence[ir.Value]  # those outputs that it computes from the tokens' values: the residual stream
 
 
-def cut_into_layers(model: ir.Model) -> list[Layer]:
-    """Cut the graph before each write to a cache, where the fewest activations cross. The LM head is left out."""
+def cut_into_layers(model: ir.Model, spec: ModelSpec) -> list[Layer]:
+    """Cut the graph between the layers' states, where the fewest activations cross. The LM head is left out."""
     nodes = list(model.graph)
     activations = computed_from_tokens(model.graph, by_shape=False) - caches(model)
     last_use = {value: index for index, node in enumerate(nodes) for value in values_read_by(node)}
@@ -41,9 +43,8 @@ def cut_into_layers(model: ir.Model) -> list[Layer]:
         crossing[spans[value].start : spans[value].stop] += 1
 
     matmuls = [index for index, node in enumerate(nodes) if matmul_weight(node)]
-    writes = [index for index, node in enumerate(nodes) if kind(node) == f"{DOMAIN}.ReshapeAndCache"]
     cuts = [0]
-    for previous, following in pairwise([*writes, matmuls[-1]]):
+    for previous, following in pairwise([*_first_uses_of_states(nodes, spec), matmuls[-1]]):
         narrowest = previous + 1 + _lowest(crossing[previous + 1 : following + 1])
         # The last such place, or rather the first that has the same matmuls before it: that is before any norm.
         last_matmul = max((index for index in matmuls if index < narrowest[-1]), default=0)
@@ -61,6 +62,21 @@ def cut_into_layers(model: ir.Model) -> list[Layer]:
         )
         for start, stop in pairwise(cuts)
     ]
+
+
+def _first_uses_of_states(nodes: Sequence[ir.Node], spec: ModelSpec) -> list[int]:
+    """Return the index of the node with which each layer first uses a state: its own, or an earlier layer's cache."""
+    layer_of = {state.name: state.layer for state in spec.states}
+    written = {cache_output(name) for name in layer_of}
+    firsts: dict[int, int] = {}
+    readers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        for name in (value.name for value in present(node.inputs) if node.domain == DOMAIN):
+            if name in layer_of:
+                firsts.setdefault(layer_of[name], index)
+            elif name in written:
+                readers[name, node.op_type].append(index)
+    return sorted({*firsts.values(), *(index for indexes in readers.values() for index in indexes[1:])})
 
 
 def _lowest(counts: Array) -> Array:

@@ -10,6 +10,7 @@ from kvplug.dtypes import Array
 from kvplug.graph.metadata import EXPERTS_KEY, FIRST_MATMUL
 from kvplug.graph.passes.upcast import upcast_activations
 from kvplug.graph.toolkit import FLOAT, INT64, Builder, Weight, all_values, matmul_weight, operand
+from kvplug.model.spec import ModelSpec
 from kvplug_export.quantisation.layers import cut_into_layers
 from kvplug_export.quantisation.reading import opened
 from kvplug_export.quantisation.selection import embeddings, expert_layers
@@ -26,7 +27,7 @@ class Product(NamedTuple):
 
 
 class ObservedModel:
-    def __init__(self, source: ir.Model, tokens: Array) -> None:
+    def __init__(self, source: ir.Model, spec: ModelSpec, tokens: Array) -> None:
         """Copy the model. It will know the embeddings of `tokens` alone, which must be sorted and distinct."""
         self.model = source.clone()
         graph = self.model.graph
@@ -36,7 +37,7 @@ class ObservedModel:
         for nodes in list(expert_layers(graph)):
             counts |= dict.fromkeys(nodes, _route(op, nodes))
         graph.sort()
-        self.layers = cut_into_layers(self.model)
+        self.layers = cut_into_layers(self.model, spec)
 
         self.tables = dict(_shrink_table(op, node, tokens) for node in embeddings(graph))
         self.products: dict[ir.Node, Product] = {}

@@ -57,7 +57,7 @@ def find_targets(graph: ir.Graph) -> list[Target]:
     targets = []
     for data, weight in {weight.data: weight for weight in readers.values()}.items():
         nodes = readers_of(data)
-        if all(map(is_wanted, nodes)) and is_replaceable(data) and not _is_symmetric(weight):
+        if all(map(is_wanted, nodes)) and is_replaceable(data) and not is_symmetric(weight):
             half_types = [readers[node].dtype.numpy() for node in nodes if readers[node].dtype in HALF_TYPES]
             scale_dtype = half_types[0] if half_types else FLOAT16
             targets.append(Target(weight, scale_dtype, not tables.isdisjoint(nodes), lm_head in nodes))
@@ -121,5 +121,6 @@ def _are_equal_floats(first: Weight, second: Weight) -> bool:
         return all(np.array_equal(read_first(key), read_second(key)) for key in column_ranges(first.shape))
 
 
-def _is_symmetric(weight: Weight) -> bool:
+def is_symmetric(weight: Weight) -> bool:
+    """Return whether a weight is already quantised in a form that every back end takes."""
     return weight.zero_points is None and tensor_of(weight.data).dtype in SYMMETRIC_TYPES

@@ -26,7 +26,7 @@ from kvplug_export.quantisation.rounding import (
     Format,
     round_to_nearest,
 )
-from kvplug_export.quantisation.selection import Target, find_targets, tie_lm_head
+from kvplug_export.quantisation.selection import Target, find_targets, is_symmetric, tie_lm_head
 from kvplug_export.quantisation.storage import LazyMatrix, replace_weight, weight_read_by
 
 WEIGHT_FORMATS = ("int8", "int4", "fp8")
@@ -64,6 +64,8 @@ def quantise_weights(
     tie_lm_head(op)
     RemoveUnusedNodesPass()(model)
     targets = find_targets(model.graph)
+    if kept := {weight.data for weight in map(weight_read_by, model.graph) if weight and is_symmetric(weight)}:
+        warnings.warn(f"{len(kept)} matrices are quantised already, and keep their format.", stacklevel=1)
     paths = {target.name: scratch / str(index) for index, target in enumerate(targets)}
 
     matrices = {}

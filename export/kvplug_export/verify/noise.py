@@ -14,8 +14,9 @@ from kvplug.dtypes import FLOAT32
 from kvplug.errors import KvplugError
 from kvplug.graph.passes.experts import route_experts
 from kvplug.graph.passes.upcast import upcast_activations
+from kvplug.graph.toolkit import stored_weight
 from kvplug.model.folder import MODEL, read_manifest
-from kvplug.ort.session import CPU_PROVIDER, UpcastWarning, open_session, quiet_options, register
+from kvplug.ort.session import UpcastWarning, create_cpu_session, quiet_options
 from kvplug_export.io.onnx_files import load_model
 from kvplug_export.precision.baseline import precision_of, round_results
 from kvplug_export.threads import session_threads
@@ -25,10 +26,11 @@ from kvplug_export.verify.replay import replay
 from kvplug_export.verify.sequences import Passage
 
 
-def open_folder(folder: Path, file: str = MODEL) -> CpuModel:
-    """Open a model folder without the warning of an upcast, which is for those who go on to use the model."""
+def open_folder(folder: Path, file: str = MODEL, exact: bool = False) -> CpuModel:
+    """Open a model folder, and leave its weights in their file. With `exact`, no product rounds its activations."""
+    # The warning is for those who go on to use the model.
     with warnings.catch_warnings(action="ignore", category=UpcastWarning):
-        return CpuModel(folder, session_threads(), file)
+        return CpuModel(folder, session_threads(), file, streamed=True, exact=exact)
 
 
 def rounds(model: ir.Model) -> bool:
@@ -59,7 +61,7 @@ def run_rerouted(folder: Path, reference: Reference, lead: float) -> Distances:
 def open_changed(file: Path, *passes: Callable[[ir.Model], None], rounded: bool = False) -> CpuModel:
     """Open a folder's model, upcast to float32 and changed by the passes. Its caches keep their type.
 
-    With `rounded`, each tensor is then rounded to the type that it had. Nothing is written.
+    With `rounded`, each activation is then rounded to the type that it had. Nothing is written.
     """
     model = load_model(file)
     route_experts(model)
@@ -67,8 +69,7 @@ def open_changed(file: Path, *passes: Callable[[ir.Model], None], rounded: bool 
     for apply in passes:
         apply(model)
     if rounded:
-        round_results(model, types)
-    options = quiet_options(session_threads())
-    register(options)
-    session = open_session(file, options, CPU_PROVIDER, ir.to_proto(model).SerializeToString())
+        # A weight must keep its stored form, or the session would hold all of it in float32.
+        round_results(model, {value: dtype for value, dtype in types.items() if not stored_weight(value)})
+    session = create_cpu_session(file, quiet_options(session_threads()), streamed=True, edited=model)
     return CpuModel(file.parent, file=file.name, session=session)

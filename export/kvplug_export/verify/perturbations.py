@@ -6,6 +6,8 @@ import ml_dtypes
 import onnx_ir as ir
 
 from kvplug.dtypes import INT8
+from kvplug.graph.metadata import EXACT_KEY
+from kvplug.graph.passes.matmuls.matrices import INTEGERS
 from kvplug.graph.toolkit import (
     FUSED_EXPERTS,
     MATMUL_NBITS,
@@ -15,13 +17,16 @@ from kvplug.graph.toolkit import (
     in_group,
     infer_types,
     kind,
+    matmul_weight,
     operand,
+    tensor_of,
 )
 from kvplug.ops.schema import ACTIVATION
 from kvplug_export.io.onnx_files import our_nodes
 
 # These op types, in any domain, round activations to integers.
 ROUNDING_OPS = {"MatMulNBits", "MatMulInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"}
+ACTIVATION_BLOCK = 32  # activations that share a scale in the CPU's integer products
 # The relative change to keys and values: some hundred times float32's own error, so that many roundings flip.
 PERTURBATION = 2**-13
 # Values for `reroute`'s `lead`, as a fraction of a token's best router score.
@@ -33,7 +38,13 @@ def rounds_coarsely(model: ir.Model) -> bool:
     """Return whether the model rounds anything to fewer bits than its activations have."""
     infer_types(model)
     narrower = {cache.dtype for cache in caches(model)} - {value.dtype for value in in_group(model, ACTIVATION)}
-    return bool(narrower) or any(node.op_type in ROUNDING_OPS for node in model.graph)
+    return bool(narrower) or any(node.op_type in ROUNDING_OPS or _integer_inputs(node) for node in model.graph)
+
+
+def _integer_inputs(node: ir.Node) -> int:
+    """Return the number of inputs of a matmul with integer weights, and 0 for any other node."""
+    weight = matmul_weight(node)
+    return weight.shape[-2] if weight and tensor_of(weight.data).dtype in INTEGERS else 0
 
 
 def cache_steps(model: ir.Model) -> dict[str, tuple[float, float]]:
@@ -49,15 +60,30 @@ def perturb(model: ir.Model) -> None:
     """Make many of a float32 model's roundings, of caches and of activations, go the other way."""
     op = Builder(model.graph)
     activations = in_group(model, ACTIVATION)
+    # Products then keep their activations exact, as on a GPU.
+    model.metadata_props[EXACT_KEY] = "1"
     for node in model.graph:
         if kind(node) == MATMUL_NBITS:
-            # It then keeps its activations exact, as on the CUDA provider.
             node.attributes.pop("accuracy_level", None)
     for node in our_nodes(model):
         for index, value in enumerate(node.inputs):
             if node.op_type == "ReshapeAndCache" and value in activations:
                 with op.after(value):
                     node.replace_input_with(index, op("Mul", value, 1 + PERTURBATION))
+
+
+def round_activations(model: ir.Model) -> None:
+    """In a float32 model, round to 8 bits what integer weights multiply, as the CPU's kernels do."""
+    op = Builder(model.graph)
+    for node in list(model.graph):
+        if not (inputs := _integer_inputs(node)):
+            continue
+        with op.before(node):
+            padded = op("Pad", node.inputs[0], [0, -inputs % ACTIVATION_BLOCK], None, [-1])
+            blocks = op("Reshape", padded, [-1, ACTIVATION_BLOCK])
+            steps = op("Div", op("Max", op("ReduceMax", op("Abs", blocks), [1]), 1e-30), 127.0)
+            rounded = op("Reshape", op("Mul", op("Round", op("Div", blocks, steps)), steps), op("Shape", padded))
+            node.replace_input_with(0, op("Slice", rounded, [0], [inputs], [-1]))
 
 
 class Router(NamedTuple):
