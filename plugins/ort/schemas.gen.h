@@ -145,6 +145,56 @@ inline OpSchema MergeAttention_v1() {
   };
 }
 
+inline OpSchema CausalConv1d_v1() {
+  return {
+    "CausalConv1d",
+    1,
+    {
+      {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"weight", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"channels", 1, 2147483647, 0}, {"kernel_size", 2, 2147483647, 0}}, true, "", "", "", ""},
+      {"state", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"initial_state_slots", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"state_slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"channels", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"state_out", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", "state"},
+    },
+    {
+      {"silu", false, 0, 0, 1, 0, "", "", false},
+      {"dilation", false, 1, 1, 2147483647, 0, "", "", false},
+    },
+  };
+}
+
+inline OpSchema GatedLinearAttention_v1() {
+  return {
+    "GatedLinearAttention",
+    1,
+    {
+      {"query", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"key_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"key", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"key_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"value", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"log_decay", {"gate", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"state", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"initial_state_slots", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"state_slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"beta", {"gate", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"state_out", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"value_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", "state"},
+    },
+    {
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"l2_norm", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
 inline OpSchema Linear_v1() {
   return {
     "Linear",

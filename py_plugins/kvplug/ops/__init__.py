@@ -4,8 +4,10 @@ from typing import Any
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.ops.causal_conv1d import CAUSAL_CONV1D
 from kvplug.ops.checks import check_arrays, naming
 from kvplug.ops.fused import FUSED_OPS
+from kvplug.ops.gated_linear_attention import GATED_LINEAR_ATTENTION
 from kvplug.ops.merge_attention import MERGE_ATTENTION
 from kvplug.ops.mla_decode import MLA_DECODE
 from kvplug.ops.mla_prefill import MLA_PREFILL
@@ -19,7 +21,15 @@ __all__ = ["DOMAIN", "OPSET", "reference"]
 # Every version of every op, by name and since_version. A version is never removed, because stored models use it.
 REGISTRY = {
     (op.name, op.since_version): op
-    for op in (RESHAPE_AND_CACHE, XQA_ATTENTION, MLA_PREFILL, MLA_DECODE, MERGE_ATTENTION)
+    for op in (
+        RESHAPE_AND_CACHE,
+        XQA_ATTENTION,
+        MLA_PREFILL,
+        MLA_DECODE,
+        MERGE_ATTENTION,
+        CAUSAL_CONV1D,
+        GATED_LINEAR_ATTENTION,
+    )
 }
 
 

@@ -12,15 +12,15 @@ from kvplug.errors import KvplugError
 from kvplug.ops.schema import Call
 
 
-def check_slots(slot_mapping: Array, capacity: int) -> None:
+def check_slots(slot_mapping: Array, capacity: int, name: str = "slot_mapping", holder: str = "cache") -> None:
     slots = slot_mapping.tolist()
     if max(slots, default=-1) >= capacity:
         token = next(token for token, slot in enumerate(slots) if slot >= capacity)
-        raise KvplugError(f"slot_mapping[{token}] is {slots[token]}, but the cache has {capacity} slots.")
+        raise KvplugError(f"{name}[{token}] is {slots[token]}, but the {holder} has {capacity} slots.")
     written = [slot for slot in slots if slot >= 0]
     if len(set(written)) < len(written):
         twice = next(slot for slot, following in pairwise(sorted(written)) if slot == following)
-        raise KvplugError(f"slot_mapping holds slot {twice} twice, but each token needs a slot of its own.")
+        raise KvplugError(f"{name} holds slot {twice} twice, but each token needs a slot of its own.")
 
 
 def check_bounds(name: str, bounds: Array, rows: int, what: str = "tokens") -> None:
@@ -31,6 +31,28 @@ def check_bounds(name: str, bounds: Array, rows: int, what: str = "tokens") -> N
             raise KvplugError(
                 f"{name}[{at}] is {bound}, but must be from {before} "
                 f"(the bound before it) to {rows} (the step's {what})."
+            )
+
+
+def check_state_slots(
+    initial_state_slots: Array, state_slot_mapping: Array, cu_seqlens_q: Array, num_slots: int
+) -> None:
+    """Check the slots that a step reads and writes in a pool of states. `cu_seqlens_q` must have been checked."""
+    check_slots(state_slot_mapping, num_slots, "state_slot_mapping", "pool")
+    bounds = cu_seqlens_q.tolist()
+    writers = {slot: token for token, slot in enumerate(state_slot_mapping.tolist()) if slot >= 0}
+    for slot, token in writers.items():
+        if token >= bounds[-1]:
+            raise KvplugError(f"state_slot_mapping[{token}] is {slot}, but must be negative: that row is padding.")
+    for b, (slot, (first, end)) in enumerate(zip(initial_state_slots.tolist(), pairwise(bounds), strict=True)):
+        if first == end:
+            continue
+        if slot >= num_slots:
+            raise KvplugError(f"initial_state_slots[{b}] is {slot}, but the pool has {num_slots} slots.")
+        if slot in writers and not first <= writers[slot] < end:
+            raise KvplugError(
+                f"state_slot_mapping[{writers[slot]}] is {slot}, but sequence {b} reads that slot, "
+                "so no other sequence may write it."
             )
 
 
@@ -53,7 +75,9 @@ class BlockTable:
         used = self.entries[b, first : (offset + length - 1) // self.block_size + 1].tolist()
         if used and (min(used) < 0 or max(used) >= self.num_blocks):
             at = next(at for at, block in enumerate(used) if not 0 <= block < self.num_blocks)
-            raise KvplugError(f"block_table[{b}, {first + at}] is {used[at]}, but the cache has {self.num_blocks} blocks.")
+            raise KvplugError(
+                f"block_table[{b}, {first + at}] is {used[at]}, but the cache has {self.num_blocks} blocks."
+            )
 
 
 def check_sequences(

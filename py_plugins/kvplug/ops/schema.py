@@ -60,6 +60,7 @@ class TypeGroup:
 
 ACTIVATION = TypeGroup("activation", (FLOAT32, FLOAT16, BFLOAT16))
 CACHE = TypeGroup("cache", (FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8))
+STATE = TypeGroup("state", (FLOAT32,))  # a pool of recurrent states
 INDEX = TypeGroup("index", (INT32,))
 LSE = TypeGroup("lse", (FLOAT32,))
 
@@ -171,6 +172,7 @@ TOKENS = Dim("tokens")
 BATCH = Dim("batch")
 NUM_HEADS = Dim("num_heads", minimum=1)
 KV_HEADS = Dim("kv_heads", minimum=1)
+NUM_SLOTS = Dim("num_slots")
 PAGES = (Dim("num_blocks"), Dim("block_size", minimum=1), KV_HEADS)
 
 

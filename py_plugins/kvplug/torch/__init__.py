@@ -4,6 +4,22 @@ from kvplug.errors import require
 
 require("torch", "kvplug.torch", extra="export")
 
-from kvplug.torch.functions import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention  # noqa: E402
+from kvplug.torch.functions import (  # noqa: E402
+    causal_conv1d,
+    gated_linear_attention,
+    merge_attention,
+    mla_decode,
+    mla_prefill,
+    reshape_and_cache,
+    xqa_attention,
+)
 
-__all__ = ["merge_attention", "mla_decode", "mla_prefill", "reshape_and_cache", "xqa_attention"]
+__all__ = [
+    "causal_conv1d",
+    "gated_linear_attention",
+    "merge_attention",
+    "mla_decode",
+    "mla_prefill",
+    "reshape_and_cache",
+    "xqa_attention",
+]

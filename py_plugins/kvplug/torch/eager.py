@@ -7,7 +7,7 @@ from kvplug.cuda.run import run_op
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming
-from kvplug.ops.schema import CACHE, TensorSpec
+from kvplug.ops.schema import CACHE, STATE, TensorSpec
 from kvplug.ort.binding import run_bound
 from kvplug.ort.one_op import one_op_session
 from kvplug.ort.session import translate_errors
@@ -44,8 +44,10 @@ def _device(call: TorchCall) -> torch.device:
 
 def _dense_inputs(call: TorchCall) -> dict[str, Tensor]:
     for declared, tensor in zip(call.op.inputs, call.inputs.values(), strict=False):
-        if declared.group is CACHE and not tensor.is_contiguous():
-            raise KvplugError(f"{declared.name} has strides {tensor.stride()}, but a cache must be contiguous.")
+        if declared.group in (CACHE, STATE) and not tensor.is_contiguous():
+            raise KvplugError(
+                f"{declared.name} has strides {tensor.stride()}, but a {declared.group.name} must be contiguous."
+            )
     return {name: tensor.detach().contiguous() for name, tensor in call.inputs.items()}
 
 

@@ -76,6 +76,38 @@ def merge_attention(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Te
     return _call("MergeAttention", (output_a, lse_a, output_b, lse_b), {})
 
 
+def causal_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    initial_state_slots: Tensor,
+    state_slot_mapping: Tensor,
+    cu_seqlens_q: Tensor,
+    bias: Tensor | None = None,
+    **attributes: Any,
+) -> Any:
+    """Return the output and the pool `state`, written in place. Return that pool from your module."""
+    inputs = (input, weight, state, initial_state_slots, state_slot_mapping, cu_seqlens_q, bias)
+    return _call("CausalConv1d", inputs, attributes)
+
+
+def gated_linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    state: Tensor,
+    initial_state_slots: Tensor,
+    state_slot_mapping: Tensor,
+    cu_seqlens_q: Tensor,
+    beta: Tensor | None = None,
+    **attributes: Any,
+) -> Any:
+    """Return the output and the pool `state`, written in place. Return that pool from your module."""
+    inputs = (query, key, value, log_decay, state, initial_state_slots, state_slot_mapping, cu_seqlens_q, beta)
+    return _call("GatedLinearAttention", inputs, attributes)
+
+
 @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
 def _call(op: str, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Tensor | tuple[Tensor, ...]:
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

@@ -19,7 +19,8 @@ def emit(call: TorchCall) -> Sequence[Tensor]:
         storage, offset = storage_location(tensor)
         # In eager mode a write returns its own input, so this mistake would show only in the exported model.
         if offset in getattr(storage, WRITTEN, ()):
-            raise KvplugError(f"{call.op.name}: {name} is from before a write. Pass what reshape_and_cache returned.")
+            writer = "the call that wrote it" if name == "state" else "reshape_and_cache"
+            raise KvplugError(f"{call.op.name}: {name} is from before a write. Pass what {writer} returned.")
     for name, cache in call.written.items():
         # The tracer wraps every tensor that is not a constant in a subclass.
         if type(cache) is Tensor:
