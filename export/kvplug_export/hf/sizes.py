@@ -64,7 +64,7 @@ def estimate_needs(
     config = source.config
     tensors = source.tensors
     shapes = [tuple(weight.shape) for weight in source.skeleton.parameters() if weight.ndim > 1]
-    quantiser_memory, quantiser_disk = _quantiser_needs(shapes) if quantisation else (0, 0)
+    quantiser_memory, quantiser_disk = quantisation.needs(shapes)
     # A quantised matrix or stack is unpacked whole, to a byte for each weight, and packed again.
     is_quantised = any(map(_is_quantised, (tensors or {}).values()))
     unpacked = 2 * max(map(math.prod, shapes)) if is_quantised else 0
@@ -79,10 +79,6 @@ def estimate_needs(
     # A float16 export first measures the float32 model, from a file that is gone before its own is written.
     written = weights * (min(width, 2) if dtype == "bfloat16" else width)
     return Needs(memory, int(written) + quantiser_disk, source.download_bytes)
-
-
-def _quantiser_needs(shapes: Sequence[tuple[int, ...]]) -> tuple[int, int]:
-    return 2 * FLOAT_BYTES * max(map(math.prod, shapes)), sum(map(math.prod, shapes))
 
 
 def _step_bytes(config: Any, passages: Sequence[Passage]) -> int:
