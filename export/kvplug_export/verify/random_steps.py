@@ -1,7 +1,7 @@
 """The index inputs of a random step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, repeat
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class RandomStep:
 
         blocks = size("num_blocks", INT32_MAX, "max_blocks")
         block_size = fixed.get("block_size", 16)
-        batch = max(1, size("batch", min(len(KINDS[kind]), blocks), "max_batch"))
+        batch = max(1, size("batch", min(len(KINDS[kind]), blocks, fixed.get("num_slots", INT32_MAX)), "max_batch"))
         most_blocks = min(fixed.get("table_width", INT32_MAX), blocks // batch)
         room = min(fixed["max_context"], most_blocks * block_size)
 
@@ -45,6 +45,7 @@ class RandomStep:
             "batch": batch,
             "block_size": block_size,
             "num_blocks": min(int(needs.sum()) + 1, blocks),
+            "num_slots": min(batch + 1, fixed.get("max_slots", INT32_MAX)),
             "table_width": max(1, int(needs.max())),
             "rows": size("rows", counts.sum(), "max_rows"),
             "words": 1,
@@ -55,10 +56,12 @@ class RandomStep:
         tables = np.split(generator.permutation(self.sizes["num_blocks"]), np.cumsum(needs))
         self._history = []
         self._segments = []
-        for past, count, table in zip(pasts, counts, tables, strict=False):
+        # Backwards, so that no sequence's slot need be its row. One that is left without a slot keeps no state.
+        slots = chain(reversed(range(self.sizes["num_slots"])), repeat(-1))
+        for past, count, table, slot in zip(pasts, counts, tables, slots, strict=False):
             ids = corpus.cut(int(generator.integers(len(corpus.body))), past + count).tolist()
-            self._history.append(Segment(ids[:past], 0, table.tolist(), 0))
-            self._segments.append(Segment(ids[past:], past, table.tolist(), count))
+            self._history.append(Segment(ids[:past], 0, table.tolist(), 0, slot=slot))
+            self._segments.append(Segment(ids[past:], past, table.tolist(), count, slot=slot))
         # With bit 0 set, every token sees a key.
         self._tree_mask = generator.integers(-(2**31), 2**31, (tokens, self.sizes["words"])) | 1
 

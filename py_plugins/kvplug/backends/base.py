@@ -8,6 +8,7 @@ from kvplug.memory import allocating_cache
 from kvplug.model.folder import Manifest
 from kvplug.model.sampling import RowSettings, StepResults
 from kvplug.model.spec import BLOCK_SIZE, ModelSpec, Shape, Step
+from kvplug.ops.schema import INT32_MAX
 
 Buffer = TypeVar("Buffer")
 
@@ -25,6 +26,7 @@ class Limits(NamedTuple):
     max_rows: int = 1024
     long_rope_after: int = 0
     device_blocks: int | None = None  # what a GPU's free memory holds, whatever else limits the cache
+    max_slots: int = INT32_MAX  # of recurrent states
 
     def hides_length(self, end: int, length: int) -> bool:
         """Whether a step that ends at `end` would give short rotary factors to a sequence that needs the long ones."""
@@ -39,6 +41,7 @@ class ModelRunner(Protocol):
 
     num_blocks: int
     block_size: int
+    num_slots: int
 
     def run(self, step: Step) -> Array:
         """Return the logits of the step's `logit_rows`. A bad step changes no cache."""
@@ -65,21 +68,22 @@ class Model(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def runner(self, num_blocks: int) -> ModelRunner:
-        """Allocate caches of `num_blocks` blocks, and return their runner."""
+    def runner(self, num_blocks: int, num_slots: int = 1) -> ModelRunner:
+        """Allocate caches of `num_blocks` blocks and any pools of `num_slots` states, and return their runner."""
 
 
 def allocate_caches(
-    spec: ModelSpec, num_blocks: int, block_size: int, allocate: Callable[[Shape, DType], Buffer]
+    spec: ModelSpec, num_blocks: int, block_size: int, allocate: Callable[[Shape, DType], Buffer], num_slots: int = 1
 ) -> dict[str, Buffer]:
-    """Return a buffer for each of the model's states, by name. Nothing past a sequence's length is ever used."""
+    """Return a buffer for each of the model's caches and pools, by name. Nothing is used before it is written."""
+    shapes = spec.shapes({"num_blocks": num_blocks, "block_size": block_size, "num_slots": num_slots})
     with allocating_cache(num_blocks * block_size, spec.bytes_per_token):
-        return {state.name: allocate(state.shape(num_blocks, block_size), state.element_type) for state in spec.states}
+        return {state.name: allocate(shapes[state.name], state.element_type) for state in spec.all_states}
 
 
 def memory_limits(manifest: Manifest, available_bytes: int) -> Limits:
     """Return the limits of a back end that only memory bounds."""
-    max_blocks = available_bytes // (manifest.spec.bytes_per_token * BLOCK_SIZE)
+    max_blocks = available_bytes // (max(manifest.spec.bytes_per_token, 1) * BLOCK_SIZE)
     remedy = "That is all that memory can hold. Lower max_new_tokens, or shorten the prompt."
     limits = Limits(manifest.max_context, max_blocks, max_blocks // 2, remedy, long_rope_after=manifest.long_rope_after)
     return limits._replace(max_tokens=max(limits.max_tokens, manifest.long_rope_after + limits.max_batch))

@@ -42,23 +42,29 @@ class CpuModel:
     def limits(self) -> Limits:
         return memory_limits(self.manifest, physical_bytes())
 
-    def runner(self, num_blocks: int) -> "CpuRunner":
-        return CpuRunner(self, num_blocks, BLOCK_SIZE)
+    def runner(self, num_blocks: int, num_slots: int = 1) -> "CpuRunner":
+        return CpuRunner(self, num_blocks, BLOCK_SIZE, num_slots)
 
 
 class CpuRunner:
     """A `ModelRunner` whose caches are NumPy arrays."""
 
-    def __init__(self, model: CpuModel, num_blocks: int, block_size: int) -> None:
+    def __init__(self, model: CpuModel, num_blocks: int, block_size: int, num_slots: int = 1) -> None:
         self.model = model
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.caches = allocate_caches(model.manifest.spec, num_blocks, block_size, aligned_zeros)
+        self.num_slots = num_slots
+        self.states = allocate_caches(model.manifest.spec, num_blocks, block_size, aligned_zeros, num_slots)
         self._binding = model.session.io_binding()
-        bind(self._binding, self.caches, {cache_output(name): cache for name, cache in self.caches.items()})
+        bind(self._binding, self.states, {cache_output(name): state for name, state in self.states.items()})
+
+    @property
+    def caches(self) -> dict[str, Array]:
+        """The paged caches among its states."""
+        return {cache.name: self.states[cache.name] for cache in self.model.manifest.caches}
 
     def run(self, step: Step) -> Array:
-        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size, self.num_slots)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
         with caches_in_place(), translate_errors("The model failed"):
             for name, array in step.inputs().items():
@@ -77,8 +83,9 @@ class CpuRunner:
             rows[targets] = rows[sources]
 
     def take_blocks(self, smaller: "CpuRunner") -> None:
-        for name, cache in self.caches.items():
-            cache[: smaller.num_blocks] = smaller.caches.pop(name)  # freed one by one, so memory never holds two copies
+        for name, state in self.states.items():
+            old = smaller.states.pop(name)  # freed one by one, so memory never holds two copies
+            state[: len(old)] = old
 
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:

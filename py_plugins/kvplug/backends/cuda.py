@@ -49,8 +49,8 @@ class CudaModel:
             limits = memory_limits(self.manifest, cache_bytes(reserved=step_bytes))
         return limits._replace(device_blocks=limits.max_blocks)
 
-    def runner(self, num_blocks: int) -> "CudaRunner":
-        return CudaRunner(self, num_blocks, BLOCK_SIZE)
+    def runner(self, num_blocks: int, num_slots: int = 1) -> "CudaRunner":
+        return CudaRunner(self, num_blocks, BLOCK_SIZE, num_slots)
 
     def _run_largest_step(self) -> None:
         """Make the provider's arena take what activations need now, so that the cache is sized from the rest."""
@@ -85,14 +85,14 @@ class Binding:
 class CudaRunner(GpuRunner):
     """A `GpuRunner` with an I/O binding for each bucket. Their activations share the provider's arena."""
 
-    def __init__(self, model: CudaModel, num_blocks: int, block_size: int) -> None:
+    def __init__(self, model: CudaModel, num_blocks: int, block_size: int, num_slots: int = 1) -> None:
         self.model = model
         limits = model.limits._replace(block_size=block_size)
         with driver.on_device(model.ordinal):
-            super().__init__(model.manifest.spec, limits, num_blocks, model.queue, pads=True)
+            super().__init__(model.manifest.spec, limits, num_blocks, num_slots, model.queue, pads=True)
 
     def _new_executor(self, size: BucketSize | None) -> Binding:
-        return Binding(self.model, self.caches)
+        return Binding(self.model, self.states)
 
     def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
         self.model.most_tokens = max(self.model.most_tokens, views["input_ids"].shape[0], views[LOGITS].shape[0])

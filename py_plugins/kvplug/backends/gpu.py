@@ -56,11 +56,14 @@ class GpuRunner(ABC):
     All its buckets share one `StepMemory`. They are captured again when anything that their graphs point to moves.
     """
 
-    def __init__(self, spec: ModelSpec, limits: Limits, num_blocks: int, queue: WorkQueue, pads: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, limits: Limits, num_blocks: int, num_slots: int, queue: WorkQueue, pads: bool
+    ) -> None:
         """Allocate the caches in the current context. `limits` gives the block size and the largest bucket."""
         self.num_blocks = num_blocks
         self.block_size = limits.block_size
-        self.caches = allocate_caches(spec, num_blocks, self.block_size, empty)
+        self.num_slots = num_slots
+        self.states = allocate_caches(spec, num_blocks, self.block_size, empty, num_slots)
         self._spec = spec
         self._limits = limits
         self._queue = queue
@@ -71,6 +74,11 @@ class GpuRunner(ABC):
         self._table_width = 0  # of every bucket. It only grows.
         self._buckets: dict[BucketSize | None, Bucket] = {}  # None takes the steps that are not padded
         self._captured_under: Hashable = None
+
+    @property
+    def caches(self) -> dict[str, DeviceView]:
+        """The paged caches among its states."""
+        return {cache.name: self.states[cache.name] for cache in self._spec.states}
 
     def run(self, step: Step) -> Array:
         step = self._checked(step)
@@ -104,7 +112,7 @@ class GpuRunner(ABC):
 
     def take_blocks(self, smaller: "GpuRunner") -> None:
         with self._queue.lock, driver.on_device(self._queue.ordinal):
-            copy_caches(smaller.caches, self.caches, self._queue.stream.handle)
+            copy_caches(smaller.states, self.states, self._queue.stream.handle)
 
     @abstractmethod
     def _new_executor(self, size: BucketSize | None) -> Executor:
@@ -115,7 +123,7 @@ class GpuRunner(ABC):
         """Bind a step's inputs and logits and the caches, and queue the model's work."""
 
     def _checked(self, step: Step) -> Step:
-        return checked_step(step, self._spec, self.num_blocks, self.block_size)
+        return checked_step(step, self._spec, self.num_blocks, self.block_size, self.num_slots)
 
     def _capture(self, enqueue: Callable[[int], None]) -> Graph:
         return Graph(enqueue, self._queue.stream)

@@ -39,7 +39,7 @@ class TrtModel:
     @property
     def limits(self) -> Limits:
         sizes = self.sizes
-        block_bytes = self.manifest.spec.bytes_per_token * sizes.block_size * (1 if self.has_plugins else 2)
+        block_bytes = max(self.manifest.spec.bytes_per_token, 1) * sizes.block_size * (1 if self.has_plugins else 2)
         step_bytes = StepMemory.nbytes(self.manifest.vocab_size, sizes.max_rows)
         with driver.on_device(self.engine.ordinal):
             affordable = cache_bytes(reserved=self.engine.native.device_memory_size_v2 + step_bytes) // block_bytes
@@ -54,23 +54,29 @@ class TrtModel:
             max_rows=sizes.max_rows,
             long_rope_after=self.manifest.long_rope_after,
             device_blocks=affordable,
+            max_slots=sizes.num_slots,
         )
 
-    def runner(self, num_blocks: int) -> "TrtRunner":
+    def runner(self, num_blocks: int, num_slots: int = 1) -> "TrtRunner":
         _check_limit("A pool", num_blocks, "blocks", self.sizes.num_blocks, "--num-blocks")
+        _check_limit("A pool", num_slots, "state slots", self.sizes.num_slots, "--max-batch")
         with driver.on_device(self.engine.ordinal):
-            return TrtRunner(self, num_blocks)
+            return TrtRunner(self, num_blocks, num_slots)
 
 
 class TrtRunner(GpuRunner):
     """A `GpuRunner` with an execution context for each bucket. The contexts share their activations' memory."""
 
-    def __init__(self, model: TrtModel, num_blocks: int) -> None:
+    def __init__(self, model: TrtModel, num_blocks: int, num_slots: int) -> None:
         spec = model.manifest.spec
-        super().__init__(spec, model.limits, num_blocks, WorkQueue(model.engine.ordinal), pads=model.has_plugins)
+        super().__init__(
+            spec, model.limits, num_blocks, num_slots, WorkQueue(model.engine.ordinal), pads=model.has_plugins
+        )
         self.model = model
         # Standard layers may not write where they read, so without plugins two sets of caches take turns.
-        self._written = self.caches if model.has_plugins else allocate_caches(spec, num_blocks, self.block_size, empty)
+        self._written = (
+            self.states if model.has_plugins else allocate_caches(spec, num_blocks, self.block_size, empty, num_slots)
+        )
         self._activations = model.engine.activations()
 
     def _checked(self, step: Step) -> Step:
@@ -84,10 +90,10 @@ class TrtRunner(GpuRunner):
         return Context(engine, DECODE if is_small else PREFILL, self._activations, self._queue.stream.handle)
 
     def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
-        executor.bind({**views, **self.caches, **{cache_output(name): view for name, view in self._written.items()}})
-        with updating_in_place(self.caches.values()) if self.model.has_plugins else nullcontext():
+        executor.bind({**views, **self.states, **{cache_output(name): view for name, view in self._written.items()}})
+        with updating_in_place(self.states.values()) if self.model.has_plugins else nullcontext():
             executor.enqueue(self._queue.stream.handle)
-        self.caches, self._written = self._written, self.caches
+        self.states, self._written = self._written, self.states
 
 
 def _check_fits(step: Step, engine: EngineSizes) -> None:

@@ -9,12 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError
-from kvplug.model.spec import CACHE_TYPES, STEP_INPUTS, ModelSpec, StateSpec, decode_state_name
+from kvplug.model.spec import (
+    CACHE_TYPES,
+    STEP_INPUTS,
+    ModelSpec,
+    PoolSpec,
+    StateSpec,
+    decode_pool_name,
+    decode_state_name,
+)
 from kvplug.ops.schema import ACTIVATION
 
 # Format 2 adds latent caches, the tree mask and LongRoPE. Format 3 adds checksums, and REFERENCE_LOGITS replaces
 # SOURCE_LOGITS. A model with experts also has EXPERT_LOGITS. In format 4, weights may be under a Cast or a
-# DequantizeLinear.
+# DequantizeLinear, and a model may have pools of recurrent states.
 FORMAT_VERSION = 4
 
 MANIFEST = "kvplug.json"
@@ -67,10 +75,12 @@ class Manifest:
     reference: str | None = None
     # The SHA-256 of each other file that kvplug wrote.
     checksums: Mapping[str, str] = field(default_factory=dict)
+    # The states of recurrent layers. A model that has them may have no caches.
+    pools: Sequence[PoolSpec] = ()
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return ModelSpec(self.caches, self.optional_inputs, self.vocab_size, self.max_context)
+        return ModelSpec(self.caches, self.optional_inputs, self.vocab_size, self.max_context, self.pools)
 
     @property
     def speculative(self) -> bool:
@@ -84,6 +94,7 @@ class Manifest:
         fields = {"format_version": FORMAT_VERSION, "files": _other_files(folder), **asdict(self)}
         fields["speculative"] = self.speculative
         fields["caches"] = [_state_fields(state) for state in self.caches]
+        fields["pools"] = [{"name": pool.name, "slot_shape": pool.slot_shape} for pool in self.pools]
         fields["manifest_checksum"] = _fields_checksum(fields)
         (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
@@ -166,6 +177,7 @@ def read_manifest(folder: Path) -> Manifest:
             self_check=[dict(measure) for measure in fields.get("self_check", ())],
             reference=fields.get("reference"),
             checksums={_file_name(name): str(value) for name, value in dict(fields.get("checksums", {})).items()},
+            pools=tuple(_read_pool(pool) for pool in fields.get("pools", ())),
         )
     except KeyError as error:
         raise KvplugError(f"{path} is damaged: it has no {error}. Export the model again.") from None
@@ -213,3 +225,13 @@ def _read_state(fields: Mapping[str, Any]) -> StateSpec:
     if (place := decode_state_name(fields["name"])) is None:
         raise ValueError(f"{fields['name']!r} is not the name of a cache.")
     return StateSpec(*place, dtype, _count(fields, "kv_heads"), _count(fields, "head_size"))
+
+
+def _read_pool(fields: Mapping[str, Any]) -> PoolSpec:
+    if (place := decode_pool_name(fields["name"])) is None:
+        raise ValueError(f"{fields['name']!r} is not the name of a pool of states.")
+    shape = tuple(fields["slot_shape"])
+    if not shape or any(type(size) is not int or size < 1 for size in shape):
+        raise ValueError(f"the slot_shape of {fields['name']} is {list(shape)}, but must be positive integers.")
+    kind, layer, index = place
+    return PoolSpec(kind, layer, shape, index)

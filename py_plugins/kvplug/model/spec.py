@@ -4,13 +4,14 @@ The exporter's signature, the checks and padding of a step, the caches' allocati
 loader all derive from it.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, NamedTuple, get_type_hints
 
-from kvplug.dtypes import INT32, INT64, Array, DType
+from kvplug.dtypes import FLOAT32, INT32, INT64, Array, DType
 from kvplug.ops.attention import BLOCK_TABLE, TREE_MASK
 from kvplug.ops.schema import BATCH, CACHE, INT32_MAX, TOKENS, Dim
 
@@ -54,6 +55,9 @@ class Step(NamedTuple):
     logit_rows: Annotated[Array, InputSpec(INT64, (ROWS,), padding=0, bound="tokens")]
     # With all bits set, attention is plainly causal.
     tree_mask: Annotated[Array | None, InputSpec(INT32, TREE_MASK.dims, padding=-1, added_by="--speculative")] = None
+    # For recurrent layers: the slot that each sequence's state is read from, and written to after each token.
+    initial_state_slots: Annotated[Array | None, InputSpec(INT32, (BATCH,), padding=-1)] = None
+    state_slot_mapping: Annotated[Array | None, InputSpec(INT32, (TOKENS,), padding=-1)] = None
 
     def inputs(self) -> dict[str, Array]:
         """Return the arrays that it has, by name."""
@@ -63,11 +67,12 @@ class Step(NamedTuple):
 STEP_INPUTS: dict[str, InputSpec] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Step, include_extras=True).items()
 }
+STATE_SLOT_INPUTS = ("initial_state_slots", "state_slot_mapping")
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """What one layer keeps between steps: a paged cache, which is an input and is written in place."""
+    """A paged cache, which is an input and is written in place. Layers that share one list it under its owner."""
 
     kind: str  # "key", "value" or "latent"
     layer: int
@@ -97,8 +102,39 @@ class StateSpec:
         return num_blocks, block_size, self.kv_heads, self.head_size
 
 
+@dataclass(frozen=True)
+class PoolSpec:
+    """A pool of recurrent states, one to a slot, which is an input and is written in place."""
+
+    kind: str  # "conv" or "recurrent"
+    layer: int
+    slot_shape: Shape  # the shape of one sequence's state
+    index: int = 0  # among the layer's pools of this kind
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_state.{self.layer}" + (f".{self.index}" if self.index else "")
+
+    @property
+    def element_type(self) -> DType:
+        return FLOAT32
+
+    @property
+    def slot_size(self) -> int:
+        """The elements that one slot takes."""
+        return math.prod(self.slot_shape)
+
+    @property
+    def symbols(self) -> list[str | int]:
+        """Its shape in the ONNX file."""
+        return ["num_slots", *self.slot_shape]
+
+    def shape(self, num_slots: int) -> Shape:
+        return num_slots, *self.slot_shape
+
+
 def cache_output(name: str) -> str:
-    """Return the name of the output that is the cache `name` after a step."""
+    """Return the name of the output that is the cache or pool `name` after a step."""
     return f"{name}.out"
 
 
@@ -106,6 +142,12 @@ def decode_state_name(name: str) -> tuple[str, int] | None:
     """Return the kind and layer of a cache or its output. Files store only the name, and this is its one reader."""
     match = re.fullmatch(r"(key|value|latent)_cache\.(0|[1-9][0-9]*)(\.out)?", name)
     return (match[1], int(match[2])) if match else None
+
+
+def decode_pool_name(name: str) -> tuple[str, int, int] | None:
+    """Return the kind, layer and index of a pool or its output."""
+    match = re.fullmatch(r"(conv|recurrent)_state\.(0|[1-9][0-9]*)(?:\.([1-9][0-9]*))?(\.out)?", name)
+    return (match[1], int(match[2]), int(match[3] or 0)) if match else None
 
 
 @dataclass(frozen=True)
@@ -116,31 +158,48 @@ class ModelSpec:
     optional_inputs: Sequence[str] = ()  # those of Step that this model has
     vocab_size: int = INT32_MAX
     max_context: int = INT32_MAX
+    pools: Sequence[PoolSpec] = ()  # with any, the model has STATE_SLOT_INPUTS too
 
     @cached_property
     def inputs(self) -> dict[str, InputSpec]:
         """The step inputs that this model has."""
-        return {name: spec for name, spec in STEP_INPUTS.items() if not spec.added_by or name in self.optional_inputs}
+        optional = {*self.optional_inputs, *(STATE_SLOT_INPUTS if self.pools else ())}
+        absent = Step._field_defaults.keys() - optional
+        return {name: spec for name, spec in STEP_INPUTS.items() if name not in absent}
+
+    @property
+    def all_states(self) -> list[StateSpec | PoolSpec]:
+        """The caches and then the pools, in the graph's order."""
+        return [*self.states, *self.pools]
 
     @property
     def speculative(self) -> bool:
         """Whether one step can verify a tree of drafts."""
-        return "tree_mask" in self.optional_inputs
+        return "tree_mask" in self.optional_inputs and not self.pools
 
     @property
     def input_names(self) -> list[str]:
-        return [*self.inputs, *(state.name for state in self.states)]
+        return [*self.inputs, *(state.name for state in self.all_states)]
 
     @property
     def output_names(self) -> list[str]:
-        return [LOGITS, *(cache_output(state.name) for state in self.states)]
+        return [LOGITS, *(cache_output(state.name) for state in self.all_states)]
 
     @property
     def bytes_per_token(self) -> int:
         """What one token takes in all the caches."""
         return sum(state.row_size * state.element_type.itemsize for state in self.states)
 
+    @property
+    def bytes_per_slot(self) -> int:
+        """What one sequence's recurrent state takes in all the pools."""
+        return sum(pool.slot_size * pool.element_type.itemsize for pool in self.pools)
+
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
-        """Return the shape of every input and state. `sizes` has `num_blocks`, `block_size` and those of a step."""
+        """Return the shape of every input and state.
+
+        `sizes` has `num_blocks`, `block_size`, and any of `num_slots` and a step's sizes that are not 1.
+        """
         inputs = {name: spec.shape(sizes) for name, spec in self.inputs.items()}
-        return inputs | {state.name: state.shape(sizes["num_blocks"], sizes["block_size"]) for state in self.states}
+        caches = {state.name: state.shape(sizes["num_blocks"], sizes["block_size"]) for state in self.states}
+        return inputs | caches | {pool.name: pool.shape(sizes.get("num_slots", 1)) for pool in self.pools}

@@ -1,13 +1,13 @@
 """Packing sequences into a step, and padding and checking it by the model's spec."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.spec import STEP_INPUTS, ModelSpec, Step
+from kvplug.model.spec import STATE_SLOT_INPUTS, STEP_INPUTS, ModelSpec, Step
 from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
 
 # Up to about this many tokens a step is bound by reading the weights, so drafts and padding cost little.
@@ -23,6 +23,12 @@ class Segment(NamedTuple):
     logits: int = 1  # how many of the last tokens need logits
     # For a tree of drafts: the index in `tokens` of each one's parent, or -1 if it follows what is cached.
     parents: Sequence[int] | None = None
+    # For recurrent layers: the slot that takes the sequence's state after the last token. -1: none does.
+    slot: int | None = None
+    # The slot that has its state before the first token. By default `slot`, unless the sequence starts here.
+    initial_slot: int | None = None
+    # Further slots to write, by the index in `tokens` after which each takes the state.
+    snapshots: Mapping[int, int] | None = None
 
 
 def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
@@ -35,12 +41,13 @@ def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
     lengths = []
     bounds = [0]
     table = np.full((len(segments), max(len(segment.blocks) for segment in segments)), -1, np.int32)
-    for index, (tokens, start, blocks, logits, _) in enumerate(segments):
-        own = range(start, start + len(tokens))
-        ids.extend(tokens)
+    for index, segment in enumerate(segments):
+        blocks = segment.blocks
+        own = range(segment.start, segment.start + len(segment.tokens))
+        ids.extend(segment.tokens)
         positions.extend(own)
         slots.extend([blocks[position // block_size] * block_size + position % block_size for position in own])
-        logit_rows.extend(range(len(ids) - logits, len(ids)))
+        logit_rows.extend(range(len(ids) - segment.logits, len(ids)))
         lengths.append(own.stop)
         bounds.append(len(ids))
         table[index, : len(blocks)] = blocks
@@ -53,7 +60,25 @@ def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
         cu_seqlens_q=np.array(bounds, np.int32),
         logit_rows=np.array(logit_rows, np.int64),
     )
+    if any(segment.slot is not None for segment in segments):
+        step = _with_state_slots(step, segments)
     return _with_trees(step, segments) if any(segment.parents for segment in segments) else step
+
+
+def _with_state_slots(step: Step, segments: Sequence[Segment]) -> Step:
+    reads = []
+    writes: list[int] = []
+    for segment in segments:
+        slot = -1 if segment.slot is None else segment.slot
+        default = slot if segment.start else -1
+        reads.append(default if segment.initial_slot is None else segment.initial_slot)
+        own = [-1] * len(segment.tokens)
+        if own:
+            own[-1] = slot
+        for index, snapshot in (segment.snapshots or {}).items():
+            own[index] = snapshot
+        writes += own
+    return step._replace(initial_state_slots=np.array(reads, np.int32), state_slot_mapping=np.array(writes, np.int32))
 
 
 def _with_trees(step: Step, segments: Sequence[Segment]) -> Step:
@@ -97,16 +122,22 @@ def padded(step: Step, **sizes: int) -> Step:
 
 
 def completed(step: Step, model: ModelSpec) -> Step:
-    """Return the step with padding for each optional input that the model has and the step leaves out."""
-    missing = {name: spec for name, spec in model.inputs.items() if getattr(step, name) is None}
-    if not missing:
-        return step
-    sizes = step_sizes(step)
-    arrays = {name: np.full(spec.shape(sizes), spec.padding, spec.dtype) for name, spec in missing.items()}
-    return step._replace(**arrays)
+    """Return the step with the inputs that the model has. An optional one that the step leaves out is padding.
+
+    A model without recurrent layers ignores state slots, so the same segments serve any model.
+    """
+    if step.state_slot_mapping is not None and "state_slot_mapping" not in model.inputs:
+        step = step._replace(**dict.fromkeys(STATE_SLOT_INPUTS))
+    if missing := {name: spec for name, spec in model.inputs.items() if getattr(step, name) is None}:
+        sizes = step_sizes(step)
+        arrays = {name: np.full(spec.shape(sizes), spec.padding, spec.dtype) for name, spec in missing.items()}
+        step = step._replace(**arrays)
+    if model.pools:
+        _check_continuity(step)
+    return step
 
 
-def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int) -> Step:
+def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int, num_slots: int = 1) -> Step:
     """Check a step, and return it with all the inputs of the model.
 
     A bad step is refused as a whole. Left to the ops, one layer's cache would be written before the next op refused.
@@ -121,12 +152,29 @@ def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int)
     check_slots(step.slot_mapping, num_blocks * block_size)
     check_bounds("cu_seqlens_q", step.cu_seqlens_q, sizes["tokens"])
     check_sequences(BlockTable(step.block_table, num_blocks, block_size), step.seq_lens, step.cu_seqlens_q)
+    if model.pools and step.tree_mask is not None and (step.tree_mask != -1).any():
+        raise KvplugError("The step has a tree of drafts, but recurrent layers can verify only a chain.")
     return step
 
 
 def check_row_count(step: Step, count: int) -> None:
     if count != len(step.logit_rows):
         raise KvplugError(f"The step has {len(step.logit_rows)} rows of logits, but settings for {count}.")
+
+
+def _check_continuity(step: Step) -> None:
+    """Refuse a sequence that has a past but reads no state. Its recurrent layers would start again from zeros."""
+    assert step.initial_state_slots is not None
+    bounds = step.cu_seqlens_q.ravel().tolist()
+    sequences = zip(
+        step.initial_state_slots.ravel().tolist(), step.seq_lens.ravel().tolist(), bounds, bounds[1:], strict=False
+    )
+    for index, (slot, length, first, end) in enumerate(sequences):
+        if slot < 0 < end - first < length:
+            raise KvplugError(
+                f"Sequence {index} goes on from position {length - (end - first)}, but reads no recurrent state. "
+                "Give each of its segments a slot."
+            )
 
 
 def _check_input(name: str, array: Array, sizes: dict[str, int]) -> None:

@@ -14,6 +14,8 @@ from kvplug.trt.shapes import Profile, ShapeRange
 PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
 SPARE_ROWS = 256
+SLOTS_PER_SEQUENCE = 4  # of recurrent states: its own, and some for snapshots and drafts
+POOL_SHARE = 0.25  # of the memory that the weights leave, at most
 TREE_WORDS = 8  # the most in a row of tree_mask
 CARD_SHARE = 0.9  # of a card's memory, for the weights and the cache. The rest is for activations and the runtime.
 TOO_LARGE = "would need more than 2^31 - 1 elements in one place, which is TensorRT's limit for a tensor."
@@ -44,6 +46,7 @@ class EngineSizes:
     max_context: int
     block_size: int
     num_blocks: int
+    num_slots: int = 1
 
     @property
     def table_width(self) -> int:
@@ -85,14 +88,29 @@ def choose_sizes(manifest: Manifest, plugins: bool, memory: Memory | None = None
             f"--num-blocks is {num_blocks}, but one sequence of {max_context} tokens needs {width}. "
             "Raise it, or lower --max-context."
         )
-    sizes = EngineSizes(max_batch, max_tokens, max_context, block_size, num_blocks)
+    sizes = EngineSizes(
+        max_batch, max_tokens, max_context, block_size, num_blocks, _num_slots(manifest, max_batch, memory)
+    )
     _check_tensors(manifest, plugins, sizes)
     return sizes
 
 
+def _num_slots(manifest: Manifest, max_batch: int, memory: Memory | None) -> int:
+    """Return the most slots of recurrent states that the engine takes."""
+    if not manifest.pools:
+        return 1
+    wanted = min(
+        SLOTS_PER_SEQUENCE * max_batch + MEMORY_BOUND_TOKENS,
+        INT32_MAX // max(pool.slot_size for pool in manifest.pools),
+    )
+    if memory:
+        wanted = min(wanted, int(POOL_SHARE * (memory.card - memory.weights)) // manifest.spec.bytes_per_slot)
+    return max(wanted, 1)
+
+
 def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Memory) -> int:
     """Return the blocks that fit beside the weights. Without plugins there are two sets of caches."""
-    block_bytes = manifest.spec.bytes_per_token * block_size * (1 if plugins else 2)
+    block_bytes = max(manifest.spec.bytes_per_token, 1) * block_size * (1 if plugins else 2)
     spare = int(CARD_SHARE * memory.card) - memory.weights
     if spare <= 0:
         raise KvplugError(
@@ -105,7 +123,7 @@ def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Mem
 
 def _max_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
     """Return the slots that one cache tensor can hold. A lowered write adds a spare row for each token."""
-    row = max(cache.row_size for cache in manifest.caches)
+    row = max((cache.row_size for cache in manifest.caches), default=1)
     return max(INT32_MAX // row - (0 if plugins else max_tokens), 1)
 
 
@@ -113,7 +131,7 @@ def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> Non
     batch, tokens, block_size = sizes.max_batch, sizes.max_tokens, sizes.block_size
     max_slots = _max_slots(manifest, plugins, tokens)
     max_blocks = max_slots // block_size
-    query_size = manifest.heads * max(cache.head_size for cache in manifest.caches)
+    query_size = manifest.heads * max((cache.head_size for cache in manifest.caches), default=1)
     for what, flag, size, limit in (
         (f"A step of {tokens} tokens", "max-tokens", tokens, INT32_MAX // query_size),
         (f"A block of {block_size}", "block-size", block_size, max_slots),
@@ -123,7 +141,11 @@ def _check_tensors(manifest: Manifest, plugins: bool, sizes: EngineSizes) -> Non
     ):
         if size > limit:
             raise KvplugError(f"{what} {TOO_LARGE} Lower --{flag} to {limit}.")
-    if not plugins and max(manifest.heads * tokens, query_size) * batch * sizes.table_width * block_size > INT32_MAX:
+    if (
+        manifest.caches
+        and not plugins
+        and max(manifest.heads * tokens, query_size) * batch * sizes.table_width * block_size > INT32_MAX
+    ):
         raise KvplugError(f"Without plugins, attention {TOO_LARGE} Lower --max-batch, --max-tokens or --max-context.")
 
 
@@ -153,6 +175,6 @@ def _profile(spec: ModelSpec, sizes: EngineSizes, opt: dict[str, int], largest: 
     corners = [
         spec.shapes(one_block),
         spec.shapes(one_sequence | opt),
-        spec.shapes(one_sequence | largest | {"num_blocks": sizes.num_blocks}),
+        spec.shapes(one_sequence | largest | {"num_blocks": sizes.num_blocks, "num_slots": sizes.num_slots}),
     ]
     return {name: ShapeRange(*(corner[name] for corner in corners)) for name in spec.input_names}
