@@ -30,10 +30,9 @@ def loss_fields(manifest: Manifest) -> dict[str, Any]:
 
 
 def loss_lines(manifest: Manifest) -> list[str]:
-    causes = {
-        "weights": f"{manifest.weights} weights change",
-        "kv_cache": f"The {manifest.caches[0].dtype} cache changes",
-    }
+    causes = {"weights": f"{manifest.weights} weights change"}
+    if manifest.caches:
+        causes["kv_cache"] = f"The {manifest.caches[0].dtype} cache changes"
     baseline = "unquantised" if "unquantised" in manifest.perplexity else "source"
     lines = []
     for (_, before), (stage, after) in pairwise(manifest.perplexity.items()):

@@ -40,6 +40,11 @@ class Converted:
     reference: Reference | None  # the source's logits, unless the check is skipped
     long_rope_after: int = 0
 
+    @property
+    def graph_dtype(self) -> str:
+        """The type that `model` has now, which is that of its caches. One without any was traced in float32."""
+        return self.spec.states[0].dtype if self.spec.states else "float32"
+
 
 class FrontEnd(Protocol):
     """Reads one kind of source: a transformers model, or an ONNX file."""
@@ -84,7 +89,7 @@ def _write_model(front_end: FrontEnd, folder: Path, quantisation: Quantisation, 
     converted = front_end.convert(folder)
     quantisation.check_type(converted.dtype)
 
-    if converted.dtype != converted.spec.states[0].dtype:
+    if converted.dtype != converted.graph_dtype:
         progress(f"Converting it to {converted.dtype}")
         try:
             _downcast(converted, folder)
@@ -115,11 +120,12 @@ def _manifest(converted: Converted, text: TextFiles) -> Manifest:
     spec = converted.spec
     return Manifest(
         model_type=converted.model_type,
-        layers=len({state.layer for state in spec.states}),
+        layers=len({state.layer for state in spec.all_states}),
         heads=converted.heads,
         vocab_size=spec.vocab_size,
         max_context=spec.max_context,
         caches=[replace(state, dtype=converted.dtype) for state in spec.states],
+        pools=spec.pools,
         stop_tokens=text.stop_tokens,
         node_attributes=node_attributes(converted.model),
         special_tokens=text.special_tokens,

@@ -20,9 +20,10 @@ class Limited:
         self.model = CpuModel(folder)
         self.manifest, self.limits = self.model.manifest, self.model.limits._replace(**limits)
 
-    def runner(self, num_blocks):
+    def runner(self, num_blocks, num_slots=1):
         limits = self.limits
         assert num_blocks <= limits.max_blocks
+        assert num_slots <= limits.max_slots
 
         class ModelRunner(CpuRunner):
             def run(self, step):
@@ -33,7 +34,7 @@ class Limited:
                 assert step.seq_lens.max() <= limits.max_context
                 return super().run(step)
 
-        return ModelRunner(self.model, num_blocks, limits.block_size)
+        return ModelRunner(self.model, num_blocks, limits.block_size, num_slots)
 
 
 @pytest.mark.parametrize(

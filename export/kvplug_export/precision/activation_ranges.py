@@ -66,7 +66,7 @@ def measure_ranges(model: ir.Model, spec: ModelSpec, sequences: Sequence[Array],
     caches = allocate_caches(spec, 1, MAX_LENGTH, np.zeros)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_in_folder(observed, Path(folder))
-        session = create_cpu_session(Path(folder, MODEL), quiet_options(session_threads()))
+        session = create_cpu_session(Path(folder, MODEL), quiet_options(session_threads()), streamed=True, exact=True)
         for tokens in sequences:
             for step in chunked_steps(tokens.tolist(), CHUNK, 1, MAX_LENGTH, all_logits=True):
                 with translate_errors("it fails in float32"):

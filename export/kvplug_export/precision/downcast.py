@@ -27,8 +27,9 @@ from kvplug.graph.toolkit import (
     take_over,
     tensor_of,
 )
-from kvplug.ops import DOMAIN
-from kvplug.ops.schema import LSE
+from kvplug.ops import DOMAIN, find_op
+from kvplug.ops.gated_linear_attention import GATE
+from kvplug.ops.schema import LSE, STATE
 from kvplug_export.io.chunks import converted
 
 # Their results, or their partial sums, need float32's range or precision. A Cast names its own type.
@@ -56,8 +57,8 @@ def downcast(model: ir.Model, dtype: DType, ranges: Mapping[str, float]) -> None
         value.type = ir.TensorType(target)
 
     # In 16 bits, neighbouring positions would get the same rotary angle.
-    precise = _leading_to(graph, {"Cos", "Sin"}) | routers(graph)
-    fixed = paged | in_group(model, LSE)
+    precise = _leading_to(graph, {"Cos", "Sin"}) | routers(graph) | _computing_gates(model)
+    fixed = paged | in_group(model, LSE) | in_group(model, STATE)
     op = Builder(graph)
     convert = cache(partial(_convert, op, cache(partial(_stored_as, op))))
     # The nodes that only widen a weight stay as they are, for those of its readers that stay float32.
@@ -65,7 +66,7 @@ def downcast(model: ir.Model, dtype: DType, ranges: Mapping[str, float]) -> None
         operands = {
             index: value
             for index, value in enumerate(node.inputs)
-            if value and value.dtype in (FLOAT, target) and value not in fixed
+            if value and value.dtype in (FLOAT, target) and value not in fixed and not _is_gate(node, index)
         }
         results = [value for value in node.outputs if value.dtype == FLOAT and value not in fixed]
         overflows = any(value.name in too_large for value in (*operands.values(), *results))
@@ -73,6 +74,9 @@ def downcast(model: ir.Model, dtype: DType, ranges: Mapping[str, float]) -> None
         for index, value in operands.items():
             if value.dtype != wanted:
                 node.replace_input_with(index, convert(value, wanted))
+        for index, value in enumerate(node.inputs):
+            if value and value.dtype == target and _is_gate(node, index):
+                node.replace_input_with(index, convert(value, FLOAT))
         for value in results:
             value.type = ir.TensorType(wanted)
     for output in list(graph.outputs):
@@ -93,6 +97,23 @@ def check_cache_range(name: str, peak: float, remedy: str) -> None:
 def routers(graph: ir.Graph) -> set[ir.Node]:
     """Return the nodes from each router's matmul to its TopK. In fewer bits, experts' scores would often tie."""
     return _leading_to(graph, {"TopK"}, starts=FLOAT_MATMULS)
+
+
+def _is_gate(node: ir.Node, index: int) -> bool:
+    return node.domain == DOMAIN and find_op(node.op_type).inputs[index].group is GATE
+
+
+def _computing_gates(model: ir.Model) -> set[ir.Node]:
+    """Return the nodes between the projections and the gates of recurrent layers, whose errors add up over tokens."""
+    wanted = in_group(model, GATE)
+    found = set[ir.Node]()
+    for node in reversed(model.graph):
+        # A projection that is cut into parts also has those that are no gates.
+        is_projection = node.domain == DOMAIN or node.op_type in (*FLOAT_MATMULS, "Slice", "Split")
+        if not is_projection and wanted.intersection(node.outputs):
+            found.add(node)
+            wanted.update(value for value in node.inputs if value and value.dtype == FLOAT)
+    return found
 
 
 def _leading_to(graph: ir.Graph, ends: Collection[str], starts: Collection[str] = ()) -> set[ir.Node]:

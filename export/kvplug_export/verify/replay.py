@@ -47,17 +47,19 @@ def replay(model: Model, passages: Sequence[Passage]) -> Iterator[Row]:
     }
     if not kept:
         raise KvplugError(f"The model holds {room} tokens of a sequence, too few to check its logits.")
-    fit_together = sum(limits.blocks_for(len(passage.tokens)) for passage in kept.values()) <= limits.max_blocks
+    blocks = sum(limits.blocks_for(len(passage.tokens)) for passage in kept.values())
+    fit_together = blocks <= limits.max_blocks and (len(kept) <= limits.max_slots or not model.manifest.pools)
     for indexes in [list(kept)] if fit_together else [[index] for index in kept]:
         for row in _replay_batch(model, [kept[index] for index in indexes], limits):
             yield row._replace(passage=indexes[row.passage])
 
 
 def chunked_steps(tokens: list[int], size: int, num_blocks: int, block_size: int, all_logits: bool) -> Iterator[Step]:
-    """Yield the steps that run one sequence `size` tokens at a time, alone in its cache."""
+    """Yield the steps that run one sequence `size` tokens at a time, alone in its cache and pools."""
     for start in range(0, len(tokens), size):
         chunk = tokens[start : start + size]
-        yield pack_step([Segment(chunk, start, range(num_blocks), len(chunk) if all_logits else 1)], block_size)
+        rows = len(chunk) if all_logits else 1
+        yield pack_step([Segment(chunk, start, range(num_blocks), rows, slot=0)], block_size)
 
 
 def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> Iterator[Row]:
@@ -65,15 +67,16 @@ def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> 
     firsts = [passage.first for passage in passages]
     counts = [limits.blocks_for(length) for length in lengths]
     tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
-    runner = model.runner(sum(counts))
+    slots = range(len(passages))[::-1]  # so that a sequence's slot is not its row in the step
+    runner = model.runner(sum(counts), len(slots))
     starts = [0] * len(passages)
     for planned in _schedule(lengths):
         ends = [0 if limits.hides_length(end, length) else end for end, length in zip(planned, lengths, strict=True)]
         while shares := _next_step(starts, ends, firsts, limits):
-            segments = [
-                Segment(passages[at].tokens[starts[at] : end].tolist(), starts[at], tables[at].tolist(), rows)
-                for at, (end, rows) in shares.items()
-            ]
+            segments = []
+            for at, (end, rows) in shares.items():
+                tokens = passages[at].tokens[starts[at] : end].tolist()
+                segments.append(Segment(tokens, starts[at], tables[at].tolist(), rows, slot=slots[at]))
             places = [(at, position) for at, (end, rows) in shares.items() for position in range(end - rows, end)]
             for (at, position), logits in zip(places, runner.run(pack_step(segments, runner.block_size)), strict=True):
                 if position >= firsts[at]:
