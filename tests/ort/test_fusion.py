@@ -15,7 +15,7 @@ from kvplug import KvplugError
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.step import pack_step
 from kvplug.ort import create_session
-from kvplug.ort.passes import for_cpu
+from kvplug.ort.passes import is_fusable
 from kvplug.ort.session import quiet_options
 from kvplug.ort.weight_files import WEIGHTS_FOLDER
 from support.fusion import STEPS, assert_fusing_changes_nothing, fusions
@@ -65,7 +65,8 @@ class Edited:
 
 @pytest.mark.parametrize(
     "folder, expected",
-    [(LLAMA, ALL), (DEEPSEEK, {"norms": 9, "rotations": 0, "packed": 0, "picks": 3})],
+    # DeepSeek has nine norms. Its router's product repeats the one whose result the experts read.
+    [(LLAMA, ALL), (DEEPSEEK, {"norms": 10, "rotations": 0, "packed": 0, "picks": 3})],
     ids=["1", "2"],
 )
 @pytest.mark.fast
@@ -82,9 +83,7 @@ def test_a_lower_optimisation_level_runs_the_file_as_it_is(tmp_path, level, is_f
     create_session(LLAMA / MODEL, options)
     kinds = [node.op_type for node in onnx.load(tmp_path / MODEL, load_external_data=False).graph.node]
     assert ("RotaryEmbedding" in kinds) == is_fused
-    assert kinds.count("MatMul") == (11 if is_fused else 15)
-    if is_fused:  # the joined weights are folded, and nothing only moves data between the layers' ops
-        assert (kinds.count("Concat"), kinds.count("Transpose"), kinds.count("Reshape")) == (1, 0, 6)
+    assert kinds.count("MatMul") == 15  # a saved model could not hold packed matrices
 
 
 NEAR_MISSES = {
@@ -163,7 +162,8 @@ def test_a_node_without_its_inputs_is_refused_in_words(tmp_path, node):
 
 def test_a_model_that_holds_its_weights_is_not_fused():
     """A session keeps the bytes that it was made from."""
-    assert for_cpu(onnx.load(LLAMA / MODEL).SerializeToString(), fused=True) is None
+    assert is_fusable(onnx.load(LLAMA / MODEL, load_external_data=False))
+    assert not is_fusable(onnx.load(LLAMA / MODEL))
 
 
 def logits_of(session):

@@ -68,7 +68,7 @@ def test_a_model_that_copies_its_cache_is_an_error(llama_copy):
 @pytest.mark.parametrize(
     "changes, words",
     [
-        ({"format_version": 4}, "in format 4.*Upgrade"),
+        ({"format_version": 99}, "in format 99.*Upgrade"),
         ({"speculative": "no"}, "must be true or false"),
         ({"optional_inputs": ["images"]}, "has the input images.*Upgrade"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),
