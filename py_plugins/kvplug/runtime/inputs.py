@@ -92,8 +92,13 @@ class InputProcessor:
             )
         return tokens
 
-    def make_sequences(self, prompts: list[list[int]], params: SamplingParams) -> list[Sequence]:
-        """Return a sequence for each sample of each encoded prompt. To the scheduler they are one request."""
+    def make_sequences(
+        self, prompts: list[list[int]], params: SamplingParams, vary_repeats: bool = True
+    ) -> list[Sequence]:
+        """Return a sequence for each sample of each encoded prompt. To the scheduler they are one request.
+
+        With `vary_repeats`, a seeded prompt that is given twice draws other random numbers the second time.
+        """
         name = params.constraint
         if name and not self.grammars:
             raise InputError(name, f"needs a tokenizer, but {self.folder} has no {TOKENIZER}.")
@@ -102,7 +107,7 @@ class InputProcessor:
         repeats = Counter[tuple[int, ...]]()
         sequences = []
         for index, prompt in enumerate(prompts):
-            first_repeat = repeats[tuple(prompt)]
+            first_repeat = repeats[tuple(prompt)] if vary_repeats else 0
             repeats[tuple(prompt)] += params.samples
             prompt_logprobs: PromptLogprobs | None = None if params.prompt_logprobs is None else [None]
             for sample in range(params.samples):
