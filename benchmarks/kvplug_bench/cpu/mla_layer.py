@@ -13,7 +13,7 @@ from kvplug_bench.peers.deepseek import DeepseekLayer
 from kvplug_bench.workload import BLOCK_SIZE, shuffled_blocks
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.quiet import quiet
-from kvplug_export.hf.tracing import states_of, trace
+from kvplug_export.hf.tracing import trace
 
 
 def exported_layer(layer: DeepseekLayer, copies: int, threads: int) -> Implementation:
@@ -22,7 +22,7 @@ def exported_layer(layer: DeepseekLayer, copies: int, threads: int) -> Implement
     discovery = discover_layers(layer)
     with quiet():
         model = ir.to_proto(trace(layer, discovery)).SerializeToString()
-    (state,) = states_of(discovery)
+    (state,) = discovery.caches
     table, slots = shuffled_blocks(work.context)
     step = pack_step([Segment([0], len(layer.past), table[0].tolist())], BLOCK_SIZE).inputs()
     output = np.empty((1, work.hidden_size), np.float32)

@@ -7,14 +7,15 @@ import transformers
 
 # By transformers' names for the kinds of layer.
 UNSUPPORTED_LAYERS = {
-    "linear_attention": "are recurrent (linear attention or Mamba), with a state that a KV cache cannot hold",
-    "conv": "are convolutions, with a state that a KV cache cannot hold",
-    "hybrid": "have a recurrent or convolution state beside attention, which a KV cache cannot hold",
-    "hybrid_sliding": "have a recurrent or convolution state beside a window, which a KV cache cannot hold",
     "chunked_attention": "have chunked attention, a mask that the ops do not have",
+    "window_attention": "attend within windows that do not overlap, a mask that the ops do not have",
+    "reference_sliding_attention": "see the whole prompt and a window after it, a mask that the ops do not have",
+    "indexed_attention": "attend to the keys that an indexer chooses, which the ops cannot do",
     "compressed_sparse_attention": "attend to a choice of compressed keys, which the ops cannot do",
     "heavily_compressed_attention": "attend to compressed keys, which the ops cannot do",
 }
+RECURRENT_LAYERS = {"linear_attention", "conv"}
+UNBOUNDED_CONTEXT = 2**20  # for a model that has no positions at all
 
 
 def not_a_decoder(config: Any, architecture: Any) -> str | None:
@@ -31,6 +32,13 @@ def not_a_decoder(config: Any, architecture: Any) -> str | None:
 def layer_configs(config: Any) -> list[Any]:
     """Return the configurations of a text model's layers, or just its own if they are all alike."""
     return list(config.per_layer_config) if config.is_heterogeneous else [config]
+
+
+def context_length(config: Any) -> int:
+    """Return the most tokens of a sequence, or 0 if the configuration should say and does not."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    default = UNBOUNDED_CONTEXT if kinds and kinds <= RECURRENT_LAYERS else 0
+    return int(getattr(config, "max_position_embeddings", None) or default)
 
 
 def config_obstacles(config: Any) -> list[str]:

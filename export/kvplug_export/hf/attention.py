@@ -1,8 +1,7 @@
 """One layer's attention in our ops, as torch code for the tracer. Tensors are `[tokens, heads, size]`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,50 +10,36 @@ from torch import Tensor
 from kvplug.errors import KvplugError
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug.torch import merge_attention, mla_decode, mla_prefill, reshape_and_cache, xqa_attention
+from kvplug_export.hf.indices import Indices
 from kvplug_export.hf.streaming.lazy_weight import as_weight
 from kvplug_export.hf.streaming.mosaic import Computed
 
 
-@dataclass
-class Indices:
-    """The step's inputs that attention reads. What follows from them is computed once, for all layers."""
-
-    slot_mapping: Tensor
-    block_table: Tensor
-    seq_lens: Tensor
-    cu_seqlens_q: Tensor
-    tree_mask: Tensor | None = None
-
-    @property
-    def paged(self) -> list[Tensor]:
-        """The inputs that follow the caches in XQAAttention and MLADecode."""
-        tables = [self.block_table, self.seq_lens, self.cu_seqlens_q]
-        return tables if self.tree_mask is None else [*tables, self.tree_mask]
-
-    @cached_property
-    def prefix_lens(self) -> Tensor:
-        """How many tokens each sequence had before the step."""
-        return self.seq_lens - (self.cu_seqlens_q[1:] - self.cu_seqlens_q[:-1])
+def is_latent(module: Any) -> bool:
+    """Whether a module of the model is multi-head latent attention."""
+    return hasattr(module, "expand_kv")
 
 
 class KeyValueAttention(torch.nn.Module):
     """Attention over a cache of keys and a cache of values."""
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any]) -> None:
-        """Take the sizes from sample tensors."""
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, attributes: dict[str, Any], writes: bool) -> None:
+        """Take the sizes from sample tensors. A layer that shares an earlier one's caches does not write them."""
         super().__init__()
         if (size := max(key.shape[2], value.shape[2])) > MAX_HEAD_SIZE:
             raise KvplugError(f"its heads have {size} values, but the ops take at most {MAX_HEAD_SIZE}.")
         self.heads = query.shape[1]
         self.attributes = attributes
+        self.writes = writes
         self.cache_rows = {"key": key.shape[1:], "value": value.shape[1:]}
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, step: Indices, caches: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the output and the written caches."""
-        written = reshape_and_cache(key, caches[0], step.slot_mapping, value, caches[1])
-        return xqa_attention(query, *written, *step.paged, **self.attributes), written
+        if self.writes:
+            caches = reshape_and_cache(key, caches[0], step.slot_mapping, value, caches[1])
+        return xqa_attention(query, caches[0], caches[1], *step.paged, **self.attributes), caches
 
 
 # (latent, rotary key) -> (keys, values), each [batch, heads, tokens, size]

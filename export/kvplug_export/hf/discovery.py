@@ -1,26 +1,32 @@
-"""Running a model once, with or without its weights, to see whether all of its attention can be replaced."""
+"""Running a model once, with or without its weights, to see whether all that mixes its tokens can be replaced."""
 
-import inspect
 from typing import Any
 
 import torch
 
 from kvplug.errors import KvplugError, first_line
-from kvplug_export.hf.architecture import layer_configs
+from kvplug_export.hf.architecture import context_length, layer_configs
+from kvplug_export.hf.handlers import LayerDiscovery
+from kvplug_export.hf.layer_progress import on_each_layer
+from kvplug_export.hf.mixing import MixingWatch
 from kvplug_export.hf.quiet import quiet
+from kvplug_export.hf.recurrent import Recurrence
 from kvplug_export.hf.rope import ADAPTIVE_ROPE
-from kvplug_export.hf.substitution import LayerDiscovery, handled_by
+from kvplug_export.hf.substitution import handled_by, modelling_files
 
 NO_INTERFACE = "it has no attention that goes through transformers' AttentionInterface, so none can be replaced."
+WINDOWED_LAYERS = ("sliding_attention", "hybrid_sliding")
 
 
 @torch.no_grad()
 def discover_layers(model: Any, check_config: bool = True) -> LayerDiscovery:
-    """Find the model's attention and experts by running it on two tokens. Refuse a layer that cannot be replaced."""
-    found = LayerDiscovery()
+    """Find the model's attention, recurrences and experts by running it. Refuse a layer that cannot be replaced."""
+    watch = MixingWatch(model)
+    found = LayerDiscovery(watch.require_unmixed)
+    zeros = torch.zeros(1, watch.tokens, dtype=torch.int64)
     try:
-        with handled_by(model, found):
-            model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
+        with handled_by(model, found), on_each_layer(model, found.enter_layer), watch:
+            output = model(input_ids=zeros, position_ids=zeros.clone(), use_cache=False)
     except Exception:
         # Attention that bypasses the interface can fail here, for want of the mask that is no longer made.
         if found.layers or _imports_attention_interface(model):
@@ -28,21 +34,23 @@ def discover_layers(model: Any, check_config: bool = True) -> LayerDiscovery:
         raise KvplugError(NO_INTERFACE) from None
     if not found.layers:
         raise KvplugError(NO_INTERFACE)
+    watch.require_unmixed(output.logits)
     if check_config:
-        _check_config(model, found)
+        _check_windows(model.config.get_text_config(), found)
     return found
 
 
-def _check_config(model: Any, found: LayerDiscovery) -> None:
-    """Refuse a model whose calls of attention are not all that its configuration describes."""
-    config = model.config.get_text_config()
-    if len(found.layers) != config.num_hidden_layers:
-        raise KvplugError(
-            f"its {config.num_hidden_layers} layers call attention {len(found.layers)} times, and not once each."
-        )
-    # The export makes no masks, so it would lose a window that attention is not told of.
+def _check_windows(config: Any, found: LayerDiscovery) -> None:
+    """The export makes no masks, so it would lose a window that attention is not told of."""
     window = _declared_window(config)
-    if window and not any("window" in layer.attributes for layer in found.layers):
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or []))
+    told = [
+        "window" in layer.attributes
+        for layer, index in zip(found.layers, found.model_layers, strict=True)
+        if not isinstance(layer, Recurrence) and (not kinds or kinds.get(index) in WINDOWED_LAYERS)
+    ]
+    # Without a list of kinds, the window may be meant for some layers only.
+    if window and told and not (all(told) if kinds else any(told)):
         raise KvplugError(f"it has a sliding window of {window} tokens, but does not pass that to attention.")
 
 
@@ -67,8 +75,7 @@ def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
 
 def _imports_attention_interface(model: Any) -> bool:
     """Whether the code of any of the model's parts can reach the interface."""
-    modules = {inspect.getmodule(type(part)) for child in model.children() for part in child.modules()}
-    return any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
+    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in modelling_files(model))
 
 
 def _declared_window(config: Any) -> int:
@@ -76,11 +83,8 @@ def _declared_window(config: Any) -> int:
     # A field that the configuration's class does not declare is one that the model does not read.
     if not hasattr(type(config), "sliding_window"):
         return 0
-    kinds = getattr(config, "layer_types", None)
-    if kinds and "sliding_attention" not in kinds:
-        return 0
     window: int = max(layer.sliding_window or 0 for layer in layer_configs(config))
-    return window if window < config.max_position_embeddings else 0
+    return window if window < context_length(config) else 0
 
 
 def _needs_values(error: Exception) -> bool:

@@ -1,11 +1,10 @@
 """The pipeline's front end for transformers models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.model.spec import ModelSpec
 from kvplug_export.hf import tracing
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.layer_progress import reporting_layers
@@ -64,10 +63,10 @@ class TransformersFrontEnd:
         use_stored_forms(traced)
         return Converted(
             traced,
-            ModelSpec(tracing.states_of(discovery), self.optional_inputs, reference.vocab_size, source.max_context),
+            replace(discovery.spec(self.optional_inputs), vocab_size=reference.vocab_size, max_context=source.max_context),
             self.dtype,
             source.config.model_type,
-            heads=discovery.layers[0].heads,
+            heads=discovery.heads,
             reference=reference,
             long_rope_after=switch,
         )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvplug_export.hf.attention import Indices
+from kvplug_export.hf.indices import Indices
 
 ADAPTIVE_ROPE = ("dynamic", "longrope")
 
@@ -18,7 +18,9 @@ def long_rope_after(config: Any) -> int:
     """Return the length past which LongRoPE takes its long factors, or 0 if that never happens."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+    if rope.get("rope_type") != "longrope":
+        return 0
+    switch = rope["original_max_position_embeddings"]
     return int(switch) if switch < config.max_position_embeddings else 0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from kvplug.errors import KvplugError
-from kvplug_export.hf.architecture import config_obstacles, layer_configs, not_a_decoder
+from kvplug_export.hf.architecture import config_obstacles, context_length, layer_configs, not_a_decoder
 from kvplug_export.hf.checkpoint import Checkpoint, LazyTensor, plain_model
 from kvplug_export.hf.discovery import discovery_obstacle
 from kvplug_export.hf.loading import (
@@ -61,7 +61,7 @@ class Source:
 
     @property
     def max_context(self) -> int:
-        return int(self.config.max_position_embeddings)
+        return context_length(self.config)
 
     @property
     def window(self) -> int:
@@ -109,7 +109,7 @@ class Source:
         self.config = whole.get_text_config()
 
     def _check_context(self) -> None:
-        if not getattr(self.config, "max_position_embeddings", None):
+        if not self.max_context:
             raise self.refusal("its configuration gives no context length.")
 
     def _refuse(self, *reasons: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Tracing a transformers model into ONNX, with our ops in place of its attention."""
+"""Tracing a transformers model into ONNX, with our ops in place of its attention and recurrences."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +13,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from kvplug.errors import KvplugError, first_line
-from kvplug.model.spec import ModelSpec, StateSpec
+from kvplug.model.spec import ModelSpec
 from kvplug.model.step import Segment, completed, pack_step, padded
-from kvplug_export.hf.attention import Indices
+from kvplug_export.hf.handlers import Emitter, LayerDiscovery
+from kvplug_export.hf.indices import Indices
 from kvplug_export.hf.rope import FixedRope
 from kvplug_export.hf.streaming.placeholders import attaching_weights, placeholders
-from kvplug_export.hf.substitution import Emitter, LayerDiscovery, handled_by
+from kvplug_export.hf.substitution import handled_by
 from kvplug_export.io.onnx_files import clear_metadata
 
 ONNX_OPSET = 21
@@ -43,10 +44,11 @@ class PagedModel(torch.nn.Module):
         self.spec = spec
         self.rope = FixedRope(model)
 
-    def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, inputs: list[Tensor], states: list[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.spec.inputs, inputs, strict=True))
         indices = Indices(**{field.name: step[field.name] for field in fields(Indices) if field.name in step})
-        emitter = Emitter(self.discovery, indices, caches)
+        names = [state.name for state in self.spec.all_states]
+        emitter = Emitter(self.discovery, indices, dict(zip(names, states, strict=True)))
         with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
             output = self.model(
                 input_ids=step["input_ids"][None],
@@ -54,36 +56,29 @@ class PagedModel(torch.nn.Module):
                 logits_to_keep=step["logit_rows"],
                 use_cache=False,
             )
-        return output.logits.squeeze(0), *emitter.written
-
-
-def states_of(discovery: LayerDiscovery) -> list[StateSpec]:
-    """Return the float32 caches of the layers that were found."""
-    return [
-        StateSpec(kind, index, "float32", *row)
-        for index, layer in enumerate(discovery.layers)
-        for kind, row in layer.cache_rows.items()
-    ]
+        return output.logits.squeeze(0), *emitter.states.values()
 
 
 def trace(model: Any, discovery: LayerDiscovery, optional_inputs: Sequence[str] = ()) -> ir.Model:
     """Return the float32 ONNX graph of the model, with our ops and the inputs of a step."""
-    spec = ModelSpec(states_of(discovery), optional_inputs)
+    spec = discovery.spec(optional_inputs)
     # Every size differs from the others and from 1, or the tracer would take them for equal or fixed.
     example = pack_step([Segment([0] * 3, 0, range(5), 2), Segment([0] * 4, 0, range(5), 2)], block_size=11)
     inputs = [torch.from_numpy(array) for array in padded(completed(example, spec), words=13).inputs().values()]
-    caches = [torch.zeros(state.shape(num_blocks=6, block_size=11), dtype=torch.float32) for state in spec.states]
+    shapes = spec.shapes({"num_blocks": 6, "block_size": 11, "num_slots": 17})
+    # They are never read or written, so the system gives them no memory.
+    states = [torch.empty(shapes[state.name], dtype=torch.float32) for state in spec.all_states]
     paged = PagedModel(model, discovery, spec).eval()
     try:
         with placeholders(paged) as weights:
             program = torch.onnx.export(
                 paged,
-                (inputs, caches),
+                (inputs, states),
                 input_names=spec.input_names,
                 output_names=spec.output_names,
                 dynamic_shapes=(
                     [_open_dims(step_input.symbols) for step_input in spec.inputs.values()],
-                    [_open_dims(state.symbols) for state in spec.states],
+                    [_open_dims(state.symbols) for state in spec.all_states],
                 ),
                 opset_version=ONNX_OPSET,
                 optimize=False,
