@@ -231,6 +231,6 @@ def test_a_graph_knows_whether_it_uses_the_host(cuda):
 
 
 def test_an_integrated_gpu_may_use_what_the_page_cache_holds(emulated, monkeypatch):
-    monkeypatch.setattr("pathlib.Path.read_text", lambda _: "MemFree: 1 kB\nMemAvailable: 7 kB")
+    monkeypatch.setattr("kvplug.backends.device_memory.available_bytes", lambda: 7 * 1024)
     monkeypatch.setattr("kvplug.cuda.driver.device_attribute", lambda _, name: name == "INTEGRATED")
     assert free_bytes() == 7 * 1024

@@ -175,6 +175,13 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
         def add_with_options(self, **options):
             self.add_request(**options)
 
+        @rule(length=st.integers(14, 18))
+        def preempt_a_prompt_that_is_being_scored(self, length):
+            self.add_request(TEXTS[2][:length], count=1, samples=1, is_scored=True)
+            self.step(1)
+            if (sequence := self.sequences[-1]) in self.engine.scheduler.running:
+                self.engine.scheduler.preempt(sequence)
+
         def teardown(self):
             super().teardown()
             for sequence in getattr(self, "sequences", ()):
