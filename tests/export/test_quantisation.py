@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ from kvplug_export.verify.sequences import SAMPLE
 from support.commands import run, run_json
 from support.cuda_provider import cuda_provider
 from support.models import DEEPSEEK, GROUPED, byte_tokenizer, contents, load_source, quantise, save_model, set_attribute
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* get 8 bits")
 
 TOKENS = list(range(3, 43))
 
@@ -98,6 +101,7 @@ def test_the_reported_loss_is_the_kl_divergence_and_agreement_on_held_out_text(l
         rows.append(torch.from_numpy(np.concatenate([*map(runner.run, steps)])).log_softmax(1))
     exact, quantised = rows
     assert manifest.quantisation_loss["weights"] == {
+        "bits_per_weight": ANY,
         "kl_divergence": pytest.approx(float((exact.exp() * (exact - quantised)).sum(1).mean()), rel=0.01),
         "top_1_agreement": pytest.approx(float((exact.argmax(1) == quantised.argmax(1)).double().mean()), abs=0.01),
     }
@@ -126,10 +130,8 @@ def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
 def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, products):
     export(with_tokenizer(tmp_path / "source", model_type, **settings), tmp_path / "plain")
     folder = quantise(shutil.copytree(tmp_path / "plain", tmp_path / "out"), text, "int8", "int8")
-    assert (
-        sum(bool(weight and weight.scales) for weight in map(matmul_weight, load_model(folder / MODEL).graph))
-        == products
-    )
+    weights = filter(None, map(matmul_weight, load_model(folder / MODEL).graph))
+    assert sum(weight.scales is not None for weight in weights) == products
     assert 0 < distance(folder, tmp_path / "plain") < 0.1
     assert run_json("compare", folder, "--backend", "cpu")["passed"]
     assert len(kvplug.LLM(folder).generate([TOKENS], max_new_tokens=3, stop_tokens=[])[0].tokens) == 3
@@ -176,8 +178,6 @@ def test_a_quantised_cache_runs_on_the_gpu_back_ends(llama_copy, text, tensorrt,
     [
         ({"kv_cache": "int4"}, "kv_cache is 'int4', but must be one of float16, bfloat16, int8, fp8"),
         ({"weights": "int2"}, "weights is 'int2', but must be one of int8, int4, fp8"),
-        ({"weights": "int8", "bits": 5}, "bits is the size budget of int4 weights"),
-        ({"weights": "int4", "bits": 4}, "bits is 4, but must be .*4.5"),
         ({"kv_cache": "float16", "dtype": "bfloat16"}, "in a bfloat16 model it must be that, int8 or fp8"),
         ({"text": __file__}, "neither is given"),
         ({"kv_cache": "int8", "text": "nowhere.txt"}, "The text nowhere.txt cannot be read"),

@@ -82,7 +82,8 @@ def quantised_weights(folder):
 
 def assert_portable_and_passes(folder):
     assert not any(kind(node).endswith("MatMulNBits") for node in load_model(folder / MODEL).graph)
-    assert (weights := quantised_weights(folder))
+    weights = quantised_weights(folder)
+    assert weights
     for weight in weights:
         assert weight.zero_points is None
         assert weight.data.dtype.name == "INT4" or (weight.scales.const_value.numpy() > 0).all()
@@ -129,7 +130,8 @@ def test_the_command_reports_the_loss_and_the_size_and_may_work_in_place(plain, 
 def test_the_matrix_that_does_the_most_harm_gets_8_bits(plain, text, tmp_path):
     source = shutil.copytree(plain().with_name("source"), tmp_path / "source")
     scale_weights(source, {"layers.1.self_attn.v_proj.weight": 30})
-    export(source, tmp_path / "out", weights="int4", bits=4.65, text=text)  # room for one of keys or values
+    export(source, folder := tmp_path / "out")
+    quantise(folder, folder, weights="int4", bits=4.65, text=text)  # room for one matrix of keys or values
     _, *inner, _ = quantised_weights(tmp_path / "out")
     (wide,) = (weight for weight in inner if weight.data.dtype.name == "INT8")
     assert (wide.scales.const_value.numpy() > 1 / 127).all()
@@ -161,10 +163,10 @@ def test_a_folder_of_an_earlier_format_is_quantised(text, tmp_path, name, weight
     assert distance(tmp_path / "out", source) < 2 * LARGEST_DISTANCE[weights]
 
 
-def test_a_rewritten_folder_is_quantised(text, tmp_path):
+def test_a_rewritten_folder_is_quantised(tmp_path):
     write_tokenizer(save(Decoder().model(), tmp_path / "theirs").parent)
     rewrite(tmp_path / "theirs" / MODEL, tmp_path / "plain", max_context=200)
-    quantise(tmp_path / "plain", tmp_path / "out", weights="int4", text=text)
+    quantise(tmp_path / "plain", tmp_path / "out", weights="int4")
     assert_portable_and_passes(tmp_path / "out")
     assert 0 < distance(tmp_path / "out", tmp_path / "plain") < 0.3
 
@@ -203,8 +205,8 @@ def lowered(folder):
 
 def infinite_weight(folder):
     def fault(graph):
-        last_unused_row = next(filter(None, map(weight_read_by, graph))).data
-        faults.change(last_unused_row, lambda table: np.where(table == table.max(), np.inf, table))
+        embedding = next(filter(None, map(weight_read_by, graph))).data
+        faults.change(embedding, lambda table: np.where(table == table.max(), np.inf, table))
 
     faults.planted(fault, shutil.copytree(folder, folder.with_name("whole")), folder)
 
@@ -219,7 +221,7 @@ def infinite_weight(folder):
         (lambda folder: (folder / MANIFEST).unlink(), "is not a model folder"),
         (lambda folder: (folder / TOKENIZER).unlink(), "has no tokenizer.json"),
         (lowered, "holds a lowered model"),
-        (infinite_weight, "not finite"),
+        (infinite_weight, "gives a logit of inf"),
     ],
     ids=["cut", "changed", "graph", "manifest", "no manifest", "no tokenizer", "lowered", "infinite"],
 )
@@ -246,5 +248,14 @@ def test_a_full_disk_leaves_the_folder_whole(plain, text, tmp_path, monkeypatch)
     assert contents(tmp_path) == before
 
 
-def test_something_must_be_asked_for(tmp_path):
-    assert "nothing to quantise" in run_json("quantise", tmp_path, "-o", tmp_path, status=1)["error"]
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ((), "nothing to quantise"),
+        (("--weights", "int8", "--bits", 5), "bits is the size budget of int4 weights"),
+        (("--weights", "int4", "--bits", 4), "4.5"),
+        (("--weights", "int4", "--bits", "nan"), "4.5"),
+    ],
+)
+def test_bad_options_are_refused_before_the_folder_is_read(tmp_path, options, words):
+    assert words in run_json("quantise", tmp_path, "-o", tmp_path, *options, status=1)["error"]

@@ -20,6 +20,7 @@ from support.models import GROUPED, byte_tokenizer, save_model
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kvplug.ort.session.UpcastWarning")]
 
 WINDOW = 16
+WHOLE_BLOCKS = {"hidden_size": 96, "initializer_range": 0.1}  # so that every matrix can be int4
 EXPORTS = {
     "float32": ("mistral", {}),
     "float16": ("mistral", {"dtype": "float16"}),
@@ -68,9 +69,7 @@ def made(tmp_path_factory):
             return root / "out"
         model_type, options = EXPORTS[name]
         rope = {"rope_type": "default", "rope_theta": 1e4}
-        sizes = GROUPED | (
-            {"hidden_size": 96, "initializer_range": 0.1} if "weights" in options else {}
-        )  # whole blocks
+        sizes = GROUPED | (WHOLE_BLOCKS if "weights" in options else {})
         source = save_model(root / "source", model_type, **sizes, sliding_window=WINDOW, rope_parameters=rope)
         byte_tokenizer().save_pretrained(source)
         if options.keys() - {"dtype"}:

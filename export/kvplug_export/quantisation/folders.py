@@ -51,8 +51,8 @@ def quantise(
 ) -> None:
     """Quantise the model folder `model` into the model folder `output`, which may be the same.
 
-    The options are as for `export`, and the loss goes in the new kvplug.json. If anything fails, both folders stay
-    as they were.
+    `bits` is the layers' mean bits per weight with int4, and the other options are as for `export`. The loss goes in
+    the new kvplug.json. If anything fails, both folders stay as they were.
     """
     quantisation = Quantisation(kv_cache, weights, text, bits)
     if not quantisation:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from kvplug.backends.cpu import CpuModel
 from kvplug.dtypes import FLOAT8, FLOAT16, INT8, QUANTISED_RANGE, Array, DType
 from kvplug.errors import KvplugError
+from kvplug.model.folder import Manifest
 from kvplug.ops import DOMAIN, find_op
 from kvplug_export.precision.downcast import check_cache_range
 from kvplug_export.verify.perplexity import CHUNK, PASSAGE
@@ -15,6 +16,13 @@ from kvplug_export.verify.replay import chunked_steps
 
 # Room for values larger than the calibration text's. It costs a float no precision, but would cost an integer some.
 HEADROOM = {INT8: 1.0, FLOAT8: 2.0}
+
+
+def check_has_plain_caches(manifest: Manifest) -> None:
+    if not manifest.caches:
+        raise KvplugError("The model has no KV cache: its layers keep recurrent states, which are always float32.")
+    if (dtype := manifest.caches[0].dtype) != manifest.dtype:
+        raise KvplugError(f"The model's cache is already {dtype}. Start from the plain export.")
 
 
 def measure_caches(model: CpuModel, passages: list[list[int]]) -> dict[str, Array]:

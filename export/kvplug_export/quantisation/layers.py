@@ -66,7 +66,7 @@ def cut_into_layers(model: ir.Model, spec: ModelSpec) -> list[Layer]:
 
 def _first_uses_of_states(nodes: Sequence[ir.Node], spec: ModelSpec) -> list[int]:
     """Return the index of the node with which each layer first uses a state: its own, or an earlier layer's cache."""
-    layer_of = {state.name: state.layer for state in spec.states}
+    layer_of = {state.name: state.layer for state in spec.all_states}
     written = {cache_output(name) for name in layer_of}
     firsts: dict[int, int] = {}
     readers: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -18,7 +18,7 @@ from kvplug.runtime.text.tokenizer import Tokenizer
 from kvplug_export.io.external_data import locate_weights
 from kvplug_export.io.onnx_files import load_model, node_attributes, save_in_folder
 from kvplug_export.quantisation.calibration import Calibration, calibration_bytes
-from kvplug_export.quantisation.kv_cache import measure_caches, retype_caches
+from kvplug_export.quantisation.kv_cache import check_has_plain_caches, measure_caches, retype_caches
 from kvplug_export.quantisation.loss import LossMeter
 from kvplug_export.quantisation.texts import calibration_passages
 from kvplug_export.quantisation.weights import (
@@ -97,8 +97,8 @@ class Quantisation:
         locate_weights(model, source)
         if self._weights:
             check_has_targets(model.graph)
-        if self._cache is not None and manifest.caches[0].dtype != manifest.dtype:
-            raise KvplugError(f"The model's cache is already {manifest.caches[0].dtype}. Start from the plain export.")
+        if self._cache is not None:
+            check_has_plain_caches(manifest)
         passages = cut_into_passages(self._text, folder, manifest)
         progress("Measuring its perplexity")
         is_exact = not (manifest.perplexity or is_quantised(model.graph))
