@@ -22,6 +22,7 @@ from kvplug_export.verify.sequences import SAMPLE, Passage
 from support import faults
 from support.commands import run, run_json
 from support.decoders import Decoder, save, write_tokenizer
+from support.families import save_family
 from support.models import DEEPSEEK, byte_tokenizer, contents, save_model, scale_weights
 from support.quantised import FORMATS, SIZES, quantised_copy
 
@@ -135,6 +136,34 @@ def test_the_matrix_that_does_the_most_harm_gets_8_bits(plain, text, tmp_path):
     _, *inner, _ = quantised_weights(tmp_path / "out")
     (wide,) = (weight for weight in inner if weight.data.dtype.name == "INT8")
     assert (wide.scales.const_value.numpy() > 1 / 127).all()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "LFM2",
+        *(
+            pytest.param(family, marks=pytest.mark.exhaustive)
+            for family in ("Qwen3-Next", "Mamba-2", "Falcon-H1", "Nemotron-H", "Gemma 4 E2B and E4B", "Gemma-3n")
+        ),
+    ],
+)
+def test_models_with_recurrent_layers_or_shared_caches(text, tmp_path, family):
+    sizes = {} if family == "Mamba-2" else {"hidden_size": 96}
+    export(save_family(tmp_path / "source", family, initializer_range=0.05, **sizes), plain := tmp_path / "plain")
+    manifest = read_manifest(plain)
+    layers = cut_into_layers(load_model(plain / MODEL), manifest.spec)
+    assert len(layers) >= manifest.layers - 2 * (family == "Nemotron-H")  # of which two are only an MLP or experts
+    assert all(layer.hidden for layer in layers)
+    if not manifest.caches:
+        with pytest.raises(KvplugError, match="has no KV cache"):
+            quantise(plain, tmp_path / "out", kv_cache="int8", text=text)
+
+    quantise(plain, tmp_path / "out", weights="int4", kv_cache="int8" if manifest.caches else None, text=text)
+    assert_portable_and_passes(tmp_path / "out")
+    assert "INT4" in {weight.data.dtype.name for weight in quantised_weights(tmp_path / "out")}
+    assert read_manifest(tmp_path / "out").pools == manifest.pools
+    assert 0 < distance(tmp_path / "out", plain) < LARGEST_DISTANCE["int4"]
 
 
 def test_each_layer_passes_on_only_the_residual_stream(plain):
