@@ -16,18 +16,9 @@ from support.models import GROUPED, SMALL, greedy, load_source, save_model
 
 NO_WEIGHTS = "cannot be loaded: it has no model.safetensors"
 NO_INTERFACE = "no attention that goes through transformers' AttentionInterface"
-GEMMA_4 = GROUPED | {
-    "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "num_kv_shared_layers": 2,
-    "sliding_window": 9,
-    "head_dim": 8,
-    "global_head_dim": 16,
-    "vocab_size_per_layer_input": SMALL["vocab_size"],
-    "hidden_size_per_layer_input": 4,
-    "pad_token_id": 0,
-    # Its scores have no scale. With the usual weights, transformers' own float32 is 2e-4 from its float64.
-    "initializer_range": 0.05,
+OTHER_MIXERS = {
+    *("bailing_hybrid", "kimi_linear", "minimax", "recurrent_gemma", "zaya"),
+    *("falcon_mamba", "jamba", "mamba", "zamba"),
 }
 
 
@@ -41,22 +32,21 @@ def refusal(config, folder):
 @pytest.mark.parametrize(
     "model_type, settings, words",
     [
-        ("qwen3_5_text", {"num_hidden_layers": 4}, "3 of its 4 layers are recurrent"),
-        ("qwen3_next", {"num_hidden_layers": 4}, "3 of its 4 layers are recurrent"),
-        ("lfm2", {"num_hidden_layers": 2, "full_attn_idxs": [1]}, "1 of its 2 layers are convolutions"),
-        ("mamba2", {"num_hidden_layers": 2}, "2 of its 2 layers are recurrent"),
-        ("falcon_h1", {"num_hidden_layers": 1}, "a recurrent or convolution state beside attention"),
+        ("mamba", {"num_hidden_layers": 1}, "it mixes tokens in `mamba_selective_scan`"),
+        ("kimi_linear", {"num_hidden_layers": 4}, "it mixes tokens in `chunk_kimi_delta_attention`"),
+        ("minimax", {"num_hidden_layers": 2}, "it mixes tokens in `MiniMaxLightningAttention.forward`"),
         ("llama4_text", {"num_hidden_layers": 4, "attn_temperature_tuning": False}, "3 of its 4 layers have chunked"),
         ("qwen4_text", {"num_hidden_layers": 4}, "passes `indices` to attention"),
         ("phimoe", {"num_hidden_layers": 1, "sliding_window": 9}, "window of 9 tokens, but does not pass that"),
         ("falcon", {"num_hidden_layers": 1, "alibi": True}, "it adds ALiBi biases"),
-        ("diffllama", {"num_hidden_layers": 1}, "its 1 layers call attention 2 times"),
         ("gpt_neo", {}, NO_INTERFACE),
         ("whisper", {}, "an encoder-decoder model"),
         ("qwen3_vl", {}, "Load it with AutoModelForImageTextToText"),
         ("deepseek_v2", {"num_hidden_layers": 1}, "run on tokens alone, with no attention mask: topk"),
         ("llama", {"hidden_act": "novel"}, "transformers cannot build it from its configuration: 'novel'"),
         ("gemma4", {}, NO_WEIGHTS),
+        ("qwen3_5", {"text_config": {"num_hidden_layers": 4}}, NO_WEIGHTS),
+        ("mamba2", {"num_hidden_layers": 1}, NO_WEIGHTS),  # it states no context length
         ("stablelm", {"num_hidden_layers": 1}, NO_WEIGHTS),
         ("afmoe", {"num_hidden_layers": 4}, NO_WEIGHTS),  # it passes its mask by name
         ("llama", {"num_hidden_layers": 1, "sliding_window": 9}, NO_WEIGHTS),  # which Llama does not read
@@ -79,11 +69,12 @@ def test_every_default_configuration_gets_a_true_reason(tmp_path, model_type):
         assert "encoder-decoder" in message
         return
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or [])
-    has_state = bool(kinds & {"linear_attention", "conv", "hybrid", "hybrid_sliding"})
-    assert bool(re.search("recurrent|convolution", message.removeprefix(str(tmp_path)).partition(": ")[2])) == has_state
+    if kinds & {"chunked_attention", "indexed_attention"}:
+        assert re.search("layers (have chunked attention|attend to the keys that an indexer chooses)", message)
+    assert ("it mixes tokens" in message) == (model_type in OTHER_MIXERS)
     if NO_INTERFACE in message:
         code = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward.__globals__
-        assert kinds == {"linear_attention"} or "ALL_ATTENTION_FUNCTIONS" not in code
+        assert "ALL_ATTENTION_FUNCTIONS" not in code
     if "transformers cannot build it" in message:
         with pytest.raises((TypeError, KeyError, AttributeError, ImportError)), torch.device("meta"):
             transformers.AutoModelForCausalLM.from_config(config)
@@ -106,10 +97,60 @@ def test_an_unknown_attention_argument_may_be_none(llama_source):
     assert len(discover_layers(with_attention_argument(llama_source, novel=None)).layers) == 2
 
 
-def test_a_loaded_hybrid_is_refused_before_it_is_copied():
-    config = transformers.Lfm2Config(**SMALL, **GROUPED, full_attn_idxs=[1])
-    with pytest.raises(KvplugError, match="1 of its 2 layers are convolutions"):
-        Source(transformers.Lfm2ForCausalLM(config))
+def test_a_loaded_model_is_refused_before_it_is_copied():
+    config = transformers.Llama4TextConfig(**SMALL, **GROUPED, intermediate_size_mlp=8, num_local_experts=2)
+    with pytest.raises(KvplugError, match="2 of its 2 layers have chunked attention"):
+        Source(transformers.Llama4ForCausalLM(config))
+
+
+def with_hook(llama_source, change):
+    """The model, with `change` applied to the output of an MLP, `[1, tokens, size]`."""
+    model = load_source(llama_source)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, given, output: change(output))
+    return model
+
+
+def shifted_in_place(hidden):
+    hidden[:, 1:] += hidden[:, :-1].clone()
+    return hidden
+
+
+MIXERS = {
+    "cumulative sum": lambda hidden: hidden.cumsum(1),
+    "mean": lambda hidden: hidden + hidden.mean(1, keepdim=True),
+    "largest value": lambda hidden: hidden / hidden.abs().max(),
+    "roll": lambda hidden: hidden.roll(1, 1),
+    "flat roll": lambda hidden: hidden.roll(hidden.shape[2]),
+    "softmax": lambda hidden: hidden.softmax(-2),
+    "shift": lambda hidden: torch.nn.functional.pad(hidden, (0, 0, 1, -1)),
+    "shift in place": shifted_in_place,
+    "first token": lambda hidden: hidden + hidden[:, :1],
+    "convolution": lambda hidden: torch.conv1d(hidden.mT, torch.ones(48, 48, 3), padding=1).mT,
+    "pooling": lambda hidden: torch.avg_pool1d(hidden.mT, 3, 1, 1).mT,
+    "attention": lambda hidden: hidden @ hidden.mT @ hidden,
+    "fused attention": lambda hidden: torch.nn.functional.scaled_dot_product_attention(*[hidden[None]] * 3)[0],
+    "norm": lambda hidden: torch.nn.functional.group_norm(hidden.mT, 1).mT,
+    "no effect yet": lambda hidden: hidden + 0 * hidden.cumsum(1),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_code_that_mixes_tokens_is_refused(llama_source, name):
+    with pytest.raises(KvplugError, match=r"it mixes tokens in `(<lambda>|shifted_in_place)`"):
+        discover_layers(with_hook(llama_source, MIXERS[name]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda hidden: hidden.cumsum(2).softmax(-1).roll(1, 2),
+        lambda hidden: hidden.reshape(-1, 8).sort().values.reshape(hidden.shape),
+        lambda hidden: torch.conv1d(hidden.mT, torch.ones(48, 48, 1)).mT,
+        lambda hidden: (hidden.mean(1), hidden)[1],  # as for a loss in training
+    ],
+)
+def test_code_that_treats_each_token_alone_is_accepted(llama_source, change):
+    assert len(discover_layers(with_hook(llama_source, change)).layers) == 2
 
 
 @pytest.mark.parametrize(
@@ -126,17 +167,9 @@ def test_a_failed_trace_gives_its_cause(tmp_path, hook, words):
         export(model, tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    "model_type, settings",
-    [
-        ("gemma4_text", GEMMA_4),
-        pytest.param("gemma4", {"text_config": SMALL | GEMMA_4}, marks=pytest.mark.exhaustive),
-        pytest.param("stablelm", GROUPED, marks=pytest.mark.exhaustive),
-        pytest.param("falcon", {}, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_greedy_tokens_are_those_of_transformers(tmp_path, model_type, settings):
-    source = save_model(tmp_path / "source", model_type, **settings)
+@pytest.mark.exhaustive
+def test_a_layer_that_attends_twice_has_two_caches(tmp_path):
+    source = save_model(tmp_path / "source", "diffllama", **GROUPED, num_hidden_layers=1)
     assert export(source, tmp_path / "out") <= 1e-4
     prompt = list(range(3, 23))
     (answer,) = kvplug.LLM(tmp_path / "out").generate([prompt], max_new_tokens=8, stop_tokens=[])

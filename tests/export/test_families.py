@@ -1,12 +1,9 @@
-"""The model families that docs/export.md lists, each from a small random configuration."""
+"""The model families that docs/models.md lists, each from a small random configuration."""
 
 import json
-import re
 import shutil
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -21,95 +18,58 @@ from kvplug.model.folder import read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
+from support.commands import run_json
+from support.families import FAMILIES, PAGE, SWITCH, current_page, save_family
 from support.models import GROUPED, SMALL, all_logits, greedy, load_source, logit_error, save_model
 
+pytestmark = pytest.mark.slow
 
-class Family(NamedTuple):
-    model_type: str
-    covered: str
-    settings: dict
-
-
-WINDOW, SWITCH = 9, 24
-EXPERTS = {"num_experts_per_tok": 2}
-MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.1, 1.2], "long_factor": [2, 3, 5]}
-LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "Llama": Family(
-        "llama",
-        "Grouped heads, Llama 3's rotary scaling",
-        {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 50}},
-    ),
-    "Mistral": Family(
-        "mistral",
-        "A window, dynamic RoPE",
-        {"sliding_window": WINDOW, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-    ),
-    "Mixtral": Family("mixtral", "Experts, a window", EXPERTS | {"sliding_window": WINDOW}),
-    "Qwen2": Family("qwen2", "Biases, a window on some layers", MIXED | {"use_sliding_window": True}),
-    "Qwen3": Family("qwen3", "Norms on queries and keys", {"head_dim": 16}),
-    "Qwen3-MoE": Family("qwen3_moe", "Experts", EXPERTS | {"num_experts": 8, "moe_intermediate_size": 20}),
-    "Gemma-2": Family(
-        "gemma2", "Softcaps, a window on some layers", MIXED | {"head_dim": 16, "attn_logit_softcapping": 0.5}
-    ),
-    "Gemma-3": Family("gemma3_text", "Two rotary embeddings, a window on some layers", MIXED | {"head_dim": 16}),
-    "Phi-3": Family(
-        "phi3",
-        "Packed QKV, partial rotation, LongRoPE, a window",
-        {
-            "sliding_window": 30,
-            "original_max_position_embeddings": SWITCH,
-            "partial_rotary_factor": 0.75,
-            "rope_parameters": LONG_ROPE,
-        },
-    ),
-    "GPT-2": Family(
-        "gpt2",
-        "Learned positions, a scale for each layer",
-        {"scale_attn_by_inverse_layer_idx": True, "max_position_embeddings": 60, "num_key_value_heads": 6},
-    ),
-    "GPT-NeoX": Family("gpt_neox", "Packed QKV, partial rotation, parallel residuals", {"num_key_value_heads": 6}),
-    "OLMo-2": Family("olmo2", "Norms over all heads", {}),
-    "Granite": Family(
-        "granite",
-        "Its own multipliers",
-        {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
-    ),
-    "gpt-oss": Family(
-        "gpt_oss",
-        "Sinks, experts, YaRN, a window on some layers",
-        MIXED | EXPERTS | {"num_local_experts": 8, "head_dim": 8},
-    ),
-}
+# Each of the others has little that one of these does not, or one that another file tests.
+DEFAULT = {"Mistral", "Gemma-2", "Phi-3", "GPT-2", "gpt-oss", "Gemma 4 E2B and E4B", "Qwen3.5-MoE", "Falcon-H1"}
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     @cache
     def exported(name):
-        model_type, _, settings = FAMILIES[name]
-        folder = tmp_path_factory.mktemp(model_type)
-        error = export(save_model(folder / "source", model_type, **GROUPED | settings), folder / "out")
+        folder = tmp_path_factory.mktemp(FAMILIES[name].model_type)
+        error = export(save_family(folder / "source", name), folder / "out")
         return load_source(folder / "source"), folder / "out", error
 
     return exported
 
 
-# Each of these has little that one of the others does not.
-ALIKE = {"Mixtral", "Qwen2", "Qwen3", "Gemma-3", "GPT-NeoX", "OLMo-2", "Granite"}
+def stepped_logits(folder, first, second):
+    """The logits of two sequences, through a prefill, a later chunk, mixed steps and decoding."""
+    runner = CpuModel(folder).runner(6, num_slots=2)
+    steps = [
+        [(0, 0, 19)],
+        [(0, 19, 35)],
+        [(0, 35, 36), (1, 0, 11)],
+        [(1, 11, 12), (0, 36, 39)],
+        [(0, 39, 40), (1, 12, 13)],
+    ]
+    rows = {}
+    for step in steps:
+        segments = [
+            Segment((first, second)[own][start:end], start, range(3 * own, 3 * own + 3), end - start, slot=own)
+            for own, start, end in step
+        ]
+        places = [(own, position) for own, start, end in step for position in range(start, end)]
+        rows |= zip(places, runner.run(pack_step(segments, 16)).copy(), strict=True)
+    return np.stack([rows[place] for place in sorted(rows)])
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ALIKE)) for name in FAMILIES]
+    "name", [pytest.param(name, marks=[] if name in DEFAULT else pytest.mark.exhaustive) for name in FAMILIES]
 )
 def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
     source, folder, error = exported(name)
-    assert error <= 1e-4  # over the self-check's prefill, chunks, decode and mixed steps
+    assert error <= 1e-4
     sequences = [np.random.default_rng(0).integers(3, 259, length).tolist() for length in (40, 13)]
-    segments = [Segment(tokens, 0, range(3 * i, 3 * i + 3), len(tokens)) for i, tokens in enumerate(sequences)]
     expected = np.concatenate([all_logits(source, tokens) for tokens in sequences])
-    np.testing.assert_allclose(CpuModel(folder).runner(6).run(pack_step(segments, 16)), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(stepped_logits(folder, *sequences), expected, rtol=0, atol=1e-4)
+    assert run_json("compare", folder, "--backend", "cpu")["result"] == "passed"
     answers = kvplug.LLM(folder).generate(sequences, max_new_tokens=16, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(source, tokens, 16)[0] for tokens in sequences]
 
@@ -147,9 +107,7 @@ def test_gpt_oss_is_read_in_its_published_mxfp4_form(tmp_path):
 
 
 def test_the_docs_list_these_families():
-    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
-    listed = re.findall(r"^\| (.+) \| `(\w+)` \| (.+) \|$", page.partition("## Models")[2].partition("\n## ")[0], re.M)
-    assert listed == [(name, *family[:2]) for name, family in FAMILIES.items()]
+    assert PAGE.read_text(encoding="utf-8") == current_page(), "Run `python -m support.families` in tests."
 
 
 def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypatch):

@@ -153,10 +153,10 @@ DELTA = ALTERNATING | {
 DELTA_EXPERTS = DELTA | NARROW_EXPERTS | {"shared_expert_intermediate_size": 28}
 MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
 RECURRENT = {
-    "LFM2": Family(
-        "lfm2", "Short convolutions with biases", SHORT_CONV | {"block_auto_adjust_ff_dim": False}
+    "LFM2": Family("lfm2", "Short convolutions with biases", SHORT_CONV | {"block_auto_adjust_ff_dim": False}),
+    "LFM2-MoE": Family(
+        "lfm2_moe", "Short convolutions, experts", SHORT_CONV | NARROW_EXPERTS | {"num_dense_layers": 1}
     ),
-    "LFM2-MoE": Family("lfm2_moe", "Short convolutions, experts", SHORT_CONV | NARROW_EXPERTS | {"num_dense_layers": 1}),
     "LFM3": Family(
         "lfm3",
         "Convolutions of 7 tokens, gated attention, a window on some layers",

@@ -15,6 +15,7 @@ UNSUPPORTED_LAYERS = {
     "heavily_compressed_attention": "attend to compressed keys, which the ops cannot do",
 }
 RECURRENT_LAYERS = {"linear_attention", "conv"}
+HYBRID_LAYERS = {"hybrid", "hybrid_sliding"}  # these attend as well
 UNBOUNDED_CONTEXT = 2**20  # for a model that has no positions at all
 
 
@@ -32,6 +33,10 @@ def not_a_decoder(config: Any, architecture: Any) -> str | None:
 def layer_configs(config: Any) -> list[Any]:
     """Return the configurations of a text model's layers, or just its own if they are all alike."""
     return list(config.per_layer_config) if config.is_heterogeneous else [config]
+
+
+def is_recurrent(config: Any) -> bool:
+    return not RECURRENT_LAYERS.union(HYBRID_LAYERS).isdisjoint(getattr(config, "layer_types", None) or [])
 
 
 def context_length(config: Any) -> int:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers.modeling_utils
 
 from kvplug.errors import KvplugError, first_line
 from kvplug_export.hf.architecture import context_length, layer_configs
@@ -75,7 +76,8 @@ def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
 
 def _imports_attention_interface(model: Any) -> bool:
     """Whether the code of any of the model's parts can reach the interface."""
-    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in modelling_files(model))
+    files = modelling_files(model) - {transformers.modeling_utils}
+    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
 
 
 def _declared_window(config: Any) -> int:

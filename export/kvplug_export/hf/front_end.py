@@ -6,6 +6,7 @@ from typing import Any
 
 from kvplug.errors import KvplugError, first_line
 from kvplug_export.hf import tracing
+from kvplug_export.hf.architecture import is_recurrent
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.layer_progress import reporting_layers
 from kvplug_export.hf.quiet import quiet
@@ -41,6 +42,11 @@ class TransformersFrontEnd:
 
     def convert(self, folder: Path) -> Converted:
         source = self._source
+        if "tree_mask" in self.optional_inputs and is_recurrent(source.config):
+            raise self.refusal(
+                "--speculative is for trees of drafts, which its recurrent layers cannot verify. "
+                "Leave it out: any export of this model verifies a chain of drafts."
+            )
         switch = long_rope_after(source.config)
         corpus = sample_corpus(folder, source.config.vocab_size)
         passages = check_passages(corpus, source.max_context, source.window, switch)
@@ -63,7 +69,9 @@ class TransformersFrontEnd:
         use_stored_forms(traced)
         return Converted(
             traced,
-            replace(discovery.spec(self.optional_inputs), vocab_size=reference.vocab_size, max_context=source.max_context),
+            replace(
+                discovery.spec(self.optional_inputs), vocab_size=reference.vocab_size, max_context=source.max_context
+            ),
             self.dtype,
             source.config.model_type,
             heads=discovery.heads,

@@ -7,7 +7,7 @@ prime number of tokens, so that an axis of tokens is known by its size.
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,8 +27,6 @@ FACTORIES = {
     *(aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
     *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
 }
-# These name an axis, and leave it as it is unless its size changes.
-RESHAPING = {aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter}
 
 
 class MixingWatch(TorchDispatchMode):
@@ -71,17 +69,39 @@ class MixingWatch(TorchDispatchMode):
         # A sum, a slice or padding loses the axis of tokens, and a product of all pairs has two.
         if any(output.numel() and self._token_axes(output) != 1 for output in outputs):
             return True
-        if func.overloadpacket is aten.convolution:
-            return any(size % self.tokens == 0 for size in args[0].shape[2:]) and args[1].shape[2:].numel() > 1
-        if func.is_view or func.overloadpacket in RESHAPING or not isinstance(args[0], Tensor) or not args[0].ndim:
+        if func.is_view or not isinstance(args[0], Tensor) or not args[0].ndim:
             return False
-        # A cumulative sum, a softmax, a sort or a roll along the tokens keeps the shape.
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        axes = [axis for axis in tree_leaves([named.get("dim"), named.get("dims")]) if axis is not None]
-        return any(args[0].shape[axis] % self.tokens == 0 for axis in axes if args[0].shape[axis])
+        # Others keep the shape, such as a cumulative sum, a softmax, a roll or a convolution.
+        sizes = [args[0].shape[axis] for axis in _working_axes(func, args, kwargs)]
+        return any(map(self._is_of_tokens, sizes))
 
     def _token_axes(self, tensor: Tensor) -> int:
-        return sum(size > 0 and size % self.tokens == 0 for size in tensor.shape)
+        return sum(map(self._is_of_tokens, tensor.shape))
+
+    def _is_of_tokens(self, size: int) -> bool:
+        return size > 0 and size % self.tokens == 0
+
+
+def _working_axes(func: Any, args: Any, kwargs: Any) -> Sequence[int]:
+    """Return the axes of its first argument along which an op combines or moves values."""
+    parameters = func._schema.arguments
+    named = {parameter.name: parameter.default_value for parameter in parameters}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    axes = range(args[0].ndim)
+    match func.overloadpacket:
+        case aten.convolution:
+            return [axis for axis in axes[2:] if named["weight"].shape[axis] > 1]
+        case aten.constant_pad_nd:  # a negative pad at the other end makes it a shift
+            return [axes[-1 - index // 2] for index, pad in enumerate(named["pad"]) if pad]
+        case aten.roll:
+            return named.get("dims") or axes
+        case aten.native_group_norm:
+            return axes[1:]
+        case aten.native_layer_norm:
+            return axes[-len(named["normalized_shape"]) :]
+    if "kernel_size" in named or "is_causal" in named:  # pooling, or fused attention
+        return axes[-2:]
+    return [axis for axis in tree_leaves([named.get("dim"), named.get("dims")]) if axis is not None]
 
 
 def _tensors(*trees: Any) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Rotary embeddings that transformers adapts to the longest sequence of a batch, made to ignore the others."""
+"""Rotary embeddings that would not trace as they are: those that adapt to a batch, and those for images' grids."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -52,6 +52,27 @@ class FixedRope(torch.nn.Module):
         tokens = torch.arange(step.slot_mapping.shape[0], dtype=torch.int32)[:, None]
         is_own = (step.cu_seqlens_q[:-1] <= tokens) & (tokens < step.cu_seqlens_q[1:])
         return (is_own * step.seq_lens).amax(dim=1, keepdim=True) > self._switch
+
+
+@contextmanager
+def text_only_rope(model: Any) -> Iterator[None]:
+    """In this block, a multimodal rotary embedding takes all its frequencies from its first axis of positions.
+
+    For text the axes are equal. transformers interleaves them in place, which traces as a long chain of scatters.
+    """
+    with ExitStack() as undo:
+        for module in model.modules():
+            if hasattr(module, "recomposition_frequencies"):
+                module.recomposition_frequencies = partial(_from_first_axis, module.recomposition_frequencies)
+                undo.callback(delattr, module, "recomposition_frequencies")
+        yield
+
+
+def _from_first_axis(recompose: Any, tables: Tensor, *arguments: Any) -> Tensor:
+    """`tables` is `[axes, 1, tokens, size]`. The order of its columns is found from constants, which are folded."""
+    axes, _, _, size = tables.shape
+    columns = recompose(torch.arange(size).repeat(axes, 1, 1, 1), *arguments)
+    return tables[0].index_select(2, columns.flatten())
 
 
 def _either(short: Any, long: Any, are_long: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:

@@ -84,8 +84,9 @@ def estimate_needs(
 def _step_bytes(config: Any, passages: Sequence[Passage]) -> int:
     """Return the size of the largest step of the source: its caches, and its attention scores or its logits."""
     longest = max(len(passage.tokens) for passage in passages)
+    # A model with no attention has no such heads. Its scan takes about as much as its heads' attention would.
     layers = layer_configs(config)
-    heads = max(layer.num_attention_heads for layer in layers)
+    heads = max(getattr(layer, "num_attention_heads", None) or getattr(layer, "num_heads", 1) for layer in layers)
     scores = heads * max(min(first_step(config), longest) ** 2, min(CHUNK, longest) * longest)
     logits = min(rows_per_step(config.vocab_size), longest) * config.vocab_size
     tokens = sum(len(passage.tokens) for passage in passages)
@@ -94,6 +95,8 @@ def _step_bytes(config: Any, passages: Sequence[Passage]) -> int:
 
 
 def _cache_row_size(layer: Any) -> int:
+    if not hasattr(layer, "num_attention_heads"):
+        return 0
     heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
     size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
     return int(getattr(layer, "kv_lora_rank", None) or 2 * heads * size)

@@ -37,6 +37,8 @@ INERT_ARGUMENTS = {
     "return_dict",
     "use_cache",
 }
+# A recurrent layer may be handed the rotary tables that are meant for attention.
+RECURRENCE_ARGUMENTS = {"position_embeddings"}
 
 # Not every model hands its keyword arguments down to its layers, so the handler cannot travel as one.
 _handler: ContextVar[LayerDiscovery | Emitter] = ContextVar("handler")
@@ -134,10 +136,10 @@ def _mamba2_scan(module: Any, hidden: Tensor, b: Tensor, c: Tensor, dt: Tensor, 
     return _handler.get().recur(partial(Mamba2Scan, module), *inputs).unsqueeze(0)
 
 
-def _check_arguments(seam: str, options: dict[str, Any], applied: Collection[str] = ()) -> None:
+def _check_arguments(seam: str, options: dict[str, Any], known: Collection[str] = RECURRENCE_ARGUMENTS) -> None:
     """Refuse what would be left out. It may matter only to long prompts, where no check would notice."""
     given = {name for name, setting in options.items() if setting is not None}
-    if unknown := sorted(given.difference(applied, INERT_ARGUMENTS)):
+    if unknown := sorted(given.difference(known, INERT_ARGUMENTS)):
         names = ", ".join(f"`{name}`" for name in unknown)
         raise KvplugError(f"it passes {names} to {seam}, which kvplug does not apply.")
 

@@ -17,7 +17,7 @@ from kvplug.model.spec import ModelSpec
 from kvplug.model.step import Segment, completed, pack_step, padded
 from kvplug_export.hf.handlers import Emitter, LayerDiscovery
 from kvplug_export.hf.indices import Indices
-from kvplug_export.hf.rope import FixedRope
+from kvplug_export.hf.rope import FixedRope, text_only_rope
 from kvplug_export.hf.streaming.placeholders import attaching_weights, placeholders
 from kvplug_export.hf.substitution import handled_by
 from kvplug_export.io.onnx_files import clear_metadata
@@ -49,7 +49,12 @@ class PagedModel(torch.nn.Module):
         indices = Indices(**{field.name: step[field.name] for field in fields(Indices) if field.name in step})
         names = [state.name for state in self.spec.all_states]
         emitter = Emitter(self.discovery, indices, dict(zip(names, states, strict=True)))
-        with handled_by(self.model, emitter), self.rope.by_sequence(emitter.step), ComplexAsPairs():
+        with (
+            handled_by(self.model, emitter),
+            self.rope.by_sequence(indices),
+            text_only_rope(self.model),
+            ComplexAsPairs(),
+        ):
             output = self.model(
                 input_ids=step["input_ids"][None],
                 position_ids=step["position_ids"][None],
