@@ -1,25 +1,13 @@
 // A short array of elements that is loaded and stored with the widest possible accesses.
 #pragma once
 
-#include "ptx.cuh"
-
-template <class T, int kBytes>
-struct WordOf {
-  using Type = uint4;
-};
-template <class T>
-struct WordOf<T, sizeof(T)> {
-  using Type = T;
-};
-template <class T>
-struct WordOf<T, 8> {
-  using Type = uint2;
-};
+#include "elements.cuh"
 
 template <class T, int kCount>
 struct Vector {
-  using Word = typename WordOf<T, sizeof(T) * kCount>::Type;
-  static constexpr int kWords = sizeof(T) * kCount / sizeof(Word);
+  static constexpr int kBytes = sizeof(T) * kCount;
+  using Word = If<kCount == 1, T, If<kBytes == 4, u32, If<kBytes == 8, uint2, uint4>>>;
+  static constexpr int kWords = kBytes / sizeof(Word);
 
   T elements[kCount];
 

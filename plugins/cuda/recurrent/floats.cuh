@@ -1,0 +1,30 @@
+// Neighbouring elements of any type, as float32.
+#pragma once
+
+#include "elements.cuh"
+#include "vector.cuh"
+
+template <int kCount>
+INLINE Vector<float, kCount> repeated(float value) {
+  Vector<float, kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = value;
+  return values;
+}
+
+template <int kCount, class T>
+INLINE Vector<float, kCount> load_floats(const T* from) {
+  const auto stored = Vector<T, kCount>::load(from);
+  Vector<float, kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = to_float(stored[i]);
+  return values;
+}
+
+template <int kCount, class T>
+INLINE void store_floats(const Vector<float, kCount>& values, T* to) {
+  Vector<T, kCount> stored;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) stored[i] = from_float<T>(values[i]);
+  stored.store(to);
+}
