@@ -27,7 +27,7 @@ struct Params {
   const float* norm_weights[3];  // null for a side without a norm
   const float* cos;
   const float* sin;
-  const int* slot_mapping;
+  const int* slot_mapping;  // null for a layer that writes no cache
   Activation* cleared;  // HybridLatentLayer's own_output, in a step that does not compute it
   const Counters* scheduled[kMaxQueues];
   Counters* counters[kMaxQueues];
@@ -137,7 +137,7 @@ INLINE void prepare_row(const Params& p) {
   int head = token_thread() / kRowLanes, index = kQuery;
   while (index < kValue && head >= p.sides[index].heads) head -= p.sides[index++].heads;
   const Side& side = p.sides[index];
-  const i64 slot = index == kQuery ? i64{blockIdx.x} : p.slot_mapping[blockIdx.x];
+  const i64 slot = index == kQuery || !p.slot_mapping ? i64{blockIdx.x} : p.slot_mapping[blockIdx.x];
   const bool is_written = head < side.heads && (index == kQuery || (slot >= 0 && slot < p.slots));
   const int size = is_written ? side.size : 0;
 

@@ -1,6 +1,8 @@
 """kvplug's ops on NVIDIA GPUs, called directly on any library's arrays."""
 
 from kvplug.cuda.functions import (
+    causal_conv1d,
+    gated_linear_attention,
     merge_attention,
     mla_decode,
     mla_decode_workspace_bytes,
@@ -12,6 +14,8 @@ from kvplug.cuda.functions import (
 )
 
 __all__ = [
+    "causal_conv1d",
+    "gated_linear_attention",
     "merge_attention",
     "mla_decode",
     "mla_decode_workspace_bytes",

@@ -123,3 +123,43 @@ def merge_attention(
 ) -> None:
     """Join attention over two disjoint sets of keys, into `output` and `lse`."""
     run_op(OPS["MergeAttention"], (output_a, lse_a, output_b, lse_b), (output, lse), {}, stream=stream)
+
+
+def causal_conv1d(
+    input: Any,
+    weight: Any,
+    state: Any,
+    initial_state_slots: Any,
+    state_slot_mapping: Any,
+    cu_seqlens_q: Any,
+    bias: Any = None,
+    *,
+    output: Any,
+    stream: Any = None,
+    check: bool = False,
+    **attributes: Any,
+) -> None:
+    """Convolve each sequence, into `output`, and write the pool `state` in place."""
+    inputs = (input, weight, state, initial_state_slots, state_slot_mapping, cu_seqlens_q, bias)
+    run_op(OPS["CausalConv1d"], inputs, (output, state), attributes, stream=stream, check=check)
+
+
+def gated_linear_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    log_decay: Any,
+    state: Any,
+    initial_state_slots: Any,
+    state_slot_mapping: Any,
+    cu_seqlens_q: Any,
+    beta: Any = None,
+    *,
+    output: Any,
+    stream: Any = None,
+    check: bool = False,
+    **attributes: Any,
+) -> None:
+    """Run the gated delta rule, or without `beta` Mamba-2, into `output`, and write the pool `state` in place."""
+    inputs = (query, key, value, log_decay, state, initial_state_slots, state_slot_mapping, cu_seqlens_q, beta)
+    run_op(OPS["GatedLinearAttention"], inputs, (output, state), attributes, stream=stream, check=check)

@@ -105,7 +105,7 @@ def loaded_function(launch: Launch, image: bytes | None = None) -> Any:
 def _copy_cache(target: int, source: int, copy: Copy, stream: int) -> None:
     _this_thread.cache_copies = cache_copies() + 1
     warnings.warn(
-        "ReshapeAndCache copies the whole cache on every run. Bind each cache's output to the buffer of its input.",
+        "An op copies the whole cache on every run. Bind each cache or state pool's output to the buffer of its input.",
         CacheCopyWarning,
         stacklevel=1,
     )

@@ -89,6 +89,9 @@ def _attention_shapes() -> Iterator[tuple[str, dict[str, Any]]]:
         yield name, step
         yield f"{name}, size 128", {**step, "sizes": (128, 128)}
     yield "drafts, size 256", {**DRAFTS, "sizes": (256, 256), "dtype": BFLOAT16}
+    for name, step in (("decode", DECODE), ("drafts", DRAFTS), ("mixed step", MIXED)):
+        yield f"{name}, size 512", {**step, "heads": (4, 1), "sizes": (512, 512)}
+    yield "sizes 328 and 296 over fp8", {**DRAFTS, "sizes": (328, 296), "dtype": BFLOAT16, "cache": FLOAT8}
     yield "decode, size 128 over fp8", {**DECODE, "sizes": (128, 128), "dtype": BFLOAT16, "cache": FLOAT8}
     yield "sizes 192 and 128", {**MIXED, "sizes": (192, 128)}
     yield "sizes 72 and 8", {**DECODE, "sizes": (72, 8)}

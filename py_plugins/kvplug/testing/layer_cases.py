@@ -71,7 +71,7 @@ def layer_inputs(
     return inputs, given | {"num_heads": heads[0]}
 
 
-def run_layer(backend: Backend, inputs: Inputs, attributes: dict[str, Any]) -> list[Array]:
+def run_layer(backend: Backend, inputs: Inputs, attributes: dict[str, Any], op: str = "AttentionLayer") -> list[Array]:
     keys, values = inputs["key_cache"], inputs["value_cache"]
     configuration = schedule_attributes(
         Work.KEY_VALUE,
@@ -84,7 +84,7 @@ def run_layer(backend: Backend, inputs: Inputs, attributes: dict[str, Any]) -> l
         window=attributes.get("window", 0),
     )
     (schedule,) = backend("AttentionSchedule", _chosen(inputs, STEP), **configuration)
-    return _run(backend, "AttentionLayer", inputs | {"schedule": schedule}, attributes)
+    return _run(backend, op, inputs | {"schedule": schedule}, attributes)
 
 
 def attention_layer(backend: Backend, **shape: Any) -> None:
@@ -95,6 +95,21 @@ def attention_layer(backend: Backend, **shape: Any) -> None:
         _assert_within_a_rounding(found, expected)
 
     # Attention is judged over the caches that were written, since one rounding of an 8-bit key is a large error.
+    _check_attention(backend, output, inputs, caches, attributes)
+
+
+def shared_cache_layer(backend: Backend, **shape: Any) -> None:
+    inputs, attributes = layer_inputs(**shape)
+    _, *caches = run_layer(fused_reference, inputs, attributes)
+    inputs |= {"key_cache": caches[0], "value_cache": caches[1]}
+    own = _chosen(attributes, [attribute.name for attribute in FUSED_OPS["SharedCacheLayer"].attributes])
+    (output,) = run_layer(backend, inputs, own, "SharedCacheLayer")
+    _check_attention(backend, output, inputs, caches, attributes)
+
+
+def _check_attention(
+    backend: Backend, output: Array, inputs: Inputs, caches: Sequence[Array], attributes: dict[str, Any]
+) -> None:
     heads, size = attributes["num_heads"], caches[0].shape[3]
     query = inputs["query"][:, attributes["q_offset"] : attributes["k_offset"]].reshape(-1, heads, size)
     query = normed_and_rotated("q", query, inputs["q_norm"], inputs["cos"], inputs["sin"], attributes)
@@ -242,6 +257,7 @@ def _cases() -> Iterator[tuple[str, Callable[[Backend], None]]]:
         "float32 over float16": {**decode, "dtype": FLOAT32, "cache": FLOAT16, "norms": "qk", "attributes": rope},
         "float16 over int8": {**decode, "cache": INT8, "norms": "qk", "attributes": rope},
         "bfloat16 over float8_e4m3fn": {**decode, "dtype": BFLOAT16, "cache": FLOAT8, "attributes": rope},
+        "heads of 512": {**decode, "heads": (8, 1), "sizes": (512, 512), "attributes": {"rotary_size": 128}},
         "many heads of 128, bfloat16": {
             **decode,
             **{"heads": (32, 8), "sizes": (128, 128), "dtype": BFLOAT16, "norms": "qk"},
@@ -251,6 +267,8 @@ def _cases() -> Iterator[tuple[str, Callable[[Backend], None]]]:
     for name, shape in layers.items():
         yield f"AttentionLayer: {name}", partial(attention_layer, **shape)
     yield "AttentionLayer: bad indices", spoil_one_sequence
+    for name in ("mixed step with norms, float16", "no rotation", "trees", "float16 over int8", "heads of 512"):
+        yield f"SharedCacheLayer: {name}", partial(shared_cache_layer, **layers[name])
 
     hybrids: dict[str, dict[str, Any]] = {
         "decode": decode,

@@ -8,7 +8,7 @@ from kvplug.cuda.launch import cache_copies
 from kvplug.cuda.memory import DeviceView
 from kvplug.errors import KvplugError
 
-# Inside `updating_in_place`, each plugin adds the addresses that TensorRT gives it for its caches.
+# Inside `updating_in_place`, each plugin adds the addresses that TensorRT gives it for its caches and state pools.
 seen: ContextVar[set[int] | None] = ContextVar("seen", default=None)
 
 
@@ -28,6 +28,6 @@ def updating_in_place(caches: Iterable[DeviceView]) -> Iterator[None]:
     if addresses != {cache.address for cache in caches} or cache_copies() != copies:
         raise KvplugError(
             "The engine copies a whole cache on every step: its plugins were not given the pool's own addresses. "
-            "Each cache must go from the graph's input straight to ReshapeAndCache, and from there to the graph's "
+            "Each cache must go from the graph's input straight to the op that writes it, and from there to the graph's "
             "output. If it does, build the engine again: without --alias-caches if it had that, and otherwise with it."
         )

@@ -17,7 +17,7 @@ from kvplug.cuda.plans import kernels_up_to, plan_call, planned
 from kvplug.cuda.run import check_indices, checking_asked
 from kvplug.errors import KvplugError
 from kvplug.ops.checks import naming
-from kvplug.ops.schema import CACHE, FUSED_DOMAIN, Call, Op, TensorSpec
+from kvplug.ops.schema import CACHE, FUSED_DOMAIN, STATE, Call, Op, TensorSpec
 from kvplug.trt import cache_guard, plugin_state, signature
 from kvplug.trt.fields import Fields, read_fields
 from kvplug.trt.library import data_type, numpy_type, reporting, tensorrt
@@ -83,8 +83,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         self._specs: tuple[TensorSpec, ...] = ()
         self._checked: Call | None = None
         self._plan: PreparedPlan | None = None
-        self._cache_inputs = [i for i, tensor in enumerate(node.op.inputs) if tensor.group is CACHE]
-        self._cache_outputs = [i for i, tensor in enumerate(self._outputs) if tensor.group is CACHE]
+        self._cache_inputs = [i for i, tensor in enumerate(node.op.inputs) if tensor.group in (CACHE, STATE)]
+        self._cache_outputs = [i for i, tensor in enumerate(self._outputs) if tensor.group in (CACHE, STATE)]
 
     def get_capability_interface(self, type: Any) -> "Plugin":
         return self

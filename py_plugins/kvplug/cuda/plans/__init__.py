@@ -13,6 +13,7 @@ from kvplug.cuda.plans import (
     layers,
     matmul,
     merge_attention,
+    recurrent,
     reshape_and_cache,
     schedule,
     shared_schedule,
@@ -25,13 +26,14 @@ from kvplug.ops.schema import ACTIVATION, Call, Op, TensorSpec
 
 # The sizes that change from step to step. The others belong to the model.
 STEP_SIZES = frozenset(
-    {"tokens", "keys", "batch", "table_width", "num_blocks", "block_size", "words", "rows", "angle_rows"}
+    {"tokens", "keys", "batch", "table_width", "num_blocks", "block_size", "words", "rows", "angle_rows", "num_slots"}
 )
 
 Settings = tuple[tuple[str, Any], ...]  # the items of read_attributes
 
 LAYER_PLANNERS = {
     "AttentionLayer": layers.plan_attention_layer,
+    "SharedCacheLayer": layers.plan_attention_layer,
     "LatentLayer": layers.plan_latent_layer,
     "HybridLatentLayer": layers.plan_hybrid_latent_layer,
 }
@@ -41,6 +43,8 @@ PLANNERS: dict[str, Callable[[Call, Device], Plan]] = {
     "ReshapeAndCache": reshape_and_cache.plan,
     **{op: partial(attention.plan, op) for op in attention.OPERANDS},
     "MergeAttention": merge_attention.plan,
+    "CausalConv1d": recurrent.plan_conv,
+    "GatedLinearAttention": recurrent.plan_linear_attention,
     "AttentionSchedule": shared_schedule.plan,
     **LAYER_PLANNERS,
     **dict.fromkeys(MATMULS, matmul.plan),
@@ -79,6 +83,8 @@ def kernels_up_to(op: Op, largest: Call, device: Device) -> set[Kernel]:
         return layers.kernels_up_to(largest, device)
     if op.name in MATMULS:
         return matmul.kernels_up_to(largest, device)
+    if op.name == "GatedLinearAttention":
+        return recurrent.linear_kernels_up_to(largest, device)
     if op.name == "AttentionSchedule":
         return {schedule.kernel(device)}
     return plan_call(op, largest, device).kernels

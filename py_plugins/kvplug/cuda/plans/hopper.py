@@ -6,6 +6,7 @@ from kvplug.cuda.plans.variant import Tiling, Variant
 
 THREADS = 384
 GROUP_ROWS = 64  # of one warpgroup's wgmma
+MAX_HEAD_SIZE = 256  # but for a latent
 BOOKKEEPING_BYTES = 512
 
 
@@ -16,7 +17,7 @@ def hopper_tiles(variant: Variant, rows: int, device: Device) -> Tiling | None:
         return None
     if variant.is_latent:
         return _first_that_fits("wgmma_latent", variant, GROUP_ROWS, [(64, 4), (64, 2)], device)
-    if rows <= GROUP_ROWS:
+    if rows <= GROUP_ROWS or max(variant.key_size, variant.value_size) > MAX_HEAD_SIZE:
         return None
     # A thread's registers hold its part of the outputs, the scores and the weights.
     longer = [(128, 2)] if variant.value_size <= 128 else []

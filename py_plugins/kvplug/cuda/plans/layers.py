@@ -23,6 +23,7 @@ class WeightConstants(Structure):
 
 
 def plan_attention_layer(call: Call, device: Device) -> Plan:
+    """Plan AttentionLayer, or SharedCacheLayer, which writes no keys and values."""
     given = call.attributes
     sizes = call.known_sizes
     if not sizes["tokens"]:
@@ -36,12 +37,13 @@ def plan_attention_layer(call: Call, device: Device) -> Plan:
     parts, workspace_bytes = lay_out(space.counters, space.counters, *space.partials, query_bytes)
     placed = shared.placed("schedule", parts[:2], parts[2:4], device)
 
-    keys, values = Pointer("key_cache_out"), Pointer("value_cache_out")
+    writes = "key" in call.inputs
+    keys, values = (Pointer(f"{name}_cache_out" if writes else f"{name}_cache") for name in ("key", "value"))
     query = parts[4] if moved_heads else Pointer("query")
     qkv = (
         Rows(Pointer("query"), query, moved_heads, variant.key_size),
-        Rows(Pointer("key"), keys, shared.kv_heads, variant.key_size),
-        Rows(Pointer("value"), values, shared.kv_heads, variant.value_size),
+        Rows(Pointer("key"), keys, shared.kv_heads, variant.key_size) if writes else NO_ROWS,
+        Rows(Pointer("value"), values, shared.kv_heads, variant.value_size) if writes else NO_ROWS,
     )
     attributes = {**given, "q_strides": None, "q_offset": 0} if moved_heads else given
     launches = (

@@ -103,6 +103,6 @@ def launch(
         *(reset.counters for reset in resets),
         *unused,
     )
-    heads = max(sum(rows.heads for rows in qkv), cleared.heads)
+    heads = max(sum(rows.heads for rows in qkv), cleared.heads, 1)
     grid = (sizes["tokens"], ceil_div(heads * ROW_LANES, THREADS))
     return Launch(kernel(variant, device), grid, THREADS, pointers, bytes(constants))

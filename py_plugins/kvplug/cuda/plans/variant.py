@@ -8,6 +8,9 @@ from kvplug.cuda.plan import Kernel
 from kvplug.dtypes import FLOAT32, DType
 from kvplug.ops.schema import Call
 
+# The largest key and value that the tensor-core kernel takes.
+TENSOR_CORE_SIZES = {"XQAAttention": (512, 512), "MLAPrefill": (256, 256), "MLADecode": (640, 512)}
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -59,7 +62,7 @@ class Variant:
 
     @property
     def uses_tensor_cores(self) -> bool:
-        max_key_size, max_value_size = (640, 512) if self.is_latent else (256, 256)
+        max_key_size, max_value_size = TENSOR_CORE_SIZES[self.op]
         # A part of a row has to start on 16 bytes.
         multiple = 16 // self.cache.itemsize if self.is_packed else 8
         return (

@@ -96,7 +96,7 @@ def _narrow_candidates(variant: Variant, rows: int) -> Iterator[Warps]:
 
 
 def _wide_candidates(variant: Variant, rows: int) -> Iterator[Warps]:
-    """Yield the layouts for a latent, in which four warps share the columns of each row."""
+    """Yield the layouts for a latent or a wide head, in which four warps share the columns of each row."""
     warp_rows = min(rows, 32)
     row_warps = min(rows // warp_rows, 2)
     for keys in (keys for keys in (64, 32, 16) if 16 * row_warps <= keys <= 1024 // warp_rows):

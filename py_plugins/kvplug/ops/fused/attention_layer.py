@@ -39,7 +39,7 @@ ATTENTION_ATTRIBUTES = ("scale", "window", "softcap", "sinks", "k_scales", "v_sc
 def extra_check(call: Call) -> None:
     check_groups(call, "query", "key_cache")
     sizes = call.known_sizes
-    needed = {f"{side}_norm_size": "key_size" for side in "qk" if call.attributes[f"{side}_epsilon"] is not None}
+    needed = {f"{side}_norm_size": "key_size" for side in "qk" if call.attributes.get(f"{side}_epsilon") is not None}
     if rotary_size := call.attributes["rotary_size"]:
         if rotary_size % 2 or rotary_size > sizes.get("key_size", rotary_size):
             raise KvplugError(f"attribute rotary_size is {rotary_size}, but must be even and at most key_size.")
@@ -70,25 +70,32 @@ def normed_and_rotated(
     return real.astype(rows.dtype)
 
 
+def operand_rows(call: Call, inputs: Mapping[str, Array], tensor: Tensor) -> Array:
+    """Return the queries, keys or values as attention gets them."""
+    given = call.attributes
+    side = tensor.strided_by
+    _, heads, size = call.shape(tensor)
+    dense = strided_rows(inputs[tensor.name], heads, size, given[f"{side}_strides"], given[f"{side}_offset"])
+    if side == "v":
+        return dense
+    return normed_and_rotated(side, dense, inputs[f"{side}_norm"], inputs["cos"], inputs["sin"], given)
+
+
+def attended(call: Call, inputs: Mapping[str, Array], query: Array, caches: list[Array]) -> list[Array]:
+    indices = map(inputs.get, ("block_table", "seq_lens", "cu_seqlens_q", "tree_mask"))
+    return stored_reference(XQA_ATTENTION, [query, *caches, *indices], _stored_attributes(call))
+
+
+def _stored_attributes(call: Call) -> dict[str, Any]:
+    return {name: call.attributes[name] for name in ATTENTION_ATTRIBUTES}
+
+
 def reference(call: Call, *arrays: Array) -> list[Array]:
     inputs = dict(zip(call.inputs, arrays, strict=True))
-    given = call.attributes
-
-    def rows(tensor: Tensor) -> Array:
-        side = tensor.strided_by
-        _, heads, size = call.shape(tensor)
-        dense = strided_rows(inputs[tensor.name], heads, size, given[f"{side}_strides"], given[f"{side}_offset"])
-        if side == "v":
-            return dense
-        return normed_and_rotated(side, dense, inputs[f"{side}_norm"], inputs["cos"], inputs["sin"], given)
-
-    query, key, value = map(rows, ATTENTION_LAYER.inputs[:3])
-    shared = {name: given[name] for name in ATTENTION_ATTRIBUTES}
-    caches = stored_reference(
-        RESHAPE_AND_CACHE, [key, inputs["key_cache"], inputs["slot_mapping"], value, inputs["value_cache"]], shared
-    )
-    indices = map(inputs.get, ("block_table", "seq_lens", "cu_seqlens_q", "tree_mask"))
-    return [*stored_reference(XQA_ATTENTION, [query, *caches, *indices], shared), *caches]
+    query, key, value = (operand_rows(call, inputs, tensor) for tensor in ATTENTION_LAYER.inputs[:3])
+    written = [key, inputs["key_cache"], inputs["slot_mapping"], value, inputs["value_cache"]]
+    caches = stored_reference(RESHAPE_AND_CACHE, [*written], _stored_attributes(call))
+    return [*attended(call, inputs, query, caches), *caches]
 
 
 # TensorRT's parser carries no gaps among a node's inputs. So a layer without RoPE or a norm gets a placeholder.

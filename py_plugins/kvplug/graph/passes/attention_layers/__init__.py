@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnusedNodesPass
 
 from kvplug.graph.passes.attention_layers.fuser import Fuser
-from kvplug.graph.passes.attention_layers.key_value import fuse_key_value_layer
+from kvplug.graph.passes.attention_layers.key_value import fuse_key_value_layer, fuse_shared_cache_layer
 from kvplug.graph.passes.attention_layers.latent import fuse_latent_layer
 from kvplug.graph.passes.fusion import is_damaged
-from kvplug.graph.toolkit import kind
+from kvplug.graph.toolkit import kind, operand
 from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 
 
@@ -27,10 +27,18 @@ def fuse_attention_layers(model: ir.Model) -> None:
     writes = _writes(model)
     fuser = Fuser(model, writes)
     for write in writes:
-        if written := fuser.call_of(write):
-            fuse = fuse_key_value_layer if written.attributes["has_value"] else fuse_latent_layer
-            fuse(fuser, write, written)
+        if not (written := fuser.call_of(write)):
+            continue
+        if not written.attributes["has_value"]:
+            fuse_latent_layer(fuser, write, written)
+            continue
+        further_readers = fuser.readers(write)[1:]
+        fuse_key_value_layer(fuser, write, written)
+        for reader in further_readers:
+            fuse_shared_cache_layer(fuser, reader, operand(write, 2), written)
     RemoveUnusedNodesPass()(model)
+    # A schedule or a table is made before the first layer to be fused, and a layer that shares it may come earlier.
+    model.graph.sort()
     model.opset_imports.setdefault(FUSED_DOMAIN, 1)
 
 

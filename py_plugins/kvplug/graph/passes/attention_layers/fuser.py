@@ -18,8 +18,6 @@ from kvplug.ops.schema import FUSED_DOMAIN, Call, TensorSpec
 
 
 class Fuser:
-    """Layers must be fused in the graph's order, so that what they share comes before all of them."""
-
     def __init__(self, model: ir.Model, writes: Sequence[ir.Node]) -> None:
         self.op = Builder(model.graph)
         self._inputs = {value.name: value for value in model.graph.inputs}

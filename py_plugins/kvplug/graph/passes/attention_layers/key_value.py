@@ -1,5 +1,9 @@
-"""ReshapeAndCache and XQAAttention, with the norms and the rotation before them, as one AttentionLayer."""
+"""ReshapeAndCache and XQAAttention, with the norms and the rotation before them, as one AttentionLayer.
 
+Another XQAAttention over the same caches becomes a SharedCacheLayer.
+"""
+
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -31,21 +35,37 @@ def fuse_key_value_layer(fuser: Fuser, write: ir.Node, written: Call) -> None:
     key, key_cache, slot_mapping, value, value_cache = present(write.inputs)
     query, _, _, block_table, seq_lens, cu_seqlens_q, *tree_mask = present(attention.inputs)
     stored = {**written.attributes, **call.attributes}
-    attributes = {name: stored[name] for name in ATTENTION_ATTRIBUTES} | {"num_heads": call.sizes["num_heads"]}
     step = fuser.step_inputs(slot_mapping, seq_lens, cu_seqlens_q)
+    with fuser.op.before(attention):
+        qkv, factors, settings = _inputs(fuser, call, {"q": query, "k": key, "v": value}, stored)
+        inputs = [*qkv, key_cache, value_cache, *factors, *step, block_table, _schedule(fuser, call, step), *tree_mask]
+        outputs = fuser.node("AttentionLayer", inputs, settings)
+    fuser.replace([*attention.outputs, *write.outputs], outputs)
+
+
+def fuse_shared_cache_layer(fuser: Fuser, attention: ir.Node, slot_mapping: ir.Value, written: Call) -> None:
+    """Fuse a further reader of the caches that a layer wrote with `slot_mapping`."""
+    if attention.op_type != "XQAAttention" or not (call := fuser.call_of(attention)) or not _agree(written, call):
+        return
+    query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, *tree_mask = present(attention.inputs)
+    step = fuser.step_inputs(slot_mapping, seq_lens, cu_seqlens_q)
+    with fuser.op.before(attention):
+        queries, factors, settings = _inputs(fuser, call, {"q": query}, call.attributes)
+        schedule = _schedule(fuser, call, step)
+        inputs = [*queries, key_cache, value_cache, *factors, *step[1:], block_table, schedule, *tree_mask]
+        outputs = fuser.node("SharedCacheLayer", inputs, settings)
+    fuser.replace(attention.outputs, outputs)
+
+
+def _schedule(fuser: Fuser, call: Call, step: tuple[ir.Value, ...]) -> ir.Value:
     configuration = schedule_attributes(
         Work.KEY_VALUE,
         call.inputs["query"].dtype,
         call.inputs["key_cache"].dtype,
-        window=stored["window"],
+        window=call.attributes["window"],
         **{name: call.known_sizes[name] for name in ("num_heads", "kv_heads", "key_size", "value_size")},
     )
-    with fuser.op.before(attention):
-        qkv, factors, settings = _inputs(fuser, call, {"q": query, "k": key, "v": value}, stored)
-        schedule = fuser.schedule(*step, **configuration)
-        inputs = [*qkv, key_cache, value_cache, *factors, *step, block_table, schedule, *tree_mask]
-        outputs = fuser.node("AttentionLayer", inputs, attributes | settings)
-    fuser.replace([*attention.outputs, *write.outputs], outputs)
+    return fuser.schedule(*step, **configuration)
 
 
 def _agree(written: Call, call: Call) -> bool:
@@ -60,19 +80,21 @@ def _agree(written: Call, call: Call) -> bool:
 
 
 def _inputs(
-    fuser: Fuser, call: Call, values: dict[str, ir.Value], stored: dict[str, Any]
+    fuser: Fuser, call: Call, values: dict[str, ir.Value], stored: Mapping[str, Any]
 ) -> tuple[list[ir.Value], list[Any], dict[str, Any]]:
-    """Return the node's query, key and value, its tables and norm weights, and the attributes for all of those."""
+    """Return the node's inputs for `values`, its tables and norm weights, and its attributes."""
     op = fuser.op
     origins = fuser.origins(call)
     activation = activation_type(call)
     dense = {side: value for side, value in values.items() if not stored[f"{side}_strides"]}
-    rotation, operands = _match(origins, dense, activation)
+    rotated = [side for side in values if side != "v"]
+    rotation, operands = _match(origins, dense, rotated, activation)
     sources = {side: operand.source for side, operand in operands.items()}
-    if len(sources) == len(values):
+    if len(sources) == len(values) > 1:
         sources = dict(zip(sources, packed(op, [*sources.values()]), strict=True))
 
-    attributes = {f"{side}_{name}": stored[f"{side}_{name}"] for side in values for name in ("strides", "offset")}
+    attributes = {name: stored[name] for name in ATTENTION_ATTRIBUTES} | {"num_heads": call.sizes["num_heads"]}
+    attributes |= {f"{side}_{name}": stored[f"{side}_{name}"] for side in values for name in ("strides", "offset")}
     buffers: dict[ir.Value, ir.Value] = {}
     for side, source in sources.items():
         if source.value not in buffers:
@@ -84,7 +106,7 @@ def _inputs(
     if rotation:
         factors = [fuser.table(rotation.cos), fuser.table(rotation.sin)]
         attributes |= {"rotary_size": rotation.size, "interleaved": rotation.interleaved}
-    for side in "qk":
+    for side in rotated:
         if side in operands and (norm := operands[side].norm):
             factors.append(op.cast(norm.weight, FLOAT, norm.dtype))
             attributes[f"{side}_epsilon"] = norm.epsilon
@@ -98,15 +120,15 @@ def _placement(side: str, source: Source) -> dict[str, Any]:
 
 
 def _match(
-    origins: Origins, values: dict[str, ir.Value], activation: ir.DataType
+    origins: Origins, values: dict[str, ir.Value], rotated: list[str], activation: ir.DataType
 ) -> tuple[Rotation | None, dict[str, Operand]]:
-    """Return the rotation, if queries and keys have the same, and the operands that were followed to a source."""
+    """Return the rotation, if the `rotated` sides have the same, and the operands that were followed to a source."""
     rotation = None
     operands = {}
     with suppress(Unmatched):
-        require({"q", "k"} <= values.keys())
-        matches = {side: match_rotation(origins, origins.of(values[side])) for side in "qk"}
-        require(matches["q"][0] == matches["k"][0])
+        require({*rotated} <= values.keys())
+        matches = {side: match_rotation(origins, origins.of(values[side])) for side in rotated}
+        require(all(found == matches["q"][0] for found, _ in matches.values()))
         unrotated = {side: match_operand(origins, rows, activation) for side, (_, rows) in matches.items()}
         # A float32 norm that stays outside must not be rounded before its rotation.
         require(all(operand.source.dtype == activation for operand in unrotated.values()))
