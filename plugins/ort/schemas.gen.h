@@ -379,6 +379,44 @@ inline OpSchema AttentionLayer_v1() {
   };
 }
 
+inline OpSchema SharedCacheLayer_v1() {
+  return {
+    "SharedCacheLayer",
+    1,
+    {
+      {"query", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "q_strides", "q_offset", ""},
+      {"key_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"value_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"cos", {"factor", {ElementType::float32}}, {{"angle_rows", 0, 2147483647, 0}, {"angle_columns", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"sin", {"factor", {ElementType::float32}}, {{"angle_rows", 0, 2147483647, 0}, {"angle_columns", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"q_norm", {"factor", {ElementType::float32}}, {{"q_norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"rows", {ElementType::int64, ElementType::int32}}, {{"rows", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"schedule", {"schedule", {ElementType::int32}}, {{"tokens", 0, 2147483647, 1024}, {"schedule_width", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"num_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+    },
+    {
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"softcap", true, 0.0, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"sinks", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "num_heads", "", false},
+      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache", false},
+      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
+      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", false},
+      {"q_strides", false, std::nullopt, 0, 2147483647, 3, "", "", false},
+      {"q_offset", false, 0, 0, 2147483647, 0, "", "", false},
+      {"q_epsilon", true, std::nullopt, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"rotary_size", false, 0, 0, 2147483647, 0, "", "", false},
+      {"interleaved", false, 0, 0, 1, 0, "", "", false},
+    },
+  };
+}
+
 inline OpSchema LatentLayer_v1() {
   return {
     "LatentLayer",
@@ -530,6 +568,7 @@ inline std::vector<OpSchema> fused() {
   return {
     AttentionSchedule_v1(),
     AttentionLayer_v1(),
+    SharedCacheLayer_v1(),
     LatentLayer_v1(),
     HybridLatentLayer_v1(),
     WeightMatMul_v1(),
