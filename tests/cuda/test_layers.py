@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import emulator
 from kvplug import KvplugError
-from kvplug.cuda import compiler, cubins, driver, launch
+from kvplug.cuda import driver
 from kvplug.cuda.device import Device
 from kvplug.cuda.plans import kernels_up_to, plan_call, prepare_layer
 from kvplug.cuda.run import run_op
@@ -19,6 +19,7 @@ from kvplug.ops.fused import FUSED_OPS
 from kvplug.testing.backends import OnGpu
 from kvplug.testing.judge import Mismatch, assert_same
 from kvplug.testing.layer_cases import LAYER_CASES, fused_reference, layer_inputs, run_layer
+from support.kernel_faults import plant_fault
 from support.layers import layer_calls
 
 H100 = Device(90, 132, 50 * 2**20)
@@ -59,6 +60,8 @@ def test_other_cards_and_the_hopper_kernels(emulated, monkeypatch, name):
     [
         ("AttentionLayer: decode, float16", "schedule prepare_layer tensor_attention"),
         ("AttentionLayer: trees", "schedule prepare_layer tensor_attention merge_splits"),
+        ("SharedCacheLayer: no rotation", "schedule prepare_layer tensor_attention"),
+        ("SharedCacheLayer: heads of 512", "schedule prepare_layer tensor_attention"),
         ("HybridLatentLayer: decode", "schedule prepare_layer tensor_attention merge_splits"),
         ("HybridLatentLayer: drafts", "schedule prepare_layer tensor_attention merge_splits"),
     ],
@@ -107,18 +110,7 @@ def test_layers_leave_the_schedule_alone_and_need_their_own_reset(emulated, monk
     ids=["rotation", "norm", "wait"],
 )
 def test_a_mistake_in_the_kernel_would_be_noticed(emulated, monkeypatch, right, wrong, error):
-    files, file = compiler.sources(), "attention/prepare_layer.cu"
-    assert right.encode() in files[file]
-    mutant = files[file].replace(right.encode(), wrong.encode())
-
-    def cubin(kernel):
-        if kernel.source != file:
-            return cubins.cubin(kernel)
-        with monkeypatch.context() as patch:
-            patch.setitem(files, file, mutant)
-            return compiler.compile_kernel(kernel).cubin
-
-    monkeypatch.setattr(launch, "cubin", cubin)
+    plant_fault(monkeypatch, "attention/prepare_layer.cu", right, wrong)
     with pytest.raises(error):
         LAYER_CASES["AttentionLayer: partial rotation"](emulated)
 

@@ -18,6 +18,7 @@ from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import TensorSpec
 from support.layers import layer_calls
+from support.recurrent_calls import recurrent_calls
 from support.weights import weight_calls
 
 pytestmark = pytest.mark.fast
@@ -65,7 +66,7 @@ def sample_calls(tokens, batch, dtype, cache_type):
     yield "ReshapeAndCache", [rows(2000), cache(8, 128), slots, rows(8, 64), cache(8, 64)], placed | kv_scales
     yield "ReshapeAndCache", [rows(1, 576), cache(1, 576), slots], {"has_value": 0}
 
-    for size in (64, 100, 128, 256):
+    for size in (64, 100, 128, 256, 512):
         yield "XQAAttention", [rows(32, size), cache(8, size), cache(8, size), table, lengths, bounds], {}
     features = {"window": 77, "softcap": 30.0, "scale": 0.3, "sinks": [0.5] * 40, "return_lse": 1}
     placed = {"q_strides": [8000, 192, 1], "q_offset": 48, "num_heads": 40}
@@ -91,7 +92,8 @@ def fingerprint():
     facts = [[tuning_key(TUNABLE, 16), *choices(TUNABLE, 16, H100)]]  # engines store tuned choices by these names
     for step, types in product(STEPS, TYPES):
         calls = [(OPS[name], check_call(OPS[name], *call)) for name, *call in sample_calls(*step, *types)]
-        for op, call in [*calls, *layer_calls(*step, 35, *types), *weight_calls(step[0], types[0])]:
+        calls += [*layer_calls(*step, 35, *types), *weight_calls(step[0], types[0]), *recurrent_calls(*step, types[0])]
+        for op, call in calls:
             for device in DEVICES:
                 plan = plan_call(op, call, device)
                 embedded = sorted(map(str, kernels_up_to(op, call, device)))

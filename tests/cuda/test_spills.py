@@ -12,6 +12,7 @@ from kvplug.cuda.plans.tiling import TILE_ROWS, choose_tiling
 from kvplug.cuda.plans.variant import Variant
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 from kvplug.ops.fused.matrices import INT4
+from support.recurrent_calls import linear_call, recurrent_calls
 from support.weights import matmul_call, weight_calls
 
 TYPES = [(dtype, cache) for dtype in (FLOAT16, BFLOAT16) for cache in (dtype, INT8, FLOAT8)]
@@ -22,6 +23,7 @@ SHAPES += [
     ("MLAPrefill", 64, 64, 32, 288),
     ("MLADecode", 576, 512),
     ("MLADecode", 288, 256),
+    ("XQAAttention", 512, 512),
 ]
 VARIANTS = [Variant(op, *types, *sizes) for (op, *sizes), types in product(SHAPES, [*TYPES, PLAIN])]
 VARIANTS += [Variant("MLAPrefill", FLOAT8, cache, 128, 128, 64, 576) for cache in (FLOAT8, INT8)]
@@ -77,4 +79,15 @@ def test_the_tightest_matmuls_do_not_spill():
 @pytest.mark.parametrize("architecture, dtype", list(zip(ARCHITECTURES, [FLOAT16, BFLOAT16, FLOAT32] * 2, strict=True)))
 def test_no_kernel_of_stored_weights_spills(architecture, dtype):
     calls = weight_calls(2048, dtype)
+    assert_no_spills({kernel for call in calls for kernel in kernels_up_to(*call, Device(architecture))})
+
+
+def test_the_tightest_recurrent_kernels_do_not_spill():
+    assert_no_spills(kernels_up_to(*linear_call(2048, 1, FLOAT32, sizes=(256, 128)), Device(90)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_recurrent_kernel_spills(architecture):
+    calls = [call for dtype in (FLOAT16, BFLOAT16, FLOAT32) for call in recurrent_calls(2048, 1, dtype)]
     assert_no_spills({kernel for call in calls for kernel in kernels_up_to(*call, Device(architecture))})

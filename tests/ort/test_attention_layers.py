@@ -163,8 +163,15 @@ def test_one_matmul_is_all_that_is_left_of_a_whole_layer():
     assert nodes == {"Concat": 1, "MatMul": 1, "Reshape": 3, "AttentionSchedule": 1, "AttentionLayer": 1}
 
 
-def test_a_second_reader_of_the_caches_keeps_its_stored_op():
-    nodes = fused(step_inputs(), attentions=[{"window": 5}, {}])
+def test_further_readers_of_the_caches_share_the_schedule_of_their_window():
+    nodes = [node for node in fused(step_inputs(), query=normed, attentions=[{"window": 5}, {}, {"window": 5}]) if node.domain]
+    assert Counter(node.op_type for node in nodes) == {"AttentionSchedule": 2, "AttentionLayer": 1, "SharedCacheLayer": 2}
+    inside = {key: item.value for key, item in nodes[-1].attributes.items() if key in ROTATED | NORMED}
+    assert inside == ROTATED | {"q_epsilon": 0.25}
+
+
+def test_a_further_reader_that_is_not_causal_keeps_its_stored_op():
+    nodes = fused(step_inputs(), attentions=[{}, {"causal": 0}])
     assert [node.op_type for node in nodes if node.domain] == ["AttentionSchedule", "AttentionLayer", "XQAAttention"]
 
 

@@ -34,6 +34,9 @@ def layer_calls(tokens, batch, rows, dtype, cache, group=4):
     attributes = {"rotary_size": 96, "interleaved": 1, "q_epsilon": 0.5, "k_epsilon": 0.25, "window": 77}
     add("AttentionLayer", [*inputs, *step, table, shared], attributes | {"v_strides": [500, 72, 1], "v_offset": 24})
 
+    reader = [inputs[0], *caches, *factors[:3], *step[1:], table, shared]
+    add("SharedCacheLayer", reader, {name: value for name, value in attributes.items() if name != "k_epsilon"})
+
     absorbed = {"num_heads": group, "kv_heads": 1, "key_size": 576, "value_size": 512}
     inputs = [activations(group, 576), TensorSpec(cache, (1000, 16, 1, 576)), activations(1, 576), *step, table]
     attributes = {"latent_size": 512, "scale": 0.1}

@@ -102,9 +102,11 @@ def test_an_older_quantised_folder_is_refused_with_the_remedy():
 
 
 @on_x86
-def test_tensorrt_rtx_stores_each_weight_once_and_as_small_as_it_is():
+def test_tensorrt_rtx_stores_each_weight_once_and_quantised_ones_as_they_are():
     ratios = json.loads(finished(python(RTX_RATIOS, driver=False, KVPLUG_TENSORRT_RTX="1"))[0])
-    assert len(ratios) == 10
+    # Without the plugins, TensorRT folds a Cast, and so holds 16-bit weights in the type of the arithmetic.
+    assert ratios.pop("float32 over bfloat16") == pytest.approx(2, rel=0.02)
+    assert len(ratios) == 9
     assert {form: ratio for form, ratio in ratios.items() if not 1 < ratio <= 1.3} == {}
 
 

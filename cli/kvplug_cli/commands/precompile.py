@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvplug.backends.precompile import compile_variants, variants_of_model, variants_of_sizes, weight_calls_of_model
+from kvplug.backends.precompile import calls_of_model, compile_variants, variants_of_model, variants_of_sizes
 from kvplug.cuda.cubins import kernel_folder
 from kvplug.errors import KvplugError
 from kvplug_cli.options import JsonFlag
@@ -32,7 +32,7 @@ def precompile(
         variants = variants_of_sizes(head_sizes, mla_sizes, dtype or ["float16", "bfloat16"], kv_cache or [])
     with showing_progress() as progress:
         architectures = [_parse_architecture(name) for name in arch or []]
-        files = compile_variants(variants, architectures, progress, weight_calls_of_model(model) if model else ())
+        files = compile_variants(variants, architectures, progress, calls_of_model(model) if model else ())
     fields = {"folder": str(kernel_folder()), "files": files}
     print_result(fields, [f"{len(files)} kernels are ready in {kernel_folder()}"], as_json)
 

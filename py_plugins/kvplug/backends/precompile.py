@@ -1,9 +1,11 @@
 """`kvplug precompile`: work out which CUDA kernels a model or some head sizes can need, and compile them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -26,6 +28,7 @@ from kvplug.ops.schema import ACTIVATION, Call, Op, TensorSpec
 from kvplug.ort.cuda_passes import for_cuda
 
 MANY_TOKENS = 2**20  # enough for every tile
+RECURRENT_OPS = ("CausalConv1d", "GatedLinearAttention")
 
 
 def compile_variants(
@@ -75,29 +78,50 @@ def variants_of_model(folder: Path) -> set[Variant]:
 
 
 def _variants_of_graph(path: Path) -> set[Variant]:
+    return {Variant.of(op.name, call) for op, call in _stored_calls(path, OPERANDS)}
+
+
+def _stored_calls(path: Path, names: Collection[str]) -> list[tuple[Op, Call]]:
+    """Return the call of each of a graph's nodes that is one of these ops."""
     try:
         graph = onnx.load(path, load_external_data=False).graph
         specs = {info.name: tensor_spec(info.type) for info in (*graph.input, *graph.output, *graph.value_info)}
-        variants = set()
-        for node in (node for node in graph.node if node.domain == DOMAIN and node.op_type in OPERANDS):
-            attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-            call = check_call(OPS[node.op_type], [specs[name] for name in node.input], attributes)
-            variants.add(Variant.of(node.op_type, call))
+        specs |= {tensor.name: _initializer_spec(tensor) for tensor in graph.initializer}
+        return [
+            (op := OPS[node.op_type], check_call(op, [specs[name] for name in node.input], _attributes(node)))
+            for node in graph.node
+            if node.domain == DOMAIN and node.op_type in names
+        ]
     except (DecodeError, KeyError) as error:
         raise KvplugError(
             f"{path} does not give the sizes of its heads ({error!r}). Use --head-size or --mla."
         ) from None
-    return variants
 
 
-def weight_calls_of_model(folder: Path) -> list[tuple[Op, Call]]:
-    """Return a large call of each node that reads the model's stored weights, on any version of the CUDA provider."""
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _initializer_spec(tensor: onnx.TensorProto) -> TensorSpec:
+    return TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims))
+
+
+def calls_of_model(folder: Path) -> list[tuple[Op, Call]]:
+    """Return a large call of each node whose kernels no attention variant names."""
     if not (folder / MODEL).exists():
         return []
+    path = onnx_file(folder / MODEL)
+    step = {"tokens": MANY_TOKENS, "batch": 1, "num_slots": 1}
+    recurrent = [(op, replace(call, sizes={**call.sizes, **step})) for op, call in _stored_calls(path, RECURRENT_OPS)]
+    return [*recurrent, *_weight_calls(path)]
+
+
+def _weight_calls(path: Path) -> list[tuple[Op, Call]]:
+    """Return a large call of each node that reads the model's stored weights, on any version of the CUDA provider."""
     ops = {op.name: op for op in WEIGHT_OPS}
     calls = []
     for has_swiglu in (False, True):
-        graph = onnx.load_from_string(for_cuda(onnx_file(folder / MODEL), True, has_swiglu) or b"").graph
+        graph = onnx.load_from_string(for_cuda(path, True, has_swiglu) or b"").graph
         infos = {info.name: info for info in (*graph.value_info, *graph.output)}
         stored = {tensor.name: tensor for tensor in graph.initializer}
         for node in (node for node in graph.node if node.op_type in ops):
@@ -107,10 +131,10 @@ def weight_calls_of_model(folder: Path) -> list[tuple[Op, Call]]:
 
 
 def _large_call(op: Op, node: onnx.NodeProto, activation: DType, stored: Mapping[str, onnx.TensorProto]) -> Call:
-    attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    attributes = _attributes(node)
     sizes = {"tokens": MANY_TOKENS, **attributes}
     specs = [
-        TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(stored[name].data_type), tuple(stored[name].dims))
+        _initializer_spec(stored[name])
         if name in stored
         else TensorSpec(
             activation if tensor.group is ACTIVATION else INT64, tuple(sizes.get(dim.name, 1) for dim in tensor.dims)

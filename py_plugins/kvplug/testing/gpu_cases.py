@@ -13,11 +13,12 @@ from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.cuda.run import run_op, workspace_bytes
-from kvplug.dtypes import FLOAT16, INT8
+from kvplug.dtypes import FLOAT16, INT8, INT32
 from kvplug.ops.schema import Op
 from kvplug.testing.backends import OnGpu
 from kvplug.testing.inputs import Inputs, attention_inputs, ints, mla_decode_inputs
 from kvplug.testing.judge import Mismatch, assert_same, check
+from kvplug.testing.recurrent_cases import CONV, LINEAR, check_recurrent, conv_inputs, linear_inputs
 
 OP = "XQAAttention"
 REPLAYS = 200
@@ -87,6 +88,46 @@ def spoil_one_sequence(gpu: OnGpu) -> None:
             raise Mismatch(f"with {value} in {name}, NaN is not in all of that sequence's rows and no others")
 
 
+def recurrent_step(op: str, counts: Sequence[int], **step: Any) -> tuple[Inputs, dict[str, Any]]:
+    if op == CONV:
+        return conv_inputs(counts=counts, **step), {"silu": 1}
+    return linear_inputs(counts=counts, **step), {"l2_norm": 1}
+
+
+def replay_with_other_slots(gpu: OnGpu, op: str) -> None:
+    """Capture a step that is all padding, and replay it with sequences."""
+    inputs, attributes = recurrent_step(op, [1, 20, 3], snapshots=[9], padding=2)
+
+    def execute(op: Op, read: Sequence[DeviceView], written: Sequence[DeviceView], given: Mapping[str, Any]) -> None:
+        indices = {name: view for name, view in zip(inputs, read, strict=True) if view.dtype == INT32}
+        for name, view in indices.items():
+            view.upload(np.full_like(inputs[name], 0 if name == "cu_seqlens_q" else -1))
+        run_op(op, read, written, given)
+        graph = Graph(lambda stream: run_op(op, read, written, given, stream=stream))
+        for name, view in indices.items():
+            view.upload(inputs[name])
+        graph.launch(0)
+        driver.call("cuStreamSynchronize", 0)
+
+    check_recurrent(replace(gpu, execute=execute), op, inputs, **attributes)
+
+
+def use_bad_state_slots(gpu: OnGpu, op: str) -> None:
+    """Check that a bad read spoils its own sequence alone, and that a bad write is skipped."""
+    good, attributes = recurrent_step(op, [1, 40, 2, 30, 1], padding=1)
+    expected_output, expected_state = gpu(op, good | {"state": good["state"].copy()}, **attributes)
+    for bad_slot in (len(good["state"]), 2**31 - 1):
+        inputs = {name: array.copy() for name, array in good.items()}
+        inputs["state_slot_mapping"][[20, 41, -1]] = bad_slot
+        assert_same(gpu(op, inputs, **attributes), [expected_output, expected_state])
+
+        inputs = {name: array.copy() for name, array in good.items()}
+        inputs["initial_state_slots"][[1, 2]] = bad_slot
+        spoilt = expected_output.copy()
+        spoilt[1:43] = np.nan
+        assert_same(gpu(op, inputs, **attributes)[:1], [spoilt])
+
+
 def take_torch_tensors(gpu: OnGpu) -> None:
     torch = importlib.import_module("torch")
     inputs = step([300, 20])
@@ -116,5 +157,7 @@ GPU_CASES: dict[str, Callable[[OnGpu], None]] = {
     ),
     "CUDA: the same bits every time": repeat_on_a_side_stream,
     "CUDA: bad indices": spoil_one_sequence,
+    **{f"CUDA: {op} replayed with other slots": partial(replay_with_other_slots, op=op) for op in (CONV, LINEAR)},
+    **{f"CUDA: {op} with bad slots": partial(use_bad_state_slots, op=op) for op in (CONV, LINEAR)},
 }
 TORCH_CASES: dict[str, Callable[[OnGpu], None]] = {"CUDA: torch tensors in a torch graph": take_torch_tensors}

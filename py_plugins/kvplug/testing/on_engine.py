@@ -20,6 +20,7 @@ from kvplug.testing.inputs import attention_inputs, write_inputs
 from kvplug.testing.judge import Mismatch, allowance_for, assert_close, assert_same
 from kvplug.testing.layer_cases import LAYER_CASES
 from kvplug.testing.matmul_cases import MATMUL_CASES
+from kvplug.testing.recurrent_cases import RECURRENT_CASES
 from kvplug.trt.builder import build_engine
 from kvplug.trt.cache_guard import updating_in_place
 from kvplug.trt.engine import Context, Engine
@@ -40,14 +41,18 @@ CHOSEN = [
     "ReshapeAndCache: aligned, float16",
     "ReshapeAndCache: packed, bfloat16 over float8_e4m3fn",
     "MergeAttention: size 128, bfloat16",
+    "CausalConv1d: mixed step, float16",
+    "GatedLinearAttention: mixed step, float16",
+    "GatedLinearAttention: Mamba-2",
     "AttentionLayer: mixed step with norms, float16",
+    "SharedCacheLayer: mixed step with norms, float16",
     "HybridLatentLayer: decode",
     "HybridLatentLayer: mixed step",
     "WeightMatMul: Q, K and V of two types, bfloat16",
     "ExpertMatMul: decode, split",
     "WeightRows: int8, float16",
 ]
-CHOSEN_CASES = {name: (CASES | LAYER_CASES | MATMUL_CASES)[name] for name in CHOSEN}
+CHOSEN_CASES = {name: (CASES | RECURRENT_CASES | LAYER_CASES | MATMUL_CASES)[name] for name in CHOSEN}
 
 
 def engine_cases(gpu: OnGpu) -> BoundCases:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from kvplug.testing.backends import END_BYTES, Backend, reference
+from kvplug.testing.backends import Backend, reference
 from kvplug.testing.inputs import Inputs, ints
 from kvplug.testing.judge import assert_close, assert_same
 
@@ -109,21 +109,6 @@ def attend_linearly(backend: Backend, **shape: Any) -> None:
     """Run the gated delta rule on normalised queries and keys, or Mamba-2 on plain ones."""
     attributes = {"l2_norm": 1} if shape.get("delta_rule", True) else {"scale": 1.0}
     check_recurrent(backend, LINEAR, linear_inputs(**shape), **attributes)
-
-
-def far_slots(backend: Backend, op: str) -> None:
-    """Use slots at the end of a pool of more than 2**31 elements, whose other pages are never touched."""
-    inputs = conv_inputs(**MIXED) if op == CONV else linear_inputs(**MIXED, delta_rule=False)
-    used = inputs["state"]
-    assert used.nbytes <= END_BYTES
-    first = 2**31 // used[0].size + 1
-    pool = np.empty((first + len(used), *used.shape[1:]), FLOAT32)
-    pool[first:] = used
-    moved = {name: np.where(slots < 0, slots, slots + first) for name, slots in inputs.items() if "state_slot" in name}
-    expected_output, expected_state = reference(op, inputs)
-    output, state = backend(op, inputs | moved | {"state": pool})
-    is_written = np.isin(np.arange(len(used)), inputs["state_slot_mapping"])
-    assert_close([output, state[first:][is_written]], [expected_output, expected_state[is_written]])
 
 
 def _cases() -> Iterator[tuple[str, Callable[[Backend], None]]]:

@@ -1,0 +1,20 @@
+"""Planting a fault in a CUDA kernel."""
+
+from kvplug.cuda import compiler, cubins, launch
+
+
+def plant_fault(monkeypatch, source, right, wrong, file=None):
+    """Launch the kernels of `source` with `wrong` in place of `right`. That is in `file`, if it is one of its headers."""
+    files = compiler.sources()
+    file = file or source
+    assert right.encode() in files[file]
+    mutant = files[file].replace(right.encode(), wrong.encode())
+
+    def cubin(kernel):
+        if kernel.source != source:
+            return cubins.cubin(kernel)
+        with monkeypatch.context() as patch:
+            patch.setitem(files, file, mutant)
+            return compiler.compile_kernel(kernel).cubin
+
+    monkeypatch.setattr(launch, "cubin", cubin)
