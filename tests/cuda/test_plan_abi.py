@@ -28,6 +28,7 @@ FINGERPRINTS = {
     1: "69c339463d2376281d52f2e9c116eaad",
     2: "b897e363b9906edd91e07c6c651fd04d",
     3: "fe2222541ff9cc585bea397fabc250f3",
+    4: "eaecc4cf427f2ce2203ab5685ac558da",
 }
 
 H100 = Device(90, 132, 50 * 2**20)

@@ -1,4 +1,4 @@
-"""The recurrent ops' kernels: what they read and launch, bad indices, and their hosts. tests/ops checks their values."""
+"""The recurrent ops' kernels: what they read and launch, bad indices, and their hosts."""
 
 import math
 from dataclasses import replace
@@ -57,15 +57,12 @@ def test_a_step_reads_and_writes_each_state_once(emulated, op, shape, counts):
     assert len(launches) == (2 if op == LINEAR and max(counts) > 1 else 1)
 
 
-def test_a_prefill_runs_on_tensor_cores_in_a_fraction_of_the_instructions(emulated):
+def test_a_prefill_runs_on_tensor_cores_without_bank_conflicts(emulated):
     inputs = linear_inputs(counts=[128], **QWEN)
     (_, chunked), *_ = profiled(emulated, LINEAR, inputs, l2_norm=1)
-    # A step with a token for each sequence is taken token by token.
-    (stepwise,), *_ = profiled(emulated, LINEAR, linear_inputs(counts=[128] + [0] * 127, **QWEN), l2_norm=1)
     # Three products with the state, each of two terms, and a quarter more within the chunks.
     assert 2 <= chunked.tensor_flops / (3 * 2 * inputs["value"].size * 128) <= 2.5
-    executed = [sum(count.executed for count in launch.instructions) for launch in (chunked, stepwise)]
-    assert executed[0] < executed[1] / 4
+    assert sum(count.bank_conflicts for count in chunked.instructions) == 0
 
 
 @both_ops

@@ -164,8 +164,10 @@ def test_one_matmul_is_all_that_is_left_of_a_whole_layer():
 
 
 def test_further_readers_of_the_caches_share_the_schedule_of_their_window():
-    nodes = [node for node in fused(step_inputs(), query=normed, attentions=[{"window": 5}, {}, {"window": 5}]) if node.domain]
-    assert Counter(node.op_type for node in nodes) == {"AttentionSchedule": 2, "AttentionLayer": 1, "SharedCacheLayer": 2}
+    attentions = [{"window": 5}, {}, {"window": 5, "scale": 0.5}]
+    nodes = [node for node in fused(step_inputs(), query=normed, attentions=attentions) if node.domain]
+    kinds = Counter(node.op_type for node in nodes)
+    assert kinds == {"AttentionSchedule": 2, "AttentionLayer": 1, "SharedCacheLayer": 2}
     inside = {key: item.value for key, item in nodes[-1].attributes.items() if key in ROTATED | NORMED}
     assert inside == ROTATED | {"q_epsilon": 0.25}
 

@@ -4,7 +4,7 @@ from kvplug.cuda import compiler, cubins, launch
 
 
 def plant_fault(monkeypatch, source, right, wrong, file=None):
-    """Launch the kernels of `source` with `wrong` in place of `right`. That is in `file`, if it is one of its headers."""
+    """Launch the kernels of `source` with `wrong` in place of `right`. `file` names a header that has it."""
     files = compiler.sources()
     file = file or source
     assert right.encode() in files[file]

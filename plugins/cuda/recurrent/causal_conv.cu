@@ -60,7 +60,7 @@ struct Window {
 
   INLINE void store(const Params& p, int slot) const {
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) rows[i].store(p.state + offset_of_row(p, i64{slot} * kHistory + i));
+    for (int i = 0; i < kHistory; ++i) store_state(rows[i], p.state + offset_of_row(p, i64{slot} * kHistory + i));
   }
 };
 

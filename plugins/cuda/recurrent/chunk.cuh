@@ -18,6 +18,9 @@ constexpr int kTerms = kSame<Activation, float32> ? 3 : 2;
 using Rows = Fragments<bfloat16, kKeySize>;
 constexpr int kKeyBlocks = Rows::kBlocks;
 
+// Of a row's blocks. A large state leaves few registers for loads in flight.
+constexpr int kLoadedTogether = kKeySize > 128 ? 8 / sizeof(Activation) : 8;
+
 // A chunk's queries or keys, as they came.
 struct TermRows {
   u8 terms[kInputTerms][kChunk * Rows::kRowBytes];
@@ -26,7 +29,7 @@ struct TermRows {
   INLINE float fill(const Activation* row, bool is_present) {
     const Rows to = Rows::by_halves(0, 0);
     float squares = 0;
-#pragma unroll 8
+#pragma unroll kLoadedTogether
     for (int block = 0; block < kKeyBlocks; ++block) {
       const int column = 16 * block + lane_index() / 16 * 8;
       const auto values = is_present && column < kKeySize ? load_floats<8>(row + column) : Vector<float, 8>{};

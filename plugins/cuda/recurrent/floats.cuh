@@ -28,3 +28,17 @@ INLINE void store_floats(const Vector<float, kCount>& values, T* to) {
   for (int i = 0; i < kCount; ++i) stored[i] = from_float<T>(values[i]);
   stored.store(to);
 }
+
+// In assembly, because the compiler splits some of these into stores of single elements.
+template <int kCount>
+INLINE void store_state(const Vector<float, kCount>& values, float* to) {
+  if constexpr (kCount == 4) {
+    asm volatile("st.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+                 "f"(values[3])
+                 : "memory");
+  } else if constexpr (kCount == 2) {
+    asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(to), "f"(values[0]), "f"(values[1]) : "memory");
+  } else {
+    *to = values[0];
+  }
+}

@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_decode(const __
     if (slot < 0 || !has_column) continue;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (has_row(i)) state.rows[i].store(state_row(slot, i));
+      if (has_row(i)) store_state(state.rows[i], state_row(slot, i));
     }
   }
 }

@@ -89,7 +89,7 @@ struct WarpState {
 
   INLINE void store(const Params& p, int slot) {
     for_each_stored(p, slot, [&](bool exists, float* to, float upper, float lower) {
-      if (exists) Pair{upper, lower}.store(to);
+      if (exists) store_state(Pair{upper, lower}, to);
     });
   }
 

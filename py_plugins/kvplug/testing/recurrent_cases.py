@@ -32,7 +32,8 @@ def state_inputs(
     """Return a pool and a step's slots. Every slot that is not read holds NaN.
 
     A sequence reads a slot of its own, unless it is `fresh`, and writes it after its last token or the one that
-    `in_place` gives it. The tokens in `snapshots` write further slots. With `forks`, all read one slot and none writes it.
+    `in_place` gives it. The tokens in `snapshots` write further slots. With `forks`, all read one slot, and
+    none writes it.
     """
     rng = np.random.default_rng(2)
     bounds = [0, *accumulate(counts)]
