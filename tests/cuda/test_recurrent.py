@@ -119,7 +119,14 @@ def test_slots_past_32_bits_of_elements(emulated, op):
 @pytest.mark.parametrize(
     "case, source, file, right, wrong, error",
     [
-        (f"{CONV}: a slot that is written early", "causal_conv.cu", "causal_conv.cu", "(is_first ||", "(true ||", KvplugError),
+        (
+            f"{CONV}: a slot that is written early",
+            "causal_conv.cu",
+            "causal_conv.cu",
+            "(is_first ||",
+            "(true ||",
+            KvplugError,
+        ),
         (f"{LINEAR}: snapshots", "linear_prefill.cu", "chunk.cuh", "float32> ? 3 : 2", "float32> ? 3 : 1", Mismatch),
     ],
     ids=["a race for the slot", "one term too few"],
@@ -146,7 +153,9 @@ def test_a_long_prefill_without_decay_does_not_drift(cuda, dtype):
 
 
 @pytest.mark.parametrize(
-    "op, function", [(CONV, kvplug.cuda.causal_conv1d), (LINEAR, kvplug.cuda.gated_linear_attention)], ids=[CONV, LINEAR]
+    "op, function",
+    [(CONV, kvplug.cuda.causal_conv1d), (LINEAR, kvplug.cuda.gated_linear_attention)],
+    ids=[CONV, LINEAR],
 )
 def test_the_functions_write_in_place_and_can_name_a_bad_slot(cuda, op, function):
     inputs, attributes = recurrent_step(op, [1, 20])

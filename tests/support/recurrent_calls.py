@@ -8,7 +8,10 @@ from kvplug.ops.schema import TensorSpec
 
 
 def _pool_and_indices(tokens, batch, *slot_shape):
-    return [TensorSpec(FLOAT32, (77, *slot_shape)), *(TensorSpec(INT32, (size,)) for size in (batch, tokens, batch + 1))]
+    return [
+        TensorSpec(FLOAT32, (77, *slot_shape)),
+        *(TensorSpec(INT32, (size,)) for size in (batch, tokens, batch + 1)),
+    ]
 
 
 def conv_call(tokens, batch, dtype, channels=6144, taps=4, dilation=1):

@@ -28,7 +28,7 @@ struct Params {
   const float* cos;
   const float* sin;
   const int* slot_mapping;  // null for a layer that writes no cache
-  Activation* cleared;  // HybridLatentLayer's own_output, in a step that does not compute it
+  Activation* cleared;      // HybridLatentLayer's own_output, in a step that does not compute it
   const Counters* scheduled[kMaxQueues];
   Counters* counters[kMaxQueues];
   Side sides[3];

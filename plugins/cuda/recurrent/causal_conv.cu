@@ -70,7 +70,8 @@ struct Filter {
 
   INLINE Filter(const Params& p, const Sequence& sequence) {
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) weights[i] = load_floats<kCount>(p.weight + i64{first_channel()} * kTaps + i * kCount);
+    for (int i = 0; i < kTaps; ++i)
+      weights[i] = load_floats<kCount>(p.weight + i64{first_channel()} * kTaps + i * kCount);
     bias = p.bias ? load_floats<kCount>(p.bias + first_channel()) : Floats{};
     // A bad slot spoils all of the sequence, and not only the tokens that see the state.
 #pragma unroll

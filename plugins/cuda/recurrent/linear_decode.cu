@@ -81,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_decode(const __
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const bool is_read = sequence.initial_slot >= 0 && has_column && has_row(i);
-    state.rows[i] = is_read ? Floats::load(state_row(sequence.initial_slot, i)) : repeated<kCount>(sequence.initial_value);
+    state.rows[i] =
+        is_read ? Floats::load(state_row(sequence.initial_slot, i)) : repeated<kCount>(sequence.initial_value);
   }
 
   for (int token = sequence.begin; token < sequence.end; ++token) {

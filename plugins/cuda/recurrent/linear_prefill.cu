@@ -143,7 +143,8 @@ struct WarpState {
       Sums change = {};
       multiply_terms<kTerms>(change, written, chunk.keys.right(block));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) blocks[block][i / 4][i % 4] = decay * blocks[block][i / 4][i % 4] + change[i / 4][i % 4];
+      for (int i = 0; i < 8; ++i)
+        blocks[block][i / 4][i % 4] = decay * blocks[block][i / 4][i % 4] + change[i / 4][i % 4];
     }
   }
 };

@@ -17,9 +17,9 @@ struct StateIndices {
 
 struct Sequence {
   int begin = 0, end = 0;
-  int initial_slot = -1;     // negative if there is nothing to read
-  float initial_value = 0;   // of every element of the state, if nothing is read. NaN marks a bad slot.
-  bool is_filler = false;    // whether the rows belong to no sequence, and all get `initial_value`
+  int initial_slot = -1;    // negative if there is nothing to read
+  float initial_value = 0;  // of every element of the state, if nothing is read. NaN marks a bad slot.
+  bool is_filler = false;   // whether the rows belong to no sequence, and all get `initial_value`
 
   // The whole warp calls this. The sequence with the first bad bound takes all the rows that are left, and fills them
   // with NaN, so that no two sequences share a row.

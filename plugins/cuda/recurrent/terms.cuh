@@ -25,7 +25,8 @@ struct Terms {
   static INLINE Terms of(const Sums& sums) {
     Terms terms;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) terms.set(word, sums[word / 2][word % 2 * 2], sums[word / 2][word % 2 * 2 + 1]);
+    for (int word = 0; word < 4; ++word)
+      terms.set(word, sums[word / 2][word % 2 * 2], sums[word / 2][word % 2 * 2 + 1]);
     return terms;
   }
 };
