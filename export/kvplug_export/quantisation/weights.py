@@ -13,7 +13,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.graph.toolkit import MATMUL_NBITS, Builder, kind
+from kvplug.graph.toolkit import MATMUL_NBITS, Builder, kind, matmul_weight
 from kvplug_export.quantisation.calibration import Calibration
 from kvplug_export.quantisation.matmul_nbits import expand_matmul_nbits
 from kvplug_export.quantisation.matrix import QuantisedMatrix
@@ -26,7 +26,7 @@ from kvplug_export.quantisation.rounding import (
     Format,
     round_to_nearest,
 )
-from kvplug_export.quantisation.selection import Target, find_targets, is_symmetric, tie_lm_head
+from kvplug_export.quantisation.selection import Target, embeddings, find_targets, is_symmetric, tie_lm_head
 from kvplug_export.quantisation.storage import LazyMatrix, replace_weight, weight_read_by
 
 WEIGHT_FORMATS = ("int8", "int4", "fp8")
@@ -100,8 +100,9 @@ def most_sensitive(harms: Mapping[str, float], sizes: Mapping[str, int], bits: f
 
 
 def bits_per_weight(graph: ir.Graph) -> float:
-    """Return the mean over all the matrices and tables, with their scales, whether they are quantised or not."""
-    weights = {weight.data: weight for weight in map(weight_read_by, graph) if weight}.values()
+    """Return the mean over all the matrices and embeddings, with their scales, whether quantised or not."""
+    found = [*map(matmul_weight, graph), *map(weight_read_by, embeddings(graph))]
+    weights = {weight.data: weight for weight in found if weight}.values()
     return 8 * sum(weight.nbytes for weight in weights) / sum(math.prod(weight.shape) for weight in weights)
 
 
