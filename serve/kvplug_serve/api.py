@@ -3,25 +3,28 @@
 import asyncio
 import reprlib
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from kvplug_serve.bodies import ChatBody, CompletionBody
 from kvplug_serve.exchange import END_OF_STREAM, json_response, server_sent
-from kvplug_serve.fields import refusal
 from kvplug_serve.guard import Gate, Guard, check_api_key
+from kvplug_serve.logprobs import count_logprobs
 from kvplug_serve.metrics import Metrics
-from kvplug_serve.protocol import ApiError, Backend, CompletionRequest, DeltaStream
+from kvplug_serve.protocol import LARGE_BODY_BYTES, ApiError, Backend, CompletionRequest, Delta, DeltaStream
 from kvplug_serve.replies import Reply, error_body
 from kvplug_serve.settings import Settings
 
 ROUTES = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models, GET /metrics and GET /health"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+QUICK_LOGPROBS = 2048  # more take over some milliseconds to write as JSON
 
 
 class Api:
@@ -32,11 +35,11 @@ class Api:
         self._backend = backend
         self._gate = Gate(settings, Metrics(), api_key)
         self._model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "kvplug"}
+        self._large_bodies = ThreadPoolExecutor(1)
         self.settings = settings
         self.app = FastAPI(openapi_url=None, redirect_slashes=False)
         self.app.add_middleware(Guard, gate=self._gate)
-        self.app.exception_handler(RequestValidationError)(_refuse_body)
-        self.app.exception_handler(HTTPException)(_refuse_request)
+        self.app.exception_handler(HTTPException)(_no_route)
         self.app.post("/v1/completions")(self._completions)
         self.app.post("/v1/chat/completions")(self._chat)
         self.app.get("/v1/models")(self._models)
@@ -48,17 +51,25 @@ class Api:
         """End every request with an error."""
         self._gate.closed.set()
 
-    async def _completions(self, body: CompletionBody, http: Request) -> Response:
-        return await self._answer(body, http)
+    async def _completions(self, http: Request) -> Response:
+        return await self._answer(CompletionBody, await http.body())
 
-    async def _chat(self, body: ChatBody, http: Request) -> Response:
-        return await self._answer(body, http)
+    async def _chat(self, http: Request) -> Response:
+        return await self._answer(ChatBody, await http.body())
 
-    async def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
+    async def _answer(self, kind: type[CompletionBody | ChatBody], data: bytes) -> Response:
+        # FastAPI would validate a body on the event loop, where a large one can stop every stream for a second.
+        if len(data) > LARGE_BODY_BYTES:
+            request = await asyncio.wrap_future(self._large_bodies.submit(self._read, kind, data))
+        else:
+            request = self._read(kind, data)
+        return Answer(request, self._backend, self._gate)
+
+    def _read(self, kind: type[CompletionBody | ChatBody], data: bytes) -> CompletionRequest:
+        body = kind.from_json(data)
         if body.model is not None:
             self._check_model(body.model)
-        request = body.request()._replace(body_bytes=len(await http.body()))
-        return Answer(request, self._backend, self._gate)
+        return body.request()._replace(body_bytes=len(data))
 
     async def _models(self) -> Response:
         return json_response({"object": "list", "data": [self._model]})
@@ -101,7 +112,8 @@ class Answer(Response):
             async for deltas in stream:
                 self._timer.observe(deltas)
                 self._reply.collect(deltas)
-        await json_response(self._reply.whole())(scope, receive, send)
+        text = await _written(self._reply.whole, self._reply.collected_logprobs)
+        await Response(text, media_type="application/json")(scope, receive, send)
 
     async def _wait_in_queue(self, stream: DeltaStream) -> None:
         seconds = self._gate.settings.queue_seconds
@@ -118,24 +130,19 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": server_sent(self._reply.opening()), "more_body": True})
         async for deltas in stream:
             self._timer.observe(deltas)
-            if events := self._reply.events(deltas):
-                await send({"type": "http.response.body", "body": server_sent(events), "more_body": True})
+            if text := await _written(partial(self._events, deltas), count_logprobs(deltas)):
+                await send({"type": "http.response.body", "body": text, "more_body": True})
         await send({"type": "http.response.body", "body": server_sent(self._reply.closing()) + END_OF_STREAM})
 
-
-async def _refuse_body(_: Request, failure: RequestValidationError) -> Response:
-    first = failure.errors()[0]
-    if first["type"] == "json_invalid":
-        return _refuse(ApiError(400, f"The body is not JSON: {failure.__cause__}"))
-    return _refuse(refusal({**first, "loc": first["loc"][1:]}))  # every path starts with "body"
+    def _events(self, deltas: list[Delta]) -> bytes:
+        return server_sent(self._reply.events(deltas))
 
 
-async def _refuse_request(http: Request, failure: HTTPException) -> Response:
-    if failure.status_code != 400:
-        return _refuse(ApiError(404, f"There is no {http.method} {http.scope['path']}. The routes are {ROUTES}."))
-    cause = "it is nested too deeply." if isinstance(failure.__cause__, RecursionError) else failure.__cause__
-    return _refuse(ApiError(400, f"The body is not JSON: {cause}"))
+async def _written(write: Callable[[], bytes], logprobs: int) -> bytes:
+    """Return what `write` does. With many logprobs it runs in a thread, so that other streams go on."""
+    return await asyncio.to_thread(write) if logprobs > QUICK_LOGPROBS else write()
 
 
-def _refuse(error: ApiError) -> Response:
+async def _no_route(http: Request, _: HTTPException) -> Response:
+    error = ApiError(404, f"There is no {http.method} {http.scope['path']}. The routes are {ROUTES}.")
     return json_response(error_body(error), error.status)

@@ -1,7 +1,6 @@
 """Running requests on one engine, from an event loop."""
 
 import asyncio
-from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvplug.errors import InputError, RequestError
@@ -10,9 +9,9 @@ from kvplug.runtime.inputs import InputProcessor
 from kvplug.runtime.results import EngineStats
 from kvplug.runtime.sequence import Sequence
 from kvplug_serve.preparation import Choice, Preparer, refusal
-from kvplug_serve.protocol import ApiError, CompletionRequest, Delta, DeltaStream
+from kvplug_serve.protocol import LARGE_BODY_BYTES, ApiError, CompletionRequest, Delta, DeltaStream
 
-LARGE_BODY_BYTES = 1 << 16
+GRAMMAR_THREADS = 4  # a bad grammar can take seconds to be refused
 
 
 class _Running:
@@ -47,8 +46,12 @@ class AsyncEngine:
         self._unstarted: set[_Running] = set()
         self._step_thread = ThreadPoolExecutor(1)
         self._stepping: Future[None] | None = None
-        # One thread for each kind of request bounds the memory of tokenizing, and no light one waits for a heavy one.
-        self._lanes: dict[tuple[bool, bool], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+        # Few threads bound the memory of tokenizing. Each kind of request has its own, so none waits for a heavier one.
+        self._lanes = {
+            (is_large, has_grammar): ThreadPoolExecutor(GRAMMAR_THREADS if has_grammar else 1)
+            for is_large in (False, True)
+            for has_grammar in (False, True)
+        }
 
     def stats(self) -> EngineStats:
         return self._engine.stats()

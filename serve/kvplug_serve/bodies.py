@@ -44,8 +44,8 @@ Biases = Annotated[
     must_be("an object of token ids and numbers from -100 to 100"),
 ]
 Prompts = Annotated[
-    str | Tokens | Annotated[list[str | Tokens], Field(fail_fast=True)],
-    must_be("a string, a list of token ids, or a list of those"),
+    str | Tokens | Annotated[list[str | Tokens], Field(max_length=MAX_CHOICES, fail_fast=True)],
+    must_be(f"a string, a list of token ids, or a list of up to {MAX_CHOICES} of those"),
 ]
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), must_be("a list of at least one string")]
 

@@ -4,12 +4,13 @@ import asyncio
 import ipaddress
 import socket
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvplug.errors import KvplugError
 
 # Linux would take megabytes, which are minutes of a stream, before a client is seen not to read.
 SEND_BUFFER_BYTES = 1 << 17
+FAREWELL_SECONDS = 3  # for a client to read its last event, once the server stops
 
 
 def listen(host: str, port: int, beyond_loopback: bool = False) -> socket.socket:
@@ -42,7 +43,8 @@ def dropping_after(seconds: float) -> type[asyncio.Protocol]:
     uvicorn by itself would keep the socket and the unsent answer for ever.
     """
 
-    class Protocol(HttpToolsProtocol):
+    # Unlike httptools, h11 limits the size of a request's headers, which are read before the key is checked.
+    class Protocol(H11Protocol):
         _deadline: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -60,6 +62,10 @@ def dropping_after(seconds: float) -> type[asyncio.Protocol]:
         def connection_lost(self, exc: Exception | None) -> None:
             super().connection_lost(exc)
             self._stop_watching()
+
+        def shutdown(self) -> None:
+            super().shutdown()
+            self.loop.call_later(FAREWELL_SECONDS, self.transport.abort)
 
         def _watch(self) -> None:
             self._deadline = self.loop.call_later(seconds, self._check, self.transport.get_write_buffer_size())

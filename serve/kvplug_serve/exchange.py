@@ -29,10 +29,10 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, stall_seconds: float) -> None:
         self.request = Request(scope, receive)
         self.status: int | None = None
+        self.ended = False  # whether the whole response was sent
         self._send = send
         self._stall_seconds = stall_seconds
         self._body = b""
-        self._ended = False
         self._uploaded = asyncio.Event()
 
     async def upload(self, limit: int) -> None:
@@ -72,11 +72,11 @@ class Exchange:
         if message["type"] == "http.response.start":
             self.status = message["status"]
         else:
-            self._ended = not message.get("more_body")
+            self.ended = not message.get("more_body")
 
     async def fail(self, error: ApiError) -> None:
         """Send an error. Once a stream has begun its status is fixed, so the error is its last event."""
         if self.status is None:
             await json_response(error_body(error), error.status)(self.request.scope, self.receive, self._send)
-        elif not self._ended:
+        elif not self.ended:
             await self._send({"type": "http.response.body", "body": server_sent([error_body(error)]) + END_OF_STREAM})

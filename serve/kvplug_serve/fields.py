@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
@@ -17,10 +17,24 @@ CHOICE_TAG = "|"  # starts the tags of a union, which pydantic puts in an error'
 class Fields(BaseModel):
     """A JSON object. Null counts as absent, and an unknown field is refused."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
     ignored: ClassVar[set[str]] = set()  # these do not affect the completion
     neutral: ClassVar[dict[str, list[object]]] = {}  # these are not supported, except with values that have no effect
     synonyms: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Self:
+        """Read a request's body, or raise an `ApiError` that names its first fault."""
+        try:
+            given = json.loads(data)
+        except RecursionError:
+            raise ApiError(400, "The body is not JSON: it is nested too deeply.") from None
+        except ValueError as error:
+            raise ApiError(400, f"The body is not JSON: {error}") from None
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error.errors()[0]) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -77,7 +91,7 @@ def check_unicode(name: str, value: object) -> None:
         raise ApiError(400, f"{name} is nested too deeply.", name) from None
 
 
-def refusal(error: Mapping[str, Any]) -> ApiError:
+def _refusal(error: Mapping[str, Any]) -> ApiError:
     """Word one of pydantic's errors for the client."""
     path = [part for part in error["loc"] if not str(part).startswith(CHOICE_TAG)]
     if error["type"] == "unsupported":

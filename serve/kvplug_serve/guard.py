@@ -102,7 +102,10 @@ class Guard:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            if not work.done():
+                await asyncio.wait([work])
+        if exchange.ended:  # the end of a response is reported as a disconnection too
+            return
         # The signal that stops the server may have reached its replicas first.
         if closed.is_set() and (work.cancelled() or work.exception()):
             raise ApiError(503, "The server is shutting down.", code="shutting_down")

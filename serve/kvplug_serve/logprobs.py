@@ -4,9 +4,14 @@ import math
 from itertools import accumulate
 
 from kvplug.runtime.results import Logprob
-from kvplug_serve.protocol import Json
+from kvplug_serve.protocol import Delta, Json
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+MAX_HELD = 1 << 20  # the logprobs that one request may keep in memory, alternatives included
+
+
+def count_logprobs(deltas: list[Delta]) -> int:
+    return sum(1 + len(logprob.top) for delta in deltas for logprob in delta.logprobs)
 
 
 def for_chat(logprobs: list[Logprob]) -> Json:

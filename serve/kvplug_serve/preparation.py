@@ -13,6 +13,7 @@ from kvplug.runtime.sequence import Sequence
 from kvplug_serve.chat.markers import MarkedStream
 from kvplug_serve.chat.plan import ChatPlanner, constrained
 from kvplug_serve.chat.reader import OutputReader
+from kvplug_serve.logprobs import MAX_HELD
 from kvplug_serve.protocol import ApiError, CompletionRequest, Delta, Json, Prompt
 
 # The API's names for the runtime's options.
@@ -86,6 +87,11 @@ class Preparer:
 
     def _plain_choices(self, request: CompletionRequest, params: SamplingParams) -> list[Choice]:
         prompts = [self._inputs.encode(prompt, params) for prompt in request.prompts]
+        if params.prompt_logprobs is not None:
+            count = sum(map(len, prompts)) * params.samples * (1 + params.prompt_logprobs)
+            if count > MAX_HELD:
+                problem = f"would give {count} logprobs with their alternatives, but a request may have {MAX_HELD}."
+                raise InputError("prompt_logprobs", problem, "Send fewer prompts, or lower n or logprobs.")
         echoes = [
             self._echo(given, tokens, params) if request.echo else None
             for given, tokens in zip(request.prompts, prompts, strict=True)

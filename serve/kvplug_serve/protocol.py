@@ -10,6 +10,8 @@ from kvplug.runtime.sampling.params import Options
 Json = dict[str, Any]
 Prompt = str | list[int] | list[Json]
 
+LARGE_BODY_BYTES = 1 << 16  # no smaller request waits for a larger one to be read or tokenized
+
 
 @dataclass
 class ApiError(Exception):

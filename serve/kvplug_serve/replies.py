@@ -1,5 +1,6 @@
 """Completions and errors in OpenAI's JSON shapes."""
 
+import json
 import secrets
 import string
 import time
@@ -26,6 +27,7 @@ class Reply:
         self._wholes = [Delta(choice) for choice in range(len(request.prompts) * request.samples)]
         self._stats: dict[int, Stats] = {}  # of the finished choices
         self._offsets = [0] * len(self._wholes)  # where each choice's next token starts in its text
+        self.collected_logprobs = 0
         chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -37,10 +39,16 @@ class Reply:
     def collect(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             self._wholes[delta.choice].extend(delta)
+        self.collected_logprobs += logprobs.count_logprobs(deltas)
+        if self.collected_logprobs > logprobs.MAX_HELD:
+            problem = f"The answer has over {logprobs.MAX_HELD} logprobs, with their alternatives."
+            raise ApiError(400, f"{problem} Stream it, or ask for fewer.", "logprobs")
 
-    def whole(self) -> Json:
-        choices = [self._choice(delta) for delta in self._wholes]
-        return self._head | {"choices": choices, "usage": self._usage()}
+    def whole(self) -> bytes:
+        """Return the JSON. Each choice is written by itself, since `json.dumps` holds the GIL."""
+        choices = ", ".join(json.dumps(self._choice(delta)) for delta in self._wholes)
+        others = json.dumps(self._head | {"usage": self._usage()})
+        return f'{others.removesuffix("}")}, "choices": [{choices}]}}'.encode()
 
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}

@@ -1,5 +1,6 @@
 """The HTTP server of `kvplug serve`."""
 
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import uvicorn
 
 from kvplug.machine import core_count
 from kvplug_serve.api import Api
-from kvplug_serve.connections import dropping_after
+from kvplug_serve.connections import FAREWELL_SECONDS, dropping_after
 from kvplug_serve.protocol import Backend
 from kvplug_serve.ray.local import deployed, local_ray
 from kvplug_serve.replica import InProcess, fingerprint, load_replica
@@ -30,7 +31,7 @@ class Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             log_level="error",
-            timeout_graceful_shutdown=5,  # for clients that do not read their last event
+            timeout_graceful_shutdown=2 * FAREWELL_SECONDS,
         )
         super().__init__(config)
         self._api = api
@@ -50,6 +51,7 @@ def run(settings: Settings, listener: socket.socket, api_key: str | None, on_rea
     _on_stop_signals(_interrupt)
     with suppress(KeyboardInterrupt), _backend(settings) as backend:
         server = Server(Api(backend, settings, api_key))
+        gc.freeze()  # a full collection stops every stream, and need not go through what was loaded
         on_ready()
         server.run([listener])  # uvicorn takes both signals while it runs, and then passes them on
 

@@ -10,7 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,7 +22,6 @@ from kvplug.runtime.scheduler import Scheduler
 from kvplug_serve import exchange
 from kvplug_serve.async_engine import AsyncEngine
 from kvplug_serve.bodies import ChatBody, CompletionBody
-from kvplug_serve.fields import refusal
 from kvplug_serve.protocol import ApiError, CompletionRequest
 from support.servers import HELLO, JSON, MODEL, SETTINGS, connect, eventually, serving
 
@@ -175,6 +173,7 @@ def said(**fields):
         ({"prompt": "a" * 201}, "has 201 tokens, but the model's context is 200"),
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": ["a"] * 65, "n": 2}, "128 answers"),
+        ({"prompt": ["a"] * 129}, "a list of up to 128"),
         ({"n": 0}, "n is 0"),
         ({"max_tokens": 1.5}, "max_tokens is 1.5, but must be an integer of at least 0."),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
@@ -247,6 +246,13 @@ def test_a_bad_body_or_route_is_refused(served, body, headers, status, cause):
     assert cause in json.loads(text)["error"]["message"]
 
 
+def test_headers_without_end_are_cut_off(served):
+    with served.connection() as connection, pytest.raises(ConnectionError):
+        connection.send(b"GET /health HTTP/1.1\r\nCookie: ")
+        for _ in range(1000):
+            connection.send(b"a" * 65536)
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"]),
     lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner),
@@ -259,9 +265,7 @@ VALUES = st.recursive(
 def test_any_value_is_taken_or_refused_by_name(data, value, model):
     name = data.draw(st.sampled_from(list(model.model_fields)))
     try:
-        model.model_validate((said() if model is ChatBody else {"prompt": "a"}) | {name: value}).request()
-    except pydantic.ValidationError as error:
-        assert refusal(error.errors()[0]).message.startswith(name)
+        model.from_json(json.dumps((said() if model is ChatBody else {"prompt": "a"}) | {name: value})).request()
     except ApiError as error:
         assert error.message.startswith(name)
 

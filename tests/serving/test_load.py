@@ -10,10 +10,13 @@ import openai
 import pytest
 
 from kvplug.runtime.engine import Engine
+from kvplug.runtime.sampling.grammar import GrammarCompiler
 from kvplug.runtime.sequence import Sequence
 from kvplug.runtime.text import tokenizer
-from kvplug_serve import connections, server
+from kvplug_serve import connections, logprobs, server
+from kvplug_serve.bodies import CompletionBody
 from kvplug_serve.exchange import Exchange
+from kvplug_serve.replies import Reply
 from support.servers import GUARD_SECONDS, JSON, eventually, model_with, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -95,6 +98,60 @@ def test_a_huge_prompt_is_refused_from_its_start_while_others_are_served(folder,
     assert sum(pieces) < 2 * 1.2 * 131_072
 
 
+@pytest.mark.parametrize(
+    ("owner", "method", "heavy", "light"),
+    [
+        (CompletionBody, "request", {"user": "a" * 70_000}, {}),
+        (GrammarCompiler, "compile", {"regex": "a"}, {"regex": "a"}),
+        (Reply, "whole", {"prompt": "a" * 120, "echo": True, "logprobs": 20}, {}),
+        (Reply, "events", {"prompt": "a" * 120, "echo": True, "logprobs": 20, "stream": True}, {}),
+    ],
+    ids=["a large body", "a grammar", "many logprobs", "many logprobs in a stream"],
+)
+def test_slow_work_for_one_request_holds_up_no_other(folder, monkeypatch, owner, method, heavy, light):
+    original = getattr(owner, method)
+    began, may_go_on = threading.Event(), threading.Event()
+
+    def held_once(*arguments):
+        if not began.is_set():
+            began.set()
+            assert may_go_on.wait(GUARD_SECONDS / 4)
+        return original(*arguments)
+
+    def status(fields):
+        return served.raw("/v1/completions", json.dumps({"prompt": "a", "max_tokens": 1} | fields))[0]
+
+    monkeypatch.setattr(owner, method, held_once)
+    with serving(folder, max_body_bytes=1 << 20) as served, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(status, heavy)
+        eventually(began.is_set)
+        assert status(light) == 200
+        may_go_on.set()
+        slow.result()
+        eventually(lambda: not served.requests())
+        assert served.metrics()["kvplug_requests_total"] == {("200",): 2}
+
+
+def test_the_logprobs_that_a_request_holds_are_bounded(folder, monkeypatch):
+    with serving(folder) as served:
+        with pytest.raises(openai.BadRequestError, match="echo would give 2688000 logprobs"):
+            served.complete("a" * 1000, n=128, echo=True, logprobs=20, stream=True)
+        monkeypatch.setattr(logprobs, "MAX_HELD", 60)
+        assert served.complete(max_tokens=10, logprobs=5).choices
+        with pytest.raises(openai.BadRequestError, match=r"over 60 logprobs.* Stream it"):
+            served.complete(max_tokens=100_000, logprobs=5)
+        assert list(served.complete(max_tokens=20, logprobs=5, stream=True))[-1].choices[0].finish_reason == "length"
+
+
+def test_the_server_stops_cleanly_beside_a_client_that_does_not_read(folder, monkeypatch, capfd):
+    monkeypatch.setattr(connections, "FAREWELL_SECONDS", 0.01)
+    with serving(folder) as served:
+        connection = served.unread(**FLOOD)
+        eventually(lambda: any(each.flow.write_paused for each in list(served.server.server_state.connections)))
+    connection.close()
+    assert "Traceback" not in capfd.readouterr().err
+
+
 def live_requests():
     gc.collect()
     return sum(type(item) in (Sequence, Exchange) for item in gc.get_objects())
@@ -103,9 +160,12 @@ def live_requests():
 def one_round(served):
     """Send every kind of request at once, and check that each ends in an answer or a clear error."""
 
+    def stalled():
+        return served.metrics().get("kvplug_requests_total", {}).get(("408",), 0)
+
     def stalls():
         connection = served.unread(**FLOOD)
-        eventually(lambda: served.metrics()["kvplug_requests_total"].get(("408",), 0) > stalled)
+        eventually(lambda: stalled() > stalled_before)
         assert last_event(connection)["error"]["code"] == "client_stalled"
         connection.close()
 
@@ -130,7 +190,7 @@ def one_round(served):
     def asks_for_more():
         assert served.complete([7] * 600, n=4, max_tokens=20).usage.completion_tokens == 80
 
-    stalled = served.metrics().get("kvplug_requests_total", {}).get(("408",), 0)
+    stalled_before = stalled()
     clients = [stalls, leaves_a_stream, leaves_an_upload, sends_too_much, asks_for_more, asks_for_little]
     with ThreadPoolExecutor(len(clients)) as pool:
         for future in [pool.submit(client) for client in clients]:

@@ -3,7 +3,6 @@
 import json
 from contextlib import contextmanager
 
-import openai
 import pytest
 
 from kvplug.runtime.inputs import InputProcessor
@@ -36,14 +35,20 @@ def chatting(tmp_path, monkeypatch):
         sample = Sampler.sample
         left = []
 
-        def recording(inputs, prompts, params):
+        def recording(inputs, prompts, params, **options):
             served.prompt = tokenizer.decode(prompts[0], skip_special_tokens=False)
             served.controls = sum(token < 3 for token in prompts[0])
             left[:] = [*tokenizer.encode(served.script), 0] if served.script else []
-            return make_sequences(inputs, prompts, params)
+            return make_sequences(inputs, prompts, params, **options)
+
+        def scripted(sampler, logits):
+            logits = logits.copy()
+            if left:
+                logits[left.pop(0)] += 1000  # a grammar can still forbid it
+            return sample(sampler, logits)
 
         monkeypatch.setattr(InputProcessor, "make_sequences", recording)
-        monkeypatch.setattr(Sampler, "sample", lambda *given: left.pop(0) if left else sample(*given))
+        monkeypatch.setattr(Sampler, "sample", scripted)
         with serving(folder) as served:
             served.script = None
             yield served
@@ -126,8 +131,7 @@ def test_a_response_format_starts_after_reasoning_that_the_template_opened(chatt
         message = both_ways(served, response_format=response_format).message
         assert (message.reasoning_content, message.content) == ("Hm.", "true")
         served.script = "Hm.\n</think>\n\nmaybe"
-        with pytest.raises(openai.BadRequestError, match="response_format failed in the middle"):
-            served.chat(response_format=response_format)
+        assert served.chat(response_format=response_format).choices[0].message.content in ("true", "false")
 
 
 def test_the_manuals_clients(chatting, capsys, monkeypatch):

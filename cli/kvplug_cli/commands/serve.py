@@ -41,7 +41,7 @@ def serve(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer OpenAI's completions and chat routes, until Ctrl-C."""
-    for module in ("uvicorn", "httptools", "fastapi", "prometheus_client", "psutil"):
+    for module in ("uvicorn", "fastapi", "prometheus_client", "psutil"):
         require(module, "Serving", extra="serve")
     from kvplug_serve import connections, guard, server
 
