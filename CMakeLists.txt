@@ -30,6 +30,7 @@ add_library(kvplug_ort MODULE
   plugins/cpu/matmul/rows.cpp
   plugins/cpu/matmul/stages.cpp
   plugins/cpu/merge.cpp
+  plugins/cpu/recurrent/recurrent.cpp
   plugins/cpu/visibility.cpp
   plugins/ort/attributes.cpp
   plugins/ort/call.cpp
@@ -43,7 +44,8 @@ add_library(kvplug_ort MODULE
   plugins/ort/matmul_ops.cpp
   plugins/ort/ops.cpp
   plugins/ort/plan.cpp
-  plugins/ort/planner.cpp)
+  plugins/ort/planner.cpp
+  plugins/ort/recurrent_ops.cpp)
 target_link_libraries(kvplug_ort PRIVATE ${CMAKE_DL_LIBS})
 target_precompile_headers(kvplug_ort PRIVATE <algorithm> <atomic> <cmath> <functional> <map> <memory> <optional>
                           <sstream> <string> <vector>)

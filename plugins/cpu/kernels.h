@@ -6,6 +6,7 @@
 
 #include "cpu/element_type.h"
 #include "cpu/matmul/kernels.h"
+#include "cpu/recurrent/kernels.h"
 
 namespace kvplug::cpu {
 
@@ -77,6 +78,7 @@ struct Kernels {
   void (*weighted_sum)(ElementType type, const WeightedRows& terms, void* stored, int64_t count);
   // Does at least `flops` float32 operations at the core's peak rate, and returns their number.
   int64_t (*multiply_add)(int64_t flops);
+  recurrent::Kernels recurrent;
   const matmul::Kernels* matmul;
 };
 

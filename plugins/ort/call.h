@@ -14,6 +14,7 @@ class Call {
 
   const Attributes& attributes;
 
+  const std::string& op_name() const { return schema_.name; }
   KernelContext* context() const { return context_; }
   const std::vector<Tensor>& inputs() const { return inputs_; }
   const Tensor* find(std::string_view input) const;  // null if it is absent

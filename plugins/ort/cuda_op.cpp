@@ -61,7 +61,7 @@ class CudaNode : public Node {
     const Workspace workspace(call.context(), plan->workspace_bytes());
     add(workspace.data());
     add(nullptr);
-    plan->launch(addresses, stream, [&] { note_cache_copy(call.context()); });
+    plan->launch(addresses, stream, [&] { note_cache_copy(call); });
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "ort/indices.h"
 
 #include <algorithm>
+#include <map>
 
 #include "ort/errors.h"
 
@@ -49,17 +50,48 @@ class BlockTable {
 
 }  // namespace
 
-void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity) {
+void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity, const char* name, const char* holder) {
   std::vector<int32_t> written;
   written.reserve(tokens);
   for (int64_t token = 0; token < tokens; ++token) {
     const int32_t slot = slot_mapping[token];
-    if (slot >= capacity) refuse("slot_mapping[", token, "] is ", slot, ", but the cache has ", capacity, " slots.");
+    if (slot >= capacity) {
+      refuse(name, "[", token, "] is ", slot, ", but the ", holder, " has ", capacity, " slots.");
+    }
     if (slot >= 0) written.push_back(slot);
   }
   std::sort(written.begin(), written.end());
   if (const auto twice = std::adjacent_find(written.begin(), written.end()); twice != written.end()) {
-    refuse("slot_mapping holds slot ", *twice, " twice, but each token needs a slot of its own.");
+    refuse(name, " holds slot ", *twice, " twice, but each token needs a slot of its own.");
+  }
+}
+
+void check_state_slots(const Call& call, const cpu::recurrent::Slots& slots) {
+  const int64_t tokens = call.size("tokens");
+  const int64_t num_slots = call.size("num_slots");
+  const int32_t* bounds = slots.cu_seqlens_q;
+  check_bounds(call, "cu_seqlens_q", "tokens");
+  check_slots(slots.mapping, tokens, num_slots, "state_slot_mapping", "pool");
+  std::map<int32_t, int64_t> writers;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const int32_t slot = slots.mapping[token];
+    if (slot < 0) continue;
+    if (token >= bounds[slots.batch]) {
+      refuse("state_slot_mapping[", token, "] is ", slot, ", but must be negative: that row is padding.");
+    }
+    writers[slot] = token;
+  }
+  for (int64_t b = 0; b < slots.batch; ++b) {
+    if (bounds[b] == bounds[b + 1]) continue;
+    const int32_t slot = slots.initial[b];
+    if (slot >= num_slots) {
+      refuse("initial_state_slots[", b, "] is ", slot, ", but the pool has ", num_slots, " slots.");
+    }
+    const auto writer = writers.find(slot);
+    if (writer != writers.end() && (writer->second < bounds[b] || writer->second >= bounds[b + 1])) {
+      refuse("state_slot_mapping[", writer->second, "] is ", slot, ", but sequence ", b,
+             " reads that slot, so no other sequence may write it.");
+    }
   }
 }
 

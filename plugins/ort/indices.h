@@ -5,7 +5,11 @@
 
 namespace kvplug::ort {
 
-void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity);
+void check_slots(const int32_t* slot_mapping, int64_t tokens, int64_t capacity, const char* name = "slot_mapping",
+                 const char* holder = "cache");
+
+// For the recurrent ops.
+void check_state_slots(const Call& call, const cpu::recurrent::Slots& slots);
 
 // For the ops whose keys are each sequence's first `seq_lens` positions.
 void check_paged_step(const Call& call, const cpu::Sequences& sequences);

@@ -6,6 +6,7 @@
 #include "ort/matmul_ops.h"
 #include "ort/offered_matrices.h"
 #include "ort/planner.h"
+#include "ort/recurrent_ops.h"
 #include "ort/schemas.gen.h"
 
 #define KVPLUG_EXPORT extern "C" __attribute__((visibility("default")))
@@ -27,6 +28,8 @@ Domain* create_domain() {
   add({{schemas::MLAPrefill_v1(), mla_prefill}});
   add({{schemas::MLADecode_v1(), mla_decode}});
   add({{schemas::MergeAttention_v1(), merge_attention}});
+  add({{schemas::CausalConv1d_v1(), causal_conv1d}});
+  add({{schemas::GatedLinearAttention_v1(), gated_linear_attention}});
   return domain;
 }
 

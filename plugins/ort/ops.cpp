@@ -1,7 +1,6 @@
 #include "ort/ops.h"
 
 #include <cmath>
-#include <cstring>
 
 #include "cpu/attention.h"
 #include "cpu/cache_write.h"
@@ -81,11 +80,7 @@ void reshape_and_cache(const Call& call, const cpu::Executor& executor) {
   void* values = call.output("value_cache_out");
   const auto write = [&](const char* source, const char* name, const char* scales, void* output) {
     cpu::Cache cache = call.cache(name, scales);
-    const int64_t bytes = call.input(name).bytes();
-    if (output != cache.data && bytes) {
-      note_cache_copy(call.context());
-      std::memmove(output, cache.data, bytes);
-    }
+    copy_unless_in_place(call, name, output);
     cache.data = output;
     cpu::write_cache(executor, call.token_rows(source), cache, slots, tokens);
   };

@@ -152,7 +152,7 @@ inline OpSchema CausalConv1d_v1() {
     {
       {"input", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
       {"weight", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"channels", 1, 2147483647, 0}, {"kernel_size", 2, 2147483647, 0}}, true, "", "", "", ""},
-      {"state", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"state", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 4096, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
       {"initial_state_slots", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
       {"state_slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
       {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
@@ -160,7 +160,7 @@ inline OpSchema CausalConv1d_v1() {
     },
     {
       {"output", {"activation", {ElementType::float32, ElementType::float16, ElementType::bfloat16}}, {{"tokens", 0, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", ""},
-      {"state_out", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 2147483647, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", "state"},
+      {"state_out", {"state", {ElementType::float32}}, {{"num_slots", 0, 2147483647, 0}, {"history", 1, 4096, 0}, {"channels", 1, 2147483647, 0}}, true, "", "", "", "state"},
     },
     {
       {"silu", false, 0, 0, 1, 0, "", "", false},

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which KVPLUG_ISA names.
 #include "cpu/kernels.h"
 
+#include "cpu/recurrent/simd/kernels.h"
 #include "cpu/simd/decode.h"
 #include "cpu/simd/peak.h"
 #include "cpu/simd/prefill.h"
@@ -25,6 +26,7 @@ extern const Kernels KVPLUG_NAME(KVPLUG_ISA) = {
     .downcast = downcast,
     .weighted_sum = weighted_sum,
     .multiply_add = multiply_add,
+    .recurrent = recurrent::kKernels,
     .matmul = nullptr,
 };
 

@@ -9,7 +9,7 @@ from kvplug.ops.recurrent import INITIAL_STATE_SLOTS, STATE_SLOT_MAPPING, check_
 from kvplug.ops.schema import ACTIVATION, NUM_SLOTS, STATE, TOKENS, Attribute, Call, Dim, Op, Tensor, flag
 
 CHANNELS = Dim("channels", minimum=1)
-POOL = (NUM_SLOTS, Dim("history", minimum=1), CHANNELS)
+POOL = (NUM_SLOTS, Dim("history", minimum=1, maximum=4096), CHANNELS)
 
 
 def extra_check(call: Call) -> None:
