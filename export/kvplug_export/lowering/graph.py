@@ -11,6 +11,8 @@ from kvplug.ops import DOMAIN, find_op
 from kvplug.ops.checks import check_call
 from kvplug.ops.schema import Call, TensorSpec
 from kvplug_export.lowering.attention_ops import lower_mla_decode, lower_mla_prefill, lower_xqa_attention
+from kvplug_export.lowering.causal_conv1d import lower_causal_conv1d
+from kvplug_export.lowering.gated_linear_attention import lower_gated_linear_attention
 from kvplug_export.lowering.merge_attention import lower_merge_attention
 from kvplug_export.lowering.reshape_and_cache import lower_reshape_and_cache
 
@@ -21,6 +23,8 @@ RULES: dict[str, Callable[..., list[ir.Value]]] = {
     "MLAPrefill": lower_mla_prefill,
     "MLADecode": lower_mla_decode,
     "MergeAttention": lower_merge_attention,
+    "CausalConv1d": lower_causal_conv1d,
+    "GatedLinearAttention": lower_gated_linear_attention,
 }
 OLDEST_OPSET = 18
 

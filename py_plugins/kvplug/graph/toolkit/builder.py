@@ -90,6 +90,10 @@ class Builder:
             return self._placed_by(partial(graph.insert_before, graph[0]))
         return self._placed_by(partial(graph.insert_after, producer))
 
+    def inside(self, body: ir.Graph) -> AbstractContextManager[list[ir.Node]]:
+        """Put the nodes that are added in this block at the end of a subgraph. Constants stay in the outer graph."""
+        return self._placed_by(body.extend)
+
     def substitute(self, node: ir.Node, build: Callable[[], Sequence[ir.Value | None]]) -> list[ir.Node]:
         """Replace a node's outputs with the values that `build` returns, remove it, and return the added nodes."""
         with self.before(node) as added:
