@@ -19,7 +19,7 @@ STAGE = "Checking the result against its source"
 def self_check(folder: Path, source: Reference, progress: Callable[[str], object]) -> tuple[Verdict, Reference]:
     """Judge the folder's model by its source's logits. Also return those, with the noise that experts add."""
     progress(STAGE)
-    model = open_folder(folder)
+    model = open_folder(folder, exact=True)
     dtype = model.manifest.dtype
     found = source.distances(_counted(replay(model, source.passages), len(source.logits), progress))
     del model  # one model at a time
