@@ -54,6 +54,8 @@ def config_obstacles(config: Any) -> list[str]:
         for kind, count in kinds.items()
         if kind in UNSUPPORTED_LAYERS
     ]
+    if not hasattr(config, "num_hidden_layers"):
+        reasons.append("its configuration does not describe one stack of layers.")
     for layer in layer_configs(config):
         if getattr(layer, "attn_temperature_tuning", False):
             reasons.append("it scales queries by their row in the step, which for packed tokens is not their position.")

@@ -16,7 +16,7 @@ def on_each_layer(model: Any, callback: Callable[[int], object]) -> Iterator[Non
         callback(index)
 
     with ExitStack() as undo:
-        for layers in _stacks(model, getattr(model.config.get_text_config(), "num_hidden_layers", 0)):
+        for layers in _stacks(model, model.config.get_text_config().num_hidden_layers):
             for index, layer in enumerate(layers):
                 undo.enter_context(layer.register_forward_pre_hook(partial(hook, index)))
         yield
