@@ -147,7 +147,11 @@ def states_of(name, **settings):
 
 def test_states_are_named_by_their_layers():
     caches = {"key_cache.2": (2, 8), "value_cache.2": (2, 8)}
-    pools = {f"{kind}_state.{layer}": shape for layer in (0, 3) for kind, shape in [("conv", (3, 160)), ("recurrent", (4, 16, 24))]}
+    pools = {
+        f"{kind}_state.{layer}": shape
+        for layer in (0, 3)
+        for kind, shape in [("conv", (3, 160)), ("recurrent", (4, 16, 24))]
+    }
     assert states_of("Nemotron-H") == caches | pools
 
 
@@ -196,7 +200,9 @@ def test_a_dilation_and_another_activation_are_applied(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_the_limits_of_a_time_step_are_applied(tmp_path):
-    assert export(model_of("Mamba-2", time_step_limit=(0.2, 0.5), max_position_embeddings=200), tmp_path / "out") <= 1e-4
+    assert (
+        export(model_of("Mamba-2", time_step_limit=(0.2, 0.5), max_position_embeddings=200), tmp_path / "out") <= 1e-4
+    )
 
 
 def test_a_modelling_file_gets_its_functions_back_and_other_threads_never_lose_them():
@@ -243,7 +249,11 @@ def multimodal(model_type, name, vision, **settings):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "model_type, name, vision",
-    [("qwen3_5", "Qwen3.5", QWEN_VISION), ("qwen3_5_moe", "Qwen3.5-MoE", QWEN_VISION), ("gemma4", SHARED, GEMMA_VISION)],
+    [
+        ("qwen3_5", "Qwen3.5", QWEN_VISION),
+        ("qwen3_5_moe", "Qwen3.5-MoE", QWEN_VISION),
+        ("gemma4", SHARED, GEMMA_VISION),
+    ],
 )
 def test_a_multimodal_checkpoint_with_heads_for_more_tokens(tmp_path, model_type, name, vision):
     model = multimodal(model_type, name, vision).bfloat16()
@@ -260,7 +270,11 @@ def test_a_multimodal_checkpoint_with_heads_for_more_tokens(tmp_path, model_type
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "model_type, name, vision",
-    [("qwen3_vl", "Qwen3", QWEN_VISION), ("mistral3", "Ministral 3", VISION | {"head_dim": 16}), ("smolvlm", "Llama", VISION)],
+    [
+        ("qwen3_vl", "Qwen3", QWEN_VISION),
+        ("mistral3", "Ministral 3", VISION | {"head_dim": 16}),
+        ("smolvlm", "Llama", VISION),
+    ],
 )
 def test_a_loaded_model_of_images_and_text(tmp_path, model_type, name, vision):
     model = multimodal(model_type, name, vision)

@@ -55,8 +55,8 @@ def _check_windows(config: Any, found: LayerDiscovery) -> None:
         raise KvplugError(f"it has a sliding window of {window} tokens, but does not pass that to attention.")
 
 
-def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
-    """Discover the layers of a model on the meta device, and return the reason to refuse it, if there is one.
+def discover_without_weights(skeleton: Any, is_explained: bool) -> LayerDiscovery | None:
+    """Discover the layers of a model on the meta device, or refuse it. Return None if it cannot be judged there.
 
     If its configuration has already given a reason (`is_explained`), what may only follow from that is left out.
     """
@@ -65,13 +65,15 @@ def discovery_obstacle(skeleton: Any, is_explained: bool) -> str | None:
             module.rope_type = "default"
     with quiet(), torch.device("meta"):
         try:
-            discover_layers(skeleton, check_config=not is_explained)
-        except KvplugError as error:
-            return str(error)
+            return discover_layers(skeleton, check_config=not is_explained)
+        except KvplugError:
+            raise
         except Exception as error:  # the model's own code runs here, and can raise anything
-            if not (is_explained or _needs_values(error)):
-                return f"its code fails when it is run on tokens alone, with no attention mask: {first_line(error)}"
-    return None
+            if is_explained or _needs_values(error):
+                return None
+            raise KvplugError(
+                f"its code fails when it is run on tokens alone, with no attention mask: {first_line(error)}"
+            ) from error
 
 
 def _imports_attention_interface(model: Any) -> bool:

@@ -70,6 +70,17 @@ def load_architecture(name: str, config: Any, trusted: bool) -> Any:
 
 def build_skeleton(config: Any, trusted: bool) -> Any:
     """Build the model that `read_model` would load, on the meta device, where it takes no memory."""
+    try:
+        return _on_meta_device(config, trusted)
+    except ImportError:
+        # A tower for images or sound may need a library, such as timm, that the language model does not.
+        text = config.get_text_config()
+        if text is config or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        return _on_meta_device(text, trusted)
+
+
+def _on_meta_device(config: Any, trusted: bool) -> Any:
     with quiet(), torch.device("meta"), meta_device_safe_creation_ops():
         model = AutoModelForCausalLM.from_config(
             deepcopy(config),

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from kvplug.memory import memory_and_swap_bytes
 from kvplug_export.hf.architecture import layer_configs
-from kvplug_export.hf.checkpoint import LazyTensor
+from kvplug_export.hf.checkpoint import LazyTensor, is_unneeded
 from kvplug_export.hf.reference import first_step
 from kvplug_export.hf.source import Source
 from kvplug_export.quantisation.stages import Quantisation
@@ -63,22 +64,32 @@ def estimate_needs(
 ) -> Needs:
     config = source.config
     tensors = source.tensors
-    shapes = [tuple(weight.shape) for weight in source.skeleton.parameters() if weight.ndim > 1]
-    quantiser_memory, quantiser_disk = quantisation.needs(shapes)
+    weights = [weight for name, weight in source.skeleton.named_parameters() if not is_unneeded(name, config)]
+    table_ids = _table_ids(source.skeleton)
+    tables = [tuple(weight.shape) for weight in weights if id(weight) in table_ids]
+    matrices = [tuple(weight.shape) for weight in weights if weight.ndim > 1 and id(weight) not in table_ids]
+    quantiser_memory, quantiser_disk = quantisation.needs(matrices, tables)
     # A quantised matrix or stack is unpacked whole, to a byte for each weight, and packed again.
     is_quantised = any(map(_is_quantised, (tensors or {}).values()))
-    unpacked = 2 * max(map(math.prod, shapes)) if is_quantised else 0
+    unpacked = 2 * max(weight.numel() for weight in weights) if is_quantised else 0
     memory = LIBRARIES + TRACED_LAYER * config.num_hidden_layers
-    memory += max(_step_bytes(config, passages) + quantiser_memory, unpacked)
+    # Recurrent states have a slot for each passage, and transformers keeps its own for one.
+    states = (len(passages) + 1) * FLOAT_BYTES * sum(math.prod(pool.slot_shape) for pool in source.pools)
+    memory += max(_step_bytes(config, passages) + states + quantiser_memory, unpacked)
 
-    weights = source.skeleton.num_parameters()
     if tensors:
         width = sum(map(_exported_bytes, tensors.values())) / sum(math.prod(each.shape) for each in tensors.values())
     else:
         width = getattr(config.dtype, "itemsize", FLOAT_BYTES)
     # A float16 export first measures the float32 model, from a file that is gone before its own is written.
-    written = weights * (min(width, 2) if dtype == "bfloat16" else width)
+    written = sum(weight.numel() for weight in weights) * (min(width, 2) if dtype == "bfloat16" else width)
     return Needs(memory, int(written) + quantiser_disk, source.download_bytes)
+
+
+def _table_ids(model: Any) -> set[int]:
+    """Return the `id` of each embedding's weight, and that of the LM head's."""
+    modules = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    return {id(module.weight) for module in (*modules, model.get_output_embeddings()) if module is not None}
 
 
 def _step_bytes(config: Any, passages: Sequence[Passage]) -> int:

@@ -1,14 +1,16 @@
 """The transformers model that is being exported."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import transformers
 
 from kvplug.errors import KvplugError
+from kvplug.model.spec import PoolSpec
 from kvplug_export.hf.architecture import config_obstacles, context_length, layer_configs, not_a_decoder
 from kvplug_export.hf.checkpoint import Checkpoint, LazyTensor, plain_model
-from kvplug_export.hf.discovery import discovery_obstacle
+from kvplug_export.hf.discovery import discover_without_weights
 from kvplug_export.hf.loading import (
     build_skeleton,
     copy_model,
@@ -26,6 +28,7 @@ class Source:
 
     skeleton: Any  # a model with the right shapes
     tensors: dict[str, LazyTensor] | None  # None if not even their shapes can be had before the download
+    pools: Sequence[PoolSpec] = ()  # its recurrent states, if they can be found without weights
 
     def __init__(self, model: Any, tokenizer: Any = None, trusted: bool = False) -> None:
         """Refuse all that can be seen before any weights are downloaded."""
@@ -87,11 +90,20 @@ class Source:
         checkpoint.take_quantisation(whole)
         reasons = config_obstacles(self.config)
         self._build_skeleton(whole, reasons)
-        self._refuse(*reasons, discovery_obstacle(self.skeleton, is_explained=bool(reasons)))
+        self._discover(reasons)
         self._check_context()
         if checkpoint.adapt_config(whole, self.skeleton):
             self._build_skeleton(whole, reasons)
         self.tensors = checkpoint.preview(self.skeleton)
+
+    def _discover(self, reasons: list[str]) -> None:
+        try:
+            found = discover_without_weights(self.skeleton, is_explained=bool(reasons))
+        except KvplugError as error:
+            self._refuse(*reasons, str(error))
+        else:
+            self._refuse(*reasons)
+            self.pools = [] if found is None else found.pools
 
     def _build_skeleton(self, whole: Any, reasons: list[str]) -> None:
         try:

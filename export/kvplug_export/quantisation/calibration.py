@@ -108,9 +108,8 @@ class Calibration:
 
 
 def calibration_bytes(shapes: Sequence[tuple[int, ...]]) -> int:
-    """Estimate the memory that calibration needs, from the shapes of all the model's matrices."""
-    vocab_size = max(map(max, shapes))
-    in_layer = {shape for shape in shapes if vocab_size not in shape} or set(shapes)
+    """Estimate the memory that calibration needs, from the shapes of the matrices in the model's layers."""
+    in_layer = set(shapes)
     sizes = [math.prod(shape) for shape in in_layer]
     widest = max(map(max, in_layer))
     # A layer has about two matrices of each shape. Then come the copies of one, its Hessian and the activations.

@@ -76,11 +76,14 @@ class Quantisation:
         if self._cache is not None and not can_cache(CACHE_TYPES[dtype], self._cache):
             raise KvplugError(f"kv_cache is {self._cache}, but in a {dtype} model it must be that, int8 or fp8.")
 
-    def needs(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, int]:
-        """Estimate the bytes of memory and of disk that `apply` adds, from the shapes of the model's matrices."""
+    def needs(self, shapes: Sequence[tuple[int, ...]], tables: Sequence[tuple[int, ...]]) -> tuple[int, int]:
+        """Estimate the bytes of memory and of disk that `apply` adds.
+
+        `tables` are the shapes of the embeddings and the LM head, and `shapes` those of the model's other matrices.
+        """
         if not self._weights:
             return 0, 0
-        sizes = [math.prod(shape) for shape in shapes]
+        sizes = [math.prod(shape) for shape in (*shapes, *tables)]
         memory = max(2 * max(sizes), calibration_bytes(shapes) if self._weights == "int4" else 0)
         return memory, math.ceil(2 * sum(sizes) * INT8_BITS / 8)  # the scratch files, and the new weights
 
