@@ -30,6 +30,8 @@ from kvplug_export.verify.perplexity import PASSAGE
 
 Values = dict[str, Array]  # by their names in the graph
 
+PROBE_TOKENS = 256  # that measure the harm. They go through a layer once for each of its matrices.
+
 
 class Calibrated(NamedTuple):
     name: str
@@ -44,8 +46,10 @@ class Calibration:
         self._observed = ObservedModel(model, spec, np.unique(np.concatenate(passages)))
         self._file = file
         self._multiply = Multiplier()
+        # The first passage measures the harm, and the rest are fitted to.
+        passages = [passages[0][:PROBE_TOKENS], *passages[1:]]
         steps = [pack_step([Segment(tokens, 0, [0], len(tokens))], PASSAGE) for tokens in passages]
-        # What each passage brings to the next layer. The first passage measures the harm, and the rest are fitted to.
+        # What each passage brings to the next layer.
         self._states = [completed(step, spec).inputs() for step in steps]
         self._step_inputs = list(spec.inputs)
         # Never written, and so never resident: a layer's caches are copied, since they are not bound as outputs.

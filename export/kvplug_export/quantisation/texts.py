@@ -11,7 +11,7 @@ from kvplug_export.verify.sequences import tokenize
 
 TEXT = Path(__file__).with_name("calibration.txt")
 CONVERSATIONS = Path(__file__).with_name("conversations.json")
-MOST_TOKENS = 8192
+MOST_TOKENS = 6144
 
 
 def calibration_passages(own: list[list[int]], folder: Path, manifest: Manifest) -> list[list[int]]:
