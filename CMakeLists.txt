@@ -24,12 +24,13 @@ add_library(kvplug_ort MODULE
   plugins/cpu/attention.cpp
   plugins/cpu/attention_plan.cpp
   plugins/cpu/cache_write.cpp
+  plugins/cpu/decoder_layer.cpp
   plugins/cpu/dispatch.cpp
   plugins/cpu/matmul/linear.cpp
   plugins/cpu/matmul/matrix.cpp
   plugins/cpu/matmul/rows.cpp
-  plugins/cpu/matmul/stages.cpp
   plugins/cpu/merge.cpp
+  plugins/cpu/pipeline.cpp
   plugins/cpu/visibility.cpp
   plugins/ort/attributes.cpp
   plugins/ort/call.cpp

@@ -13,8 +13,10 @@ class AlignedBuffer {
       lines_.reset(new Line[(floats + 15) / 16]);
       capacity_ = floats;
     }
-    return reinterpret_cast<float*>(lines_.get());
+    return data();
   }
+
+  float* data() const { return reinterpret_cast<float*>(lines_.get()); }
 
  private:
   struct alignas(64) Line {

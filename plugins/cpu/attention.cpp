@@ -193,33 +193,48 @@ void clear_padding(const Attention& attention) {
 
 }  // namespace
 
-void attend(const Executor& executor, const Attention& attention) {
-  if (can_pair(executor.kernels, attention)) return attend(executor, with_paired_keys(attention));
-  const Visibility visibility(attention);
-  const AttentionPlan plan = plan_attention(attention, visibility, executor.kernels);
-
+struct AttentionTasks::State {
+  const Kernels& kernels;
+  const Attention attention;
+  const Visibility visibility{attention};
+  const AttentionPlan plan = plan_attention(attention, visibility, kernels);
+  std::vector<std::atomic<int64_t>> finished = std::vector<std::atomic<int64_t>>(plan.blocks.size());
   // A block with several splits keeps their results in a buffer that all threads share. A block of one split needs
   // none.
   std::vector<int64_t> offsets{0};
-  for (const RowBlock& block : plan.blocks) {
+  AlignedBuffer shared{};
+};
+
+AttentionTasks::AttentionTasks(const Kernels& kernels, const Attention& attention)
+    : state_(new State{kernels, can_pair(kernels, attention) ? with_paired_keys(attention) : attention}) {
+  std::vector<int64_t>& offsets = state_->offsets;
+  for (const RowBlock& block : state_->plan.blocks) {
     offsets.push_back(offsets.back() + (block.splits > 1 ? block.splits * Partial::floats(attention, block) : 0));
   }
-  AlignedBuffer shared_buffer;
-  float* shared = shared_buffer.reserve(offsets.back());
-  std::vector<std::atomic<int64_t>> finished(plan.blocks.size());
-
-  executor.parallel_for(plan.tasks.size(), [&](int64_t index) {
-    thread_local AlignedBuffer own;
-    const Task& task = plan.tasks[index];
-    const RowBlock& block = plan.blocks[task.block];
-    float* partials = block.splits > 1 ? shared + offsets[task.block] : own.reserve(Partial::floats(attention, block));
-    if (!block.splits) return merge_splits(executor.kernels, attention, block, partials);
-    run_split(executor.kernels, attention, visibility, block, task.split,
-              Partial(attention, block, partials, task.split));
-    // The thread that finishes a block's last split merges them all.
-    if (++finished[task.block] == block.splits) merge_splits(executor.kernels, attention, block, partials);
-  });
+  state_->shared.reserve(offsets.back());
   clear_padding(attention);
+}
+
+AttentionTasks::~AttentionTasks() = default;
+
+int64_t AttentionTasks::count() const { return std::ssize(state_->plan.tasks); }
+
+void AttentionTasks::run(int64_t index) {
+  thread_local AlignedBuffer own;
+  auto& [kernels, attention, visibility, plan, finished, offsets, shared] = *state_;
+  const Task& task = plan.tasks[index];
+  const RowBlock& block = plan.blocks[task.block];
+  float* partials =
+      block.splits > 1 ? shared.data() + offsets[task.block] : own.reserve(Partial::floats(attention, block));
+  if (!block.splits) return merge_splits(kernels, attention, block, partials);
+  run_split(kernels, attention, visibility, block, task.split, Partial(attention, block, partials, task.split));
+  // The thread that finishes a block's last split merges them all.
+  if (++finished[task.block] == block.splits) merge_splits(kernels, attention, block, partials);
+}
+
+void attend(const Executor& executor, const Attention& attention) {
+  AttentionTasks tasks(executor.kernels, attention);
+  executor.parallel_for(tasks.count(), [&](int64_t index) { tasks.run(index); });
 }
 
 }  // namespace kvplug::cpu

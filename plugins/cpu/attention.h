@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "cpu/executor.h"
 #include "cpu/views.h"
 
@@ -11,7 +13,7 @@ struct Attention {
   int64_t tokens, heads, kv_heads = 1;
   KeyRows keys{}, values{};
   KeyRows rotary{};     // the end of each key, where that is stored apart from the rest
-  bool paired = false;  // as in Pass; set by attend()
+  bool paired = false;  // as in Pass; set by AttentionTasks
   Sequences sequences;
   bool causal;
   int64_t window;
@@ -25,6 +27,20 @@ struct Attention {
   float* lse;    // [tokens][heads], or null
 
   int64_t group() const { return heads / kv_heads; }
+};
+
+// One call's work, cut into tasks. Any threads may run them, best in their order, once the keys are in the cache.
+class AttentionTasks {
+ public:
+  AttentionTasks(const Kernels& kernels, const Attention& attention);
+  ~AttentionTasks();
+
+  int64_t count() const;
+  void run(int64_t index);
+
+ private:
+  struct State;
+  const std::unique_ptr<State> state_;
 };
 
 void attend(const Executor& executor, const Attention& attention);

@@ -1,8 +1,13 @@
 // From a checked call of an op that multiplies by packed matrices to the code in plugins/cpu/matmul.
 #include "ort/matmul_ops.h"
 
-#include "cpu/matmul/linear.h"
+#include <cmath>
+#include <cstring>
+
+#include "cpu/decoder_layer.h"
+#include "ort/cache_copy.h"
 #include "ort/cpu_op.h"
+#include "ort/indices.h"
 #include "ort/offered_matrices.h"
 #include "ort/schemas.gen.h"
 
@@ -27,64 +32,172 @@ const float* optional_input(const Call& call, const char* name) {
 }
 
 // An empty vector stands for none.
-const float* vector_input(const Call& call, const char* name, const char* dim) {
+const float* vector_input(const Call& call, const char* name, int64_t size) {
   const Tensor& found = call.input(name);
   if (!found.shape[0]) return nullptr;
-  check_size(name, found.shape[0], call.size(dim));
+  check_size(name, found.shape[0], size);
   return found.as<float>();
 }
 
-matmul::Norm norm_of(const Call& call) {
-  return {vector_input(call, "norm_weight", "inputs"), call.attributes.floats("epsilon")[0]};
+matmul::Norm norm_of(const Call& call, const char* weight = "norm_weight", const char* epsilon = "epsilon") {
+  return {vector_input(call, weight, call.size("inputs")), call.attributes.floats(epsilon)[0]};
 }
 
 float* output_of(const Call& call) { return static_cast<float*>(call.output("output")); }
 
-void project(const Call& call, const cpu::Executor& executor, Matrices matrices, const matmul::Rotation& rotation) {
-  int64_t width = 0;
+cpu::Pipeline pipeline_for(const Call& call, const cpu::Executor& executor) {
+  return {executor, call.attributes.integer("threads")};
+}
+
+// The product of the op's rows, whose results have `width` values.
+matmul::Linear read_linear(const Call& call, Matrices matrices, int64_t width, float* output) {
+  int64_t outputs = 0;
   for (const matmul::Matrix& matrix : matrices) {
     check_size("inputs", call.size("inputs"), matrix.inputs());
-    width += matrix.outputs();
+    outputs += matrix.outputs();
   }
-  check_size("outputs", call.size("outputs"), width);
-  const matmul::Linear linear{
+  check_size("outputs", width, outputs);
+  return {
       .rows = call.input("rows").as<float>(),
       .count = call.size("tokens"),
       .norm = norm_of(call),
       .matrices = matrices,
-      .bias = vector_input(call, "bias", "outputs"),
+      .bias = vector_input(call, "bias", width),
       .residual = optional_input(call, "residual"),
-      .rotation = rotation,
-      .output = output_of(call),
+      .output = output,
   };
-  matmul::run(executor, call.attributes.integer("threads"), linear);
+}
+
+matmul::Rotation read_rotation(const Call& call, int64_t heads, int64_t width) {
+  const int64_t half = call.size("half_size");
+  if (heads * half > width / 2) refuse("the rotated heads are wider than the output.");
+  return {call.input("cos").as<float>(), call.input("sin").as<float>(), heads, half};
+}
+
+matmul::GatedMlp read_mlp(const Call& call, Matrices matrices, const float* rows, matmul::Norm norm,
+                          const float* residual, float* output) {
+  check_size("the number of matrices", std::ssize(matrices), 3);
+  for (const matmul::Matrix& matrix : matrices.first(2)) check_matrix(matrix, call.size("inputs"), matrices[2].inputs());
+  check_size("outputs", call.attributes.integer("outputs"), matrices[2].outputs());
+  const auto activation = matmul::Activation(call.attributes.integer("activation"));
+  return {rows, call.size("tokens"), norm, matrices.first<3>(), activation, residual, output};
 }
 
 void linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {
-  project(call, executor, matrices, {});
+  cpu::Pipeline pipeline = pipeline_for(call, executor);
+  matmul::add_stages(pipeline, read_linear(call, matrices, call.size("outputs"), output_of(call)));
+  pipeline.run();
 }
 
 void rotary_linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {
-  const int64_t heads = call.attributes.integer("rotated_heads"), half = call.size("half_size");
-  if (heads * half > call.size("outputs") / 2) refuse("the rotated heads are wider than the output.");
-  project(call, executor, matrices, {call.input("cos").as<float>(), call.input("sin").as<float>(), heads, half});
+  const int64_t width = call.size("outputs");
+  const matmul::Rotation rotation = read_rotation(call, call.attributes.integer("rotated_heads"), width);
+  float* output = output_of(call);
+  cpu::Pipeline pipeline = pipeline_for(call, executor);
+  matmul::add_stages(pipeline, read_linear(call, matrices, width, output));
+  pipeline.add(matmul::for_rows(call.size("tokens"), [&](int64_t first, int64_t end) {
+    matmul::rotate_rows(executor.kernels, rotation, output, width, first, end);
+  }));
+  pipeline.run();
 }
 
 void gated_mlp(const Call& call, const cpu::Executor& executor, Matrices matrices) {
-  check_size("the number of matrices", std::ssize(matrices), 3);
-  for (const matmul::Matrix& matrix : matrices.first(2))
-    check_matrix(matrix, call.size("inputs"), matrices[2].inputs());
-  check_size("outputs", call.size("outputs"), matrices[2].outputs());
-  const matmul::GatedMlp mlp{
-      .rows = call.input("rows").as<float>(),
-      .count = call.size("tokens"),
-      .norm = norm_of(call),
-      .matrices = matrices.first<3>(),
-      .activation = matmul::Activation(call.attributes.integer("activation")),
-      .residual = optional_input(call, "residual"),
-      .output = output_of(call),
+  const float *rows = call.input("rows").as<float>(), *residual = optional_input(call, "residual");
+  cpu::Pipeline pipeline = pipeline_for(call, executor);
+  matmul::add_stages(pipeline, read_mlp(call, matrices, rows, norm_of(call), residual, output_of(call)));
+  pipeline.run();
+}
+
+// Returns the cache in the output's buffer, into which it is copied unless that is its own.
+cpu::Cache writable_cache(const Call& call, const char* name, const char* scales, void* output) {
+  cpu::Cache cache = call.cache(name, scales);
+  if (const int64_t bytes = call.input(name).bytes(); output != cache.data && bytes) {
+    note_cache_copy(call.context());
+    std::memmove(output, cache.data, bytes);
+  }
+  cache.data = output;
+  return cache;
+}
+
+// Checks and reads the attention of a DecoderLayer. The caller adds the keys and values.
+cpu::Attention read_attention(const Call& call, const float* qkv, int64_t width, float* output) {
+  const cpu::Sequences sequences{
+      .batch = call.size("batch"),
+      .table_width = call.size("table_width"),
+      .block_table = call.input("block_table").as<int32_t>(),
+      .cu_seqlens_q = call.input("cu_seqlens_q").as<int32_t>(),
+      .seq_lens = call.input("seq_lens").as<int32_t>(),
+      .cu_seqlens_k = nullptr,
+      .cache_offsets = nullptr,
   };
-  matmul::run(executor, call.attributes.integer("threads"), mlp);
+  check_paged_step(call, sequences);
+  const Attributes& attributes = call.attributes;
+  const int64_t size = call.size("key_size");
+  const Tensor* tree_mask = call.find("tree_mask");
+  return {
+      .query = {qkv, ElementType::float32, width, size},
+      .tokens = call.size("tokens"),
+      .heads = attributes.integer("num_heads"),
+      .kv_heads = call.size("kv_heads"),
+      .sequences = sequences,
+      .causal = true,
+      .window = attributes.integer("window"),
+      .tree_mask = tree_mask ? tree_mask->as<int32_t>() : nullptr,
+      .tree_words = tree_mask ? call.size("words") : 0,
+      .scale = attributes.length("scale") ? attributes.floats("scale")[0] : float(1 / std::sqrt(double(size))),
+      .softcap = attributes.floats("softcap")[0],
+      .sinks = attributes.length("sinks") ? attributes.floats("sinks").data() : nullptr,
+      .output_type = ElementType::float32,
+      .output = output,
+      .lse = nullptr,
+  };
+}
+
+// `matrices` are Q, K, V and the output projection.
+void check_heads(const Call& call, Matrices matrices) {
+  const int64_t heads = call.attributes.integer("num_heads"), kv_heads = call.size("kv_heads");
+  const int64_t inputs = call.size("inputs"), key_size = call.size("key_size"), value_size = call.size("value_size");
+  if (heads % kv_heads) refuse("there are ", heads, " heads, which is not a multiple of ", kv_heads, " KV heads.");
+  if (const int64_t sinks = call.attributes.length("sinks")) check_size("the number of sinks", sinks, heads);
+  check_size("key_size", key_size, 2 * call.size("half_size"));
+  check_size("outputs", call.attributes.integer("outputs"), inputs);
+  check_matrix(matrices[0], inputs, heads * key_size);
+  check_matrix(matrices[1], inputs, kv_heads * key_size);
+  check_matrix(matrices[2], inputs, kv_heads * value_size);
+  check_matrix(matrices[3], heads * value_size, inputs);
+}
+
+void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
+  const bool has_mlp = matrices.size() > 4;
+  check_size("the number of matrices", std::ssize(matrices), has_mlp ? 7 : 4);
+  check_heads(call, matrices);
+  const int64_t tokens = call.size("tokens");
+  const int64_t width = matrices[0].outputs() + matrices[1].outputs() + matrices[2].outputs();
+  check_size("scratch_size", call.size("scratch_size"), width + matrices[3].inputs());
+  const int32_t* slots = call.input("slot_mapping").as<int32_t>();
+  check_slots(slots, tokens, call.size("num_blocks") * call.size("block_size"));
+
+  float *output = output_of(call), *qkv = static_cast<float*>(call.output("scratch")), *attended = qkv + tokens * width;
+  void *keys = call.output("key_cache_out"), *values = call.output("value_cache_out");
+  const cpu::Attention attention = read_attention(call, qkv, width, attended);
+  cpu::DecoderLayer layer{
+      .qkv = read_linear(call, matrices.first(3), width, qkv),
+      .rotation = read_rotation(call, attention.heads + attention.kv_heads, width),
+      .key_cache = writable_cache(call, "key_cache", "k_scales", keys),
+      .value_cache = writable_cache(call, "value_cache", "v_scales", values),
+      .slots = slots,
+      .attention = attention,
+      .projection = {attended, tokens, {}, matrices.subspan(3, 1), nullptr, call.input("rows").as<float>(), output},
+      .mlp = {},
+  };
+  layer.attention.keys = layer.key_cache.slice(0, layer.key_cache.size);
+  layer.attention.values = layer.value_cache.slice(0, layer.value_cache.size);
+  if (has_mlp) {
+    const matmul::Norm norm = norm_of(call, "mlp_norm_weight", "mlp_epsilon");
+    layer.mlp = read_mlp(call, matrices.last(3), output, norm, output, output);
+  }
+  cpu::Pipeline pipeline = pipeline_for(call, executor);
+  cpu::run_layer(pipeline, layer);
 }
 
 void routed_linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {
@@ -97,7 +210,7 @@ void routed_linear(const Call& call, const cpu::Executor& executor, Matrices mat
     }
   }
   const matmul::RoutedLinear routed{call.input("rows").as<float>(), tokens, experts, matrices, output_of(call)};
-  matmul::run(executor, call.attributes.integer("threads"), routed);
+  matmul::run_routed(executor, call.attributes.integer("threads"), routed);
 }
 
 void embedding(const Call& call, const cpu::Executor& executor, Matrices matrices) {
@@ -149,7 +262,7 @@ std::vector<const Op*> create_matmul_ops() {
   return {
       new MatmulOp(schemas::Linear_v1(), linear),       new MatmulOp(schemas::RotaryLinear_v1(), rotary_linear),
       new MatmulOp(schemas::GatedMLP_v1(), gated_mlp),  new MatmulOp(schemas::RoutedLinear_v1(), routed_linear),
-      new MatmulOp(schemas::Embedding_v1(), embedding),
+      new MatmulOp(schemas::Embedding_v1(), embedding), new MatmulOp(schemas::DecoderLayer_v1(), decoder_layer),
   };
 }
 

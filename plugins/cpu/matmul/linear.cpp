@@ -5,12 +5,10 @@
 #include <vector>
 
 #include "cpu/matmul/rows.h"
-#include "cpu/matmul/stages.h"
 
 namespace kvplug::cpu::matmul {
 namespace {
 
-constexpr int64_t kRowUnit = 12;  // whole tiles on every instruction set
 // More rows are taken a batch at a time, which bounds the memory for their prepared form.
 constexpr int64_t kBatchRows = 88 * kRowUnit;
 // A chunk of rows stays in the L2 cache while the panels pass it. It is tall enough to hide their loads in any case.
@@ -18,51 +16,87 @@ constexpr int64_t kChunkBytes = 256 * 1024, kMinChunkRows = 8 * kRowUnit;
 // A thread is worth waking for so many bytes of weights, counted once for each row.
 constexpr int64_t kWorkerBytes = 32 * 1024;
 
-int64_t workers_for(int64_t threads, int64_t rows, std::span<const Matrix> matrices) {
+int64_t workers_for(int64_t rows, std::span<const Matrix> matrices) {
   int64_t bytes = 0;
   for (const Matrix& matrix : matrices) bytes += matrix.panels() * matrix.panel_bytes();
-  return std::clamp<int64_t>(bytes * std::min(rows, kBatchRows) / kWorkerBytes, 1, threads);
+  return bytes * rows / kWorkerBytes;
 }
 
-// The memory is the calling thread's, and holds one set of rows for each slot.
-PreparedRows rows_for(const Executor& executor, std::span<const Matrix> matrices, int64_t count, int slot = 0) {
-  thread_local AlignedBuffer buffers[2];
-  const Arithmetic& arithmetic = arithmetic_for(*executor.kernels.matmul, matrices);
-  const int64_t size = matrices[0].inputs();
-  return {arithmetic, count, size, buffers[slot].reserve(PreparedRows::floats(arithmetic, count, size))};
-}
+// The memory of the thread that builds a pipeline: for a product's rows, and for an MLP's inner rows.
+thread_local AlignedBuffer shared_rows, shared_inner_rows;
+
+// A product's rows, which the workers share.
+class Operand {
+ public:
+  Operand(const Pipeline& pipeline, std::span<const Matrix> matrices, int64_t count, AlignedBuffer& buffer)
+      : arithmetic_(arithmetic_for(*pipeline.kernels().matmul, matrices)),
+        count_(count),
+        size_(matrices[0].inputs()),
+        buffer_(buffer) {
+    buffer.reserve(PreparedRows::floats(arithmetic_, count_, size_));  // a later stage may yet move it
+  }
+
+  // Makes these floats the rows. If they are few, each worker prepares its own copy sooner than it could get one.
+  void read(Pipeline& pipeline, const float* rows, Norm norm) {
+    source_ = rows;
+    norm_ = norm;
+    is_private_ = count_ <= kRowUnit;
+    if (!is_private_) pipeline.add(for_rows(count_, [*this](int64_t first, int64_t end) { prepare(first, end); }));
+  }
+
+  // A worker calls this before it first multiplies.
+  void enter() const {
+    if (!is_private_) return;
+    own_buffer().reserve(PreparedRows::floats(arithmetic_, count_, size_));
+    prepare(0, count_);
+  }
+
+  PreparedRows rows() const { return {arithmetic_, count_, size_, (is_private_ ? own_buffer() : buffer_).data()}; }
+
+ private:
+  static AlignedBuffer& own_buffer() {
+    thread_local AlignedBuffer buffer;
+    return buffer;
+  }
+
+  void prepare(int64_t first, int64_t end) const {
+    const PreparedRows prepared = rows();
+    for (int64_t row = first; row < end; ++row) prepared.set(row, source_ + row * size_, size_, norm_);
+  }
+
+  const Arithmetic& arithmetic_;
+  int64_t count_, size_;
+  AlignedBuffer& buffer_;
+  const float* source_ = nullptr;
+  Norm norm_;
+  bool is_private_ = false;
+};
 
 // Cuts a product into tasks: a chunk of rows times a panel, with the panels of one chunk following each other.
 class Grid {
  public:
-  Grid(const PreparedRows& rows, int64_t panels, bool is_packed) : rows_(rows.count()), panels_(panels) {
+  Grid(const PreparedRows& rows, int64_t panels, bool is_packed, int64_t threads)
+      : rows_(rows.count()), panels_(panels) {
     // A panel that has to be packed first is used for all the rows at once.
-    const int64_t limit = is_packed ? std::max(kChunkBytes / rows.row_bytes(), kMinChunkRows) : rows_;
-    height_ = divide_up(divide_up(rows_, divide_up(rows_, limit)), kRowUnit) * kRowUnit;
+    if (!is_packed) return;
+    chunks_ = divide_up(rows_, std::max(kChunkBytes / rows.row_bytes(), kMinChunkRows));
+    // With whole chunks to itself, a worker reads mostly what it wrote in the stage before.
+    if (rows_ >= threads * kMinChunkRows) chunks_ = divide_up(chunks_, threads) * threads;
   }
 
-  int64_t tasks() const { return divide_up(rows_, height_) * panels_; }
+  int64_t tasks() const { return chunks_ * panels_; }
   int64_t panel(int64_t task) const { return task % panels_; }
   Chunk chunk(int64_t task) const {
-    const int64_t first = task / panels_ * height_;
-    return {first, std::min(height_, rows_ - first)};
+    if (chunks_ == 1) return {0, rows_};
+    const int64_t index = task / panels_, first = first_row(index);
+    return {first, std::min(first_row(index + 1), rows_) - first};
   }
 
  private:
-  int64_t rows_, panels_, height_;
+  int64_t first_row(int64_t chunk) const { return divide_up(divide_up(rows_, kRowUnit) * chunk, chunks_) * kRowUnit; }
+
+  int64_t rows_, panels_, chunks_ = 1;
 };
-
-template <class Visit>
-Stage for_each_row(int64_t count, Visit visit) {
-  return {divide_up(count, kRowUnit), [=](int64_t task) {
-            for (int64_t row = task * kRowUnit; row < std::min(count, (task + 1) * kRowUnit); ++row) visit(row);
-          }};
-}
-
-Stage preparing(const PreparedRows& prepared, const float* rows, int64_t size, Norm norm) {
-  return for_each_row(prepared.count(),
-                      [=, &prepared](int64_t row) { prepared.set(row, rows + row * size, size, norm); });
-}
 
 // A panel of several matrices that stand side by side.
 struct Place {
@@ -80,47 +114,89 @@ struct Place {
 
 const float* advanced(const float* values, int64_t count) { return values ? values + count : nullptr; }
 
-Stage multiplying(const PreparedRows& rows, std::span<const Matrix> matrices, Target target) {
+int64_t count_panels(std::span<const Matrix> matrices) {
   int64_t panels = 0;
   for (const Matrix& matrix : matrices) panels += matrix.panels();
-  const Grid grid(rows, panels, matrices[0].is_packed());
-  const auto multiply = [=, &rows](int64_t task) {
-    const Chunk chunk = grid.chunk(task);
-    const auto [matrix, panel, column] = Place(matrices, grid.panel(task));
-    const int64_t at = chunk.first * target.stride + column;
-    const Target part{target.rows + at, target.stride, advanced(target.bias, column), advanced(target.residual, at)};
-    rows.multiply(chunk, *matrix, panel, part, matrix->outputs() - panel * kPanel);
-  };
-  const auto prefetch = [=](int64_t task) {
-    const Place place(matrices, grid.panel(task));
-    place.matrix->prefetch_start(place.panel);
-  };
-  return {grid.tasks(), multiply, prefetch};
+  return panels;
 }
 
+class Multiplying : public Stage {
+ public:
+  Multiplying(const Pipeline& pipeline, const Operand& operand, std::span<const Matrix> matrices, Target target)
+      : operand_(operand),
+        matrices_(matrices),
+        target_(target),
+        grid_(operand.rows(), count_panels(matrices), matrices[0].is_packed(), pipeline.threads()) {
+    tasks = grid_.tasks();
+  }
+
+  void enter() const override { operand_.enter(); }
+
+  void run(int64_t task) const override {
+    const Chunk chunk = grid_.chunk(task);
+    const auto [matrix, panel, column] = Place(matrices_, grid_.panel(task));
+    const auto [rows, stride, bias, residual] = target_;
+    const int64_t at = chunk.first * stride + column;
+    const Target part{rows + at, stride, advanced(bias, column), advanced(residual, at)};
+    operand_.rows().multiply(chunk, *matrix, panel, part, matrix->outputs() - panel * kPanel);
+  }
+
+  int64_t prefetch(int64_t task) const override {
+    const Place place(matrices_, grid_.panel(task));
+    return place.matrix->prefetch(place.panel);
+  }
+
+ private:
+  Operand operand_;
+  std::span<const Matrix> matrices_;
+  Target target_;
+  Grid grid_;
+};
+
 // A panel of the gate and of the up projection makes one block of the down projection's rows.
-Stage gating(const Kernels& kernels, const GatedMlp& mlp, const PreparedRows& rows, const PreparedRows& inner) {
+class Gating : public Stage {
   static_assert(kPanel == kBlock);
-  const Matrix &gate = mlp.matrices[0], &up = mlp.matrices[1];
-  const Grid grid(rows, gate.panels(), gate.is_packed());
-  const auto multiply = [&, grid](int64_t task) {
+
+ public:
+  Gating(const Pipeline& pipeline, const GatedMlp& mlp, const Operand& operand, const Operand& inner)
+      : kernels_(*pipeline.kernels().matmul),
+        gate_(mlp.matrices[0]),
+        up_(mlp.matrices[1]),
+        activation_(mlp.activation),
+        operand_(operand),
+        inner_(inner),
+        grid_(operand.rows(), gate_.panels(), gate_.is_packed(), pipeline.threads()) {
+    tasks = grid_.tasks();
+  }
+
+  void enter() const override { operand_.enter(); }
+
+  void run(int64_t task) const override {
     thread_local AlignedBuffer buffer;
-    const Chunk chunk = grid.chunk(task);
-    const int64_t panel = grid.panel(task), count = chunk.count * kPanel;
+    const PreparedRows rows = operand_.rows(), inner = inner_.rows();
+    const Chunk chunk = grid_.chunk(task);
+    const int64_t panel = grid_.panel(task), count = chunk.count * kPanel;
     float* gates = buffer.reserve(2 * count);
-    rows.multiply(chunk, gate, panel, {gates, kPanel}, kPanel);
-    rows.multiply(chunk, up, panel, {gates + count, kPanel}, kPanel);
-    kernels.gate(mlp.activation, gates, gates + count, count);
-    const int64_t columns = std::min<int64_t>(kPanel, gate.outputs() - panel * kPanel);
-    for (int64_t row = 0; row < chunk.count; ++row)
+    rows.multiply(chunk, gate_, panel, {gates, kPanel}, kPanel);
+    rows.multiply(chunk, up_, panel, {gates + count, kPanel}, kPanel);
+    kernels_.gate(activation_, gates, gates + count, count);
+    const int64_t columns = std::min<int64_t>(kPanel, gate_.outputs() - panel * kPanel);
+    for (int64_t row = 0; row < chunk.count; ++row) {
       inner.set(chunk.first + row, gates + row * kPanel, columns, {}, panel);
-  };
-  const auto prefetch = [&, grid](int64_t task) {
-    gate.prefetch_start(grid.panel(task));
-    up.prefetch_start(grid.panel(task));
-  };
-  return {grid.tasks(), multiply, prefetch};
-}
+    }
+  }
+
+  int64_t prefetch(int64_t task) const override {
+    return gate_.prefetch(grid_.panel(task)) + up_.prefetch(grid_.panel(task));
+  }
+
+ private:
+  const Kernels& kernels_;
+  const Matrix &gate_, &up_;
+  Activation activation_;
+  Operand operand_, inner_;
+  Grid grid_;
+};
 
 // Some of one expert's rows.
 struct Group {
@@ -147,50 +223,50 @@ void run_groups(const Executor& executor, int64_t threads, const RoutedLinear& r
       std::copy_n(results + i * kPanel, std::min<int64_t>(kPanel, outputs - column), to);
     }
   };
-  const Stage stages[] = {{std::ssize(groups), prepare}, {std::ssize(groups) * panels, multiply}};
-  run_stages(executor, workers_for(threads, routed.count, {&first, 1}), stages);
+  Pipeline pipeline(executor, threads);
+  pipeline.add(Loop(std::ssize(groups), prepare));
+  pipeline.add(Loop(std::ssize(groups) * panels, multiply), workers_for(std::min(routed.count, kBatchRows), {&first, 1}));
+  pipeline.run();
 }
 
 }  // namespace
 
-void run(const Executor& executor, int64_t threads, const Linear& linear) {
+void add_stages(Pipeline& pipeline, const Linear& linear) {
   const int64_t inputs = linear.matrices[0].inputs();
   int64_t width = 0;
   for (const Matrix& matrix : linear.matrices) width += matrix.outputs();
   for (int64_t first = 0; first < linear.count; first += kBatchRows) {
-    const PreparedRows rows = rows_for(executor, linear.matrices, std::min(kBatchRows, linear.count - first));
+    const int64_t count = std::min(kBatchRows, linear.count - first);
+    Operand rows(pipeline, linear.matrices, count, shared_rows);
+    rows.read(pipeline, linear.rows + first * inputs, linear.norm);
     const Target target{linear.output + first * width, width, linear.bias, advanced(linear.residual, first * width)};
-    const auto rotate = [&](int64_t row) {
-      const auto& [cos, sin, heads, half] = linear.rotation;
-      const int64_t angles = (first + row) * half;
-      executor.kernels.matmul->rotate(target.rows + row * width, heads, half, cos + angles, sin + angles);
-    };
-    const Stage stages[] = {
-        preparing(rows, linear.rows + first * inputs, inputs, linear.norm),
-        multiplying(rows, linear.matrices, target),
-        for_each_row(rows.count(), rotate),
-    };
-    run_stages(executor, workers_for(threads, rows.count(), linear.matrices),
-               {stages, linear.rotation.heads ? 3u : 2u});
+    pipeline.add(Multiplying(pipeline, rows, linear.matrices, target), workers_for(count, linear.matrices));
   }
 }
 
-void run(const Executor& executor, int64_t threads, const GatedMlp& mlp) {
+void add_stages(Pipeline& pipeline, const GatedMlp& mlp) {
   const auto down = mlp.matrices.last(1);
   const int64_t inputs = mlp.matrices[0].inputs(), width = down[0].outputs();
   for (int64_t first = 0; first < mlp.count; first += kBatchRows) {
-    const PreparedRows rows = rows_for(executor, mlp.matrices.first(2), std::min(kBatchRows, mlp.count - first));
-    const PreparedRows inner = rows_for(executor, down, rows.count(), 1);
-    const Stage stages[] = {
-        preparing(rows, mlp.rows + first * inputs, inputs, mlp.norm),
-        gating(*executor.kernels.matmul, mlp, rows, inner),
-        multiplying(inner, down, {mlp.output + first * width, width, nullptr, advanced(mlp.residual, first * width)}),
-    };
-    run_stages(executor, workers_for(threads, rows.count(), mlp.matrices), stages);
+    const int64_t count = std::min(kBatchRows, mlp.count - first);
+    Operand rows(pipeline, mlp.matrices.first(2), count, shared_rows);
+    rows.read(pipeline, mlp.rows + first * inputs, mlp.norm);
+    const Operand inner(pipeline, down, count, shared_inner_rows);
+    pipeline.add(Gating(pipeline, mlp, rows, inner), workers_for(count, mlp.matrices));
+    const Target target{mlp.output + first * width, width, nullptr, advanced(mlp.residual, first * width)};
+    pipeline.add(Multiplying(pipeline, inner, down, target));
   }
 }
 
-void run(const Executor& executor, int64_t threads, const RoutedLinear& routed) {
+void rotate_rows(const cpu::Kernels& kernels, const Rotation& rotation, float* rows, int64_t width, int64_t first,
+                 int64_t end) {
+  const auto& [cos, sin, heads, half] = rotation;
+  for (int64_t row = first; row < end; ++row) {
+    kernels.matmul->rotate(rows + row * width, heads, half, cos + row * half, sin + row * half);
+  }
+}
+
+void run_routed(const Executor& executor, int64_t threads, const RoutedLinear& routed) {
   thread_local AlignedBuffer buffer;
   std::vector<int64_t> order(routed.count);
   std::iota(order.begin(), order.end(), 0);

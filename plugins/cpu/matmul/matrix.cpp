@@ -9,7 +9,6 @@ namespace kvplug::cpu::matmul {
 namespace {
 
 constexpr int64_t kUint8 = 2, kInt8 = 3, kUint4 = 21, kInt4 = 22;  // ONNX's numbers
-constexpr int kStartBytes = 4096;
 
 bool has_nibbles(const Stored& stored) { return stored.type == kUint4 || stored.type == kInt4; }
 bool is_signed(const Stored& stored) { return stored.type == kInt8 || stored.type == kInt4; }
@@ -180,10 +179,10 @@ const char* Matrix::panel(int64_t index, AlignedBuffer& buffer) const {
   return to;
 }
 
-void Matrix::prefetch_start(int64_t panel) const {
-  if (!is_packed()) return;
-  const int64_t bytes = std::min<int64_t>(kStartBytes, panel_bytes());
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(source_.packed + panel * panel_bytes() + at, 0, 2);
+int64_t Matrix::prefetch(int64_t panel) const {
+  const int64_t bytes = is_packed() ? panel_bytes() : 0;
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(source_.packed + panel * bytes + at, 0, 2);
+  return bytes;
 }
 
 }  // namespace kvplug::cpu::matmul

@@ -39,7 +39,8 @@ class Matrix {
   void pack(int64_t panel, char* to) const;
   // Returns a packed panel. If the matrix is not packed, it is packed into `buffer`.
   const char* panel(int64_t index, AlignedBuffer& buffer) const;
-  void prefetch_start(int64_t panel) const;
+  // Starts to fetch a panel, and returns how many bytes that is.
+  int64_t prefetch(int64_t panel) const;
 
  private:
   Source source_;

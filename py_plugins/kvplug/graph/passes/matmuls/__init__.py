@@ -8,6 +8,7 @@ matched is removed once nothing reads it.
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from kvplug.graph.passes.matmuls.decoder_layers import fuse_decoder_layers
 from kvplug.graph.passes.matmuls.experts import use_routed_products
 from kvplug.graph.passes.matmuls.layers import fuse_gated_mlps, fuse_qkv_projections, use_embeddings, use_linears
 from kvplug.graph.passes.matmuls.matrices import Matrix, Part
@@ -26,5 +27,6 @@ def use_packed_matmuls(model: ir.Model, threads: int) -> dict[Matrix, bool]:
     use_linears(writer)
     writer.drop_reshapes()
     RemoveUnusedNodesPass()(model)
+    fuse_decoder_layers(writer)
     model.opset_imports[CPU_DOMAIN] = 1
     return writer.matrices

@@ -55,3 +55,8 @@ class Writer:
                     result.replace_all_uses_with(source.value)
                 else:
                     Expr(result).node.replace_input_with(0, source.value)
+        # A reshape that ends the graph would copy the logits.
+        for output in map(Expr, list(self.graph.outputs)):
+            source = output.before_reshapes.value
+            if source in self._widths and output.shape[1:] == [self._widths[source]] and not source.is_graph_output():
+                output.replace_with(source)

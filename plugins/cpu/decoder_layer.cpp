@@ -1,0 +1,39 @@
+#include "cpu/decoder_layer.h"
+
+#include "cpu/cache_write.h"
+
+namespace kvplug::cpu {
+namespace {
+
+// A token's keys go to the cache while its rotated row is still in the L1 cache.
+void add_cache_write(Pipeline& pipeline, const DecoderLayer& layer) {
+  const Cache &keys = layer.key_cache, &values = layer.value_cache;
+  const int64_t width = layer.attention.query.token_stride;
+  float* first_key = layer.qkv.output + layer.attention.heads * keys.size;
+  const TokenRows new_keys{first_key, ElementType::float32, width, keys.size};
+  const TokenRows new_values{first_key + keys.kv_heads * keys.size, ElementType::float32, width, values.size};
+  const auto write = [=, &layer, &kernels = pipeline.kernels()](int64_t first, int64_t end) {
+    matmul::rotate_rows(kernels, layer.rotation, layer.qkv.output, width, first, end);
+    write_tokens(kernels, new_keys, layer.key_cache, layer.slots, layer.qkv.count, first, end);
+    write_tokens(kernels, new_values, layer.value_cache, layer.slots, layer.qkv.count, first, end);
+  };
+  pipeline.add(matmul::for_rows(layer.qkv.count, write));
+}
+
+}  // namespace
+
+void run_layer(Pipeline& pipeline, const DecoderLayer& layer) {
+  matmul::add_stages(pipeline, layer.qkv);
+  add_cache_write(pipeline, layer);
+
+  AttentionTasks attention(pipeline.kernels(), layer.attention);
+  Loop attending(attention.count(), [&](int64_t task) { attention.run(task); });
+  attending.is_ordered = true;
+  pipeline.add(attending, attention.count());
+
+  matmul::add_stages(pipeline, layer.projection);
+  if (layer.mlp) matmul::add_stages(pipeline, *layer.mlp);
+  pipeline.run();
+}
+
+}  // namespace kvplug::cpu

@@ -1,0 +1,75 @@
+"""The schema of a whole decoder layer, which saves a decode step five nodes and two hand-offs to the thread pool."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kvplug.dtypes import Array
+from kvplug.ops.attention import BLOCK_TABLE, CAUSAL, CU_SEQLENS_Q, SEQ_LENS, TREE_MASK
+from kvplug.ops.cpu import linear
+from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE, SLOT_MAPPING
+from kvplug.ops.schema import TOKENS, Attribute, Call, Dim, Op, Tensor
+from kvplug.ops.xqa_attention import XQA_ATTENTION
+
+# Those of XQAAttention's attributes that a layer has too.
+ATTENTION_ATTRIBUTES = ("scale", "window", "softcap", "sinks", "k_scales", "v_scales")
+
+
+def _reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Array]:
+    rows, norm_weight, bias, cos, sin, keys, values, slots, table, lengths, bounds, mlp_norm_weight, *tree = inputs
+    numbers, heads = call.attributes["matrices"], call.attributes["num_heads"]
+    kv_heads, size = keys.shape[2:]
+
+    def part(**changes: object) -> Call:
+        return replace(call, attributes={**call.attributes, **changes})
+
+    qkv_call = part(matrices=numbers[:3], rotated_heads=heads + kv_heads)
+    (qkv,) = linear.ROTARY_LINEAR.reference(qkv_call, matrices, rows, norm_weight, bias, cos, sin)
+    width = qkv.shape[1]
+    key_places = {"k_strides": (width, size, 1), "k_offset": heads * size}
+    write = part(**key_places, v_strides=(width, values.shape[3], 1), v_offset=(heads + kv_heads) * size)
+    keys, values = RESHAPE_AND_CACHE.reference(write, qkv, keys, slots, qkv, values)
+
+    attention = part(q_strides=(width, size, 1), q_offset=0, return_lse=0)
+    attended = XQA_ATTENTION.reference(attention, qkv, keys, values, table, lengths, bounds, *tree)[0]
+    attended = attended.reshape(len(rows), -1)
+    output = attended @ matrices[numbers[3]] + rows
+    if numbers[4:]:
+        mlp = part(matrices=numbers[4:], epsilon=call.attributes["mlp_epsilon"])
+        (output,) = linear.GATED_MLP.reference(mlp, matrices, output, mlp_norm_weight, output)
+    return [np.append(qkv, attended).reshape(len(rows), -1), output, keys, values]
+
+
+DECODER_LAYER = Op(
+    "DecoderLayer",
+    doc=(
+        "RotaryLinear, ReshapeAndCache, causal XQAAttention, and a Linear whose residual is the rows. With seven "
+        "matrices and not four, a GatedMLP follows, whose residual is its own rows."
+    ),
+    inputs=(
+        *linear.ROTARY_LINEAR.inputs,
+        *XQA_ATTENTION.inputs[1:3],
+        SLOT_MAPPING,
+        BLOCK_TABLE,
+        SEQ_LENS,
+        CU_SEQLENS_Q,
+        replace(linear.NORM_WEIGHT, name="mlp_norm_weight", dims=(Dim("mlp_norm_size"),)),
+        TREE_MASK,
+    ),
+    outputs=(
+        Tensor("scratch", linear.FLOATS, (TOKENS, Dim("scratch_size")), "Room for Q, K and V, and attention's result."),
+        replace(linear.OUTPUT, dims=linear.ROWS.dims),
+        *(replace(cache, present_if="") for cache in RESHAPE_AND_CACHE.outputs),
+    ),
+    attributes=(
+        *linear.GATED_MLP.attributes,
+        replace(linear.EPSILON, name="mlp_epsilon"),
+        *(attribute for attribute in XQA_ATTENTION.attributes if attribute.name in ATTENTION_ATTRIBUTES),
+        replace(CAUSAL, minimum=1, doc="Always."),
+        Attribute("num_heads", int, "The query's heads.", minimum=1, required=True),
+        Attribute("scratch_size", int, "The values of a row of all four.", minimum=1, required=True),
+    ),
+    reference=_reference,
+    domain=linear.CPU_DOMAIN,
+)
