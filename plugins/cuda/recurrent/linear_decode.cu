@@ -65,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_decode(const __
   const Head head(p);
   const int first_column = (head.column_group * kWarps + warp_index()) * kColumnLanes * kCount;
   const int column = first_column + lane_index() % kColumnLanes * kCount;
-  const bool has_column = column < p.value_size;
-  if (first_column >= p.value_size || !sequence.length()) return;
+  const bool has_column = column < kValueSize;
+  if (first_column >= kValueSize || !sequence.length()) return;
 
   if (sequence.is_filler) {
     for (int token = sequence.begin + own_row(0); has_column && token < sequence.end; token += kRowLanes) {
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_decode(const __
   }
   if (sequence.length() > p.max_short) return;
 
-  const auto state_row = [&](int slot, int i) { return head.state(p, slot) + own_row(i) * p.value_size + column; };
+  const auto state_row = [&](int slot, int i) { return head.state(p, slot) + own_row(i) * kValueSize + column; };
   State state;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {

@@ -9,7 +9,7 @@
 
 using Activation = ACTIVATION;
 
-constexpr int kKeySize = KEY_SIZE;
+constexpr int kKeySize = KEY_SIZE, kValueSize = VALUE_SIZE;
 constexpr bool kDeltaRule = DELTA_RULE;
 constexpr int kWarps = 4;
 
@@ -24,7 +24,7 @@ struct Params {
   Activation* output;
   StateIndices indices;
   StateStep step;
-  int key_heads, value_heads, value_size;
+  int key_heads, value_heads;
   int max_short;  // linear_decode.cu takes the sequences of up to this many tokens, and linear_prefill.cu the others
   int l2_norm;
   float scale;
@@ -46,6 +46,6 @@ struct Head {
 
   INLINE i64 gate(const Params& p, int token) const { return i64{token} * p.value_heads + index; }
   INLINE i64 key(const Params& p, int token) const { return (i64{token} * p.key_heads + key_index) * kKeySize; }
-  INLINE i64 value(const Params& p, int token) const { return gate(p, token) * p.value_size; }
+  INLINE i64 value(const Params& p, int token) const { return gate(p, token) * kValueSize; }
   INLINE float* state(const Params& p, int slot) const { return p.state + value(p, slot) * kKeySize; }
 };

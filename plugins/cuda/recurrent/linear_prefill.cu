@@ -64,7 +64,7 @@ struct WarpState {
   Head head;
   int column;
 
-  INLINE bool has_column(const Params& p) const { return column < p.value_size; }
+  INLINE bool has_column() const { return column < kValueSize; }
 
   // Calls `visit(is in the state, address, upper, lower)` for each of the lane's pairs.
   template <class Visit>
@@ -74,7 +74,7 @@ struct WarpState {
     for (int block = 0; block < kKeyBlocks; ++block) {
       for_each_pair(blocks[block], [&](int i, float& upper, float& lower) {
         const int row = 16 * block + i;
-        visit(has_column(p) && (kKeySize % 16 == 0 || row < kKeySize), state + row * p.value_size, upper, lower);
+        visit(has_column() && (kKeySize % 16 == 0 || row < kKeySize), state + row * kValueSize, upper, lower);
       });
     }
   }
@@ -98,7 +98,7 @@ struct WarpState {
     const auto offset = [&](int i) { return head.value(p, first_token + i) + column; };
     Sums written;
     for_each_pair(written, [&](int i, float& upper, float& lower) {
-      const Pair pair = i < length && has_column(p) ? load_floats<2>(p.value + offset(i)) : Pair{};
+      const Pair pair = i < length && has_column() ? load_floats<2>(p.value + offset(i)) : Pair{};
       upper = pair[0];
       lower = pair[1];
     });
@@ -115,7 +115,7 @@ struct WarpState {
     scale_tokens(outputs, [&](int i) { return chunk.from_start[i] * chunk.query_norms[i]; });
     multiply_terms<kTerms>(outputs, Terms<kTerms>::of(written), chunk.attention.transposed());
     for_each_pair(outputs, [&](int i, float upper, float lower) {
-      if (i < length && has_column(p)) store_floats(Pair{upper, lower}, p.output + offset(i));
+      if (i < length && has_column()) store_floats(Pair{upper, lower}, p.output + offset(i));
     });
 
     scale_tokens(written, [&](int i) { return chunk.to_end[i]; });
@@ -170,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1) linear_prefill(cons
     __syncthreads();
 #pragma unroll 1
     for (int i = 0; i < kRoundChunks && round.token < sequence.end; ++i, round.advance()) {
-      if (first_column < p.value_size) state.advance(p, chunks[i], round.token, round.chunk_length());
+      if (first_column < kValueSize) state.advance(p, chunks[i], round.token, round.chunk_length());
     }
     __syncthreads();
     first = round.token;

@@ -28,6 +28,7 @@ def updating_in_place(caches: Iterable[DeviceView]) -> Iterator[None]:
     if addresses != {cache.address for cache in caches} or cache_copies() != copies:
         raise KvplugError(
             "The engine copies a whole cache on every step: its plugins were not given the pool's own addresses. "
-            "Each cache must go from the graph's input straight to the op that writes it, and from there to the graph's "
-            "output. If it does, build the engine again: without --alias-caches if it had that, and otherwise with it."
+            "Each cache must go from the graph's input straight to the op that writes it, and from there to the "
+            "graph's output. If it does, build the engine again: without --alias-caches if it had that, and otherwise "
+            "with it."
         )

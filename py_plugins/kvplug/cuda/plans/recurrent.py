@@ -34,7 +34,7 @@ class ConvConstants(Structure):
 class LinearConstants(Structure):
     _fields_ = [
         ("step", StateStep),
-        *((name, c_int32) for name in ("key_heads", "value_heads", "value_size", "max_short", "l2_norm")),
+        *((name, c_int32) for name in ("key_heads", "value_heads", "max_short", "l2_norm")),
         ("scale", c_float),
     ]
 
@@ -79,7 +79,8 @@ def plan_linear_attention(call: Call, device: Device) -> Plan:
     scale = call.attributes["scale"]
     constants = LinearConstants(
         step,
-        *(sizes[name] for name in ("key_heads", "value_heads", "value_size")),
+        key_heads=sizes["key_heads"],
+        value_heads=sizes["value_heads"],
         max_short=MAX_SHORT if is_chunked else INT32_MAX,
         l2_norm=call.attributes["l2_norm"],
         scale=sizes["key_size"] ** -0.5 if scale is None else scale,
@@ -149,6 +150,7 @@ def _linear_kernel(name: str, call: Call, device: Device, **macros: int) -> Kern
         device.architecture,
         activation=call.inputs["query"].dtype,
         key_size=call.known_sizes["key_size"],
+        value_size=call.known_sizes["value_size"],
         delta_rule=int("beta" in call.inputs),
         **macros,
     )
