@@ -11,6 +11,7 @@
 #include "recurrent/chunk.cuh"
 
 constexpr int kRoundChunks = ROUND_CHUNKS;
+static_assert(kKeySize % 8 == 0 && kValueSize % 2 == 0);
 static_assert(kRoundChunks <= kWarps && kRoundChunks * sizeof(Chunk) <= SHARED_BYTES);
 
 using Pair = Vector<float, 2>;
@@ -19,10 +20,9 @@ using Pair = Vector<float, 2>;
 // so that it reads and writes pairs. Calls `visit(index in the block, upper, lower)` for its four such pairs.
 template <class Visit>
 INLINE void for_each_pair(Sums& sums, Visit visit) {
+  const int first = lane_index() % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
-  }
+  for (int i = 0; i < 4; ++i) visit(first + i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
 }
 
 // Multiplies each token's values by its factor.
@@ -69,13 +69,12 @@ struct WarpState {
   // Calls `visit(is in the state, address, upper, lower)` for each of the lane's pairs.
   template <class Visit>
   INLINE void for_each_stored(const Params& p, int slot, Visit visit) {
-    float* state = head.state(p, slot) + column;
+    float* first = head.state(p, slot) + lane_index() % 4 * 2 * kValueSize + column;
 #pragma unroll
-    for (int block = 0; block < kKeyBlocks; ++block) {
-      for_each_pair(blocks[block], [&](int i, float& upper, float& lower) {
-        const int row = 16 * block + i;
-        visit(has_column() && (kKeySize % 16 == 0 || row < kKeySize), state + row * kValueSize, upper, lower);
-      });
+    for (int i = 0; i < 4 * kKeyBlocks; ++i) {
+      const int row = i / 2 * 8 + i % 2;
+      float* sums = blocks[i / 4][i / 2 % 2] + i % 2;
+      visit(has_column() && row < kKeySize, first + row * kValueSize, sums[0], sums[2]);
     }
   }
 
