@@ -11,6 +11,7 @@
 #include "recurrent/chunk.cuh"
 
 constexpr int kRoundChunks = ROUND_CHUNKS;
+static_assert(kKeySize % 8 == 0 && kValueSize % 2 == 0);
 static_assert(kRoundChunks <= kWarps && kRoundChunks * sizeof(Chunk) <= SHARED_BYTES);
 
 using Pair = Vector<float, 2>;
@@ -19,10 +20,9 @@ using Pair = Vector<float, 2>;
 // so that it reads and writes pairs. Calls `visit(index in the block, upper, lower)` for its four such pairs.
 template <class Visit>
 INLINE void for_each_pair(Sums& sums, Visit visit) {
+  const int first = lane_index() % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
-  }
+  for (int i = 0; i < 4; ++i) visit(first + i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
 }
 
 // Multiplies each token's values by its factor.
@@ -64,18 +64,17 @@ struct WarpState {
   Head head;
   int column;
 
-  INLINE bool has_column(const Params& p) const { return column < p.value_size; }
+  INLINE bool has_column() const { return column < kValueSize; }
 
   // Calls `visit(is in the state, address, upper, lower)` for each of the lane's pairs.
   template <class Visit>
   INLINE void for_each_stored(const Params& p, int slot, Visit visit) {
-    float* state = head.state(p, slot) + column;
+    float* first = head.state(p, slot) + lane_index() % 4 * 2 * kValueSize + column;
 #pragma unroll
-    for (int block = 0; block < kKeyBlocks; ++block) {
-      for_each_pair(blocks[block], [&](int i, float& upper, float& lower) {
-        const int row = 16 * block + i;
-        visit(has_column(p) && (kKeySize % 16 == 0 || row < kKeySize), state + row * p.value_size, upper, lower);
-      });
+    for (int i = 0; i < 4 * kKeyBlocks; ++i) {
+      const int row = i / 2 * 8 + i % 2;
+      float* sums = blocks[i / 4][i / 2 % 2] + i % 2;
+      visit(has_column() && row < kKeySize, first + row * kValueSize, sums[0], sums[2]);
     }
   }
 
@@ -98,7 +97,7 @@ struct WarpState {
     const auto offset = [&](int i) { return head.value(p, first_token + i) + column; };
     Sums written;
     for_each_pair(written, [&](int i, float& upper, float& lower) {
-      const Pair pair = i < length && has_column(p) ? load_floats<2>(p.value + offset(i)) : Pair{};
+      const Pair pair = i < length && has_column() ? load_floats<2>(p.value + offset(i)) : Pair{};
       upper = pair[0];
       lower = pair[1];
     });
@@ -115,7 +114,7 @@ struct WarpState {
     scale_tokens(outputs, [&](int i) { return chunk.from_start[i] * chunk.query_norms[i]; });
     multiply_terms<kTerms>(outputs, Terms<kTerms>::of(written), chunk.attention.transposed());
     for_each_pair(outputs, [&](int i, float upper, float lower) {
-      if (i < length && has_column(p)) store_floats(Pair{upper, lower}, p.output + offset(i));
+      if (i < length && has_column()) store_floats(Pair{upper, lower}, p.output + offset(i));
     });
 
     scale_tokens(written, [&](int i) { return chunk.to_end[i]; });
@@ -170,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1) linear_prefill(cons
     __syncthreads();
 #pragma unroll 1
     for (int i = 0; i < kRoundChunks && round.token < sequence.end; ++i, round.advance()) {
-      if (first_column < p.value_size) state.advance(p, chunks[i], round.token, round.chunk_length());
+      if (first_column < kValueSize) state.advance(p, chunks[i], round.token, round.chunk_length());
     }
     __syncthreads();
     first = round.token;
