@@ -12,7 +12,7 @@ from kvplug.memory import physical_bytes
 from kvplug_bench.cpu.workload import CACHE_TYPES, AnyWorkload, CpuWorkload, LatentWorkload
 from kvplug_bench.workload import CONTEXT, DRAFT_TOKENS, PREFILL, SHAPES
 
-PARTS = ("decode", "drafts", "prefill", "write", "mla", "pool")
+PARTS = ("decode", "drafts", "prefill", "write", "mla", "pool", "recurrent")
 LAYOUTS = 3  # of a float32 cache, that one comparison holds at once
 
 
@@ -94,7 +94,7 @@ def chosen_grid(
     grid = WHOLE_GRID if whole else Grid()
     default_threads = [1, core_count()] if whole else [core_count()]
     axes: dict[str, Any] = {
-        "parts": parts or [part for part in grid.parts if part != "mla" or not shapes],
+        "parts": parts or [part for part in grid.parts if part not in ("mla", "recurrent") or not shapes],
         "shapes": shapes,
         "batches": batches,
         "contexts": [context] if context else None,

@@ -11,6 +11,7 @@ from kvplug.ort.session import runtime, translate_errors
 from kvplug.testing.report import Progress, Report, Table
 from kvplug_bench.cpu.compare import Settings
 from kvplug_bench.cpu.grid import Grid, needed_bytes
+from kvplug_bench.cpu.recurrent import recurrent_workloads, time_recurrent
 from kvplug_bench.cpu.suite import Suite, pool_costs
 from kvplug_bench.cpu.workload import CpuWorkload, LatentWorkload
 from kvplug_bench.harness import Result
@@ -64,17 +65,35 @@ def benchmark_cpu(grid: Grid, rounds: int, llama_cpp: Path | None, progress: Pro
             [["pool", "ms", "process grew by"], *map(_pool_row, pools)],
         ]
 
+    recurrent = _time_recurrent(grid, rounds, progress) if "recurrent" in grid.parts else []
+    if recurrent:
+        text += ["", comparison_table(recurrent, "milliseconds", ".3g", _token_rate)]
+
     text += [f"Not timed, for lack of memory: {work.title}" for work in too_large]
-    text += skipped_peers(by_type[CpuWorkload] + by_type[LatentWorkload], "left_out")
+    text += skipped_peers(by_type[CpuWorkload] + by_type[LatentWorkload] + recurrent, "left_out")
     data = {
         "last_level_cache_bytes": last_level_cache_bytes(),
         "races": by_type[CpuWorkload],
         "mla_races": by_type[LatentWorkload],
+        "recurrent": recurrent,
         "pools": pools,
         "pooled": pooled.title,
         "too_large": [asdict(work) for work in too_large],
     }
     return Report(setting | data, text)
+
+
+def _time_recurrent(grid: Grid, rounds: int, progress: Progress) -> list[Result]:
+    results = []
+    for work in recurrent_workloads(grid.batches, grid.prefills):
+        progress(f"Timing {work.title}")
+        with translate_errors(f"{work.title} cannot be timed"):
+            results += [time_recurrent(work, threads, rounds) for threads in grid.threads]
+    return results
+
+
+def _token_rate(result: Result) -> str:
+    return f"{result['tokens_per_second']:,.0f} tokens/s"
 
 
 def _rates(result: Result) -> str:
