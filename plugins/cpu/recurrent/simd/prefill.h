@@ -131,11 +131,20 @@ class Chunks {
     }
   }
 
+  KVPLUG_INLINE void prefetch(int64_t token, int64_t head) const {
+    if (token >= run_.end_token) return;
+    prefetch_row(op_.type, op_.query, key_place(op_, token, key_head_), op_.key_size);
+    prefetch_row(op_.type, op_.key, key_place(op_, token, key_head_), op_.key_size);
+    prefetch_row(op_.type, op_.value, value_place(op_, token, head), op_.value_size);
+    prefetch_row(op_.type, op_.output, value_place(op_, token, head), op_.value_size);
+  }
+
   // Finds one strip of u by forward substitution, and puts the outputs in the place of the values.
   template <bool Delta>
   KVPLUG_KERNEL void solve(int64_t head, int column) {
     const int count = count_;
     for (int i = 0; i < count; ++i) {
+      if (column == 0) prefetch(first_ + kChunk + i, head);
       float* value = values_ + i * value_width_ + column;
       Floats output[kStripVectors], update[kStripVectors];
       KVPLUG_UNROLL for (int v = 0; v < kStripVectors; ++v) {
