@@ -17,7 +17,7 @@ from kvplug.backends.base import Limits, memory_limits
 from kvplug.dtypes import Array
 from kvplug.model.folder import TOKENIZER, Manifest, read_manifest
 from kvplug.model.sampling import RowSettings
-from kvplug.model.spec import BLOCK_SIZE, Step
+from kvplug.model.spec import BLOCK_SIZE, CacheSize, Step
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.inputs import InputProcessor
 from kvplug.runtime.sampling.params import SamplingParams
@@ -75,15 +75,15 @@ class _InstantModel:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.num_blocks = 0
+        self.size = CacheSize(1, 1, 1)
         self._logits = np.random.default_rng(0).standard_normal((ROWS, manifest.vocab_size), np.float32)
 
     @property
     def limits(self) -> Limits:
         return memory_limits(self.manifest, 1 << 50)
 
-    def runner(self, num_blocks: int) -> Any:
-        self.num_blocks = num_blocks
+    def runner(self, *size: int) -> Any:
+        self.size = CacheSize(*size)
         return self
 
     def sample(self, step: Step, rows: Iterable[RowSettings]) -> Array:

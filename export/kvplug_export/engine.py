@@ -3,13 +3,14 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+from kvplug.backends.windows import window_pass
 from kvplug.cuda import driver
 from kvplug.files import check_writable, staged_file, temporary_folder
 from kvplug.graph.passes.tensorrt_weights import resident_bytes
 from kvplug.graph.passes.weight_ops import group_experts, read_stored_weights
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.trt.builder import build_engine
-from kvplug.trt.metadata import EngineMetadata, digests
+from kvplug.trt.metadata import ENGINE, EngineMetadata, digests
 from kvplug.trt.profiles import EngineSizes, Memory, profiles
 from kvplug_export.io.onnx_files import load_model, weight_files
 from kvplug_export.lowering.files import lower
@@ -38,8 +39,16 @@ def write_engine(
             lowered = stack.enter_context(temporary_folder()) / "lowered"
             lower(source, lowered)
             source = lowered / MODEL
-        ranges = profiles(read_manifest(folder).spec, sizes)
-        name = str(EngineMetadata(sizes, plugins, digests(folder)))
-        engine = build_engine(source, ranges, name=name, alias_caches=alias_caches, fuse=plugins, progress=progress)
+        manifest = read_manifest(folder)
+        first_pass = None
+        # An engine for the user's own code keeps the documented inputs.
+        if plugins and output.resolve() == (folder / ENGINE).resolve():
+            manifest, first_pass = window_pass(manifest, source)
+        ranges = profiles(manifest.spec, sizes)
+        windows = {cache.name: cache.window for cache in manifest.caches if cache.window}
+        name = str(EngineMetadata(sizes, plugins, digests(folder), windows))
+        engine = build_engine(
+            source, ranges, name=name, alias_caches=alias_caches, fuse=plugins, first_pass=first_pass, progress=progress
+        )
     with staged_file(output) as staged:
         staged.write_bytes(engine)

@@ -12,7 +12,7 @@ from polygraphy.constants import MARK_ALL
 
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8
 from kvplug.model.folder import read_manifest
-from kvplug.model.spec import Step
+from kvplug.model.spec import CacheSize, Step
 from kvplug.model.step import checked_step
 from kvplug.testing.backends import one_node_model
 from kvplug.testing.inputs import (
@@ -110,7 +110,8 @@ def test_the_loader_makes_a_valid_prefill_decode_and_mixed_step(llama):
     kinds = []
     for feed in StepLoader(llama):
         step = Step(**{name: feed[name] for name in Step._fields if name in feed})
-        checked_step(step, read_manifest(llama).spec, *feed["key_cache.0"].shape[:2])
+        num_blocks, block_size = feed["key_cache.0"].shape[:2]
+        checked_step(step, read_manifest(llama).spec, CacheSize(num_blocks, 1, 1), block_size)
         counts = np.diff(step.cu_seqlens_q)
         kinds.append((bool((counts > 1).any()), bool((step.seq_lens > counts).any())))
     assert kinds == [(True, False), (False, True), (True, True)]

@@ -7,11 +7,12 @@ import pytest
 
 from kvplug import KvplugError
 from kvplug.backends.cpu import CpuModel
+from kvplug.model.spec import CacheSize
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.results import EngineStats
 from kvplug.runtime.sequence import Request
 from kvplug.runtime.speculative.draft_model import DraftModel
-from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, batch_of, run_step, run_to_the_end
+from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, batch_of, run_step, run_to_the_end
 
 TEXT, OTHER, THIRD = np.random.default_rng(1).integers(VOCAB_SIZE, size=(3, 64)).tolist()
 
@@ -131,8 +132,7 @@ def test_the_stats_count_load_and_totals():
 
 def growing(model, drafter=None):
     engine = Engine(model, drafter=drafter, draft_tokens=3)
-    engine._min_blocks = 1
-    engine.scheduler.reset(1)
+    engine.scheduler.reset(CacheSize(1, 1, 1))
     return engine
 
 
@@ -143,7 +143,7 @@ def test_a_growing_cache_computes_nothing_again():
     sequences += [add(engine, [number % VOCAB_SIZE], 12)[0] for number in range(40)]
     assert_all_finish_rightly(engine, model, sequences)
     assert sum(len(step.input_ids) for step in model.steps) == 49 + 40 * 12
-    assert len(model.runners) > 1
+    assert len(model.sizes) > 1
 
 
 def test_the_cpus_caches_and_a_draft_models_keep_their_rows_as_they_grow(llama):
@@ -155,14 +155,14 @@ def test_the_cpus_caches_and_a_draft_models_keep_their_rows_as_they_grow(llama):
 
 
 def test_without_room_for_two_caches_the_old_one_is_given_up_with_a_warning(monkeypatch):
-    engine, allocate = growing(model := ToyModel()), model.runner
+    engine, resize = growing(model := ToyModel()), ToyRunner.resize
     sequences = add(engine, TEXT[:4], 4)
     run_step(engine)
 
-    def refuse_once(_):
-        monkeypatch.setattr(model, "runner", allocate)
+    def refuse_once(*_):
+        monkeypatch.setattr(ToyRunner, "resize", resize)
         raise KvplugError("There is not enough GPU memory.")
 
-    monkeypatch.setattr(model, "runner", refuse_once)
+    monkeypatch.setattr(ToyRunner, "resize", refuse_once)
     with pytest.warns(UserWarning, match="computed again"):
         assert_all_finish_rightly(engine, model, sequences)

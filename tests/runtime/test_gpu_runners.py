@@ -22,6 +22,7 @@ from kvplug.cuda.graphs import Graph
 from kvplug.cuda.memory import empty, pinned
 from kvplug.dtypes import INT8
 from kvplug.model.sampling import RowSettings
+from kvplug.model.spec import BLOCKS, CacheSize
 from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.results import joined
 from kvplug_export import export
@@ -147,13 +148,16 @@ def test_processors_logprobs_and_grammars_give_the_cpus_answers_and_leave_other_
     np.testing.assert_allclose(*logprobs, atol=1e-4)
 
 
-def test_a_larger_runner_takes_over_the_blocks_of_a_smaller_one(backend, speculative):
+def test_a_runner_keeps_its_blocks_as_it_grows_and_moves_them_as_it_shrinks(backend, speculative):
     model, cpu = open_model(speculative, backend), CpuModel(speculative).runner(4)
-    smaller, larger = model.runner(2), model.runner(4)
-    for runner in (smaller, cpu):
-        runner.run(decode(2))
-    larger.take_blocks(smaller)
-    np.testing.assert_allclose(larger.run(decode(2, position=1)), cpu.run(decode(2, position=1)), atol=1e-4)
+    runner = model.runner(2)
+    for each in (runner, cpu):
+        each.run(decode(2))
+    runner.resize(CacheSize(4, 1, 1), {})
+    np.testing.assert_allclose(runner.run(decode(2, position=1)), cpu.run(decode(2, position=1)), atol=1e-4)
+    runner.resize(CacheSize(1, 1, 1), {BLOCKS: [(1, 0)]})
+    moved, in_place = (pack_step([Segment([5], 2, [block])], 16) for block in (0, 1))
+    np.testing.assert_allclose(runner.run(moved), cpu.run(in_place), atol=1e-4)
 
 
 def test_nan_logits_fail_their_request_alone(backend, speculative, monkeypatch):

@@ -110,12 +110,12 @@ def test_a_full_pool_preempts_the_youngest_which_resumes_from_what_was_kept():
 
 
 def test_the_pool_doubles_with_demand_up_to_its_usual_size_or_one_sequences_need(monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CACHE_BYTES", 2 * 4 * 12)
     engine = Engine(model := ToyModel(usual_blocks=10))
     for lengths in ([5], [8], [9], [16, 8], [16, 16, 16], [4], [50]):
         prompts = [text[:length] for text, length in zip((TEXT, OTHER, THIRD), lengths, strict=False)]
         assert_right(model, *run_to_the_end(engine, *map(Greedy, prompts, [1] * 3)))
-    assert [runner.num_blocks for runner in model.runners] == [2, 4, 8, 10, 13]
+    assert [size.num_blocks for size in model.sizes] == [2, 4, 8, 10, 13]
 
 
 @pytest.mark.parametrize("error", [KvplugError("No."), KeyboardInterrupt()], ids=repr)
@@ -154,11 +154,11 @@ def test_a_step_returns_its_outputs_and_those_of_a_step_that_was_interrupted(mon
 
 
 def test_a_pool_that_cannot_grow_fails_its_requests_and_not_the_later_ones(monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CACHE_BYTES", 2 * 4 * 12)
     engine = Engine(model := ToyModel())
     run_to_the_end(engine, Greedy(TEXT[:5], 1))
     with monkeypatch.context() as patch:
-        patch.setattr(model, "runner", Mock(side_effect=MemoryError))
+        patch.setattr(ToyRunner, "resize", Mock(side_effect=MemoryError))
         (large,) = run_to_the_end(engine, Greedy(TEXT[:40], 1))
     (small,) = run_to_the_end(engine, Greedy(TEXT[:5], 2))
     assert (type(large.error), small.prefix_hits) == (MemoryError, 0)

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.model.spec import SLOTS
 from kvplug.runtime.cache.block_manager import BlockManager
+from kvplug.runtime.cache.cache import Cache
+from kvplug.runtime.cache.recurrent import RecurrentManager
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.sampling.params import SamplingParams
 from kvplug.runtime.scheduler import Scheduler, _is_overdue
@@ -33,7 +36,7 @@ class Machine(RuleBasedStateMachine):
 
     def add_request(self, prompt, count, samples, is_short=False, penalty=0, is_scored=False):
         limits = self.engine.limits
-        prompt = prompt[: limits.max_blocks * limits.block_size - count + 1]
+        prompt = prompt[: min(limits.max_blocks * limits.block_size, limits.max_context) - count + 1]
         is_scored = is_scored and not 0 < limits.long_rope_after < len(prompt)
         shared = {"request": Request(is_short), "prompt_logprobs": [None] if is_scored else None}
         for _ in range(samples):
@@ -59,6 +62,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(times):
             run_step(self.engine)
             self.blocks_are_held_rightly()
+            self.poison_what_is_free()
 
     @rule(index=st.integers(0, 99))
     def cancel(self, index):
@@ -77,18 +81,45 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_held_rightly(self):
-        scheduler, size = self.engine.scheduler, self.engine.limits.block_size
-        pool, uses = scheduler.block_manager, {}
-        for sequence in scheduler.running:
-            for index, block in enumerate(sequence.blocks):
-                end = (index + 1) * size
+        scheduler, plan = self.engine.scheduler, self.engine._plan
+        for name, manager in scheduler.cache.managers.items():
+            pool = manager.pool
+            uses = self.uses_of_slots(manager) if name == SLOTS else self.uses_of_blocks(manager)
+            assert pool.ref_counts == [len(uses.get(block, ())) for block in range(pool.num_blocks)]
+            assert sorted([*uses, *pool._free, *pool._unlikely, *pool._evictable]) == list(range(pool.num_blocks))
+            for prefixes in uses.values():
+                assert len(prefixes) == 1 or (len(set(prefixes)) == 1 and prefixes[0])
+            assert name != SLOTS or (pool.num_cached <= plan.max_snapshots and pool.num_blocks <= plan.max_slots)
+        assert scheduler.cache.usage([])[1] <= plan.limits.max_blocks * plan.limits.block_size
+        idle = [sequence for sequence in self.sequences if sequence not in scheduler.running]
+        assert not any(sequence.blocks or sequence.window_blocks or sequence.draft_slots for sequence in idle)
+
+    def uses_of_blocks(self, manager):
+        uses = {}
+        for sequence in self.engine.scheduler.running:
+            for index, block in enumerate(manager.table(sequence)):
+                end = (index + 1) * manager.block_size
                 prefix = (*sequence.tokens[:end], sequence.uses_long_rope) if end <= sequence.num_cached else ()
                 uses.setdefault(block, []).append(prefix)
-        assert pool.ref_counts == [len(uses.get(block, ())) for block in range(len(pool.ref_counts))]
-        assert sorted([*uses, *pool._free, *pool._evictable]) == list(range(len(pool.ref_counts)))
-        for prefixes in uses.values():
-            assert len(prefixes) == 1 or (len(set(prefixes)) == 1 and prefixes[0])
-        assert not any(sequence.blocks for sequence in self.sequences if sequence not in scheduler.running)
+        uses.pop(-1, None)
+        return uses
+
+    def uses_of_slots(self, manager):
+        uses = {}
+        for sequence in self.engine.scheduler.running:
+            slots = manager._slots[sequence]
+            uses.setdefault(slots.own, []).append(None)
+            for snapshot in slots.held:
+                uses.setdefault(snapshot, []).append(manager.pool._hash_of[snapshot])
+        return uses
+
+    def poison_what_is_free(self):
+        """So that nothing can be right by reading what an earlier request left."""
+        managers = self.engine.scheduler.cache.managers
+        for runner in filter(None, [self.engine._runners.current, getattr(self.engine._drafter, "_runner", None)]):
+            for state in runner.model.manifest.spec.all_states:
+                buffer = runner.states.buffers[state.name]
+                buffer[managers[state.counted_by].pool._free] = np.nan if buffer.dtype.kind == "f" else -7
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -105,7 +136,7 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(
                 hit=bool(sequence.prefix_hits), accepted=sequence.accepted, rewound=sequence.drafted - sequence.accepted
             )
-        assert self.engine.scheduler.block_manager.available == len(self.engine.scheduler.block_manager.ref_counts)
+        assert not any(manager.pool.used for manager in self.engine.scheduler.cache.managers.values())
 
 
 @pytest.fixture
@@ -121,9 +152,33 @@ def seen(monkeypatch):
             lambda self, *given, **named: counts.update({name: when(self)}) or original(self, *given, **named),
         )
 
+    def after(owner, method, name, when):
+        original = getattr(owner, method)
+
+        def counted(*given):
+            counts[name] += when(result := original(*given), *given)
+            return result
+
+        monkeypatch.setattr(owner, method, counted)
+
     count(BlockManager, "allocate", "evicted", lambda pool: not pool._free)
-    count(Scheduler, "preempt", "crowded out", lambda scheduler: not scheduler.block_manager.available)
+    count(
+        Scheduler,
+        "preempt",
+        "crowded out",
+        lambda scheduler: not all(m.pool.available for m in scheduler.cache.managers.values()),
+    )
     count(BlockManager, "grow", "grown", lambda pool: pool.available < pool.num_blocks)
+    after(BlockManager, "shrink", "shrunk", lambda moves, *_: bool(moves))
+    after(Cache, "admit", "hit past a freed block", lambda _, __, sequence: -1 in sequence.window_blocks)
+    after(Cache, "reserve_chunk", "chunk cut short", lambda reached, _, __, end: reached < end)
+    after(Cache, "cached_tokens", "waited for a snapshot", lambda hits, *_: hits is None)
+    after(
+        RecurrentManager,
+        "accept_drafts",
+        "snapshot among drafts",
+        lambda _, __, each, count: each.num_cached % 4 < count,
+    )
     monkeypatch.setattr(Machine, "seen", counts, raising=False)
     return counts
 
@@ -132,8 +187,25 @@ EVENTS = {"hit", "accepted", "rewound", "evicted", "crowded out"}
 TOY_EVENTS = {"moved", "grown", "for a short one", "overdue", "for a share", "scored across a pre-emption"}
 
 
-def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
+LAYERS = {
+    "full": {},
+    "window": {"full": False, "window": 6},
+    "full and window": {"window": 5},
+    "recurrent": {"full": False, "recurrent": True},
+    "hybrid": {"recurrent": True},
+    "all three": {"window": 9, "recurrent": True},
+}
+WINDOW_EVENTS = {"hit past a freed block", "shrunk", "chunk cut short"}
+RECURRENT_EVENTS = {"waited for a snapshot", "snapshot among drafts"}
+
+
+def run_toy_machine(kinds, seen, monkeypatch, examples):
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_POOL_BYTES", 8)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
+    monkeypatch.setattr("kvplug.runtime.cache.window.PROMPT_TAIL", 8)
+    monkeypatch.setattr("kvplug.runtime.cache.recurrent.MIN_INTERVAL_BLOCKS", 2)
+    monkeypatch.setattr("kvplug.runtime.cache.recurrent.PROMPT_END_MARGIN", 1)
     monkeypatch.setattr("kvplug.runtime.scheduler.PATIENCE_STEPS", 2)
     must_give_way = Scheduler._must_give_way
 
@@ -152,15 +224,22 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
             long_rope_after=st.sampled_from([0, 10]),
             trees=st.booleans(),
             on_device=st.booleans(),
-            draft=st.sampled_from(["model", "lookup", "short model", None]),
+            draft=st.sampled_from(["model", "lookup", "short model", "other model", None]),
+            layers=st.sampled_from(kinds),
+            other=st.sampled_from(kinds if kinds == ["full"] else list(LAYERS)),
+            slots=st.sampled_from([(99, 20), (99, 2), (6, 6), (99, 0), (2, 2)]),
         )
-        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, on_device, draft):
+        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, on_device, draft, layers, other, slots):
             limits = {"max_tokens": max(max_tokens, long_rope_after + 1), "max_batch": max_batch, "max_rows": 12}
-            model, drafter = ToyModel(trees, on_device=on_device, long_rope_after=long_rope_after, **limits), None
+            limits |= {"long_rope_after": long_rope_after, "max_slots": slots[0]}
+            monkeypatch.setattr("kvplug.runtime.cache.sizing.MAX_SNAPSHOTS", slots[1])
+            model, drafter = ToyModel(trees, on_device=on_device, **LAYERS[layers], **limits), None
             if draft == "lookup":
                 drafter = PromptLookup()
             elif draft:
-                drafter = DraftModel(ToyModel(noise=2, max_context=64 if draft == "model" else 18), VOCAB_SIZE)
+                own = LAYERS[other if draft == "other model" else layers]
+                small = ToyModel(noise=2, max_context=18 if draft == "short model" else 64, max_tokens=11, **own)
+                drafter = DraftModel(small, VOCAB_SIZE)
             engine = Engine(model, blocks and 4 * blocks, drafter, draft_tokens=6)
             self.start(model, engine, cache(model.alone))
 
@@ -191,8 +270,24 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
                     np.testing.assert_allclose(found, self.model.logprobs(sequence.prompt), atol=1e-5)
             seen["moved"] += len(self.model.moves) if hasattr(self, "model") else 0
 
-    run_state_machine_as_test(OnToy, settings=settings(max_examples=120, stateful_step_count=20, phases=["generate"]))
+    run_state_machine_as_test(
+        OnToy, settings=settings(max_examples=examples, stateful_step_count=20, phases=["generate"])
+    )
+
+
+def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
+    run_toy_machine(["full"], seen, monkeypatch, 100)
     assert set(+seen) == {*EVENTS, *TOY_EVENTS}
+
+
+def test_with_window_layers(seen, monkeypatch):
+    run_toy_machine(["full and window", "window"], seen, monkeypatch, 80)
+    assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *WINDOW_EVENTS}
+
+
+def test_with_recurrent_layers(seen, monkeypatch):
+    run_toy_machine(["hybrid", "recurrent", "all three"], seen, monkeypatch, 80)
+    assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *RECURRENT_EVENTS} - {"moved"}
 
 
 def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
-"""A model without rounding: its logits are a hash of every cache row that a token sees, so any wrong row shows."""
+"""A model without rounding: its logits hash every cache row and state that a token sees, so any wrong one shows."""
 
 import zlib
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from kvplug import RequestError
 from kvplug.backends.base import Limits
+from kvplug.backends.cpu import copy_blocks
+from kvplug.backends.states import States
 from kvplug.model.folder import Manifest
-from kvplug.model.spec import StateSpec
+from kvplug.model.spec import CacheSize, PoolSpec, StateSpec
 from kvplug.model.step import checked_step
 from kvplug.runtime.batch import Batch
 from kvplug.runtime.engine import Engine
@@ -29,34 +32,44 @@ def _logits(rows, noise):
     return np.float32(3 * generator.normal(size=VOCAB_SIZE) + noise * generator.normal(size=VOCAB_SIZE))
 
 
-class ToyModel:
-    """With `on_device`, its runners sample as a GPU's do."""
+def _next_state(state, row):
+    return zlib.crc32(np.int64([state, *row]).tobytes())
 
-    def __init__(self, trees=True, noise=0.0, on_device=False, **limits):
-        self.on_device = on_device
+
+class ToyModel:
+    """It has a full layer, a window layer and a recurrent one, as asked. With `on_device` it samples as a GPU does."""
+
+    def __init__(self, trees=True, noise=0.0, on_device=False, full=True, window=0, recurrent=False, **limits):
+        self.on_device, self.full, self.window, self.recurrent = on_device, full, window, recurrent
         self.limits = Limits(CONTEXT, 1000, 1000, "", block_size=4)._replace(**limits)
-        cache = StateSpec("key", 0, "float32", 1, 3)
+        caches = [StateSpec("key", 0, "float32", 1, 3)] if full else []
+        caches += [StateSpec("key", 1, "float32", 1, 3, window)] if window else []
         self.manifest = Manifest(
             "toy",
             1,
             1,
             VOCAB_SIZE,
             self.limits.max_context,
-            [cache],
+            caches,
             [],
             [],
             {},
             optional_inputs=["tree_mask"] if trees else [],
+            pools=[PoolSpec("recurrent", 2, (1,))] if recurrent else [],
         )
-        self.noise, self.steps, self.moves, self.runners = noise, [], [], []
+        self.noise, self.steps, self.moves, self.runners, self.sizes = noise, [], [], [], []
 
-    def runner(self, num_blocks):
-        self.runners.append(ToyRunner(self, num_blocks))
+    def runner(self, num_blocks, num_slots=1, num_window_blocks=1):
+        self.runners.append(ToyRunner(self, CacheSize(num_blocks, num_slots, num_window_blocks)))
         return self.runners[-1]
 
     def logits(self, tokens):
         is_long = 0 < self.limits.long_rope_after < len(tokens)
-        return _logits([(token, position, is_long) for position, token in enumerate(tokens)], self.noise)
+        rows = [(token, position, is_long) for position, token in enumerate(tokens)]
+        seen = (rows if self.full else []) + (rows[-self.window :] if self.window else [])
+        if self.recurrent:
+            seen.append((reduce(_next_state, rows, 0), 0, 0))
+        return _logits(seen, self.noise)
 
     def logprobs(self, tokens):
         """Of each token but the first."""
@@ -73,21 +86,40 @@ class ToyModel:
 
 
 class ToyRunner:
-    def __init__(self, model, num_blocks):
-        self.model, self.num_blocks, self.block_size = model, num_blocks, model.limits.block_size
-        self.cache = np.full((num_blocks, self.block_size, 3), -1)
+    def __init__(self, model, size):
+        self.model, self.block_size = model, model.limits.block_size
+        self.states = States(model.manifest.spec, size, self.block_size, lambda shape, _: np.full(shape, -1))
+        model.sizes.append(size)
+
+    @property
+    def size(self):
+        return self.states.size
 
     def run(self, step):
         limits = self.model.limits
-        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size)
+        step = checked_step(step, self.model.manifest.spec, self.size, self.block_size)
         assert len(step.input_ids) <= limits.max_tokens
         assert len(step.seq_lens) <= limits.max_batch
         assert len(step.logit_rows) <= limits.max_rows
         self.model.steps.append(step)
         owners = np.repeat(np.arange(len(step.seq_lens)), np.diff(step.cu_seqlens_q))
         is_long = (step.seq_lens[owners] > limits.long_rope_after) & bool(limits.long_rope_after)
-        self.cache.reshape(-1, 3)[step.slot_mapping] = np.stack([step.input_ids, step.position_ids, is_long], 1)
-        return np.stack([_logits(self._seen(step, owners[row], row), self.model.noise) for row in step.logit_rows])
+        rows = np.stack([step.input_ids, step.position_ids, is_long], 1)
+        seen = [[] for _ in step.logit_rows]
+        for cache in self.model.manifest.caches:
+            blocks, table = (
+                self.states.buffers[cache.name],
+                step.window_block_table if cache.window else step.block_table,
+            )
+            blocks.reshape(-1, 3)[step.window_slot_mapping if cache.window else step.slot_mapping] = rows
+            for own, row in zip(seen, step.logit_rows, strict=True):
+                positions = self._positions(step, owners[row], row)[-cache.window :]
+                own.extend(blocks[table[owners[row], positions // self.block_size], positions % self.block_size, 0])
+        if self.model.recurrent:
+            states = self._recur(step, rows)
+            for own, row in zip(seen, step.logit_rows, strict=True):
+                own.append((states[row], 0, 0))
+        return np.stack([_logits(own, self.model.noise) for own in seen])
 
     def sample(self, step, rows):
         logits = self.run(step)
@@ -96,22 +128,32 @@ class ToyRunner:
         return [own if row.needs_logits else reference_sample(own, row) for own, row in zip(logits, rows, strict=True)]
 
     def move_rows(self, moves):
-        self.model.moves += moves
-        rows = self.cache.reshape(-1, 3)
-        for source, target in moves:
-            rows[target] = rows[source]
+        for cache in self.model.manifest.caches:
+            self.model.moves += moves[cache.counted_by]
+            rows = self.states.buffers[cache.name].reshape(-1, 3)
+            for source, target in moves[cache.counted_by]:
+                rows[target] = rows[source]
 
-    def take_blocks(self, smaller):
-        self.cache[: smaller.num_blocks] = smaller.cache
-        del smaller.cache
+    def resize(self, size, moves):
+        self.states.resize(size, moves, copy_blocks)
+        self.model.sizes.append(size)
 
-    def _seen(self, step, sequence, row):
+    def _recur(self, step, rows):
+        pool, states = self.states.buffers["recurrent_state.2"], []
+        for slot, first, end in zip(step.initial_state_slots, step.cu_seqlens_q, step.cu_seqlens_q[1:], strict=False):
+            state = pool[slot, 0] if slot >= 0 else 0
+            for token in range(first, end):
+                states.append(state := _next_state(state, rows[token]))
+                if step.state_slot_mapping[token] >= 0:
+                    pool[step.state_slot_mapping[token]] = state
+        return states
+
+    def _positions(self, step, sequence, row):
         first, end = step.cu_seqlens_q[sequence : sequence + 2]
         before, own = step.seq_lens[sequence] - (end - first), range(row - first + 1)
         if step.tree_mask is not None and end - first <= 32:
             own = [index for index in own if int(step.tree_mask[row, 0]) >> index & 1]
-        positions = np.array([*range(before), *(before + index for index in own)])
-        return self.cache[step.block_table[sequence, positions // self.block_size], positions % self.block_size]
+        return np.array([*range(before), *(before + index for index in own)])
 
 
 class Greedy(Sequence):

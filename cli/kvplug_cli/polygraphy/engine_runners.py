@@ -1,6 +1,5 @@
 """Runners for TensorRT."""
 
-from functools import partial
 from pathlib import Path
 
 from polygraphy.logger import G_LOGGER
@@ -8,6 +7,7 @@ from polygraphy.logger import G_LOGGER
 from kvplug.backends.trt import TrtModel
 from kvplug.cuda import driver
 from kvplug.files import check_writable, staged_file
+from kvplug.model.spec import WINDOW_INPUTS
 from kvplug.trt import register
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Engine
@@ -79,4 +79,9 @@ class SavedEngineRunner(InPlaceRunner):
         self._built = built
 
     def _open(self, model: Path | bytes) -> Run:
-        return partial(self._built.engine.run, in_place=self._built.has_plugins)
+        def run(inputs: Arrays) -> Arrays:
+            # Window layers that have a pool of their own use the same block numbers in it.
+            for_windows = {own: inputs[stored] for stored, own in WINDOW_INPUTS.items()}
+            return self._built.engine.run({**inputs, **for_windows}, in_place=self._built.has_plugins)
+
+        return run

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kvplug.backends.base import Limits, allocate_caches, memory_limits
+from kvplug.backends.base import Limits, memory_limits
+from kvplug.backends.states import Moves, States
+from kvplug.backends.windows import window_pass
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.memory import aligned_zeros, physical_bytes
 from kvplug.model.folder import MANIFEST, MODEL, Manifest, read_manifest
 from kvplug.model.sampling import RowSettings
-from kvplug.model.spec import BLOCK_SIZE, LOGITS, Step, cache_output
+from kvplug.model.spec import BLOCK_SIZE, LOGITS, CacheSize, Step, cache_output
 from kvplug.model.step import checked_step
 from kvplug.ort.binding import bind, caches_in_place
 from kvplug.ort.session import create_cpu_session, quiet_options, translate_errors
@@ -30,11 +32,16 @@ class CpuModel:
         *,
         streamed: bool = False,
         exact: bool = False,
+        windows: bool = False,
     ) -> None:
-        """Load the folder's `file` as `create_cpu_session` does, unless a `session` with the same inputs is given."""
-        self.manifest = read_manifest(folder)
+        """Load the folder's `file` as `create_cpu_session` does, unless a `session` with the same inputs is given.
+
+        With `windows`, the file's window layers get a pool of their own.
+        """
+        manifest = read_manifest(folder)
+        self.manifest, first_pass = window_pass(manifest, folder / file) if windows else (manifest, None)
         self.session = session or create_cpu_session(
-            folder / file, quiet_options(threads), streamed=streamed, exact=exact
+            folder / file, quiet_options(threads), streamed=streamed, exact=exact, first_pass=first_pass
         )
         check_inputs(self.session, self.manifest, folder / file)
 
@@ -42,29 +49,42 @@ class CpuModel:
     def limits(self) -> Limits:
         return memory_limits(self.manifest, physical_bytes())
 
-    def runner(self, num_blocks: int, num_slots: int = 1) -> "CpuRunner":
-        return CpuRunner(self, num_blocks, BLOCK_SIZE, num_slots)
+    def runner(self, num_blocks: int, num_slots: int = 1, num_window_blocks: int | None = None) -> "CpuRunner":
+        return CpuRunner(self, num_blocks, BLOCK_SIZE, num_slots, num_window_blocks)
 
 
 class CpuRunner:
     """A `ModelRunner` whose caches are NumPy arrays."""
 
-    def __init__(self, model: CpuModel, num_blocks: int, block_size: int, num_slots: int = 1) -> None:
+    def __init__(
+        self,
+        model: CpuModel,
+        num_blocks: int,
+        block_size: int,
+        num_slots: int = 1,
+        num_window_blocks: int | None = None,
+    ) -> None:
+        size = CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks)
         self.model = model
-        self.num_blocks = num_blocks
         self.block_size = block_size
-        self.num_slots = num_slots
-        self.states = allocate_caches(model.manifest.spec, num_blocks, block_size, aligned_zeros, num_slots)
+        self.states = States(model.manifest.spec, size, block_size, aligned_zeros)
         self._binding = model.session.io_binding()
-        bind(self._binding, self.states, {cache_output(name): state for name, state in self.states.items()})
+        self._bind_states()
+
+    @property
+    def size(self) -> CacheSize:
+        return self.states.size
+
+    @property
+    def num_blocks(self) -> int:
+        return self.size.num_blocks
 
     @property
     def caches(self) -> dict[str, Array]:
-        """The paged caches among its states."""
-        return {cache.name: self.states[cache.name] for cache in self.model.manifest.caches}
+        return self.states.caches
 
     def run(self, step: Step) -> Array:
-        step = checked_step(step, self.model.manifest.spec, self.num_blocks, self.block_size, self.num_slots)
+        step = checked_step(step, self.model.manifest.spec, self.size, self.block_size)
         logits = np.empty((len(step.logit_rows), self.model.manifest.vocab_size), np.float32)
         with caches_in_place(), translate_errors("The model failed"):
             for name, array in step.inputs().items():
@@ -76,16 +96,28 @@ class CpuRunner:
     def sample(self, step: Step, rows: Iterable[RowSettings]) -> Array:
         return self.run(step)
 
-    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
-        sources, targets = np.transpose(moves)
-        for cache in self.caches.values():
-            rows = cache.reshape(self.num_blocks * self.block_size, -1)
-            rows[targets] = rows[sources]
+    def move_rows(self, moves: Moves) -> None:
+        for cache in self.model.manifest.caches:
+            if own := moves.get(cache.counted_by):
+                sources, targets = np.transpose(own)
+                rows = self.states.buffers[cache.name].reshape(-1, cache.row_size)
+                rows[targets] = rows[sources]
 
-    def take_blocks(self, smaller: "CpuRunner") -> None:
-        for name, state in self.states.items():
-            old = smaller.states.pop(name)  # freed one by one, so memory never holds two copies
-            state[: len(old)] = old
+    def resize(self, size: CacheSize, moves: Moves) -> None:
+        self.states.resize(size, moves, copy_blocks)
+        self._bind_states()
+
+    def _bind_states(self) -> None:
+        buffers = self.states.buffers
+        bind(self._binding, buffers, {cache_output(name): buffer for name, buffer in buffers.items()})
+
+
+def copy_blocks(new: Array, old: Array, moves: Sequence[tuple[int, int]]) -> None:
+    """Copy the blocks that both arrays have, and then those that move."""
+    kept = min(len(new), len(old))
+    new[:kept] = old[:kept]
+    for source, target in moves:
+        new[target] = old[source]
 
 
 def check_inputs(session: Any, manifest: Manifest, path: Path) -> None:

@@ -13,12 +13,13 @@ from kvplug.backends.buckets import BucketSize
 from kvplug.backends.cpu import check_inputs
 from kvplug.backends.device_memory import StepMemory, cache_bytes
 from kvplug.backends.gpu import Executor, GpuRunner, WorkQueue
+from kvplug.backends.windows import window_pass
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph
 from kvplug.cuda.memory import DeviceView
 from kvplug.errors import KvplugError
 from kvplug.model.folder import MODEL, read_manifest
-from kvplug.model.spec import BLOCK_SIZE, LOGITS, cache_output
+from kvplug.model.spec import BLOCK_SIZE, LOGITS, CacheSize, cache_output
 from kvplug.model.step import Segment, pack_step, padded
 from kvplug.ort.binding import caches_in_place
 from kvplug.ort.cuda_session import bind_views, create_cuda_session, gpu_runtime, run_options
@@ -29,14 +30,14 @@ class CudaModel:
     """A `Model` in a session on the CUDA provider. Its runners take turns, since they share its stream and arena."""
 
     def __init__(self, folder: Path, file: str = MODEL) -> None:
-        self.manifest = read_manifest(folder)
+        self.manifest, first_pass = window_pass(read_manifest(folder), folder / file)
         gpu_runtime()  # before the options, whose remedy for a missing ONNX Runtime is the CPU's
         self.ordinal = 0
         with driver.on_device(self.ordinal):
             self.queue = WorkQueue(self.ordinal)
         options = quiet_options()
         options.enable_mem_pattern = False  # a pattern is allocated in a shape's second run, which is the captured one
-        self.session = create_cuda_session(folder / file, options, self.ordinal, stream=self.queue.stream.handle)
+        self.session = create_cuda_session(folder / file, options, self.ordinal, self.queue.stream.handle, first_pass)
         self.session.kept_stream = self.queue.stream  # the provider uses it until it is destroyed itself
         check_inputs(self.session, self.manifest, folder / file)
         self.most_tokens = 0  # of any step so far
@@ -49,8 +50,8 @@ class CudaModel:
             limits = memory_limits(self.manifest, cache_bytes(reserved=step_bytes))
         return limits._replace(device_blocks=limits.max_blocks)
 
-    def runner(self, num_blocks: int, num_slots: int = 1) -> "CudaRunner":
-        return CudaRunner(self, num_blocks, BLOCK_SIZE, num_slots)
+    def runner(self, num_blocks: int, num_slots: int = 1, num_window_blocks: int | None = None) -> "CudaRunner":
+        return CudaRunner(self, CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks), BLOCK_SIZE)
 
     def _run_largest_step(self) -> None:
         """Make the provider's arena take what activations need now, so that the cache is sized from the rest."""
@@ -85,14 +86,14 @@ class Binding:
 class CudaRunner(GpuRunner):
     """A `GpuRunner` with an I/O binding for each bucket. Their activations share the provider's arena."""
 
-    def __init__(self, model: CudaModel, num_blocks: int, block_size: int, num_slots: int = 1) -> None:
+    def __init__(self, model: CudaModel, size: CacheSize, block_size: int) -> None:
         self.model = model
         limits = model.limits._replace(block_size=block_size)
         with driver.on_device(model.ordinal):
-            super().__init__(model.manifest.spec, limits, num_blocks, num_slots, model.queue, pads=True)
+            super().__init__(model.manifest.spec, limits, size, model.queue, pads=True)
 
     def _new_executor(self, size: BucketSize | None) -> Binding:
-        return Binding(self.model, self.states)
+        return Binding(self.model, self.states.buffers)
 
     def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
         self.model.most_tokens = max(self.model.most_tokens, views["input_ids"].shape[0], views[LOGITS].shape[0])
@@ -110,7 +111,7 @@ class CudaRunner(GpuRunner):
             if graph.uses_host():
                 raise KvplugError("One of the model's nodes uses the host's memory while it runs.")
         except KvplugError:
-            # Repeating a step changes nothing, but frees those buffers. The session's destructor cannot do so safely.
+            # Repeating this step changes nothing, but frees those buffers. The session's destructor cannot, safely.
             enqueue(self._queue.stream.handle)
             raise
         return graph

@@ -32,21 +32,21 @@ def cache_bytes(reserved: int) -> int:
     return int(CACHE_SHARE * max(free_bytes() - reserved, 0))
 
 
-def move_rows(caches: Mapping[str, DeviceView], moves: Sequence[tuple[int, int]], stream: int) -> None:
-    """Copy rows within every cache, from the first slot of each pair to the second, and wait for the stream."""
-    for cache in caches.values():
-        row_bytes = cache.nbytes // (cache.shape[0] * cache.shape[1])
-        for source, target in moves:
-            addresses = (cache.address + slot * row_bytes for slot in (target, source))
-            driver.call("cuMemcpyDtoDAsync", *addresses, row_bytes, stream)
+def move_rows(cache: DeviceView, moves: Sequence[tuple[int, int]], stream: int) -> None:
+    """Queue copies of rows within a cache, from the first slot of each pair to the second."""
+    _copy_parts(cache, cache, cache.nbytes // (cache.shape[0] * cache.shape[1]), moves, stream)
+
+
+def copy_blocks(new: DeviceView, old: DeviceView, moves: Sequence[tuple[int, int]], stream: int) -> None:
+    """Copy the blocks that both buffers have, and then those that move, and wait for the stream."""
+    driver.call("cuMemcpyDtoDAsync", new.address, old.address, min(new.nbytes, old.nbytes), stream)
+    _copy_parts(new, old, old.nbytes // old.shape[0], moves, stream)
     driver.call("cuStreamSynchronize", stream)
 
 
-def copy_caches(sources: Mapping[str, DeviceView], targets: Mapping[str, DeviceView], stream: int) -> None:
-    """Copy each cache to the start of the larger one of its name, and wait for the stream."""
-    for name, source in sources.items():
-        driver.call("cuMemcpyDtoDAsync", targets[name].address, source.address, source.nbytes, stream)
-    driver.call("cuStreamSynchronize", stream)
+def _copy_parts(to: DeviceView, of: DeviceView, nbytes: int, moves: Sequence[tuple[int, int]], stream: int) -> None:
+    for source, target in moves:
+        driver.call("cuMemcpyDtoDAsync", to.address + target * nbytes, of.address + source * nbytes, nbytes, stream)
 
 
 class StepMemory:

@@ -9,10 +9,13 @@ from functools import partial
 from itertools import groupby, starmap
 from typing import Protocol
 
-from kvplug.backends.base import Limits, allocate_caches
+import numpy as np
+
+from kvplug.backends.base import Limits
 from kvplug.backends.buckets import BucketSize, bucket_size, max_bucket_tokens, table_width_for
-from kvplug.backends.device_memory import SAMPLES, SETTINGS, StepMemory, copy_caches, move_rows
+from kvplug.backends.device_memory import SAMPLES, SETTINGS, StepMemory, copy_blocks, move_rows
 from kvplug.backends.device_sampler import DeviceSampler, has_sampling_kernel, pack_settings
+from kvplug.backends.states import Moves, States
 from kvplug.cuda import driver
 from kvplug.cuda.graphs import Graph, Stream
 from kvplug.cuda.memory import DeviceView, empty
@@ -20,7 +23,7 @@ from kvplug.cuda.run import checking_asked
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
 from kvplug.model.sampling import RowResult, RowSettings, Sample, StepResults
-from kvplug.model.spec import LOGITS, ModelSpec, Step
+from kvplug.model.spec import LOGITS, CacheSize, ModelSpec, Step
 from kvplug.model.step import check_row_count, checked_step
 
 
@@ -56,14 +59,10 @@ class GpuRunner(ABC):
     All its buckets share one `StepMemory`. They are captured again when anything that their graphs point to moves.
     """
 
-    def __init__(
-        self, spec: ModelSpec, limits: Limits, num_blocks: int, num_slots: int, queue: WorkQueue, pads: bool
-    ) -> None:
+    def __init__(self, spec: ModelSpec, limits: Limits, size: CacheSize, queue: WorkQueue, pads: bool) -> None:
         """Allocate the caches in the current context. `limits` gives the block size and the largest bucket."""
-        self.num_blocks = num_blocks
         self.block_size = limits.block_size
-        self.num_slots = num_slots
-        self.states = allocate_caches(spec, num_blocks, self.block_size, empty, num_slots)
+        self.states = States(spec, size, self.block_size, empty)
         self._spec = spec
         self._limits = limits
         self._queue = queue
@@ -76,9 +75,16 @@ class GpuRunner(ABC):
         self._captured_under: Hashable = None
 
     @property
+    def size(self) -> CacheSize:
+        return self.states.size
+
+    @property
+    def num_blocks(self) -> int:
+        return self.size.num_blocks
+
+    @property
     def caches(self) -> dict[str, DeviceView]:
-        """The paged caches among its states."""
-        return {cache.name: self.states[cache.name] for cache in self._spec.states}
+        return self.states.caches
 
     def run(self, step: Step) -> Array:
         step = self._checked(step)
@@ -106,13 +112,17 @@ class GpuRunner(ABC):
                     results.extend(starmap(Sample, samples[first : first + count]))
             return results
 
-    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_rows(self, moves: Moves) -> None:
+        stream = self._queue.stream.handle
         with self._queue.lock, driver.on_device(self._queue.ordinal):
-            move_rows(self.caches, moves, self._queue.stream.handle)
+            for cache in self._spec.states:
+                move_rows(self.states.buffers[cache.name], moves.get(cache.counted_by, ()), stream)
+            driver.call("cuStreamSynchronize", stream)
 
-    def take_blocks(self, smaller: "GpuRunner") -> None:
+    def resize(self, size: CacheSize, moves: Moves) -> None:
         with self._queue.lock, driver.on_device(self._queue.ordinal):
-            copy_caches(smaller.states, self.states, self._queue.stream.handle)
+            self._buckets = {}  # their executors and graphs point to the old buffers
+            self.states.resize(size, moves, partial(copy_blocks, stream=self._queue.stream.handle))
 
     @abstractmethod
     def _new_executor(self, size: BucketSize | None) -> Executor:
@@ -123,7 +133,7 @@ class GpuRunner(ABC):
         """Bind a step's inputs and logits and the caches, and queue the model's work."""
 
     def _checked(self, step: Step) -> Step:
-        return checked_step(step, self._spec, self.num_blocks, self.block_size, self.num_slots)
+        return checked_step(step, self._spec, self.size, self.block_size)
 
     def _capture(self, enqueue: Callable[[int], None]) -> Graph:
         return Graph(enqueue, self._queue.stream)
@@ -132,16 +142,21 @@ class GpuRunner(ABC):
         """Return something that changes whenever the runtime may have moved memory that a graph uses."""
         return None
 
-    def _enqueue(self, step: Step, rows: Sequence[RowSettings]) -> None:
+    def _enqueue(self, unpadded: Step, rows: Sequence[RowSettings]) -> None:
         stream = self._queue.stream.handle
-        size = self._bucket_size(step)
-        if size:
-            step = size.pad(step)
+        size = self._bucket_size(unpadded)
+        step = size.pad(unpadded) if size else unpadded
         count = len(step.logit_rows)
         views = self._memory.upload(step.inputs() | {SETTINGS: pack_settings(rows, count)}, count, stream)
         bucket = self._bucket(size)
         if bucket.graph:
             bucket.graph.launch(stream)
+            return
+        captures = size and self._captures and not checking_asked()
+        if captures and step.state_slot_mapping is not None and (step.state_slot_mapping >= 0).any():
+            # A capture may have to run its step twice, so it gets one that leaves the recurrent states as they are.
+            self._enqueue(unpadded._replace(state_slot_mapping=np.full_like(unpadded.input_ids, -1, np.int32)), rows)
+            self._enqueue(unpadded, rows)
             return
 
         sampler_views = (views[LOGITS], views.pop(SETTINGS), views.pop(SAMPLES))
@@ -149,7 +164,7 @@ class GpuRunner(ABC):
         self._run_model(bucket.executor, views)
         _enqueue_all(samplers, stream)
         # Only now, for a runtime does work in its first run at a size that a capture does not allow.
-        if size and self._captures and not checking_asked():
+        if captures:
             try:
                 # The graph must not hold this runner: in a cycle, its caches would outlive their last use.
                 bucket.graph = self._capture(partial(_enqueue_all, [bucket.executor.enqueue, *samplers]))
@@ -160,7 +175,9 @@ class GpuRunner(ABC):
     def _bucket_size(self, step: Step) -> BucketSize | None:
         if not self._pads:
             return None
-        limit = min(self._limits.blocks_for(self._limits.max_context), self.num_blocks)
+        limit = self._limits.blocks_for(self._limits.max_context)
+        if self._spec.has_full_caches:
+            limit = min(limit, self.num_blocks)
         self._table_width = max(self._table_width, table_width_for(step, limit))
         return bucket_size(step, self._limits, self._table_width)
 

@@ -15,7 +15,7 @@ def open_model(folder: Path, backend: str = "cpu", threads: int | None = None) -
     if backend not in BACKENDS:
         raise KvplugError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
     if backend == "cpu":
-        return CpuModel(folder, threads)
+        return CpuModel(folder, threads, windows=True)
     if threads is not None:
         raise KvplugError(f"threads applies to the cpu back end, not to {backend}.")
     return CudaModel(folder) if backend == "cuda" else TrtModel(folder)

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
-from kvplug.backends.base import Limits, allocate_caches
+from kvplug.backends.base import Limits
 from kvplug.backends.buckets import BucketSize
 from kvplug.backends.device_memory import StepMemory, cache_bytes
 from kvplug.backends.gpu import Executor, GpuRunner, WorkQueue
+from kvplug.backends.states import Moves, States
 from kvplug.cuda import driver
 from kvplug.cuda.memory import DeviceView, empty
 from kvplug.errors import KvplugError
 from kvplug.model.folder import read_manifest
-from kvplug.model.spec import Step, cache_output
+from kvplug.model.spec import CacheSize, Step, cache_output
 from kvplug.model.step import step_sizes
 from kvplug.trt.cache_guard import updating_in_place
 from kvplug.trt.engine import Context, Engine
@@ -25,7 +26,7 @@ class TrtModel:
     """A `Model` in the engine that `kvplug build` made."""
 
     def __init__(self, folder: Path) -> None:
-        self.manifest = read_manifest(folder)
+        manifest = read_manifest(folder)
         path = folder / ENGINE
         tensorrt()
         driver.bindings()
@@ -33,16 +34,17 @@ class TrtModel:
             raise KvplugError(f"{folder} has no {ENGINE}. Make it with: kvplug build {folder}")
         self.engine = Engine(path.read_bytes(), str(path))
         metadata = read_metadata(self.engine.name, folder)
+        self.manifest = manifest.with_windows(metadata.windows)
         self.sizes = metadata.sizes
         self.has_plugins = metadata.plugins
 
     @property
     def limits(self) -> Limits:
         sizes = self.sizes
-        block_bytes = max(self.manifest.spec.bytes_per_token, 1) * sizes.block_size * (1 if self.has_plugins else 2)
         step_bytes = StepMemory.nbytes(self.manifest.vocab_size, sizes.max_rows)
         with driver.on_device(self.engine.ordinal):
-            affordable = cache_bytes(reserved=self.engine.native.device_memory_size_v2 + step_bytes) // block_bytes
+            nbytes = cache_bytes(reserved=self.engine.native.device_memory_size_v2 + step_bytes)
+        affordable, slots = self.manifest.spec.divide_memory(nbytes // (1 if self.has_plugins else 2), sizes.block_size)
         return Limits(
             sizes.max_context,
             max_blocks=min(sizes.num_blocks, affordable),
@@ -54,35 +56,44 @@ class TrtModel:
             max_rows=sizes.max_rows,
             long_rope_after=self.manifest.long_rope_after,
             device_blocks=affordable,
-            max_slots=sizes.num_slots,
+            max_slots=min(sizes.num_slots, slots),
+            pool_blocks=sizes.num_blocks,
         )
 
-    def runner(self, num_blocks: int, num_slots: int = 1) -> "TrtRunner":
-        _check_limit("A pool", num_blocks, "blocks", self.sizes.num_blocks, "--num-blocks")
-        _check_limit("A pool", num_slots, "state slots", self.sizes.num_slots, "--max-batch")
+    def runner(self, num_blocks: int, num_slots: int = 1, num_window_blocks: int | None = None) -> "TrtRunner":
+        size = CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks)
+        _check_size(size, self.sizes)
         with driver.on_device(self.engine.ordinal):
-            return TrtRunner(self, num_blocks, num_slots)
+            return TrtRunner(self, size)
 
 
 class TrtRunner(GpuRunner):
     """A `GpuRunner` with an execution context for each bucket. The contexts share their activations' memory."""
 
-    def __init__(self, model: TrtModel, num_blocks: int, num_slots: int) -> None:
-        spec = model.manifest.spec
-        super().__init__(
-            spec, model.limits, num_blocks, num_slots, WorkQueue(model.engine.ordinal), pads=model.has_plugins
-        )
+    def __init__(self, model: TrtModel, size: CacheSize) -> None:
+        super().__init__(model.manifest.spec, model.limits, size, WorkQueue(model.engine.ordinal), model.has_plugins)
         self.model = model
-        # Standard layers may not write where they read, so without plugins two sets of caches take turns.
-        self._written = (
-            self.states if model.has_plugins else allocate_caches(spec, num_blocks, self.block_size, empty, num_slots)
-        )
+        self._written = self._outputs()
         self._activations = model.engine.activations()
+
+    def resize(self, size: CacheSize, moves: Moves) -> None:
+        _check_size(size, self.model.sizes)
+        del self._written
+        super().resize(size, moves)
+        with driver.on_device(self.model.engine.ordinal):
+            self._written = self._outputs()
+
+    def _outputs(self) -> States[DeviceView]:
+        # Standard layers may not write where they read, so without plugins two sets of caches take turns.
+        return self.states if self.model.has_plugins else States(self._spec, self.size, self.block_size, empty)
 
     def _checked(self, step: Step) -> Step:
         step = super()._checked(step)
         _check_fits(step, self.model.sizes)
-        return step._replace(block_table=step.block_table[:, : self.model.sizes.table_width])
+        width = self.model.sizes.table_width
+        if step.window_block_table is not None:
+            step = step._replace(window_block_table=step.window_block_table[:, :width])
+        return step._replace(block_table=step.block_table[:, :width])
 
     def _new_executor(self, size: BucketSize | None) -> Context:
         engine = self.model.engine
@@ -90,10 +101,16 @@ class TrtRunner(GpuRunner):
         return Context(engine, DECODE if is_small else PREFILL, self._activations, self._queue.stream.handle)
 
     def _run_model(self, executor: Executor, views: Mapping[str, DeviceView]) -> None:
-        executor.bind({**views, **self.states, **{cache_output(name): view for name, view in self._written.items()}})
-        with updating_in_place(self.states.values()) if self.model.has_plugins else nullcontext():
+        outputs = {cache_output(name): view for name, view in self._written.buffers.items()}
+        executor.bind({**views, **self.states.buffers, **outputs})
+        with updating_in_place(self.states.buffers.values()) if self.model.has_plugins else nullcontext():
             executor.enqueue(self._queue.stream.handle)
         self.states, self._written = self._written, self.states
+
+
+def _check_size(size: CacheSize, engine: EngineSizes) -> None:
+    _check_limit("A pool", max(size.num_blocks, size.num_window_blocks), "blocks", engine.num_blocks, "--num-blocks")
+    _check_limit("A pool", size.num_slots, "state slots", engine.num_slots, "--max-batch")
 
 
 def _check_fits(step: Step, engine: EngineSizes) -> None:

@@ -86,6 +86,10 @@ class Manifest:
     def speculative(self) -> bool:
         return self.spec.speculative
 
+    def with_windows(self, windows: Mapping[str, int]) -> "Manifest":
+        """Return the manifest of the model after the window pass, which found these windows by the caches' names."""
+        return replace(self, caches=[replace(cache, window=windows.get(cache.name, 0)) for cache in self.caches])
+
     def with_checksums(self, folder: Path) -> "Manifest":
         return replace(self, checksums={name: checksum(folder / name) for name in _other_files(folder)})
 

@@ -20,8 +20,20 @@ Shape = tuple[int, ...]
 BLOCK_SIZE = 16  # tokens in a block of the cache, unless an engine was built for another size
 CACHE_TYPES = {dtype.name: dtype for dtype in CACHE.dtypes}
 LOGITS = "logits"
+POOL_SHARE = 0.25  # of the memory for caches, the most that recurrent states take
 
 ROWS = Dim("rows")
+
+
+class CacheSize(NamedTuple):
+    """The first dimension of a runner's states, for each kind of state. One that the model lacks is ignored."""
+
+    num_blocks: int
+    num_slots: int
+    num_window_blocks: int
+
+
+BLOCKS, SLOTS, WINDOW_BLOCKS = CacheSize._fields
 
 
 class InputSpec(NamedTuple):
@@ -58,6 +70,9 @@ class Step(NamedTuple):
     # For recurrent layers: the slot that each sequence's state is read from, and written to after each token.
     initial_state_slots: Annotated[Array | None, InputSpec(INT32, (BATCH,), padding=-1)] = None
     state_slot_mapping: Annotated[Array | None, InputSpec(INT32, (TOKENS,), padding=-1)] = None
+    # For window layers, once the window pass has given them a pool of their own. No stored file has these.
+    window_slot_mapping: Annotated[Array | None, InputSpec(INT32, (TOKENS,), padding=-1)] = None
+    window_block_table: Annotated[Array | None, InputSpec(INT32, BLOCK_TABLE.dims, padding=-1)] = None
 
     def inputs(self) -> dict[str, Array]:
         """Return the arrays that it has, by name."""
@@ -68,6 +83,8 @@ STEP_INPUTS: dict[str, InputSpec] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Step, include_extras=True).items()
 }
 STATE_SLOT_INPUTS = ("initial_state_slots", "state_slot_mapping")
+# By the input that each stands in for.
+WINDOW_INPUTS = {"slot_mapping": "window_slot_mapping", "block_table": "window_block_table"}
 
 
 @dataclass(frozen=True)
@@ -79,10 +96,16 @@ class StateSpec:
     dtype: str
     kv_heads: int
     head_size: int
+    window: int = 0  # after the window pass: the positions that its readers see. No manifest stores it.
 
     @property
     def name(self) -> str:
         return f"{self.kind}_cache.{self.layer}"
+
+    @property
+    def counted_by(self) -> str:
+        """The name of its first dimension."""
+        return WINDOW_BLOCKS if self.window else BLOCKS
 
     @property
     def element_type(self) -> DType:
@@ -96,7 +119,7 @@ class StateSpec:
     @property
     def symbols(self) -> list[str | int]:
         """Its shape in the ONNX file."""
-        return ["num_blocks", "block_size", self.kv_heads, self.head_size]
+        return [self.counted_by, "block_size", self.kv_heads, self.head_size]
 
     def shape(self, num_blocks: int, block_size: int) -> Shape:
         return num_blocks, block_size, self.kv_heads, self.head_size
@@ -116,6 +139,11 @@ class PoolSpec:
         return f"{self.kind}_state.{self.layer}" + (f".{self.index}" if self.index else "")
 
     @property
+    def counted_by(self) -> str:
+        """The name of its first dimension."""
+        return SLOTS
+
+    @property
     def element_type(self) -> DType:
         return FLOAT32
 
@@ -127,7 +155,7 @@ class PoolSpec:
     @property
     def symbols(self) -> list[str | int]:
         """Its shape in the ONNX file."""
-        return ["num_slots", *self.slot_shape]
+        return [self.counted_by, *self.slot_shape]
 
     def shape(self, num_slots: int) -> Shape:
         return num_slots, *self.slot_shape
@@ -164,8 +192,20 @@ class ModelSpec:
     def inputs(self) -> dict[str, InputSpec]:
         """The step inputs that this model has."""
         optional = {*self.optional_inputs, *(STATE_SLOT_INPUTS if self.pools else ())}
+        if self.window:
+            optional.update(WINDOW_INPUTS.values())
         absent = Step._field_defaults.keys() - optional
         return {name: spec for name, spec in STEP_INPUTS.items() if name not in absent}
+
+    @cached_property
+    def window(self) -> int:
+        """The widest window of the caches in the window layers' pool, or 0 if there is no such pool."""
+        return max((state.window for state in self.states), default=0)
+
+    @cached_property
+    def has_full_caches(self) -> bool:
+        """Whether any cache keeps all of a sequence. If none does, `slot_mapping` and `block_table` are not read."""
+        return any(not state.window for state in self.states)
 
     @property
     def all_states(self) -> list[StateSpec | PoolSpec]:
@@ -195,11 +235,21 @@ class ModelSpec:
         """What one sequence's recurrent state takes in all the pools."""
         return sum(pool.slot_size * pool.element_type.itemsize for pool in self.pools)
 
-    def shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
-        """Return the shape of every input and state.
+    def unit_bytes(self, counted_by: str, block_size: int) -> int:
+        """Return what one block, one window block or one slot takes in all the layers that have it."""
+        if counted_by == SLOTS:
+            return self.bytes_per_slot
+        caches = [state for state in self.states if state.counted_by == counted_by]
+        return block_size * sum(state.row_size * state.element_type.itemsize for state in caches)
 
-        `sizes` has `num_blocks`, `block_size`, and any of `num_slots` and a step's sizes that are not 1.
-        """
+    def divide_memory(self, nbytes: int, block_size: int) -> tuple[int, int]:
+        """Return the blocks in every layer, and the slots, that fit in this memory together. There is always a slot."""
+        slots = max(int(POOL_SHARE * nbytes) // self.bytes_per_slot, 1) if self.pools else INT32_MAX
+        left = max(nbytes - slots * self.bytes_per_slot, 0)
+        return left // (self.bytes_per_token * block_size) if self.states else INT32_MAX, slots
+
+    def shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
+        """Return the shape of every input and state. `sizes` has `block_size`, and any other size that is not 1."""
         inputs = {name: spec.shape(sizes) for name, spec in self.inputs.items()}
-        caches = {state.name: state.shape(sizes["num_blocks"], sizes["block_size"]) for state in self.states}
-        return inputs | caches | {pool.name: pool.shape(sizes.get("num_slots", 1)) for pool in self.pools}
+        caches = {state.name: state.shape(sizes.get(state.counted_by, 1), sizes["block_size"]) for state in self.states}
+        return inputs | caches | {pool.name: pool.shape(sizes.get(SLOTS, 1)) for pool in self.pools}

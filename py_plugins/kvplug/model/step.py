@@ -7,8 +7,8 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.spec import STATE_SLOT_INPUTS, STEP_INPUTS, ModelSpec, Step
-from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots
+from kvplug.model.spec import STATE_SLOT_INPUTS, STEP_INPUTS, WINDOW_INPUTS, CacheSize, ModelSpec, Step
+from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots, check_state_slots
 
 # Up to about this many tokens a step is bound by reading the weights, so drafts and padding cost little.
 MEMORY_BOUND_TOKENS = 64
@@ -19,7 +19,7 @@ class Segment(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of the first of them
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # none, if no layer keeps all of a sequence
     logits: int = 1  # how many of the last tokens need logits
     # For a tree of drafts: the index in `tokens` of each one's parent, or -1 if it follows what is cached.
     parents: Sequence[int] | None = None
@@ -29,6 +29,19 @@ class Segment(NamedTuple):
     initial_slot: int | None = None
     # Further slots to write, by the index in `tokens` after which each takes the state.
     snapshots: Mapping[int, int] | None = None
+    # The blocks of window layers, if those have their own. Any behind the window may be -1.
+    window_blocks: Sequence[int] = ()
+
+    def part(self, first: int, end: int) -> "Segment":
+        """Return the segment of `tokens[first:end]`, with one row of logits. It follows the part before it."""
+        part = self._replace(tokens=self.tokens[first:end], start=self.start + first, logits=1, parents=None)
+        if self.slot is None:
+            return part
+        snapshots = self.snapshots or {}
+        return part._replace(
+            initial_slot=snapshots.get(first - 1, self.slot) if first else self.initial_slot,
+            snapshots={index - first: slot for index, slot in snapshots.items() if first <= index < end},
+        )
 
 
 def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
@@ -36,33 +49,51 @@ def pack_step(segments: Sequence[Segment], block_size: int) -> Step:
     # Lists, because for the few values of a decode step a NumPy call costs more than the whole loop.
     ids: list[int] = []
     positions: list[int] = []
-    slots: list[int] = []
     logit_rows: list[int] = []
     lengths = []
     bounds = [0]
-    table = np.full((len(segments), max(len(segment.blocks) for segment in segments)), -1, np.int32)
-    for index, segment in enumerate(segments):
-        blocks = segment.blocks
-        own = range(segment.start, segment.start + len(segment.tokens))
+    for segment in segments:
         ids.extend(segment.tokens)
-        positions.extend(own)
-        slots.extend([blocks[position // block_size] * block_size + position % block_size for position in own])
+        lengths.append(segment.start + len(segment.tokens))
+        positions.extend(range(segment.start, lengths[-1]))
         logit_rows.extend(range(len(ids) - segment.logits, len(ids)))
-        lengths.append(own.stop)
         bounds.append(len(ids))
-        table[index, : len(blocks)] = blocks
+    blocks = [segment.blocks for segment in segments]
+    window_blocks = [segment.window_blocks for segment in segments]
+    width = max(1, *map(len, blocks), *map(len, window_blocks))
     step = Step(
         input_ids=np.array(ids, np.int64),
         position_ids=np.array(positions, np.int64),
-        slot_mapping=np.array(slots, np.int32),
-        block_table=table,
+        slot_mapping=_slot_mapping(segments, blocks, block_size),
+        block_table=_block_table(blocks, width),
         seq_lens=np.array(lengths, np.int32),
         cu_seqlens_q=np.array(bounds, np.int32),
         logit_rows=np.array(logit_rows, np.int64),
     )
+    if any(window_blocks):
+        step = step._replace(
+            window_slot_mapping=_slot_mapping(segments, window_blocks, block_size),
+            window_block_table=_block_table(window_blocks, width),
+        )
     if any(segment.slot is not None for segment in segments):
         step = _with_state_slots(step, segments)
     return _with_trees(step, segments) if any(segment.parents for segment in segments) else step
+
+
+def _slot_mapping(segments: Sequence[Segment], tables: Sequence[Sequence[int]], block_size: int) -> Array:
+    slots = [
+        blocks[position // block_size] * block_size + position % block_size if len(blocks) else -1
+        for segment, blocks in zip(segments, tables, strict=True)
+        for position in range(segment.start, segment.start + len(segment.tokens))
+    ]
+    return np.array(slots, np.int32)
+
+
+def _block_table(tables: Sequence[Sequence[int]], width: int) -> Array:
+    table = np.full((len(tables), width), -1, np.int32)
+    for index, blocks in enumerate(tables):
+        table[index, : len(blocks)] = blocks
+    return table
 
 
 def _with_state_slots(step: Step, segments: Sequence[Segment]) -> Step:
@@ -124,10 +155,15 @@ def padded(step: Step, **sizes: int) -> Step:
 def completed(step: Step, model: ModelSpec) -> Step:
     """Return the step with the inputs that the model has. An optional one that the step leaves out is padding.
 
-    A model without recurrent layers ignores state slots, so the same segments serve any model.
+    The same segments serve any model: one without recurrent layers ignores state slots, one without a pool for window
+    layers ignores their blocks, and window layers that are given no blocks of their own use the numbers of the others.
     """
     if step.state_slot_mapping is not None and "state_slot_mapping" not in model.inputs:
         step = step._replace(**dict.fromkeys(STATE_SLOT_INPUTS))
+    if step.window_block_table is not None and "window_block_table" not in model.inputs:
+        step = step._replace(**dict.fromkeys(WINDOW_INPUTS.values()))
+    elif step.window_block_table is None and model.window:
+        step = step._replace(window_slot_mapping=step.slot_mapping, window_block_table=step.block_table)
     if missing := {name: spec for name, spec in model.inputs.items() if getattr(step, name) is None}:
         sizes = step_sizes(step)
         arrays = {name: np.full(spec.shape(sizes), spec.padding, spec.dtype) for name, spec in missing.items()}
@@ -137,7 +173,7 @@ def completed(step: Step, model: ModelSpec) -> Step:
     return step
 
 
-def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int, num_slots: int = 1) -> Step:
+def checked_step(step: Step, model: ModelSpec, size: CacheSize, block_size: int) -> Step:
     """Check a step, and return it with all the inputs of the model.
 
     A bad step is refused as a whole. Left to the ops, one layer's cache would be written before the next op refused.
@@ -149,11 +185,19 @@ def checked_step(step: Step, model: ModelSpec, num_blocks: int, block_size: int,
             option = STEP_INPUTS[name].added_by
             raise KvplugError(f"The step has a {name}, but the model takes none. Export or rewrite it with {option}.")
         _check_input(name, array, sizes)
-    check_slots(step.slot_mapping, num_blocks * block_size)
-    check_bounds("cu_seqlens_q", step.cu_seqlens_q, sizes["tokens"])
-    check_sequences(BlockTable(step.block_table, num_blocks, block_size), step.seq_lens, step.cu_seqlens_q)
-    if model.pools and step.tree_mask is not None and (step.tree_mask != -1).any():
-        raise KvplugError("The step has a tree of drafts, but recurrent layers can verify only a chain.")
+    bounds = step.cu_seqlens_q
+    check_bounds("cu_seqlens_q", bounds, sizes["tokens"])
+    if model.has_full_caches:
+        check_slots(step.slot_mapping, size.num_blocks * block_size)
+        check_sequences(BlockTable(step.block_table, size.num_blocks, block_size), step.seq_lens, bounds)
+    if step.window_slot_mapping is not None and step.window_block_table is not None:
+        check_slots(step.window_slot_mapping, size.num_window_blocks * block_size)
+        table = BlockTable(step.window_block_table, size.num_window_blocks, block_size)
+        check_sequences(table, step.seq_lens, bounds, window=model.window)
+    if step.initial_state_slots is not None and step.state_slot_mapping is not None:
+        check_state_slots(step.initial_state_slots, step.state_slot_mapping, bounds, size.num_slots)
+        if step.tree_mask is not None and (step.tree_mask != -1).any():
+            raise KvplugError("The step has a tree of drafts, but recurrent layers can verify only a chain.")
     return step
 
 

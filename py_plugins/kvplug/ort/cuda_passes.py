@@ -1,18 +1,28 @@
 """Choosing the graph passes to apply when the CUDA provider loads a model."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+import onnx
 
 from kvplug.ort.passes import has_experts, is_fusable, load_checked
 
 
-def for_cuda(source: Path | bytes, fused: bool, has_swiglu: bool = False) -> bytes | None:
+def for_cuda(
+    source: Path | bytes,
+    fused: bool,
+    has_swiglu: bool = False,
+    first_pass: Callable[[onnx.ModelProto], None] | None = None,
+) -> bytes | None:
     """Group the model's experts. With `fused`, fuse its attention and its small ops, and read its weights as stored.
 
-    `has_swiglu` says whether the provider has that op.
+    `has_swiglu` says whether the provider has that op. `first_pass` changes the graph in place before all that.
     """
     proto = load_checked(source)
+    if first_pass:
+        first_pass(proto)
     fused = fused and is_fusable(proto)
-    if not fused and not has_experts(proto):
+    if not fused and not has_experts(proto) and not first_pass:
         return None
     import onnx_ir as ir
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from onnx import helper
+from onnx import ModelProto, helper
 
 from kvplug.cuda import driver
 from kvplug.cuda.compiler import compiler_version
@@ -54,18 +54,24 @@ def gpu_runtime() -> ModuleType:
 
 
 def create_cuda_session(
-    model: str | os.PathLike[str] | bytes, options: SessionOptions | None = None, ordinal: int = 0, stream: int = 0
+    model: str | os.PathLike[str] | bytes,
+    options: SessionOptions | None = None,
+    ordinal: int = 0,
+    stream: int = 0,
+    first_pass: Callable[[ModelProto], None] | None = None,
 ) -> InferenceSession:
     """Create an `onnxruntime.InferenceSession` that runs the whole model on the GPU.
 
     Given a `stream`, which must outlive it, the session queues all its work there, and the caller can capture that.
+    `first_pass` changes the graph in place, before any other pass, and may add inputs.
     """
     onnxruntime = gpu_runtime()
     options = options or onnxruntime.SessionOptions()
     register(options)
     record_placement(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    rewritten = for_cuda(source, allows_fusion(options), has_swiglu=release(onnxruntime.__version__) >= FIRST_SWIGLU)
+    has_swiglu = release(onnxruntime.__version__) >= FIRST_SWIGLU
+    rewritten = for_cuda(source, allows_fusion(options), has_swiglu, first_pass)
     _load_libraries(onnxruntime)
     # Without strict mode, older versions sum a fused norm's squares in 16 bits, where they overflow.
     settings = {"device_id": ordinal, "use_tf32": 0, "enable_skip_layer_norm_strict_mode": 1}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
@@ -24,6 +24,7 @@ from kvplug.ort.planner_callback import install_planner
 from kvplug.ort.weight_files import check_complete, has_weight_files, over_same_weights
 
 if TYPE_CHECKING:
+    import onnx
     import onnx_ir as ir
     from onnxruntime import InferenceSession, SessionOptions
 
@@ -60,17 +61,19 @@ def create_cpu_session(
     streamed: bool = False,
     exact: bool = False,
     edited: ir.Model | None = None,
+    first_pass: Callable[[onnx.ModelProto], None] | None = None,
 ) -> InferenceSession:
     """Create a session on the CPU provider. A 16-bit model computes in float32.
 
     With `streamed` the weights stay in their file, and each part is packed as it is used: the results are the same, and
     memory does not depend on the model's size. With `exact`, quantised weights multiply float32 activations. `edited`
-    is loaded in place of the file's graph, over the file's weights, and is used up.
+    is loaded in place of the file's graph, over the file's weights, and is used up. `first_pass` changes the file's
+    graph in place, before any other pass, and may add inputs.
     """
     options = options or runtime().SessionOptions()
     register(options)
     source = model if isinstance(model, bytes) else onnx_file(Path(model))
-    load = partial(_load, source, options, streamed, exact)
+    load = partial(_load, source, options, streamed, exact, first_pass)
     try:
         session, was_bfloat16 = load(edited)
     except KvplugError as error:
@@ -101,16 +104,21 @@ def _load(
     options: SessionOptions,
     streamed: bool,
     exact: bool,
+    first_pass: Callable[[onnx.ModelProto], None] | None,
     edited: ir.Model | None = None,
     upcast: bool = False,
 ) -> tuple[InferenceSession, bool]:
     """Return the session, and whether its model was upcast from bfloat16."""
     proto = load_checked(source)
+    changed = None
+    if first_pass:
+        first_pass(proto)
+        changed = proto.SerializeToString()
     metadata = {entry.key: entry.value for entry in proto.metadata_props} if edited is None else edited.metadata_props
     exact = exact or metadata.get(EXACT_KEY) == "1"
     fused = streamed or exact or (allows_fusion(options) and is_fusable(proto))
     if not proto.graph.output or not (fused or upcast or edited is not None or has_experts(proto)):
-        return open_session(source, options, CPU_PROVIDER), False
+        return open_session(source, options, CPU_PROVIDER, changed), False
 
     import onnx_ir as ir
 
@@ -119,7 +127,7 @@ def _load(
     threads = options.intra_op_num_threads or min(os.cpu_count() or 1, 1024)
     rewritten = for_cpu(ir.from_proto(proto) if edited is None else edited, fused, threads if packs else None, upcast)
     if rewritten is None:
-        return open_session(source, options, CPU_PROVIDER), False
+        return open_session(source, options, CPU_PROVIDER, changed), False
     with translate_errors("The weights cannot be loaded"):
         matrices = SessionMatrices(source, rewritten.matrices, exact)
         if not streamed:

@@ -1,20 +1,19 @@
 """The engine's step: schedule, run the model, sample, and return the outputs."""
 
-import warnings
 from collections import abc, deque
-from numbers import Integral
 
 from kvplug.backends.base import Model, ModelRunner
-from kvplug.errors import KvplugError, NonFiniteLogitsError, RequestError, check_number
+from kvplug.errors import KvplugError, NonFiniteLogitsError, RequestError
 from kvplug.model.folder import Manifest
 from kvplug.model.sampling import RowResult, RowSettings, Sample, StepResults
 from kvplug.model.step import Segment, pack_step
+from kvplug.runtime.cache.sizing import SNAPSHOT_MIB, plan_cache
 from kvplug.runtime.results import Chunk, EngineStats
+from kvplug.runtime.runners import Runners
 from kvplug.runtime.scheduler import Scheduler
 from kvplug.runtime.sequence import Sequence
-from kvplug.runtime.speculative.drafts import Drafter, Tree, compaction_moves
+from kvplug.runtime.speculative.drafts import Drafter, Tree, compaction_moves, with_drafts
 
-MIN_CACHE_BYTES = 1 << 30  # room for prefixes, however little the requests need
 INTERRUPTED = "It was interrupted in the middle of a token."
 
 Output = Chunk | RequestError
@@ -24,27 +23,25 @@ class Engine:
     """Runs sequences in a continuous batch. Any thread may call `add` and `stats`, and one at a time the rest."""
 
     def __init__(
-        self, model: Model, cache_tokens: int | None = None, drafter: Drafter | None = None, draft_tokens: int = 0
+        self,
+        model: Model,
+        cache_tokens: int | None = None,
+        drafter: Drafter | None = None,
+        draft_tokens: int = 0,
+        snapshot_mib: int = SNAPSHOT_MIB,
     ) -> None:
         self._model = model
         self._drafter = drafter
         self._draft_tokens = draft_tokens
         # The limits are read once, because the cache itself will lower the free memory that they come from.
         limits = drafter.shared_limits(model.limits) if drafter else model.limits
-        min_blocks = MIN_CACHE_BYTES // (model.manifest.spec.bytes_per_token * limits.block_size)
-        all_contexts = limits.max_batch * limits.blocks_for(limits.max_context)
-        self._min_blocks = max(min(min_blocks, all_contexts, limits.usual_blocks), 1)
-        if cache_tokens is not None:
-            check_number("cache_tokens", cache_tokens, Integral, 1, limits.max_blocks * limits.block_size)
-            self._min_blocks = limits.blocks_for(int(cache_tokens))
-            limits = limits._replace(
-                max_blocks=self._min_blocks,
-                usual_blocks=self._min_blocks,
-                remedy="Lower max_new_tokens, shorten the prompt, or raise cache_tokens.",
-            )
-        self.limits = limits
-        self.scheduler = Scheduler(limits, self._min_blocks)
-        self._runner: ModelRunner | None = None
+        specs = [model.manifest.spec, *(drafter.specs if drafter else ())]
+        self._plan = plan_cache(specs, limits, cache_tokens, snapshot_mib, draft_tokens if drafter else 0)
+        self.limits = self._plan.limits._replace(max_blocks=self._plan.longest_blocks)  # for one sequence
+        self.scheduler = Scheduler(self._plan)
+        self._runners = Runners(model, drafter)
+        # Without a tree mask, or with a recurrent state in either model, only one branch can be verified.
+        self._takes_trees = model.manifest.speculative and not self._plan.max_slots
         self._needs_reset = False  # after a step that did not end, blocks that count as cached may not be written
         self._arrivals: deque[Sequence] = deque()
         self._steps = 0
@@ -62,10 +59,10 @@ class Engine:
         the next step also returns what this one had sampled.
         """
         try:
-            segments, runner = self._schedule()
+            segments, budgets, runner = self._schedule()
             if segments:
                 self._steps += 1
-                trees = self._add_drafts(segments)
+                trees = self._add_drafts(segments, budgets)
                 results = _run(runner, segments, trees)
                 self._sample(runner, segments, trees, results)
                 self.scheduler.free_finished()
@@ -84,18 +81,18 @@ class Engine:
     def clear_cache(self) -> None:
         if not self._needs_reset:
             self.scheduler.free_finished()
-            self.scheduler.block_manager.evict_all()
+            self.scheduler.cache.evict_all()
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        block_size = self.limits.block_size
         running = {sequence for sequence in list(scheduler.running) if not sequence.finished}
         waiting = {sequence for sequence in [*self._arrivals, *scheduler.waiting] if not sequence.finished}
+        used_tokens, cache_tokens = scheduler.cache.usage(running)
         return EngineStats(
             waiting=len(waiting - running),
             running=len(running),
-            used_tokens=len(set().union(*(sequence.blocks for sequence in running))) * block_size,
-            cache_tokens=scheduler.block_manager.num_blocks * block_size,
+            used_tokens=used_tokens,
+            cache_tokens=cache_tokens,
             steps=self._steps,
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
@@ -103,62 +100,36 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
-    def _schedule(self) -> tuple[dict[Sequence, Segment], ModelRunner]:
-        """Return the next step's segments, and a runner whose cache has all the scheduler's blocks."""
+    def _schedule(self) -> tuple[dict[Sequence, Segment], dict[Sequence, int], ModelRunner]:
+        """Return the next step's segments, their room for drafts, and a runner that has all that they use."""
         scheduler = self.scheduler
         while self._arrivals:
             # It is appended before it is popped, so that an interrupt cannot lose it.
             scheduler.waiting.append(self._arrivals[0])
             self._arrivals.popleft()
         if self._needs_reset:
-            scheduler.reset(self._runner.num_blocks if self._runner else self._min_blocks)
+            scheduler.reset(self._runners.current.size if self._runners.current else self._plan.first_size)
             self._needs_reset = False
-        segments = scheduler.schedule()
-        if self._runner and self._runner.num_blocks < scheduler.block_manager.num_blocks and not self._grow():
-            scheduler.reset(scheduler.block_manager.num_blocks)
+        while True:
             segments = scheduler.schedule()
-        return segments, self._runner or self._new_runner()
+            budgets = dict(scheduler.draft_budgets(segments, self._draft_tokens)) if self._drafter else {}
+            if runner := self._runners.follow(scheduler.cache):
+                return segments, budgets, runner
+            scheduler.reset(scheduler.cache.size)
 
-    def _grow(self) -> bool:
-        """Move the cache into a larger one. Return False, with no cache left, if there is no room for both."""
-        try:
-            self._new_runner()
-        except KvplugError:
-            warnings.warn(
-                "There is no room for a larger cache beside the old one, so running requests are computed again. "
-                "To avoid that, set cache_tokens (--cache-tokens).",
-                stacklevel=1,
-            )
-            return False
-        return True
-
-    def _new_runner(self) -> ModelRunner:
-        """Allocate a cache of the scheduler's size, which takes over what the old one holds."""
-        num_blocks = self.scheduler.block_manager.num_blocks
-        smaller = self._runner
-        self._runner = None
-        if self._drafter:
-            self._drafter.resize(num_blocks, keep=smaller is not None)
-        runner = self._model.runner(num_blocks)
-        if smaller:
-            runner.take_blocks(smaller)
-        self._runner = runner
-        return runner
-
-    def _add_drafts(self, segments: dict[Sequence, Segment]) -> dict[Sequence, Tree]:
+    def _add_drafts(self, segments: dict[Sequence, Segment], budgets: dict[Sequence, int]) -> dict[Sequence, Tree]:
         """Extend the segments that decode with draft tokens, and return those drafts."""
         trees: dict[Sequence, Tree] = {}
         if self._drafter:
-            budgets = dict(self.scheduler.draft_budgets(segments, self._draft_tokens))
             proposals = self._drafter.propose(segments, budgets)
             for sequence, budget in budgets.items():
                 branches = proposals.get(sequence, [])
-                if not self._model.manifest.speculative:
-                    branches = branches[:1]  # without a tree mask, a model can verify only one
-                trees[sequence] = tree = Tree(sequence.tokens[-1], branches, budget)
+                trees[sequence] = tree = Tree(
+                    sequence.tokens[-1], branches if self._takes_trees else branches[:1], budget
+                )
                 sequence.drafted += len(tree.tokens) - 1
-                segments[sequence] = segments[sequence]._replace(
-                    tokens=tree.tokens, logits=len(tree.tokens), parents=None if tree.is_chain else tree.parents
+                segments[sequence] = with_drafts(segments[sequence], tree.tokens, sequence.draft_slots)._replace(
+                    parents=None if tree.is_chain else tree.parents
                 )
         return trees
 
@@ -173,9 +144,9 @@ class Engine:
             if sequence in trees:
                 self._sample_token(sequence, results[first_row])
                 branch = self._verify_drafts(sequence, trees[sequence], results[first_row:end_row])
-                if moves := compaction_moves(segment, branch, runner.block_size):
-                    runner.move_rows(moves)
-                self.scheduler.accept_drafts(sequence, len(branch) - 1)
+                if branch[-1] >= len(branch):
+                    runner.move_rows(compaction_moves(segment, branch, runner.block_size))
+                self.scheduler.cache.accept_drafts(sequence, len(branch) - 1)
                 last_nodes[sequence] = branch[-1]
             elif segment.logits:
                 if sequence.prompt_logprobs:

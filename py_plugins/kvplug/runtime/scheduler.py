@@ -1,12 +1,13 @@
-"""Continuous batching: which sequences run in a step, on how many tokens, and in which blocks."""
+"""Continuous batching: which sequences run in a step, and on how many tokens."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kvplug.backends.base import Limits
+from kvplug.model.spec import CacheSize
 from kvplug.model.step import MEMORY_BOUND_TOKENS, Segment
-from kvplug.runtime.cache.block_manager import BlockManager
+from kvplug.runtime.cache.cache import Cache
+from kvplug.runtime.cache.sizing import CachePlan
 from kvplug.runtime.request_queue import RequestQueue
 from kvplug.runtime.sequence import Request, Sequence
 
@@ -37,31 +38,38 @@ class Scheduler:
     A sequence gives way only if it got further since it last did, and fits the cache alone, so every sequence finishes.
     """
 
-    def __init__(self, limits: Limits, num_blocks: int) -> None:
-        self.limits = limits
-        self.block_manager = BlockManager(num_blocks)
+    def __init__(self, plan: CachePlan) -> None:
+        self._plan = plan
+        self.limits = plan.limits
+        self.cache = Cache(plan, plan.first_size)
         self.waiting = RequestQueue()
-        self.running: list[Sequence] = []  # the oldest first
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
 
-    def reset(self, num_blocks: int) -> None:
+    @property
+    def running(self) -> list[Sequence]:
+        """The oldest first."""
+        return self.cache.running
+
+    def reset(self, size: CacheSize) -> None:
         """Start again with an empty cache, from any state that an interrupt may have left."""
         sequences = dict.fromkeys([*self.running, *self.waiting])
         for sequence in sequences:
             sequence.blocks = []
+            sequence.window_blocks = []
+            sequence.draft_slots = []
         self.waiting = RequestQueue(sequence for sequence in sequences if not sequence.finished)
-        self.running = []
-        self.block_manager = BlockManager(num_blocks)
+        self.cache = Cache(self._plan, size)
 
     def schedule(self) -> dict[Sequence, Segment]:
-        """Return each sequence's share of the next step. The block manager may have grown for it.
+        """Return each sequence's share of the next step. The cache's size may have changed for it.
 
         Those tokens count as cached from here on, so the step must run, or the scheduler be reset. A layer writes all
         its keys before it reads any, so a sequence can share a block that this same step fills.
         """
         self.free_finished()
+        self.cache.begin_step()
         self._make_room()
         if self.waiting:
             self._make_way()
@@ -71,8 +79,7 @@ class Scheduler:
         # Sequences that decode come first, so a long prompt cannot crowd them out.
         for sequence in self.running:
             if sequence.num_cached + 1 == len(sequence.tokens):
-                segments[sequence] = Segment(sequence.tokens[-1:], sequence.num_cached, sequence.blocks)
-                self.advance(sequence, 1)
+                segments[sequence] = self.cache.next_segment(sequence, sequence.num_cached + 1, 1)
             else:
                 prefilling.append(sequence)
         if prefilling or self.waiting:
@@ -80,7 +87,7 @@ class Scheduler:
         return segments
 
     def draft_budgets(self, segments: dict[Sequence, Segment], max_drafts: int) -> Iterator[tuple[Sequence, int]]:
-        """Reserve spare blocks for drafts, and yield how many each decoding sequence may have. None is pre-empted."""
+        """Reserve spare room for drafts, and yield how many each decoding sequence may have. None is pre-empted."""
         limits = self.limits
         decoding = [sequence for sequence, segment in segments.items() if segment.start + 1 == len(sequence.tokens)]
         used = sum(len(segment.tokens) for segment in segments.values())
@@ -89,37 +96,19 @@ class Scheduler:
             end = min(sequence.num_cached + min(max_drafts, spare // len(decoding)), sequence.max_cached)
             if limits.long_rope_after and not sequence.uses_long_rope:
                 end = min(end, limits.long_rope_after)
-            self._reserve(sequence, end)
-            if (budget := min(end, len(sequence.blocks) * limits.block_size) - sequence.num_cached) > 0:
+            if end > sequence.num_cached and (budget := self.cache.reserve_drafts(sequence, end - sequence.num_cached)):
                 yield sequence, budget
-
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Count more of a sequence's tokens as cached, and enter the blocks that they fill in the prefix cache."""
-        block_size = self.limits.block_size
-        start = sequence.num_cached
-        sequence.num_cached += count
-        if start % block_size + count >= block_size:
-            hashes = sequence.block_hashes(start, sequence.num_cached, block_size)
-            for index, block_hash in enumerate(hashes, start // block_size):
-                self.block_manager.register(sequence.blocks[index], block_hash)
-
-    def accept_drafts(self, sequence: Sequence, count: int) -> None:
-        """Count the accepted drafts as cached, and free the blocks that only the rejected ones needed."""
-        self.advance(sequence, count)
-        kept = self.limits.blocks_for(len(sequence.tokens))
-        self.block_manager.release(sequence.blocks[kept:])
-        del sequence.blocks[kept:]
 
     def free_finished(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.finished]:
-            self._remove(sequence)
+            self.cache.release(sequence)
 
     def preempt(self, sequence: Sequence, first: bool = True) -> None:
         """Free a sequence's blocks and queue it again. It resumes from whatever the prefix cache has kept of it."""
         self.preemptions += 1
         sequence.preempted_at = max(sequence.preempted_at, sequence.num_cached)
         self.waiting.put_back(sequence, first)
-        self._remove(sequence)
+        self.cache.release(sequence)
 
     def _make_room(self) -> None:
         """Give each running sequence a block for its next token, by pre-empting others if the cache cannot grow."""
@@ -128,10 +117,8 @@ class Scheduler:
                 # Past LongRoPE's threshold all its keys must be computed again, with the long factors.
                 if sequence.uses_long_rope != self._needs_long_rope(sequence):
                     self.preempt(sequence)
-        size = self.limits.block_size
-        for sequence in [sequence for sequence in self.running if len(sequence.tokens) > len(sequence.blocks) * size]:
-            self._grow_for(1, sequence)
-            while sequence.blocks and not self._reserve(sequence, len(sequence.tokens)):
+        for sequence in [sequence for sequence in self.running if sequence.num_cached >= sequence.room]:
+            while sequence in self.running and not self.cache.make_room(sequence):
                 self.preempt(self._first_to_give_way(self.running))
 
     def _make_way(self) -> None:
@@ -180,11 +167,13 @@ class Scheduler:
         return Counter([sequence.request for sequence in self.running])
 
     def _schedule_prompts(self, prefilling: Iterable[Sequence], segments: dict[Sequence, Segment]) -> None:
-        """Fill the rest of the step with the prompt that an earlier step began, if any, and with new ones."""
+        """Fill the rest of the step with the prompts that earlier steps began, and with new ones."""
         limits = self.limits
         rows = min(limits.max_rows, limits.max_batch + PROMPT_ROWS)
         budget = _Budget(limits.max_tokens - len(segments), rows - len(segments))
         for sequence in prefilling:
+            if not budget:
+                return
             if sequence.chunk_end(sequence.num_cached, budget.tokens, budget.rows) < len(sequence.tokens):
                 # It has steps to go, so prompts that fit whole in half of this one need not wait for it.
                 half = _Budget(budget.tokens // 2, budget.rows // 2)
@@ -197,14 +186,13 @@ class Scheduler:
             segments[admitted] = self._next_chunk(admitted, budget)
 
     def _next_chunk(self, sequence: Sequence, budget: _Budget) -> Segment:
-        """Take as much of a sequence's prompt as the budget allows."""
+        """Take as much of a sequence's prompt as the budget and the cache allow."""
         start = sequence.num_cached
-        end = sequence.chunk_end(start, budget.tokens, budget.rows)
+        end = self.cache.reserve_chunk(sequence, sequence.chunk_end(start, budget.tokens, budget.rows))
         logits = max(end - max(start, sequence.first_logit), 0)
         budget.tokens -= end - start
         budget.rows -= max(logits, 1)
-        self.advance(sequence, end - start)
-        return Segment(sequence.tokens[start:end], start, sequence.blocks, logits)
+        return self.cache.next_segment(sequence, end, logits)
 
     def _admit(self, budget: _Budget, whole: bool = False) -> Sequence | None:
         """Start the next waiting sequence if it fits, and return it. With `whole`, all its prompt must fit the step."""
@@ -215,60 +203,27 @@ class Scheduler:
             return None
         sequence = line[0]
         length = len(sequence.tokens)
-        prefix = self._cached_prefix(sequence)
-        hits = len(prefix) * self.limits.block_size
+        if (hits := self.cache.cached_tokens(sequence)) is None:
+            return None
         end = sequence.chunk_end(hits, budget.tokens, budget.rows)
         if (whole and end < length) or self.limits.hides_length(end, length):
             return None
-        self.block_manager.share(prefix)
-        sequence.blocks = prefix
-        sequence.num_cached = hits
+        self.cache.admit(sequence)
         sequence.steps_blocked = 0
-        self._reserve(sequence, length)
         if not sequence.started:
             sequence.prefix_hits = hits
             self.prompt_tokens += length
             self.cached_tokens += hits
-        self.running.append(sequence)
         self.waiting.remove(sequence)
         return sequence
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Return the blocks that a waiting sequence can reuse. The tokens whose logits it needs always run."""
-        sequence.uses_long_rope = self._needs_long_rope(sequence)
-        return self.block_manager.match_prefix(sequence.block_hashes(0, sequence.first_logit, self.limits.block_size))
-
     def _has_room(self, sequences: list[Sequence]) -> bool:
-        """Tell whether these waiting sequences can all run now. The cache grows if that helps."""
-        count = len(self.running) + len(sequences)
-        if count > self.limits.max_batch:
+        """Tell whether these waiting sequences can all run now. The cache is resized if that helps."""
+        if len(self.running) + len(sequences) > self.limits.max_batch:
             return False
-        # With a block to spare for each of the others, the last is not pre-empted right away.
-        needed = count - 1
         for sequence in sequences:
-            in_use = sum(self.block_manager.ref_counts[block] > 0 for block in self._cached_prefix(sequence))
-            needed += self.limits.blocks_for(len(sequence.tokens)) - in_use
-        self._grow_for(needed, sequences[0])
-        return needed <= self.block_manager.available
-
-    def _grow_for(self, blocks: int, sequence: Sequence) -> None:
-        """Double the cache until that many blocks are available, up to its usual size or what the sequence may need."""
-        manager = self.block_manager
-        limit = max(self.limits.usual_blocks, self.limits.blocks_for(sequence.max_cached))
-        while manager.available < blocks and manager.num_blocks < limit:
-            manager.grow(min(2 * manager.num_blocks, limit))
-
-    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a sequence blocks for that many tokens, or as many as there are. Return whether they were enough."""
-        missing = self.limits.blocks_for(tokens) - len(sequence.blocks)
-        given = min(missing, self.block_manager.available)
-        sequence.blocks += [self.block_manager.allocate() for _ in range(given)]
-        return given == missing
-
-    def _remove(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.block_manager.release(sequence.blocks)
-        sequence.blocks = []
+            sequence.uses_long_rope = self._needs_long_rope(sequence)
+        return self.cache.has_room(sequences)
 
     def _needs_long_rope(self, sequence: Sequence) -> bool:
         return 0 < self.limits.long_rope_after < len(sequence.tokens)

@@ -39,7 +39,11 @@ class Sequence:
 
     # The scheduler's state.
     blocks: list[int] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)
+    draft_slots: list[int] = field(default_factory=list)  # for the recurrent state after each draft of its step
     num_cached: int = 0
+    room: int = 0  # the tokens that its blocks hold
+    diverges_at: int = 0  # where its prompt leaves those that came before it
     preempted_at: int = 0  # the most tokens that it had cached when it was pre-empted
     steps_blocked: int = 0  # for how long it has been next in line, with no room for it
     uses_long_rope: bool = False  # whether its cached keys were rotated with LongRoPE's long factors

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from kvplug.cuda import driver
 from kvplug.cuda.launch import CacheCopyWarning
 from kvplug.errors import KvplugError
@@ -25,14 +27,16 @@ def build_engine(
     name: str = "",
     alias_caches: bool = False,
     fuse: bool = False,
+    first_pass: Callable[[onnx.ModelProto], None] | None = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> bytes:
     """Build a strongly typed engine, with TF32 off so that float32 stays exact.
 
-    `name` becomes the engine's name. With `fuse`, each attention layer becomes one plugin node.
+    `name` becomes the engine's name. With `fuse`, each attention layer becomes one plugin node. `first_pass` changes
+    the graph in place, before any other pass, and may add inputs.
     """
     trt = tensorrt()
-    checked = check_model(model, fuse)
+    checked = check_model(model, fuse, first_pass)
     if checked.has_plugins:
         register()
     # TensorRT-RTX builds without a GPU. TensorRT needs one, and may crash if there is none.

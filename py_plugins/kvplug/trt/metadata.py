@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from kvplug.errors import KvplugError
@@ -17,6 +17,7 @@ class EngineMetadata:
     sizes: EngineSizes
     plugins: bool
     digests: dict[str, str]
+    windows: dict[str, int] = field(default_factory=dict)  # of the caches that the window pass gave their own pool
 
     def __str__(self) -> str:
         return json.dumps({"kvplug": asdict(self)})
@@ -32,7 +33,9 @@ def read_metadata(name: str, folder: Path) -> EngineMetadata:
     """Parse an engine's name. Refuse an engine that was built from other files than the folder has now."""
     try:
         fields = json.loads(name)["kvplug"]
-        metadata = EngineMetadata(EngineSizes(**fields["sizes"]), bool(fields["plugins"]), dict(fields["digests"]))
+        sizes = EngineSizes(**fields["sizes"])
+        windows = dict(fields.get("windows", {}))
+        metadata = EngineMetadata(sizes, bool(fields["plugins"]), dict(fields["digests"]), windows)
     except (KeyError, TypeError, ValueError):
         raise KvplugError(f"{folder / ENGINE} was not made by this kvplug. Run `kvplug build`.") from None
     for file, digest in digests(folder).items():

@@ -1,7 +1,7 @@
 """Giving an ONNX model to TensorRT's parser."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +49,9 @@ def _without_int64_reminders() -> Iterator[None]:
         log.removeFilter(is_kept)
 
 
-def check_model(model: Path | bytes, fuse: bool = False) -> CheckedModel:
+def check_model(
+    model: Path | bytes, fuse: bool = False, first_pass: Callable[[onnx.ModelProto], None] | None = None
+) -> CheckedModel:
     """Read and check a model, and apply the graph passes. With `fuse`, each attention layer becomes one node."""
     try:
         proto = onnx.load_from_string(serialised := model if isinstance(model, bytes) else model.read_bytes())
@@ -63,6 +65,9 @@ def check_model(model: Path | bytes, fuse: bool = False) -> CheckedModel:
                 f"Node '{node.name}' is {node.domain}'s {node.op_type}, which only ONNX Runtime has.{remedy}"
             )
     check_nodes(nodes)
+    if first_pass:
+        first_pass(proto)
+        serialised = proto.SerializeToString()
     # The parser wants every output's type, and those that Polygraphy marks can have none.
     if not all(output.type.tensor_type.elem_type for output in proto.graph.output):
         proto = onnx.shape_inference.infer_shapes(proto)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvplug.cuda.plan import ceil_div
 from kvplug.errors import KvplugError
 from kvplug.model.folder import Manifest
-from kvplug.model.spec import BLOCK_SIZE, ModelSpec
+from kvplug.model.spec import BLOCK_SIZE, BLOCKS, WINDOW_BLOCKS, CacheSize, ModelSpec
 from kvplug.model.step import MEMORY_BOUND_TOKENS
 from kvplug.ops.schema import INT32_MAX
 from kvplug.trt.shapes import Profile, ShapeRange
@@ -15,7 +15,6 @@ PREFILL, DECODE = 0, 1
 # Rows of logits beyond one a sequence are rare, and each costs a vocabulary's worth of activations.
 SPARE_ROWS = 256
 SLOTS_PER_SEQUENCE = 4  # of recurrent states: its own, and some for snapshots and drafts
-POOL_SHARE = 0.25  # of the memory that the weights leave, at most
 TREE_WORDS = 8  # the most in a row of tree_mask
 CARD_SHARE = 0.9  # of a card's memory, for the weights and the cache. The rest is for activations and the runtime.
 TOO_LARGE = "would need more than 2^31 - 1 elements in one place, which is TensorRT's limit for a tensor."
@@ -104,13 +103,12 @@ def _num_slots(manifest: Manifest, max_batch: int, memory: Memory | None) -> int
         INT32_MAX // max(pool.slot_size for pool in manifest.pools),
     )
     if memory:
-        wanted = min(wanted, int(POOL_SHARE * (memory.card - memory.weights)) // manifest.spec.bytes_per_slot)
+        wanted = min(wanted, manifest.spec.divide_memory(int(CARD_SHARE * memory.card) - memory.weights, 1)[1])
     return max(wanted, 1)
 
 
 def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Memory) -> int:
     """Return the blocks that fit beside the weights. Without plugins there are two sets of caches."""
-    block_bytes = max(manifest.spec.bytes_per_token, 1) * block_size * (1 if plugins else 2)
     spare = int(CARD_SHARE * memory.card) - memory.weights
     if spare <= 0:
         raise KvplugError(
@@ -118,7 +116,8 @@ def _card_blocks(manifest: Manifest, plugins: bool, block_size: int, memory: Mem
             "which leaves no room for a cache. Export it with --weights int4, int8 or fp8, or a 16-bit --dtype. "
             "To build it anyway, give --max-context and --num-blocks."
         )
-    return max(spare // block_bytes, 1)
+    blocks, _ = manifest.spec.divide_memory(spare // (1 if plugins else 2), block_size)
+    return max(blocks, 1)
 
 
 def _max_slots(manifest: Manifest, plugins: bool, max_tokens: int) -> int:
@@ -170,11 +169,12 @@ def profiles(spec: ModelSpec, sizes: EngineSizes) -> list[Profile]:
 
 def _profile(spec: ModelSpec, sizes: EngineSizes, opt: dict[str, int], largest: dict[str, int]) -> Profile:
     """Return the profile with these sizes of a step. One that is not named is 1."""
-    one_block = {"block_size": sizes.block_size, "num_blocks": 1}
-    one_sequence = one_block | {"table_width": sizes.table_width, "num_blocks": sizes.table_width}
+    one_block = {"block_size": sizes.block_size}
+    one_sequence = one_block | dict.fromkeys(("table_width", BLOCKS, WINDOW_BLOCKS), sizes.table_width)
+    all_blocks = CacheSize(sizes.num_blocks, sizes.num_slots, sizes.num_blocks)._asdict()
     corners = [
         spec.shapes(one_block),
         spec.shapes(one_sequence | opt),
-        spec.shapes(one_sequence | largest | {"num_blocks": sizes.num_blocks, "num_slots": sizes.num_slots}),
+        spec.shapes(one_sequence | largest | all_blocks),
     ]
     return {name: ShapeRange(*(corner[name] for corner in corners)) for name in spec.input_names}

@@ -1,1 +1,1 @@
-"""Managing the blocks of the KV cache."""
+"""Managing the KV cache and the recurrent states, and reusing their prefixes."""

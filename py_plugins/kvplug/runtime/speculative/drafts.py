@@ -1,10 +1,13 @@
 """Draft tokens: guesses at a sequence's next tokens, which one step of the model can verify."""
 
 from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvplug.backends.base import Limits
+from kvplug.backends.states import Moves
+from kvplug.model.spec import BLOCKS, WINDOW_BLOCKS, CacheSize, ModelSpec
 from kvplug.model.step import Segment
 
 if TYPE_CHECKING:  # the command line reads the constants below, and must not wait for a tokenizer to be imported
@@ -45,25 +48,46 @@ class Tree:
         return self.parents == list(range(-1, len(self.parents) - 1))
 
 
-def compaction_moves(segment: Segment, branch: list[int], block_size: int) -> list[tuple[int, int]]:
+def with_drafts(root: Segment, tokens: list[int], draft_slots: list[int]) -> Segment:
+    """Return a decode segment with these tokens, which are its own and then drafts, and with logits for each.
+
+    Recurrent layers write their state after every one of them, since any may be the last that is accepted.
+    """
+    segment = root._replace(tokens=tokens, logits=len(tokens))
+    if root.slot is None:
+        return segment
+    return segment._replace(snapshots=dict(enumerate([root.slot, *draft_slots][: len(tokens)])))
+
+
+def compaction_moves(segment: Segment, branch: list[int], block_size: int) -> Moves:
     """Return the (source, target) slots that compact the accepted drafts' KV rows."""
 
-    def slot(offset: int) -> int:
-        block, row = divmod(segment.start + offset, block_size)
-        return segment.blocks[block] * block_size + row
+    def moves(blocks: abc.Sequence[int]) -> list[tuple[int, int]]:
+        places = (divmod(segment.start + offset, block_size) for offset in range(branch[-1] + 1))
+        slots = [blocks[block] * block_size + row for block, row in places]
+        return [(slots[node], slots[depth]) for depth, node in enumerate(branch) if node != depth]
 
-    return [(slot(node), slot(depth)) for depth, node in enumerate(branch) if node != depth]
+    tables = {BLOCKS: segment.blocks, WINDOW_BLOCKS: segment.window_blocks}
+    return {name: moves(blocks) for name, blocks in tables.items() if blocks}
 
 
 class Drafter(ABC):
     """A source of drafts."""
 
+    @property
+    def specs(self) -> list[ModelSpec]:
+        """The models that it runs. Their states use the target's block and slot numbers."""
+        return []
+
     def shared_limits(self, limits: Limits) -> Limits:
         """Return the limits that both the target model and this drafter can keep."""
         return limits
 
-    def resize(self, num_blocks: int, keep: bool) -> None:  # noqa: B027
-        """Prepare for the target model's cache to be replaced with one of this size, which may `keep` its blocks."""
+    def allocate(self, size: CacheSize) -> None:  # noqa: B027
+        """Start again with an empty cache of the target's size."""
+
+    def resize(self, size: CacheSize, moves: Moves) -> None:  # noqa: B027
+        """Follow the target's `ModelRunner.resize`."""
 
     @abstractmethod
     def propose(

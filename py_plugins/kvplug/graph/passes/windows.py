@@ -1,0 +1,83 @@
+"""Giving window layers a block table, slots and a pool size of their own, so that the runtime can free their blocks.
+
+It works on the ONNX proto, since it only renames, and so adds little to the time that a model takes to load.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+
+from kvplug.model.spec import BLOCKS, WINDOW_BLOCKS, WINDOW_INPUTS, cache_output
+from kvplug.ops import DOMAIN
+from kvplug.ops.node_checks import walk
+
+SLOT_MAPPING = 2  # among the inputs of ReshapeAndCache
+BLOCK_TABLE = 3  # among those of XQAAttention
+
+
+class _WindowLayer(NamedTuple):
+    """A pair of caches that nothing reads but through a window."""
+
+    write: onnx.NodeProto
+    readers: list[onnx.NodeProto]
+    window: int  # the widest of the readers'
+
+    @property
+    def caches(self) -> tuple[str, str]:
+        return self.write.input[1], self.write.input[4]
+
+
+def find_windows(model: onnx.ModelProto, max_context: int) -> dict[str, int]:
+    """Return the window of each cache that `split_windows` gives to the window layers' pool."""
+    return {cache: layer.window for layer in _window_layers(model, max_context) for cache in layer.caches}
+
+
+def split_windows(model: onnx.ModelProto, max_context: int) -> None:
+    """Make the window layers read WINDOW_INPUTS, in place."""
+    if not (layers := list(_window_layers(model, max_context))):
+        return
+    graph = model.graph
+    for stored in [value for value in graph.input if value.name in WINDOW_INPUTS]:
+        graph.input.add().CopyFrom(stored)
+        graph.input[-1].name = WINDOW_INPUTS[stored.name]
+    for layer in layers:
+        layer.write.input[SLOT_MAPPING] = WINDOW_INPUTS["slot_mapping"]
+        for reader in layer.readers:
+            reader.input[BLOCK_TABLE] = WINDOW_INPUTS["block_table"]
+    caches = {name for layer in layers for name in (*layer.caches, *layer.write.output)}
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.name in caches:
+            for dim in value.type.tensor_type.shape.dim:
+                if dim.dim_param == BLOCKS:
+                    dim.dim_param = WINDOW_BLOCKS
+
+
+def _window_layers(model: onnx.ModelProto, max_context: int) -> Iterator[_WindowLayer]:
+    """Yield the layers whose windows are shorter than the context. Any that is wired in another way stays as it is."""
+    uses = defaultdict(list)
+    for node, _ in walk(model):
+        for name in set(node.input):
+            uses[name].append(node)
+    for write in uses["slot_mapping"]:
+        caches = write.input[1::3]
+        if not _is_ours(write, "ReshapeAndCache") or len(write.output) != 2:
+            continue
+        if write.output != [cache_output(cache) for cache in caches] or any(uses[cache] != [write] for cache in caches):
+            continue
+        readers, value_readers = (uses[output] for output in write.output)
+        windows = [_window(reader, write) for reader in readers]
+        if readers and readers == value_readers and all(0 < window < max_context for window in windows):
+            yield _WindowLayer(write, readers, max(windows))
+
+
+def _window(reader: onnx.NodeProto, write: onnx.NodeProto) -> int:
+    """Return the window through which a node reads what was written, or 0 if it may read all of it."""
+    if not _is_ours(reader, "XQAAttention") or reader.input[1:5] != [*write.output, "block_table", "seq_lens"]:
+        return 0
+    return next((attribute.i for attribute in reader.attribute if attribute.name == "window"), 0)
+
+
+def _is_ours(node: onnx.NodeProto, op_type: str) -> bool:
+    return node.domain == DOMAIN and node.op_type == op_type
