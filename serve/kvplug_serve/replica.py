@@ -31,6 +31,7 @@ def load_replica(settings: Settings, neighbours: int, expected: str) -> AsyncEng
         backend=settings.backend,
         cache_tokens=cache_tokens,
         draft_tokens=settings.draft_tokens,
+        snapshot_mib=settings.snapshot_mib,
     )
     replica = AsyncEngine(engine, inputs, settings.default_max_tokens(cache_tokens))
     _check_unchanged(settings, expected)  # an export may have ended meanwhile

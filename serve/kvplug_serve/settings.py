@@ -7,7 +7,8 @@ from pathlib import Path
 from kvplug.errors import KvplugError, check_number
 from kvplug.memory import physical_bytes
 from kvplug.model.folder import read_manifest
-from kvplug.model.spec import BLOCK_SIZE
+from kvplug.model.spec import BLOCK_SIZE, POOL_SHARE
+from kvplug.runtime.cache.sizing import SNAPSHOT_MIB
 from kvplug.runtime.speculative.drafts import DEFAULT_DRAFTS, LOOKUP, MAX_DRAFTS
 
 # The key is not among the settings, which Ray copies to every replica and may log.
@@ -31,12 +32,14 @@ class Settings:
     queue_seconds: float = 120
     stall_seconds: float = 30
     max_body_bytes: int = 2 << 20
+    snapshot_mib: int = SNAPSHOT_MIB
 
     def __post_init__(self) -> None:
         for name in ("replicas", "max_running", "max_body_bytes"):
             check_number(name, getattr(self, name), Integral, 1)
         check_number("draft_tokens", self.draft_tokens, Integral, 1, MAX_DRAFTS)
-        check_number("max_queued", self.max_queued, Integral, 0)
+        for name in ("max_queued", "snapshot_mib"):
+            check_number(name, getattr(self, name), Integral, 0)
         check_number("queue_seconds", self.queue_seconds, Real, 1)
         check_number("stall_seconds", self.stall_seconds, Real, 0.01)
         if self.cache_tokens is not None:
@@ -64,9 +67,13 @@ class Settings:
         """Return the cache size of each of `neighbours` replicas on a machine. By default they share half of RAM."""
         folders = [self.model] if self.draft in (None, LOOKUP) else [self.model, str(self.draft)]
         manifests = [read_manifest(Path(folder)) for folder in folders]
-        if self.gpus:
+        token_bytes = sum(manifest.spec.bytes_per_token for manifest in manifests)
+        if self.gpus or not token_bytes:
             return self.cache_tokens
-        room = physical_bytes() // (neighbours * sum(manifest.spec.bytes_per_token for manifest in manifests))
+        memory = physical_bytes() // neighbours
+        if any(manifest.pools for manifest in manifests):
+            memory -= int(POOL_SHARE * memory)
+        room = memory // token_bytes
         if self.cache_tokens is None:
             return max(BLOCK_SIZE, min(room // 2, self.max_running * manifests[0].max_context))
         if self.cache_tokens > room:

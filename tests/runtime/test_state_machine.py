@@ -1,5 +1,7 @@
 """Any order of adding, stepping, cancelling, pre-empting, evicting and growing, over a tiny pool."""
 
+import inspect
+import textwrap
 from collections import Counter
 from functools import cache
 
@@ -10,10 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.backends.registry import open_model
 from kvplug.model.spec import SLOTS
 from kvplug.runtime.cache.block_manager import BlockManager
 from kvplug.runtime.cache.cache import Cache
 from kvplug.runtime.cache.recurrent import RecurrentManager
+from kvplug.runtime.cache.window import WindowManager
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.sampling.params import SamplingParams
 from kvplug.runtime.scheduler import Scheduler, _is_overdue
@@ -21,8 +25,9 @@ from kvplug.runtime.sequence import Request
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
+from support.families import RECURRENT, save_family
 from support.models import greedy, load_source
-from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, run_step
+from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, run_step
 
 # Prompts are starts of these, so that they share prefixes.
 TEXTS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(3, 40)).tolist()
@@ -195,6 +200,8 @@ LAYERS = {
     "hybrid": {"recurrent": True},
     "all three": {"window": 9, "recurrent": True},
 }
+WITH_WINDOWS = ["full and window", "window"]
+WITH_STATES = ["hybrid", "recurrent", "all three"]
 WINDOW_EVENTS = {"hit past a freed block", "shrunk", "chunk cut short"}
 RECURRENT_EVENTS = {"waited for a snapshot", "snapshot among drafts"}
 
@@ -281,27 +288,64 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
 
 
 def test_with_window_layers(seen, monkeypatch):
-    run_toy_machine(["full and window", "window"], seen, monkeypatch, 80)
+    run_toy_machine(WITH_WINDOWS, seen, monkeypatch, 80)
     assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *WINDOW_EVENTS}
 
 
 def test_with_recurrent_layers(seen, monkeypatch):
-    run_toy_machine(["hybrid", "recurrent", "all three"], seen, monkeypatch, 80)
+    run_toy_machine(WITH_STATES, seen, monkeypatch, 80)
     assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *RECURRENT_EVENTS} - {"moved"}
 
 
-def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
-    export(llama_source, tmp_path / "model", speculative=True)
-    model, source = CpuModel(tmp_path / "model"), load_source(llama_source)
+RECURRENT_FAULTS = {
+    "a new sequence reads what its slot held": (RecurrentManager.admit, "else -1", "else self.pool._free[-1]"),
+    "a snapshot is a token late": (RecurrentManager.with_slots, "blocks * size - 1 -", "min(blocks * size, end - 1) -"),
+    "a snapshot is read as it is written": (RecurrentManager.is_unwritten, "bool(prefix)", "False"),
+    "rejected drafts stay in the state": (RecurrentManager.accept_drafts, "drafts[count - 1]", "drafts[-1]"),
+    "the wrong draft becomes a snapshot": (RecurrentManager.accept_drafts, "1 - past_block", "1"),
+    "a sequence keeps its slot": (RecurrentManager.release, "slots.own, ", ""),
+    "snapshots pass their budget": (RecurrentManager._make_room_for_snapshot, "< self._max", "<= self._max"),
+    "a pool grows without its contents": (ToyRunner.resize, "copy_blocks", "lambda *_: None"),
+}
+WINDOW_FAULTS = {
+    "a block is freed within the window": (WindowManager._first_block, "self._behind", "self._behind + 1"),
+    "a prefix matches without its window": (WindowManager.match, "self._behind", "self._behind + 1"),
+    "a block behind the window stays in use": (WindowManager.begin_step, "[table[index]]", "[]"),
+    "a pool shrinks without moving its blocks": (BlockManager.take_moves, "if old <", "if False and old <"),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fault", RECURRENT_FAULTS | WINDOW_FAULTS)
+def test_a_planted_fault_fails_the_machine(seen, monkeypatch, fault):
+    method, right, wrong = (RECURRENT_FAULTS | WINDOW_FAULTS)[fault]
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1
+    faulty = {}
+    exec(source.replace(right, wrong), method.__globals__, faulty)
+    monkeypatch.setattr(method, "__code__", faulty[method.__name__].__code__)
+    with pytest.raises(AssertionError):
+        run_toy_machine(WITH_WINDOWS if fault in WINDOW_FAULTS else WITH_STATES, seen, monkeypatch, 80)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["Llama", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("Gemma 4 E2B and E4B", "Lara Mini"))],
+)
+def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch, family):
+    """Gemma 4 has windows and shared caches, and Lara Mini a recurrent layer, a window layer and a full one."""
+    checkpoint = llama_source if family == "Llama" else save_family(tmp_path / "source", family)
+    export(checkpoint, tmp_path / "model", speculative=family not in RECURRENT)
+    model, source = open_model(tmp_path / "model"), load_source(checkpoint)
     monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
     monkeypatch.setattr(CpuModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
     alone = cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
 
-    class OnLlama(Machine):
+    class OnExport(Machine):
         @initialize(by_lookup=st.booleans())
         def open(self, by_lookup):
             drafter = PromptLookup() if by_lookup else DraftModel(model, model.manifest.vocab_size)
             self.start(model, Engine(model, 32, drafter, draft_tokens=4), alone)
 
-    run_state_machine_as_test(OnLlama, settings=settings(max_examples=12, stateful_step_count=20))
-    assert set(+seen) == EVENTS
+    run_state_machine_as_test(OnExport, settings=settings(max_examples=12, stateful_step_count=20))
+    assert set(+seen) >= EVENTS

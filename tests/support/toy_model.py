@@ -156,6 +156,23 @@ class ToyRunner:
         return np.array([*range(before), *(before + index for index in own)])
 
 
+class BlindModel(ToyModel):
+    """Checks its steps and computes nothing, for long sequences and large states. It is its own runner."""
+
+    def runner(self, *size):
+        self.block_size = self.limits.block_size
+        self.resize(CacheSize(*size), {})
+        return self
+
+    def resize(self, size, moves):
+        self.size = size
+        self.sizes.append(size)
+
+    def sample(self, step, rows):
+        self.steps.append(checked_step(step, self.manifest.spec, self.size, self.block_size))
+        return np.zeros((len(step.logit_rows), VOCAB_SIZE), np.float32)
+
+
 class Greedy(Sequence):
     """A sequence of `count` greedy tokens, unless it stops after fewer. `run_step` records its error."""
 

@@ -25,6 +25,9 @@ def serve(
     ] = None,
     draft: Draft = None,
     draft_tokens: DraftTokens = Settings.draft_tokens,
+    snapshot_mib: Annotated[
+        int, typer.Option(min=0, help="Each replica's memory for the prefixes of recurrent layers.")
+    ] = Settings.snapshot_mib,
     max_running: Annotated[int, typer.Option(min=1, help="Requests in one replica at once.")] = Settings.max_running,
     max_queued: Annotated[int, typer.Option(min=0, help="Requests that may wait besides.")] = Settings.max_queued,
     queue_seconds: Annotated[float, typer.Option(min=1, help="The longest that one waits.")] = Settings.queue_seconds,
@@ -58,6 +61,7 @@ def serve(
             cache_tokens=cache_tokens,
             draft=answering.draft_source(draft),
             draft_tokens=draft_tokens,
+            snapshot_mib=snapshot_mib,
             max_running=max_running,
             max_queued=max_queued,
             queue_seconds=queue_seconds,

@@ -9,6 +9,7 @@ from typing import Unpack
 
 from kvplug.errors import InputError, KvplugError
 from kvplug.runtime.batch import Batch
+from kvplug.runtime.cache.sizing import SNAPSHOT_MIB
 from kvplug.runtime.inputs import Prompt, as_list
 from kvplug.runtime.loading import load_engine
 from kvplug.runtime.results import Chunk, Completion, joined
@@ -32,6 +33,7 @@ class LLM:
         cache_tokens: int | None = None,
         draft: str | os.PathLike[str] | None = None,
         draft_tokens: int = DEFAULT_DRAFTS,
+        snapshot_mib: int = SNAPSHOT_MIB,
     ) -> None:
         """Load the model.
 
@@ -40,9 +42,15 @@ class LLM:
             cache_tokens: The size of the KV cache. None: it grows with the requests.
             draft: For speculative decoding: "lookup", or the folder of a smaller model with the same tokenizer.
             draft_tokens: The most draft tokens for one sequence in one step.
+            snapshot_mib: For a model with recurrent layers: the most memory that their states take in the prefix cache.
         """
         load = partial(
-            load_engine, threads=threads, backend=backend, cache_tokens=cache_tokens, draft_tokens=draft_tokens
+            load_engine,
+            threads=threads,
+            backend=backend,
+            cache_tokens=cache_tokens,
+            draft_tokens=draft_tokens,
+            snapshot_mib=snapshot_mib,
         )
         engine, self._inputs = load(Path(model), draft)
         self._shared = SharedEngine(engine)

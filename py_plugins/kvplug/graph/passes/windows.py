@@ -13,20 +13,22 @@ from kvplug.model.spec import BLOCKS, WINDOW_BLOCKS, WINDOW_INPUTS, cache_output
 from kvplug.ops import DOMAIN
 from kvplug.ops.node_checks import walk
 
-SLOT_MAPPING = 2  # among the inputs of ReshapeAndCache
-BLOCK_TABLE = 3  # among those of XQAAttention
+# Among the inputs of ReshapeAndCache.
+CACHES = slice(1, None, 3)
+SLOT_MAPPING = 2
+READERS = ("XQAAttention", "MLADecode")  # their inputs are the query, the caches, block_table and seq_lens
 
 
 class _WindowLayer(NamedTuple):
-    """A pair of caches that nothing reads but through a window."""
+    """A key and a value cache, or a latent one, that nothing reads but through a window."""
 
     write: onnx.NodeProto
     readers: list[onnx.NodeProto]
     window: int  # the widest of the readers'
 
     @property
-    def caches(self) -> tuple[str, str]:
-        return self.write.input[1], self.write.input[4]
+    def caches(self) -> list[str]:
+        return self.write.input[CACHES]
 
 
 def find_windows(model: onnx.ModelProto, max_context: int) -> dict[str, int]:
@@ -45,7 +47,7 @@ def split_windows(model: onnx.ModelProto, max_context: int) -> None:
     for layer in layers:
         layer.write.input[SLOT_MAPPING] = WINDOW_INPUTS["slot_mapping"]
         for reader in layer.readers:
-            reader.input[BLOCK_TABLE] = WINDOW_INPUTS["block_table"]
+            reader.input[1 + len(layer.caches)] = WINDOW_INPUTS["block_table"]
     caches = {name for layer in layers for name in (*layer.caches, *layer.write.output)}
     for value in (*graph.input, *graph.output, *graph.value_info):
         if value.name in caches:
@@ -61,23 +63,24 @@ def _window_layers(model: onnx.ModelProto, max_context: int) -> Iterator[_Window
         for name in set(node.input):
             uses[name].append(node)
     for write in uses["slot_mapping"]:
-        caches = write.input[1::3]
-        if not _is_ours(write, "ReshapeAndCache") or len(write.output) != 2:
+        caches = write.input[CACHES]
+        if not _is_ours(write, "ReshapeAndCache"):
             continue
         if write.output != [cache_output(cache) for cache in caches] or any(uses[cache] != [write] for cache in caches):
             continue
-        readers, value_readers = (uses[output] for output in write.output)
+        readers = uses[write.output[0]]
         windows = [_window(reader, write) for reader in readers]
-        if readers and readers == value_readers and all(0 < window < max_context for window in windows):
+        if readers and readers == uses[write.output[-1]] and all(0 < window < max_context for window in windows):
             yield _WindowLayer(write, readers, max(windows))
 
 
 def _window(reader: onnx.NodeProto, write: onnx.NodeProto) -> int:
     """Return the window through which a node reads what was written, or 0 if it may read all of it."""
-    if not _is_ours(reader, "XQAAttention") or reader.input[1:5] != [*write.output, "block_table", "seq_lens"]:
+    paged = [*write.output, "block_table", "seq_lens"]
+    if not _is_ours(reader, *READERS) or reader.input[1 : 1 + len(paged)] != paged:
         return 0
     return next((attribute.i for attribute in reader.attribute if attribute.name == "window"), 0)
 
 
-def _is_ours(node: onnx.NodeProto, op_type: str) -> bool:
-    return node.domain == DOMAIN and node.op_type == op_type
+def _is_ours(node: onnx.NodeProto, *op_types: str) -> bool:
+    return node.domain == DOMAIN and node.op_type in op_types
