@@ -1,5 +1,7 @@
 """Any order of adding, stepping, cancelling, pre-empting, evicting and growing, over a tiny pool."""
 
+import inspect
+import textwrap
 from collections import Counter
 from functools import cache
 
@@ -10,7 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.backends.registry import open_model
+from kvplug.model.spec import SLOTS
 from kvplug.runtime.cache.block_manager import BlockManager
+from kvplug.runtime.cache.cache import Cache
+from kvplug.runtime.cache.recurrent import RecurrentManager
+from kvplug.runtime.cache.window import WindowManager
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.sampling.params import SamplingParams
 from kvplug.runtime.scheduler import Scheduler, _is_overdue
@@ -18,8 +25,9 @@ from kvplug.runtime.sequence import Request
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
+from support.families import RECURRENT, save_family
 from support.models import greedy, load_source
-from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, run_step
+from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, run_step
 
 # Prompts are starts of these, so that they share prefixes.
 TEXTS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(3, 40)).tolist()
@@ -33,7 +41,7 @@ class Machine(RuleBasedStateMachine):
 
     def add_request(self, prompt, count, samples, is_short=False, penalty=0, is_scored=False):
         limits = self.engine.limits
-        prompt = prompt[: limits.max_blocks * limits.block_size - count + 1]
+        prompt = prompt[: min(limits.max_blocks * limits.block_size, limits.max_context) - count + 1]
         is_scored = is_scored and not 0 < limits.long_rope_after < len(prompt)
         shared = {"request": Request(is_short), "prompt_logprobs": [None] if is_scored else None}
         for _ in range(samples):
@@ -59,6 +67,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(times):
             run_step(self.engine)
             self.blocks_are_held_rightly()
+            self.poison_what_is_free()
 
     @rule(index=st.integers(0, 99))
     def cancel(self, index):
@@ -77,18 +86,45 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_held_rightly(self):
-        scheduler, size = self.engine.scheduler, self.engine.limits.block_size
-        pool, uses = scheduler.block_manager, {}
-        for sequence in scheduler.running:
-            for index, block in enumerate(sequence.blocks):
-                end = (index + 1) * size
+        scheduler, plan = self.engine.scheduler, self.engine._plan
+        for name, manager in scheduler.cache.managers.items():
+            pool = manager.pool
+            uses = self.uses_of_slots(manager) if name == SLOTS else self.uses_of_blocks(manager)
+            assert pool.ref_counts == [len(uses.get(block, ())) for block in range(pool.num_blocks)]
+            assert sorted([*uses, *pool._free, *pool._unlikely, *pool._evictable]) == list(range(pool.num_blocks))
+            for prefixes in uses.values():
+                assert len(prefixes) == 1 or (len(set(prefixes)) == 1 and prefixes[0])
+            assert name != SLOTS or (pool.num_cached <= plan.max_snapshots and pool.num_blocks <= plan.max_slots)
+        assert scheduler.cache.usage([])[1] <= plan.limits.max_blocks * plan.limits.block_size
+        idle = [sequence for sequence in self.sequences if sequence not in scheduler.running]
+        assert not any(sequence.blocks or sequence.window_blocks or sequence.draft_slots for sequence in idle)
+
+    def uses_of_blocks(self, manager):
+        uses = {}
+        for sequence in self.engine.scheduler.running:
+            for index, block in enumerate(manager.table(sequence)):
+                end = (index + 1) * manager.block_size
                 prefix = (*sequence.tokens[:end], sequence.uses_long_rope) if end <= sequence.num_cached else ()
                 uses.setdefault(block, []).append(prefix)
-        assert pool.ref_counts == [len(uses.get(block, ())) for block in range(len(pool.ref_counts))]
-        assert sorted([*uses, *pool._free, *pool._evictable]) == list(range(len(pool.ref_counts)))
-        for prefixes in uses.values():
-            assert len(prefixes) == 1 or (len(set(prefixes)) == 1 and prefixes[0])
-        assert not any(sequence.blocks for sequence in self.sequences if sequence not in scheduler.running)
+        uses.pop(-1, None)
+        return uses
+
+    def uses_of_slots(self, manager):
+        uses = {}
+        for sequence in self.engine.scheduler.running:
+            slots = manager._slots[sequence]
+            uses.setdefault(slots.own, []).append(None)
+            for snapshot in slots.held:
+                uses.setdefault(snapshot, []).append(manager.pool._hash_of[snapshot])
+        return uses
+
+    def poison_what_is_free(self):
+        """So that nothing can be right by reading what an earlier request left."""
+        managers = self.engine.scheduler.cache.managers
+        for runner in filter(None, [self.engine._runners.current, getattr(self.engine._drafter, "_runner", None)]):
+            for state in runner.model.manifest.spec.all_states:
+                buffer = runner.states.buffers[state.name]
+                buffer[managers[state.counted_by].pool._free] = np.nan if buffer.dtype.kind == "f" else -7
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -105,7 +141,7 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(
                 hit=bool(sequence.prefix_hits), accepted=sequence.accepted, rewound=sequence.drafted - sequence.accepted
             )
-        assert self.engine.scheduler.block_manager.available == len(self.engine.scheduler.block_manager.ref_counts)
+        assert not any(manager.pool.used for manager in self.engine.scheduler.cache.managers.values())
 
 
 @pytest.fixture
@@ -121,9 +157,33 @@ def seen(monkeypatch):
             lambda self, *given, **named: counts.update({name: when(self)}) or original(self, *given, **named),
         )
 
+    def after(owner, method, name, when):
+        original = getattr(owner, method)
+
+        def counted(*given):
+            counts[name] += when(result := original(*given), *given)
+            return result
+
+        monkeypatch.setattr(owner, method, counted)
+
     count(BlockManager, "allocate", "evicted", lambda pool: not pool._free)
-    count(Scheduler, "preempt", "crowded out", lambda scheduler: not scheduler.block_manager.available)
+    count(
+        Scheduler,
+        "preempt",
+        "crowded out",
+        lambda scheduler: not all(m.pool.available for m in scheduler.cache.managers.values()),
+    )
     count(BlockManager, "grow", "grown", lambda pool: pool.available < pool.num_blocks)
+    after(BlockManager, "shrink", "shrunk", lambda moves, *_: bool(moves))
+    after(Cache, "admit", "hit past a freed block", lambda _, __, sequence: -1 in sequence.window_blocks)
+    after(Cache, "reserve_chunk", "chunk cut short", lambda reached, _, __, end: reached < end)
+    after(Cache, "cached_tokens", "waited for a snapshot", lambda hits, *_: hits is None)
+    after(
+        RecurrentManager,
+        "accept_drafts",
+        "snapshot among drafts",
+        lambda _, __, each, count: each.num_cached % 4 < count,
+    )
     monkeypatch.setattr(Machine, "seen", counts, raising=False)
     return counts
 
@@ -132,8 +192,27 @@ EVENTS = {"hit", "accepted", "rewound", "evicted", "crowded out"}
 TOY_EVENTS = {"moved", "grown", "for a short one", "overdue", "for a share", "scored across a pre-emption"}
 
 
-def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
-    monkeypatch.setattr("kvplug.runtime.engine.MIN_CACHE_BYTES", 2 * 4 * 12)
+LAYERS = {
+    "full": {},
+    "window": {"full": False, "window": 6},
+    "full and window": {"window": 5},
+    "recurrent": {"full": False, "recurrent": True},
+    "hybrid": {"recurrent": True},
+    "all three": {"window": 9, "recurrent": True},
+}
+WITH_WINDOWS = ["full and window", "window"]
+WITH_STATES = ["hybrid", "recurrent", "all three"]
+WINDOW_EVENTS = {"hit past a freed block", "shrunk", "chunk cut short"}
+RECURRENT_EVENTS = {"waited for a snapshot", "snapshot among drafts"}
+
+
+def run_toy_machine(kinds, seen, monkeypatch, examples):
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CACHE_BYTES", 2 * 4 * 12)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_POOL_BYTES", 8)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
+    monkeypatch.setattr("kvplug.runtime.cache.window.PROMPT_TAIL", 8)
+    monkeypatch.setattr("kvplug.runtime.cache.recurrent.MIN_INTERVAL_BLOCKS", 2)
+    monkeypatch.setattr("kvplug.runtime.cache.recurrent.PROMPT_END_MARGIN", 1)
     monkeypatch.setattr("kvplug.runtime.scheduler.PATIENCE_STEPS", 2)
     must_give_way = Scheduler._must_give_way
 
@@ -152,15 +231,22 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
             long_rope_after=st.sampled_from([0, 10]),
             trees=st.booleans(),
             on_device=st.booleans(),
-            draft=st.sampled_from(["model", "lookup", "short model", None]),
+            draft=st.sampled_from(["model", "lookup", "short model", "other model", None]),
+            layers=st.sampled_from(kinds),
+            other=st.sampled_from(kinds if kinds == ["full"] else list(LAYERS)),
+            slots=st.sampled_from([(99, 20), (99, 2), (6, 6), (99, 0), (2, 2)]),
         )
-        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, on_device, draft):
+        def open(self, blocks, max_tokens, max_batch, long_rope_after, trees, on_device, draft, layers, other, slots):
             limits = {"max_tokens": max(max_tokens, long_rope_after + 1), "max_batch": max_batch, "max_rows": 12}
-            model, drafter = ToyModel(trees, on_device=on_device, long_rope_after=long_rope_after, **limits), None
+            limits |= {"long_rope_after": long_rope_after, "max_slots": slots[0]}
+            monkeypatch.setattr("kvplug.runtime.cache.sizing.MAX_SNAPSHOTS", slots[1])
+            model, drafter = ToyModel(trees, on_device=on_device, **LAYERS[layers], **limits), None
             if draft == "lookup":
                 drafter = PromptLookup()
             elif draft:
-                drafter = DraftModel(ToyModel(noise=2, max_context=64 if draft == "model" else 18), VOCAB_SIZE)
+                own = LAYERS[other if draft == "other model" else layers]
+                small = ToyModel(noise=2, max_context=18 if draft == "short model" else 64, max_tokens=11, **own)
+                drafter = DraftModel(small, VOCAB_SIZE)
             engine = Engine(model, blocks and 4 * blocks, drafter, draft_tokens=6)
             self.start(model, engine, cache(model.alone))
 
@@ -191,22 +277,75 @@ def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
                     np.testing.assert_allclose(found, self.model.logprobs(sequence.prompt), atol=1e-5)
             seen["moved"] += len(self.model.moves) if hasattr(self, "model") else 0
 
-    run_state_machine_as_test(OnToy, settings=settings(max_examples=120, stateful_step_count=20, phases=["generate"]))
+    run_state_machine_as_test(
+        OnToy, settings=settings(max_examples=examples, stateful_step_count=20, phases=["generate"])
+    )
+
+
+def test_with_a_model_that_shows_any_wrong_row(seen, monkeypatch):
+    run_toy_machine(["full"], seen, monkeypatch, 100)
     assert set(+seen) == {*EVENTS, *TOY_EVENTS}
 
 
-def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch):
-    export(llama_source, tmp_path / "model", speculative=True)
-    model, source = CpuModel(tmp_path / "model"), load_source(llama_source)
+def test_with_window_layers(seen, monkeypatch):
+    run_toy_machine(WITH_WINDOWS, seen, monkeypatch, 80)
+    assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *WINDOW_EVENTS}
+
+
+def test_with_recurrent_layers(seen, monkeypatch):
+    run_toy_machine(WITH_STATES, seen, monkeypatch, 80)
+    assert set(+seen) >= {*EVENTS, *TOY_EVENTS, *RECURRENT_EVENTS} - {"moved"}
+
+
+RECURRENT_FAULTS = {
+    "a new sequence reads what its slot held": (RecurrentManager.admit, "else -1", "else self.pool._free[-1]"),
+    "a snapshot is a token late": (RecurrentManager.with_slots, "blocks * size - 1 -", "min(blocks * size, end - 1) -"),
+    "a snapshot is read as it is written": (RecurrentManager.is_unwritten, "bool(prefix)", "False"),
+    "rejected drafts stay in the state": (RecurrentManager.accept_drafts, "drafts[count - 1]", "drafts[-1]"),
+    "the wrong draft becomes a snapshot": (RecurrentManager.accept_drafts, "1 - past_block", "1"),
+    "a sequence keeps its slot": (RecurrentManager.release, "slots.own, ", ""),
+    "snapshots pass their budget": (RecurrentManager._make_room_for_snapshot, "< self._max", "<= self._max"),
+    "a pool grows without its contents": (ToyRunner.resize, "copy_blocks", "lambda *_: None"),
+}
+WINDOW_FAULTS = {
+    "a block is freed within the window": (WindowManager._first_block, "self._behind", "self._behind + 1"),
+    "a prefix matches without its window": (WindowManager.match, "self._behind", "self._behind + 1"),
+    "a block behind the window stays in use": (WindowManager.begin_step, "[table[index]]", "[]"),
+    "a pool shrinks without moving its blocks": (BlockManager.take_moves, "if old <", "if False and old <"),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fault", RECURRENT_FAULTS | WINDOW_FAULTS)
+def test_a_planted_fault_fails_the_machine(seen, monkeypatch, fault):
+    method, right, wrong = (RECURRENT_FAULTS | WINDOW_FAULTS)[fault]
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1
+    faulty = {}
+    exec(source.replace(right, wrong), method.__globals__, faulty)
+    monkeypatch.setattr(method, "__code__", faulty[method.__name__].__code__)
+    with pytest.raises(AssertionError):
+        run_toy_machine(WITH_WINDOWS if fault in WINDOW_FAULTS else WITH_STATES, seen, monkeypatch, 80)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["Llama", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("Gemma 4 E2B and E4B", "Lara Mini"))],
+)
+def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch, family):
+    """Gemma 4 has windows and shared caches, and Lara Mini a recurrent layer, a window layer and a full one."""
+    checkpoint = llama_source if family == "Llama" else save_family(tmp_path / "source", family)
+    export(checkpoint, tmp_path / "model", speculative=family not in RECURRENT)
+    model, source = open_model(tmp_path / "model"), load_source(checkpoint)
     monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
     monkeypatch.setattr(CpuModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
     alone = cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
 
-    class OnLlama(Machine):
+    class OnExport(Machine):
         @initialize(by_lookup=st.booleans())
         def open(self, by_lookup):
             drafter = PromptLookup() if by_lookup else DraftModel(model, model.manifest.vocab_size)
             self.start(model, Engine(model, 32, drafter, draft_tokens=4), alone)
 
-    run_state_machine_as_test(OnLlama, settings=settings(max_examples=12, stateful_step_count=20))
-    assert set(+seen) == EVENTS
+    run_state_machine_as_test(OnExport, settings=settings(max_examples=12, stateful_step_count=20))
+    assert set(+seen) >= EVENTS
