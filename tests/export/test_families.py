@@ -63,15 +63,24 @@ def stepped_logits(folder, first, second):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in DEFAULT else pytest.mark.exhaustive) for name in FAMILIES]
 )
-def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name):
+def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name, monkeypatch):
     source, folder, error = exported(name)
     assert error <= 1e-4
     sequences = [np.random.default_rng(0).integers(3, 259, length).tolist() for length in (40, 13)]
     expected = np.concatenate([all_logits(source, tokens) for tokens in sequences])
     np.testing.assert_allclose(stepped_logits(folder, *sequences), expected, rtol=0, atol=1e-4)
     assert run_json("compare", folder, "--backend", "cpu")["result"] == "passed"
-    answers = kvplug.LLM(folder).generate(sequences, max_new_tokens=16, stop_tokens=[])
-    assert [answer.tokens for answer in answers] == [greedy(source, tokens, 16)[0] for tokens in sequences]
+
+    # The long prompt takes several steps, which it shares with the other's decoding. Then its prefix is used again.
+    monkeypatch.setattr(CpuModel, "limits", CpuModel(folder).limits._replace(max_tokens=SWITCH + 1))
+    llm = kvplug.LLM(folder)
+    for prompts in (sequences[::-1], sequences[:1]):
+        answers = llm.generate(prompts, max_new_tokens=16, stop_tokens=[], logprobs=0)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            tokens, logits = greedy(source, prompt, 16)
+            assert answer.tokens == tokens
+            logprobs = torch.from_numpy(logits).log_softmax(1).amax(1)
+            np.testing.assert_allclose([each.logprob for each in answer.logprobs], logprobs, rtol=0, atol=1e-4)
 
 
 def test_of_a_multimodal_gemma_3_the_language_model_is_exported(tmp_path):

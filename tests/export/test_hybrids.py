@@ -75,7 +75,7 @@ def test_a_bfloat16_checkpoint_is_stored_as_it_is(exported, name):
 @pytest.mark.parametrize(
     "name, option",
     [
-        case(name, option, default=(name, option) == ("Bamba", "bfloat16"))
+        case(name, option, default=(name, option) == ("Bamba", "int8"))
         for name in RECURRENT | UNEQUAL
         for option in list(OPTIONS)[1:]
     ],
@@ -120,13 +120,14 @@ def forgotten_inputs(graph):
     forgotten_state(graph, "CausalConv1d")
 
 
-@pytest.mark.parametrize("fault", [reversed_taps, halved_decay, forgotten_state, forgotten_inputs])
 @pytest.mark.parametrize(
-    "name, option",
+    "name, option, fault",
     [
-        case(name, option, default=(name, option) in [("Qwen3.5", "float32"), ("Bamba", "bfloat16")])
-        for name in ("Qwen3.5", "Bamba")
-        for option in OPTIONS
+        case(name, option, fault, default=(name, option) == ("Qwen3.5", "float32"))
+        for name in RECURRENT
+        for option in (OPTIONS if name in ("Qwen3.5", "Bamba") else ["float32"])
+        for fault in (reversed_taps, forgotten_inputs, halved_decay, forgotten_state)
+        if fault in (reversed_taps, forgotten_inputs) or not name.startswith("LFM")  # which has convolutions alone
     ],
 )
 def test_compare_fails_a_fault_in_a_recurrent_layer(exported, tmp_path, name, option, fault):
@@ -190,8 +191,8 @@ def test_an_unknown_argument_to_a_recurrence_is_refused():
 
 
 @pytest.mark.exhaustive
-def test_a_dilation_and_another_activation_are_applied(tmp_path, monkeypatch):
-    """transformers' cache keeps too few inputs for a dilation, so the context is one that the check runs in one step."""
+def test_a_dilation_and_another_activation_are_applied(tmp_path):
+    """transformers' cache keeps too few inputs for a dilation, so its context must fit in one step."""
     model = model_of("LFM2")
     with_argument(model, model.model.layers[0].conv, dilation=2, activation="gelu")
     assert export(model, tmp_path / "out") <= 1e-4
