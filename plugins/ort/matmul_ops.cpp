@@ -112,7 +112,7 @@ void gated_mlp(const Call& call, const cpu::Executor& executor, Matrices matrice
 cpu::Cache writable_cache(const Call& call, const char* name, const char* scales, void* output) {
   cpu::Cache cache = call.cache(name, scales);
   if (const int64_t bytes = call.input(name).bytes(); output != cache.data && bytes) {
-    note_cache_copy(call.context());
+    note_cache_copy(call);
     std::memmove(output, cache.data, bytes);
   }
   cache.data = output;
