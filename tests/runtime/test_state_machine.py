@@ -3,7 +3,8 @@
 import inspect
 import textwrap
 from collections import Counter
-from functools import cache
+from functools import cache, partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
+from kvplug.cuda import driver
+from kvplug.cuda.memory import DeviceView
 from kvplug.model.spec import SLOTS
 from kvplug.runtime.cache.block_manager import BlockManager
 from kvplug.runtime.cache.cache import Cache
@@ -25,6 +27,8 @@ from kvplug.runtime.sequence import Request
 from kvplug.runtime.speculative.draft_model import DraftModel
 from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
+from support.commands import run_json
+from support.cuda_provider import cuda_provider
 from support.families import RECURRENT, save_family
 from support.models import greedy, load_source
 from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, run_step
@@ -33,6 +37,15 @@ from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, run_step
 TEXTS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(3, 40)).tolist()
 TEXTS[1][:17] = TEXTS[0][:17]
 PROMPTS = st.builds(lambda text, length: text[:length], st.sampled_from(TEXTS), st.integers(1, 40))
+
+
+def poison(buffer, blocks):
+    if isinstance(buffer, DeviceView):
+        poison(copy := buffer.download(), blocks)
+        buffer.upload(copy)
+        driver.call("cuStreamSynchronize", 0)
+    else:
+        buffer[blocks] = np.nan if buffer.dtype.kind == "f" else -7
 
 
 class Machine(RuleBasedStateMachine):
@@ -123,8 +136,7 @@ class Machine(RuleBasedStateMachine):
         managers = self.engine.scheduler.cache.managers
         for runner in filter(None, [self.engine._runners.current, getattr(self.engine._drafter, "_runner", None)]):
             for state in runner.model.manifest.spec.all_states:
-                buffer = runner.states.buffers[state.name]
-                buffer[managers[state.counted_by].pool._free] = np.nan if buffer.dtype.kind == "f" else -7
+                poison(runner.states.buffers[state.name], managers[state.counted_by].pool._free)
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -210,6 +222,7 @@ def run_toy_machine(kinds, seen, monkeypatch, examples):
     monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CACHE_BYTES", 2 * 4 * 12)
     monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_POOL_BYTES", 8)
     monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.PROMPT_TAIL", 8)
     monkeypatch.setattr("kvplug.runtime.cache.window.PROMPT_TAIL", 8)
     monkeypatch.setattr("kvplug.runtime.cache.recurrent.MIN_INTERVAL_BLOCKS", 2)
     monkeypatch.setattr("kvplug.runtime.cache.recurrent.PROMPT_END_MARGIN", 1)
@@ -328,24 +341,75 @@ def test_a_planted_fault_fails_the_machine(seen, monkeypatch, fault):
         run_toy_machine(WITH_WINDOWS if fault in WINDOW_FAULTS else WITH_STATES, seen, monkeypatch, 80)
 
 
+# Gemma 4 has windows and shared caches, and Lara Mini a recurrent layer, a window layer and a full one.
+# On the CPU each of Ministral's layers is one node, whether it has a window or not.
+GEMMA, LARA = "Gemma 4 E2B and E4B", "Lara Mini"
+EVENTS_OF = {
+    "Llama": EVENTS,
+    "Ministral": EVENTS | {"hit past a freed block"},
+    GEMMA: EVENTS | {"hit past a freed block"},
+    LARA: EVENTS | RECURRENT_EVENTS | {"hit past a freed block"},
+    "Qwen3.5": EVENTS | RECURRENT_EVENTS,
+    "Falcon-H1": EVENTS | RECURRENT_EVENTS,
+}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @cache
+    def exported(family):
+        """Return its folder, and a function that gives transformers' tokens."""
+        root = tmp_path_factory.mktemp("machine")
+        export(save_family(root / "source", family), root / "model", speculative=family not in RECURRENT)
+        source = load_source(root / "source")
+        return root / "model", cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
+
+    return exported
+
+
+def run_exported_machine(model, alone, monkeypatch, requests):
+    """Take the rules in a seeded order. Hypothesis would spend a real model's few steps on trivial examples."""
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_POOL_BYTES", 1)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
+    monkeypatch.setattr("kvplug.runtime.cache.sizing.MAX_SNAPSHOTS", 6)
+    monkeypatch.setattr("kvplug.runtime.cache.recurrent.PROMPT_END_MARGIN", 1)
+    monkeypatch.setattr(type(model), "limits", model.limits._replace(block_size=4, max_tokens=13, max_batch=4))
+    random = Random(0)
+    for drafter in (DraftModel(model, model.manifest.vocab_size), PromptLookup()):
+        machine = Machine()
+        machine.start(model, Engine(model, 32, drafter, draft_tokens=3), alone)
+        for index in range(requests):
+            machine.add(random.choice(TEXTS)[: random.randint(2, 26)], random.randint(3, 9), samples=1 + index % 2)
+            machine.step(random.randint(1, 4))
+            for disturb in (machine.preempt, machine.cancel, partial(machine.go_on_from_an_answer, count=3)):
+                if random.random() < 0.4:
+                    disturb(random.randrange(99))
+            machine.step(random.randint(1, 4))
+            if index % 4 == 3:
+                machine.evict()
+        machine.teardown()
+        assert machine.cancelled
+
+
 @pytest.mark.parametrize(
     "family",
-    ["Llama", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("Gemma 4 E2B and E4B", "Lara Mini"))],
+    [pytest.param(name, marks=[] if name in ("Ministral", LARA) else pytest.mark.exhaustive) for name in EVENTS_OF],
 )
-def test_with_an_exported_model_against_its_source(seen, llama_source, tmp_path, monkeypatch, family):
-    """Gemma 4 has windows and shared caches, and Lara Mini a recurrent layer, a window layer and a full one."""
-    checkpoint = llama_source if family == "Llama" else save_family(tmp_path / "source", family)
-    export(checkpoint, tmp_path / "model", speculative=family not in RECURRENT)
-    model, source = open_model(tmp_path / "model"), load_source(checkpoint)
+def test_with_an_exported_model_against_its_source(seen, exported, monkeypatch, family):
+    folder, alone = exported(family)
     monkeypatch.setattr("kvplug.backends.cpu.BLOCK_SIZE", 4)
-    monkeypatch.setattr(CpuModel, "limits", model.limits._replace(block_size=4, max_tokens=13))
-    alone = cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
+    run_exported_machine(open_model(folder, threads=1), alone, monkeypatch, requests=16)
+    assert set(+seen) >= EVENTS_OF[family]
 
-    class OnExport(Machine):
-        @initialize(by_lookup=st.booleans())
-        def open(self, by_lookup):
-            drafter = PromptLookup() if by_lookup else DraftModel(model, model.manifest.vocab_size)
-            self.start(model, Engine(model, 32, drafter, draft_tokens=4), alone)
 
-    run_state_machine_as_test(OnExport, settings=settings(max_examples=12, stateful_step_count=20))
-    assert set(+seen) >= EVENTS
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["cuda", "trt"])
+@pytest.mark.parametrize("family", [GEMMA, LARA])
+def test_with_an_exported_model_on_a_gpu(tensorrt, seen, exported, monkeypatch, family, backend):
+    folder, alone = exported(family)
+    monkeypatch.setattr("kvplug.backends.cuda.BLOCK_SIZE", 4)
+    if backend == "trt":
+        run_json("build", folder, "--max-batch", 4, "--max-tokens", 13, "--max-context", 64, "--block-size", 4)
+    with cuda_provider(monkeypatch):
+        run_exported_machine(open_model(folder, backend), alone, monkeypatch, requests=6)
+    assert set(+seen) >= EVENTS_OF[family]

@@ -3,9 +3,11 @@
 import shutil
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import kvplug
@@ -17,20 +19,25 @@ from kvplug.graph.passes.windows import find_windows, split_windows
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import StateSpec
 from kvplug.model.step import Segment, pack_step
+from kvplug.ort.passes import for_cpu
 from kvplug.runtime.engine import Engine
 from kvplug.trt.engine import Engine as TrtEngine
 from kvplug_export import export
+from support import faults
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
 from support.families import save_family
+from support.fusion import assert_fusing_changes_nothing
 from support.toy_model import VOCAB_SIZE, BlindModel, Greedy, ToyModel, run_step, run_to_the_end
 
+FORMAT_3 = Path(__file__).parents[1] / "stored/format3"
 TEXT, OTHER = np.random.default_rng(2).integers(VOCAB_SIZE, size=(2, 4000)).tolist()
 WINDOW, FULL = "sliding_attention", "full_attention"
 LONG = {"max_position_embeddings": 4096, "sliding_window": 128}
 MODELS = {
     "windows alone": ("Mistral", LONG | {"num_hidden_layers": 1}),
     "three to one": ("Gemma-3", LONG | {"num_hidden_layers": 4, "layer_types": [WINDOW, WINDOW, FULL, WINDOW]}),
+    "plain layers": ("Ministral", {}),
     "shared caches": ("Gemma 4 E2B and E4B", {}),
 }
 
@@ -97,6 +104,57 @@ def test_a_gemma_4_shaped_cache_at_32k_tokens_is_within_a_fifth_of_the_least(cac
         shapes = model.manifest.spec.shapes(size._asdict() | {"block_size": 16})
         assert sum(2 * np.prod(shapes[cache.name]) for cache in model.manifest.caches) <= 1.2 * least
     assert len(model.sizes) <= 4
+
+
+@pytest.mark.exhaustive
+def test_an_exported_gemma_4_holds_as_little_at_32k_tokens(tmp_path):
+    """It has E2B's pattern of layers, window and shared caches, and heads a sixteenth of the size."""
+    layers = {"num_hidden_layers": 10, "layer_types": ([WINDOW] * 4 + [FULL]) * 2, "num_kv_shared_layers": 5}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 32}
+    settings = layers | heads | {"sliding_window": 512, "max_position_embeddings": 2**17}
+    export(save_family(tmp_path / "source", "Gemma 4 E2B and E4B", **settings), tmp_path / "model")
+    llm = kvplug.LLM(tmp_path / "model", threads=1, cache_tokens=2**15)
+    prompt = np.random.default_rng(0).integers(200, size=2**15 - 99).tolist()
+    assert len(llm.generate([prompt], max_new_tokens=100, stop_tokens=[])[0].tokens) == 100
+    least = 2 * 4 * (4 * 16 * 512 + 32 * 2**15)
+    assert least < sum(cache.nbytes for cache in llm._shared.engine._runners.current.caches.values()) <= 1.2 * least
+
+
+def test_a_folder_from_before_the_pass_frees_its_blocks():
+    """The stored model has a window of 16."""
+    engine = Engine(open_model(FORMAT_3, threads=1))
+    engine.add(sequence := Greedy([5, 6, 7], 60))
+    held = []
+    while not sequence.finished:
+        run_step(engine)
+        held.append(engine.stats().used_tokens)
+    assert max(held) == 32
+    assert sequence.answer == unsplit(FORMAT_3, [5, 6, 7], 60)
+
+
+def layer_tables(folder):
+    """Return the slots and block table of each layer that is one node on the CPU."""
+    graph = onnx.load(folder / MODEL, load_external_data=False)
+    split_windows(graph, 200)
+    nodes = onnx.load_from_string(for_cpu(ir.from_proto(graph), fused=True, threads=1).model).graph.node
+    return [node.input[7:9] for node in nodes if node.op_type == "DecoderLayer"]
+
+
+def test_a_layer_that_is_one_node_reads_the_table_of_its_own_pool(exported):
+    folder = exported("plain layers")
+    assert layer_tables(folder) == [["window_slot_mapping", "window_block_table"], ["slot_mapping", "block_table"]]
+
+
+def test_a_layer_whose_cache_another_reads_is_not_made_one_node(exported, tmp_path):
+    def share(graph):
+        """The second layer attends to the first's cache too."""
+        first, second = faults.attentions(graph)
+        for index in (1, 2):
+            second.replace_input_with(index, first.inputs[index])
+
+    folder = faults.planted(share, exported("plain layers"), tmp_path)
+    assert layer_tables(folder) == []
+    assert_fusing_changes_nothing(folder)
 
 
 def test_memory_goes_back_to_window_layers_for_many_short_sequences():

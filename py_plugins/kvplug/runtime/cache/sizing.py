@@ -8,6 +8,7 @@ from kvplug.backends.base import Limits
 from kvplug.errors import check_number
 from kvplug.model.spec import BLOCKS, WINDOW_BLOCKS, CacheSize, ModelSpec
 from kvplug.model.step import MEMORY_BOUND_TOKENS
+from kvplug.runtime.cache.window import PROMPT_TAIL
 
 MIN_CACHE_BYTES = 1 << 30  # room for prefixes, however little the requests need
 MIN_POOL_BYTES = 1 << 28  # of recurrent states, at first
@@ -37,8 +38,10 @@ class CachePlan:
 
     @property
     def first_size(self) -> CacheSize:
-        """Window layers start with what one sequence uses: the window of its prompt, that of its answer, and a step."""
-        window_blocks = min(self.limits.blocks_for(2 * self.window + self.limits.max_tokens), self.first_blocks)
+        """Window layers start with what one sequence uses: its prompt's tail or a step, and a window on either side."""
+        spans = (self.window, max(PROMPT_TAIL, self.limits.max_tokens), self.window)
+        # A span that starts within a block takes one more.
+        window_blocks = min(sum(self.limits.blocks_for(span) + 1 for span in spans), self.first_blocks)
         return CacheSize(
             self.first_blocks if self.block_bytes else 1,
             self.first_slots or 1,
