@@ -10,6 +10,7 @@ from kvplug.runtime.inputs import InputProcessor
 from kvplug.runtime.results import Chunk, Logprob
 from kvplug.runtime.sampling.params import CONSTRAINTS, Options, SamplingParams
 from kvplug.runtime.sequence import Sequence
+from kvplug_serve.chat.grammar import naming_the_function
 from kvplug_serve.chat.markers import MarkedStream
 from kvplug_serve.chat.plan import ChatPlanner, constrained
 from kvplug_serve.chat.reader import OutputReader
@@ -50,7 +51,7 @@ class Choice:
             delta.text += chunk.text
             return
         self.reader.push(chunk.text, chunk.finish_reason is not None, delta)
-        if self.reader.calls and chunk.finish_reason == "stop":
+        if chunk.finish_reason == "stop" and self.reader.has_whole_calls():
             delta.finish_reason = "tool_calls"
 
 
@@ -116,7 +117,12 @@ class Preparer:
         prompt = self._inputs.encode(messages, params)
         if not (layout := planner.layout(prompt, params, request.tool_use)):
             return [Choice(*pair) for pair in enumerate(self._inputs.make_sequences([prompt], params))]
-        sequences = self._inputs.make_sequences([prompt], constrained(params, layout, request.tool_use))
+        whole = constrained(params, layout, request.tool_use)
+        try:
+            sequences = self._inputs.make_sequences([prompt], whole)
+        except InputError as error:
+            # The lines of a client's own grammar are numbered by themselves.
+            raise naming_the_function(error, whole.grammar) if whole.grammar and not params.grammar else error from None
         if layout.markers.codes and self._inputs.tokenizer:
             for sequence in sequences:
                 sequence.text_stream = MarkedStream(self._inputs.tokenizer, prompt, params, layout.markers)

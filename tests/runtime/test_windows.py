@@ -167,7 +167,9 @@ def test_a_freed_block_inside_the_window_is_refused(exported):
 
 @pytest.mark.parametrize("name", ["shared caches", pytest.param("windows alone", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("backend", ["cuda", "trt"])
-def test_both_gpu_back_ends_free_blocks_and_divide_their_memory_anew(tensorrt, exported, name, backend, tmp_path, monkeypatch):
+def test_both_gpu_back_ends_free_blocks_and_divide_their_memory_anew(
+    tensorrt, exported, name, backend, tmp_path, monkeypatch
+):
     monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
     folder = shutil.copytree(exported(name), tmp_path / "model")
     cache_tokens, length = (48, 62) if name == "shared caches" else (144, 158)

@@ -12,12 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+from kvplug.errors import InputError
 from kvplug.runtime.sampling.params import SamplingParams
 from kvplug_serve.chat.markers import MarkedStream
 from kvplug_serve.chat.plan import ChatPlanner, constrained
 from kvplug_serve.chat.reader import OutputReader
 from kvplug_serve.protocol import ApiError, Delta, ToolUse
 from support.chat_templates import HARMONY, OPENS_THINKING, TEMPLATES, THINKING, TOKENS, UNKNOWN
+from support.schemas import DIGIT, closed
 from support.vocabularies import TURNS, byte_level, opened
 
 SOURCES = TEMPLATES | {"harmony": HARMONY, "thinking": THINKING, "opens": OPENS_THINKING, "fallback": TURNS}
@@ -235,6 +237,42 @@ def test_under_the_grammar_a_random_model_makes_valid_calls(model, name, markers
         assert tool_use.parallel or len(output.calls) == 1
         for function, arguments in calls_of(output):
             jsonschema.validate(arguments, tool_use.functions[function]["parameters"])
+
+
+POINT = closed(x=DIGIT)
+NODE = closed(x=DIGIT, next={"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]})
+# As pydantic and zod write them.
+SHAPES = {
+    "a recursive model": {"$defs": {"Node": NODE}, "$ref": "#/$defs/Node"},
+    "the root": closed(x=DIGIT, next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+    "another parameter": closed(a=POINT, b=closed(c={"$ref": "#/properties/a"})),
+    "an item of a list": closed(a={"anyOf": [DIGIT]}, b={"$ref": "#/properties/a/anyOf/0"}),
+    "a wrapped reference": {"definitions": {"a/b": POINT}, **closed(a={"allOf": [{"$ref": "#/definitions/a~1b"}]})},
+    "an intersection": closed(a={"allOf": [POINT, {"minProperties": 1}]}),
+    "a type beside alternatives": closed(a={"type": "integer", "anyOf": [{"minimum": 7, "maximum": 8}]}),
+    "required alone": {"properties": {"a": DIGIT}, "required": ["a", "b"], "additionalProperties": DIGIT},
+}
+
+
+def calling(parameters):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    return ToolUse(tools, required=True, parallel=False)
+
+
+@pytest.mark.parametrize("name", ["tagged", "xml", "python"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_references_are_enforced_in_each_kind_of_format(model, name, shape):
+    for seed in range(3):
+        ((_, arguments),) = calls_of(model(name).random_output(seed, calling(SHAPES[shape])))
+        jsonschema.validate(arguments, SHAPES[shape])
+
+
+def test_alternatives_at_the_root_are_enforced_in_json_and_refused_in_pairs(model):
+    schema = {"properties": {"a": DIGIT}, "anyOf": [closed(x=DIGIT), closed(y=DIGIT)]}
+    ((_, arguments),) = calls_of(model("tagged").random_output(0, calling(schema)))
+    jsonschema.validate(arguments, schema)
+    with pytest.raises(InputError, match="parameters of 'f': anyOf at the root"):
+        model("xml").random_output(0, calling(schema))
 
 
 @EVERY_KIND_OF_MARKER

@@ -157,12 +157,14 @@ def required(schema):
 
 def test_a_bad_schema_is_a_400_that_names_the_cause_and_disturbs_no_one(endless):
     large = {"enum": [str(number) for number in range(30_000)]}
+    second_bad = required({})
+    second_bad["tools"].append({"type": "function", "function": {"name": "g", "parameters": {"type": "animal"}}})
     cases = [
         (formatted({"type": "animal"}), "response_format cannot be used: .*animal"),
         (formatted(nested(70)), "response_format is too deep"),
         (formatted(nested(300)), "response_format.json_schema.schema .* nested at most"),
         (formatted(large), "response_format is too large"),
-        (required({"properties": {"a": {"type": "animal"}}}), "tools cannot be used: .*animal"),
+        (second_bad, "tools cannot be used: in the parameters of 'g': Invalid type: animal$"),
         (required(nested(70)), r"tools\[0\].function.parameters is too deep"),
         (required(large), r"tools\[0\].function.parameters is too large"),
         ({"regex": "("}, "regex cannot be used"),
@@ -172,8 +174,9 @@ def test_a_bad_schema_is_a_400_that_names_the_cause_and_disturbs_no_one(endless)
         alone = served.chat(temperature=0, max_tokens=100).choices[0].message.content[:-1]
         with served.chat(temperature=0, stream=True) as stream:
             for fields, cause in cases:
-                with pytest.raises(openai.BadRequestError, match=cause):
+                with pytest.raises(openai.BadRequestError) as refused:
                     served.chat(stream=True, extra_body=fields)
+                assert re.search(cause, refused.value.body["message"])
             text = ""
             while len(text) < len(alone):
                 text += next(stream).choices[0].delta.content

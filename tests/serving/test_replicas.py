@@ -105,7 +105,7 @@ def test_one_replica_is_one_process_that_never_imports_ray(endless, number, monk
         assert not process.children()
         process.send_signal(number)
         assert process.wait(GUARD_SECONDS) == (-number if number == signal.SIGKILL else 0)
-        imported = {line.rpartition("|")[2].strip() for line in process.errors().splitlines()}
+        imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in process.errors().splitlines()}
         assert "fastapi" in imported
         assert not imported & {"ray", "torch", "transformers"}
         assert "secret" not in process.errors()

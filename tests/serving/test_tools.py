@@ -112,6 +112,16 @@ def test_with_tool_choice_none_a_call_is_text_and_a_call_cut_short_says_so(chatt
         assert both_ways(served, tools=TOOLS, tool_choice="none").message.content == CALL
         (choice,) = served.chat(tools=TOOLS, max_tokens=CALL.index("Oslo")).choices
         assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"city": "')
+        (choice,) = served.chat(tools=TOOLS, stop="Oslo").choices
+        assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("stop", '{"city": "')
+
+
+@pytest.mark.parametrize(("template", "count"), [(TEMPLATES["tagged"], 2), (None, 1)], ids=["trained", "untrained"])
+def test_only_a_model_that_knows_calls_may_repeat_a_required_one(chatting, template, count):
+    with chatting(template) as served:
+        served.script = f"{CALL}\n{CALL}"
+        (choice,) = served.chat(tools=TOOLS, tool_choice="required").choices
+        assert (choice.finish_reason, len(choice.message.tool_calls)) == ("tool_calls", count)
 
 
 def test_reasoning_is_apart_from_the_answer_and_can_be_turned_off(chatting):

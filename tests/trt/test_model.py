@@ -223,9 +223,7 @@ def test_the_default_cache_and_context_fit_beside_the_weights(llama):
     assert [chosen(gib) for gib in (180, 24, 17)] == [(32768, 8192), (3379, 8192), (153, 153 * 16)]
     assert chosen(17, max_context=8192) == (512, 8192)
     assert chosen(16, max_context=64, num_blocks=9) == (9, 64)
-    with pytest.raises(
-        KvplugError, match=r"weights take 15\.0 GiB of the card's 16\.0, .* --weights int4"
-    ):
+    with pytest.raises(KvplugError, match=r"weights take 15\.0 GiB of the card's 16\.0, .* --weights int4"):
         chosen(16)
 
 

@@ -51,9 +51,7 @@ def source_rows(passages, dtype="float32"):
 
 def recurrent_graph(forgets):
     """If it `forgets`, each step starts from zeros, which a single prefill cannot show."""
-    step = {
-        name: ir.val(name, ir.DataType.from_numpy(spec.dtype), spec.symbols) for name, spec in SPEC.inputs.items()
-    }
+    step = {name: ir.val(name, ir.DataType.from_numpy(spec.dtype), spec.symbols) for name, spec in SPEC.inputs.items()}
     pools = [ir.val(pool.name, FLOAT, pool.symbols) for pool in POOLS]
     graph = ir.Graph([*step.values(), *pools], [], nodes=[], opset_imports={"": 21, DOMAIN: OPSET}, name="recurrent")
     op = Builder(graph)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from kvplug_serve.chat.formats import CallFormat, Pairs, to_json
 from kvplug_serve.chat.scanner import SPACE, Scan, Scanner, Sink
-from kvplug_serve.chat.values import branches, read_bare, read_literal
+from kvplug_serve.chat.schemas import branches, properties
+from kvplug_serve.chat.values import read_bare, read_literal
 from kvplug_serve.protocol import Json
 
 NAME = re.compile(r"[\w.-]*")
@@ -125,7 +126,7 @@ class CallReader:
 
     def _bare_value(self, after: str, function: Json, key: str, sink: Sink) -> Scan[None]:
         ends = [after.rstrip(), after.strip()]
-        types = [branch.get("type") for branch in branches(function, key)]
+        types = [branch.get("type") for branch in branches(function, properties(function).get(key))]
         if all(name == "string" for name in types):
             sink('"')
             if (yield from self.scanner.until(ends, lambda text: sink(to_json(text)[1:-1]))):

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterable
 
+from kvplug.errors import InputError
 from kvplug.runtime.sampling.grammar_source import JSON_LAYOUT
 from kvplug_serve.chat.formats import HARMONY_ANSWER, HARMONY_REASONING, TAG, CallFormat, Pairs, to_json
 from kvplug_serve.chat.reader import Layout
-from kvplug_serve.chat.values import branches, properties
+from kvplug_serve.chat.schemas import arguments_schema, branches, properties, required_names, standalone
 from kvplug_serve.protocol import Json, ToolUse
 
 ANY_TEXT = "/(?s:.*)/"
@@ -16,6 +17,9 @@ NOT_A_CALL = r"/\s*[^\s{\[](?s:.*)/"  # for formats whose calls start with a bra
 ANSWER = "kvplug_answer"
 # Without `strict`, a keyword that no grammar can enforce is passed over, as OpenAI does.
 LENIENT = {"lenient": True, "coerce_one_of": True}
+COMBINATIONS = ("allOf", "anyOf", "oneOf", "$ref")
+SCHEMA_ERROR = re.compile(r"cannot be used: at (\d+)\(\d+\): failed to compile JSON schema: (.*)")
+COMMENT = " // "
 
 
 def output_grammar(layout: Layout, tool_use: ToolUse | None, answer: str | None) -> str:
@@ -38,6 +42,18 @@ def output_grammar(layout: Layout, tool_use: ToolUse | None, answer: str | None)
         )
         grammars += [first | {"name": ANSWER}, *others]
     return to_json({"grammars": grammars})
+
+
+def naming_the_function(error: InputError, grammar: str) -> InputError:
+    """Reword llguidance's refusal of a line of `output_grammar`, which the client never saw, if it holds a schema."""
+    if found := SCHEMA_ERROR.match(error.problem):
+        lines = json.loads(grammar)["grammars"][0]["lark_grammar"].split("\n")
+        return _unusable(lines[int(found[1]) - 1].rpartition(COMMENT)[2], found[2])
+    return error
+
+
+def _unusable(name: str, cause: str) -> InputError:
+    return InputError("tools", f"cannot be used: in the parameters of {name!r}: {cause}")
 
 
 class _Builder:
@@ -74,24 +90,21 @@ class _Builder:
         else:
             before = name + format.after_name
             after = format.end
-        if format.pairs:
-            arguments = self._pairs(format.pairs, function)
-        else:
-            parameters = function["parameters"]
-            # A model that may add any key often goes on adding them.
-            closed = {"additionalProperties": False} if "properties" in parameters else {}
-            arguments = self._json(function, {"type": "object"} | closed | parameters)
+        arguments = self._pairs(format.pairs, function) if format.pairs else self._json(function, _closed(function))
         return f"{self._literal(before)} {arguments} {self._literal(after)}"
 
     def _pairs(self, pairs: Pairs, function: Json) -> str:
         """Return the parameters in their schema's order. They are built from the last, with and without a separator."""
-        required = function["parameters"].get("required")
+        if combined := arguments_schema(function).keys() & COMBINATIONS:
+            cause = f"{min(combined)} at the root cannot be enforced in this model's format. List the properties there."
+            raise _unusable(function["name"], cause)
+        required = set(required_names(function))
         as_first = as_later = ""
-        for key in reversed(properties(function)):
+        for key, schema in reversed(properties(function).items()):
             before = self._literal(pairs.before_key + key + pairs.before_value)
-            pair = self._rule(f"{before} {self._value(pairs, function, key)}")
+            pair = self._rule(f"{before} {self._value(pairs, function, schema)}")
             separated = f"{self._literal(pairs.separator)} {pair}"
-            if isinstance(required, list) and key in required:
+            if key in required:
                 as_first = f"{pair} {as_later}"
                 as_later = self._rule(f"{separated} {as_later}")
             else:
@@ -99,25 +112,21 @@ class _Builder:
                 as_later = self._rule(f"({separated})? {as_later}")
         return as_first
 
-    def _value(self, pairs: Pairs, function: Json, key: str) -> str:
+    def _value(self, pairs: Pairs, function: Json, schema: object) -> str:
         if not pairs.after_value:
-            schema = properties(function)[key]
-            return self._json(function, schema if isinstance(schema, dict) else {})
-        return _any_of(self._bare_value(function, branch, pairs.after_value) for branch in branches(function, key))
+            return self._json(function, standalone(function, schema) if isinstance(schema, dict) else {})
+        return _any_of(self._bare_value(function, branch, pairs.after_value) for branch in branches(function, schema))
 
     def _bare_value(self, function: Json, schema: Json, after: str) -> str:
-        if schema.get("type", "string") != "string":
-            return f"{self._json(function, schema)} {self._literal(after)}"
+        if "$ref" in schema or schema.get("type", "string") != "string":
+            return f"{self._json(function, standalone(function, schema))} {self._literal(after)}"
         if "const" in schema:
             return self._literal(schema["const"] + after)
         return self._text_then(after, _string_pattern(schema))
 
     def _json(self, function: Json, schema: Json) -> str:
-        if '"$ref"' in to_json(schema):
-            root = function["parameters"]
-            schema = {name: root[name] for name in ("$defs", "definitions") if name in root} | schema
         options = JSON_LAYOUT if function["name"] in self._strict else JSON_LAYOUT | LENIENT
-        return self._rule(f"%json {to_json(schema | {'x-guidance': options})}")
+        return self._rule(f"%json {to_json(schema | {'x-guidance': options})}{COMMENT}{function['name']}")
 
     def _text_then(self, literal: str, pattern: str = ANY_TEXT) -> str:
         """Return text up to the first tag of a literal, and then the literal."""
@@ -136,6 +145,15 @@ class _Builder:
 
     def _terminal(self, expression: str) -> str:
         return self._rule(expression, "TEXT")
+
+
+def _closed(function: Json) -> Json:
+    """Return the schema of the arguments, closed if it lists them: a model that may add any key often goes on."""
+    schema = {"type": "object"} | function["parameters"]
+    listed = schema.get("properties")
+    if not isinstance(listed, dict) or schema.keys() & COMBINATIONS or set(required_names(function)) - listed.keys():
+        return schema
+    return {"additionalProperties": False} | schema
 
 
 def _any_of(expressions: Iterable[str]) -> str:

@@ -68,7 +68,9 @@ class ChatPlanner:
         layout = Layout(self._markers, reasoning, in_reasoning, is_constrained=params.constraint is not None)
         if not tool_use:
             return layout
-        return replace(layout, calls=self._style.call_format, functions=tool_use.functions, parallel=tool_use.parallel)
+        # A model that was not trained on calls, once made to write one, repeats it for as long as it may.
+        parallel = tool_use.parallel and not (tool_use.required and self._style.uses_fallback)
+        return replace(layout, calls=self._style.call_format, functions=tool_use.functions, parallel=parallel)
 
 
 def constrained(params: SamplingParams, layout: Layout, tool_use: ToolUse | None) -> SamplingParams:

@@ -1,8 +1,10 @@
 """Splitting a model's output into its reasoning, its answer and its tool calls."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvplug_serve.chat.calls import CallReader
 from kvplug_serve.chat.formats import HARMONY_ENDS, HARMONY_REASONING, CallFormat, Reasoning
@@ -54,7 +56,7 @@ class OutputReader:
         self._answer = _Trimmed()
         self._reasoning = _Trimmed()
         self._reading = self._read_messages() if layout.reasoning == HARMONY_REASONING else self._read()
-        self.calls = 0
+        self._arguments: list[list[str]] = []  # the pieces of each call's
 
     def push(self, text: str, last: bool, delta: Delta) -> None:
         """Read more of the output, and add to the delta whatever is now certain."""
@@ -62,8 +64,16 @@ class OutputReader:
         self._scanner.text += text
         self._scanner.ended = last
         next(self._reading, None)
-        if last and not self.calls:
+        if last and not self._arguments:
             delta.text += self._answer.held
+
+    def has_whole_calls(self) -> bool:
+        """Tell whether there are calls, and a client can parse the arguments of each."""
+        try:
+            parsed = [json.loads("".join(pieces)) for pieces in self._arguments]
+        except (ValueError, RecursionError):
+            return False
+        return bool(parsed) and all(isinstance(arguments, dict) for arguments in parsed)
 
     def _read(self) -> Scan[None]:
         scanner = self._scanner
@@ -108,9 +118,13 @@ class OutputReader:
         self._delta.reasoning += self._reasoning.add(text)
 
     def _start_call(self, name: str) -> Sink:
-        if self.calls and not self._layout.parallel:
+        if self._arguments and not self._layout.parallel:
             return _discard
-        index = self.calls
-        self.calls += 1
+        index = len(self._arguments)
+        self._arguments.append([])
         self._delta.add_call(CallDelta(index, name))
-        return lambda text: self._delta.add_call(CallDelta(index, None, text))
+        return partial(self._add_arguments, index)
+
+    def _add_arguments(self, index: int, text: str) -> None:
+        self._arguments[index].append(text)
+        self._delta.add_call(CallDelta(index, None, text))

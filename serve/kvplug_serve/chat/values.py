@@ -2,54 +2,11 @@
 
 import ast
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from kvplug_serve.protocol import Json
+from kvplug_serve.chat.schemas import JSON_TYPES
 
-MAX_BRANCHES = 256  # references can form a cycle
-JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 JSON_NAMES = {"true": True, "false": False, "null": None}
-
-
-def properties(function: Json) -> Json:
-    found = function.get("parameters", {}).get("properties")
-    return found if isinstance(found, dict) else {}
-
-
-def branches(function: Json, key: str) -> list[Json]:
-    """Return the alternatives of a parameter's schema, with references followed and lists of types split."""
-    found = []
-    pending = [properties(function).get(key)]
-    for _ in range(MAX_BRANCHES):
-        if not pending:
-            break
-        schema = pending.pop(0)
-        if not isinstance(schema, dict):
-            found.append({})
-        elif isinstance(reference := schema.get("$ref"), str):
-            pending.append(_resolve(function["parameters"], reference))
-        elif isinstance(alternatives := schema.get("anyOf") or schema.get("oneOf"), list):
-            pending += alternatives
-        else:
-            found += _by_type(schema)
-    return found
-
-
-def _resolve(root: Any, reference: str) -> object:
-    for name in reference.split("/")[1:]:
-        root = root.get(name) if isinstance(root, dict) else None
-    return root
-
-
-def _by_type(schema: Json) -> Iterator[Json]:
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        yield from ({"type": JSON_TYPES.get(type(value), "string"), "const": value} for value in values)
-    elif isinstance(types := schema.get("type"), list):
-        yield from (schema | {"type": name} for name in types)
-    else:
-        yield schema
 
 
 def read_bare(text: str, types: list[object]) -> object:

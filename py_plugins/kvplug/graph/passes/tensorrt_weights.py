@@ -65,7 +65,9 @@ def _with_whole_blocks(op: Builder, weight: Weight) -> Weight:
     def repeated(part: ir.Value | None) -> ir.Value | None:
         return part and op.constant(tensor_of(part).numpy().take(old_blocks, weight.axis))
 
-    return replace(weight, scales=repeated(weight.scales), zero_points=repeated(weight.zero_points), block_size=block_size)
+    return replace(
+        weight, scales=repeated(weight.scales), zero_points=repeated(weight.zero_points), block_size=block_size
+    )
 
 
 def _check(weight: Weight, architecture: int | None) -> None:

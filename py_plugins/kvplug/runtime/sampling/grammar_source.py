@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from kvplug.runtime.sampling import grammar_trial
 MAX_CHARACTERS = 1 << 17
 MAX_DEPTH = 64  # of a schema's objects and arrays
 MAX_ERROR_CHARACTERS = 400
+APPENDIX = re.compile(r"\n(?:<| *\d+ \| )")
 # With free whitespace, a model can go on writing it for ever.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -48,8 +50,8 @@ def checked_text(name: str, source: Mapping[str, Any] | str, is_json: bool = Tru
 
 
 def brief(error: str) -> str:
-    """Return a message of llguidance's on one line, without the parser's state that may follow it."""
-    message = " ".join(error.partition("\n<")[0].split()).replace("NoExtensionBias", "no text can follow it")
+    """Return a message of llguidance's on one line, without the source or the parser's state that may follow it."""
+    message = " ".join(APPENDIX.split(error)[0].split()).replace("NoExtensionBias", "no text can follow it")
     if len(message) <= MAX_ERROR_CHARACTERS:
         return message
     return f"{message[: MAX_ERROR_CHARACTERS // 2]} ... {message[-MAX_ERROR_CHARACTERS // 2 :]}"
