@@ -23,7 +23,7 @@ HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2")
 # These take minutes, or never end. Their own tests run them at small sizes, and here their flags are checked.
 LONG_COMMANDS = ("bench", "precompile", "selftest", "serve")
 # These build, install or test something, and use no flag of ours.
-OTHER_PROGRAMS = ("make", "pip", "tar", "cmake", "export", "pytest", "-m onnxruntime_genai.models.builder")
+OTHER_PROGRAMS = ("make", "pip", "tar", "cmake", "export", "pytest", "lm_eval", "-m onnxruntime_genai.models.builder")
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from typing import Literal
 
 import pydantic
@@ -9,6 +10,7 @@ import pytest
 
 import kvplug
 from kvplug_export import export
+from support.pages import ROOT, blocks
 from support.schemas import check_schemas_in_one_batch
 from support.servers import serving
 
@@ -49,7 +51,7 @@ def test_a_tool_is_called_and_its_result_is_used(served, stream):
         with served.client.chat.completions.stream(model="org/m", messages=messages, **options) as events:
             return events.get_final_completion().choices[0]
 
-    choice = reply(tool_choice="required", parallel_tool_calls=False)
+    choice = reply(tool_choice="required")
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
@@ -69,8 +71,17 @@ def test_an_answer_is_parsed_into_a_model(served):
     assert reply.choices[0].message.parsed == City(name="Paris", country="France", continent="Europe")
 
 
+def test_the_manuals_structured_output_and_tools(served, capsys):
+    names = {"client": served.client}
+    for snippet in blocks(ROOT / "docs/serve.md", "python")[1:]:
+        exec(snippet.replace('"smol"', '"org/m"'), names)
+    city, answer = capsys.readouterr().out.split("\n", 1)
+    assert city.startswith("name=")
+    assert "snow" in answer
+
+
 def test_samples_follow_their_schemas_with_a_real_vocabulary(folder):
-    check_schemas_in_one_batch(kvplug.LLM(folder), samples=12)
+    check_schemas_in_one_batch(kvplug.LLM(folder), samples=200)
 
 
 def test_lm_evaluation_harness_gets_transformers_log_likelihoods(served, tmp_path, monkeypatch):
@@ -91,7 +102,9 @@ def test_lm_evaluation_harness_gets_transformers_log_likelihoods(served, tmp_pat
     }
 
     def scores(model, arguments):
-        results = lm_eval.simple_evaluate(model, arguments, [dict(task)], batch_size=4, device="cpu")
+        manager = import_module("lm_eval.tasks").TaskManager(include_defaults=False)  # its own take long to index
+        options = {"batch_size": 4, "device": "cpu", "task_manager": manager}
+        results = lm_eval.simple_evaluate(model, arguments, [dict(task)], **options)
         return [response[0] for sample in results["samples"]["questions"] for (response,) in sample["resps"]]
 
     ours = scores("local-completions", f"model=org/m,tokenizer={SMOL},base_url={served.url}/completions")
