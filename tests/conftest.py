@@ -5,6 +5,7 @@ import platform
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,15 @@ def llama(llama_source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports") / "llama modèle"
     export(llama_source, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def exported_family(tmp_path_factory):
+    """Gives a family's checkpoint and its export, made once for all workers. Tests that change one copy it first."""
+    from support.families import export_once
+
+    root = tmp_path_factory.getbasetemp()
+    return partial(export_once, root.parent if "PYTEST_XDIST_WORKER" in os.environ else root)
 
 
 @pytest.fixture

@@ -19,22 +19,21 @@ from kvplug.model.step import Segment, pack_step
 from kvplug.trt.profiles import choose_sizes
 from kvplug_export import export
 from support.commands import run_json
-from support.families import FAMILIES, PAGE, SWITCH, current_page, save_family
+from support.families import FAMILIES, PAGE, SWITCH, current_page
 from support.models import GROUPED, SMALL, all_logits, greedy, load_source, logit_error, save_model
 
 pytestmark = pytest.mark.slow
 
 # Each of the others has little that one of these does not, or one that another file tests.
-DEFAULT = {"Mistral", "Gemma-2", "Phi-3", "GPT-2", "gpt-oss", "Gemma 4 E2B and E4B", "Qwen3.5-MoE", "Falcon-H1"}
+DEFAULT = {"Mistral", "Gemma-2", "Phi-3", "GPT-2", "gpt-oss", "Gemma 4 E2B and E4B", "Qwen3.5", "Falcon-H1"}
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(exported_family):
     @cache
     def exported(name):
-        folder = tmp_path_factory.mktemp(FAMILIES[name].model_type)
-        error = export(save_family(folder / "source", name), folder / "out")
-        return load_source(folder / "source"), folder / "out", error
+        source, folder = exported_family(name)
+        return load_source(source), folder
 
     return exported
 
@@ -64,8 +63,9 @@ def stepped_logits(folder, first, second):
     "name", [pytest.param(name, marks=[] if name in DEFAULT else pytest.mark.exhaustive) for name in FAMILIES]
 )
 def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name, monkeypatch):
-    source, folder, error = exported(name)
-    assert error <= 1e-4
+    source, folder = exported(name)
+    largest_error, *_ = read_manifest(folder).self_check
+    assert largest_error["value"] <= 1e-4
     sequences = [np.random.default_rng(0).integers(3, 259, length).tolist() for length in (40, 13)]
     expected = np.concatenate([all_logits(source, tokens) for tokens in sequences])
     np.testing.assert_allclose(stepped_logits(folder, *sequences), expected, rtol=0, atol=1e-4)
@@ -120,7 +120,7 @@ def test_the_docs_list_these_families():
 
 
 def test_long_rope_does_not_depend_on_how_prompts_share_steps(exported, monkeypatch):
-    source, folder, _ = exported("Phi-3")
+    source, folder = exported("Phi-3")
     limits = CpuModel(folder).limits._replace(max_tokens=SWITCH + 1)
     monkeypatch.setattr(CpuModel, "limits", limits)
     prompts = [list(range(3, 3 + length)) for length in (10, 70, SWITCH, SWITCH + 1)]

@@ -14,7 +14,7 @@ from transformers.models.lfm2 import modeling_lfm2
 import kvplug
 from kvplug import KvplugError
 from kvplug.model.folder import MODEL, read_manifest
-from kvplug_export import export
+from kvplug_export import export, quantise
 from kvplug_export.hf.discovery import discover_layers
 from kvplug_export.hf.source import Source
 from kvplug_export.hf.substitution import FUNCTIONS
@@ -24,6 +24,7 @@ from support import faults
 from support.commands import run_json
 from support.families import RECURRENT, UNEQUAL, family_config, random_model, save_family
 from support.models import all_logits, byte_tokenizer, greedy, load_source
+from support.servers import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kvplug.ort.session.UpcastWarning")]
 
@@ -43,50 +44,69 @@ def case(*values, default=False):
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    """From a bfloat16 checkpoint, as they are published."""
-
+def exported(exported_family, tmp_path_factory):
     @cache
     def exported(name, option="float32"):
+        source, plain = exported_family(name)
+        if not (options := dict(OPTIONS[option])):
+            return plain
         root = tmp_path_factory.mktemp("hybrid")
-        source = save_family(root / "source", name, torch.bfloat16)
-        options = dict(OPTIONS[option])
-        if "weights" in options:
-            options["text"] = root / "text"
-            options["text"].write_text(SAMPLE.read_text(encoding="utf-8")[:1500], encoding="utf-8")
-            if name == "Mamba-2":
-                del options["kv_cache"]
-        error = export(source, root / "out", **options)
-        return source, root / "out", error
+        if "dtype" in options:
+            export(source, root / "out", **options)
+            return root / "out"
+        if name == "Mamba-2":
+            del options["kv_cache"]
+        (root / "text").write_text(SAMPLE.read_text(encoding="utf-8")[:1500], encoding="utf-8")
+        quantise(plain, root / "out", text=root / "text", **options)
+        return root / "out"
 
     return exported
 
 
-@pytest.mark.parametrize("name", [case(name, default=name == "Qwen3.5") for name in RECURRENT | UNEQUAL])
-def test_a_bfloat16_checkpoint_is_stored_as_it_is(exported, name):
-    source, folder, error = exported(name)
-    assert error <= 1e-4
+EACH_FAMILY = pytest.mark.parametrize("name", [case(name, default=name == "Qwen3.5") for name in RECURRENT | UNEQUAL])
+
+
+def types_of_large_weights(folder):
     weights = load_model(folder / MODEL).graph.initializers.values()
-    assert {value.dtype for value in weights if value.const_value.size > 2000} == {ir.DataType.BFLOAT16}
-    (answer,) = kvplug.LLM(folder).generate([PROMPT], max_new_tokens=8, stop_tokens=[])
-    assert answer.tokens == greedy(load_source(source), PROMPT, 8)[0]
+    return {value.dtype for value in weights if value.const_value.size > 2000}
+
+
+@EACH_FAMILY
+def test_a_bfloat16_checkpoint_is_stored_as_it_is(exported, name):
+    assert types_of_large_weights(exported(name)) == {ir.DataType.BFLOAT16}
+
+
+@EACH_FAMILY
+def test_the_server_gives_transformers_text_and_reuses_a_prefix(exported_family, name):
+    source, folder = exported_family(name)
+    prompts = [PROMPT * 2, [*PROMPT * 2, 9, 8]]
+    with serving(folder) as served:
+        replies = [served.complete(prompt, max_tokens=6, temperature=0, logprobs=0) for prompt in prompts]
+    model = load_source(source)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        found = reply.choices[0].logprobs.token_logprobs
+        tokens, logits = greedy(model, prompt, len(found))
+        assert reply.choices[0].text == byte_tokenizer().decode(tokens, skip_special_tokens=True)
+        np.testing.assert_allclose(found, torch.from_numpy(logits).log_softmax(1).amax(1), rtol=0, atol=1e-4)
+    assert replies[1].usage.prompt_tokens_details.cached_tokens == 32
 
 
 @pytest.mark.parametrize(
     "name, option",
     [
-        case(name, option, default=(name, option) == ("Bamba", "int8"))
+        case(name, option, default=(name, option) == ("Falcon-H1", "int8"))
         for name in RECURRENT | UNEQUAL
         for option in list(OPTIONS)[1:]
     ],
 )
 def test_16_bit_and_quantised_exports_pass_compare(exported, name, option):
-    folder = exported(name, option)[1]
+    folder = exported(name, option)
     manifest = read_manifest(folder)
     options = OPTIONS[option]
     cache_type = {"fp8": "float8_e4m3fn"}.get(options.get("kv_cache"), option)
     assert {state.dtype for state in manifest.caches} == (set() if name == "Mamba-2" else {cache_type})
     assert bool(manifest.pools) == (name in RECURRENT)
+    assert all(dtype.is_integer() == ("weights" in options) for dtype in types_of_large_weights(folder))
     assert run_json("compare", folder, "--backend", "cpu")["result"] == "passed"
     (answer,) = kvplug.LLM(folder).generate([PROMPT], max_new_tokens=4, stop_tokens=[])
     assert len(answer.tokens) == 4
@@ -125,13 +145,13 @@ def forgotten_inputs(graph):
     [
         case(name, option, fault, default=(name, option) == ("Qwen3.5", "float32"))
         for name in RECURRENT
-        for option in (OPTIONS if name in ("Qwen3.5", "Bamba") else ["float32"])
+        for option in (OPTIONS if name in ("Qwen3.5", "Falcon-H1") else ["float32"])
         for fault in (reversed_taps, forgotten_inputs, halved_decay, forgotten_state)
         if fault in (reversed_taps, forgotten_inputs) or not name.startswith("LFM")  # which has convolutions alone
     ],
 )
 def test_compare_fails_a_fault_in_a_recurrent_layer(exported, tmp_path, name, option, fault):
-    folder = faults.planted(fault, exported(name, option)[1], tmp_path)
+    folder = faults.planted(fault, exported(name, option), tmp_path)
     report = run_json("compare", folder, "--backend", "cpu", status=1)
     results = {check["name"]: check["result"] for check in report["checks"]}
     assert (results["sequences"], results["attributes"], results["files"]) == ("failed", "passed", "passed")
@@ -169,7 +189,7 @@ def test_only_the_owner_of_a_shared_cache_has_one():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [SHARED, "Gemma-3n"])
 def test_a_shared_cache_is_written_once(exported, name):
-    manifest = read_manifest(folder := exported(name)[1])
+    manifest = read_manifest(folder := exported(name))
     ops = [node.op_type for node in load_model(folder / MODEL).graph]
     assert (ops.count("ReshapeAndCache"), ops.count("XQAAttention"), manifest.layers) == (2, 4, 4)
 
@@ -225,10 +245,11 @@ def test_a_modelling_file_gets_its_functions_back_and_other_threads_never_lose_t
     np.testing.assert_array_equal(found[0], all_logits(other, PROMPT))
 
 
-def test_trees_of_drafts_are_refused_before_the_weights_are_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [case(name, default=name == "LFM2") for name in RECURRENT])
+def test_trees_of_drafts_are_refused_before_the_weights_are_read(tmp_path, monkeypatch, name):
     monkeypatch.setattr(Source, "load_weights", lambda _: pytest.fail("The weights were read."))
     with pytest.raises(KvplugError, match=r"--speculative is for trees of drafts.* verifies a chain"):
-        export(save_family(tmp_path / "source", "LFM2"), tmp_path / "out", speculative=True)
+        export(save_family(tmp_path / "source", name), tmp_path / "out", speculative=True)
 
 
 @pytest.mark.exhaustive

@@ -26,9 +26,8 @@ def needs_of(source, weights=None):
     return estimate_needs(source, passages, "float32", Quantisation(None, weights, None))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "Gemma 4" else pytest.mark.exhaustive) for name in LAYOUTS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_a_small_checkpoint_gives_the_logits_of_transformers(tmp_path, name):
     assert IMAGE_TOKEN in PROMPT
     model = save_small(tmp_path / "source", name)

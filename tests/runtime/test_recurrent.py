@@ -15,10 +15,8 @@ from kvplug.model.spec import SLOTS, PoolSpec
 from kvplug.model.step import Segment, pack_step
 from kvplug.runtime.engine import Engine
 from kvplug.runtime.speculative.draft_model import DraftModel
-from kvplug_export import export
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
-from support.families import save_family
 from support.toy_model import VOCAB_SIZE, BlindModel, Greedy, Oracle, ToyModel, run_step, run_to_the_end
 
 TEXT, OTHER, THIRD = np.random.default_rng(3).integers(VOCAB_SIZE, size=(3, 4000)).tolist()
@@ -44,7 +42,7 @@ def counts(model):
 @LAYERS
 def test_the_second_prompt_with_a_prefix_goes_on_from_a_periodic_snapshot_and_the_third_from_where_they_part(full):
     assert hits(Engine(large(full)), TEXT[:1100], TEXT[:1024] + OTHER[:40]) == [0, 1024]
-    prompts = [TEXT[:1000] + [token] + OTHER[:200] for token in range(3)]
+    prompts = [[*TEXT[:1000], token, *OTHER[:200]] for token in range(3)]
     assert hits(Engine(large(full)), *prompts) == [0, 896, 992]
 
 
@@ -119,10 +117,8 @@ def test_a_recurrent_draft_model_that_equals_the_model_is_never_wrong(step_token
 
 
 @pytest.fixture(scope="module", params=["Qwen3.5", pytest.param("Mamba-2", marks=pytest.mark.exhaustive)])
-def folder(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("recurrent")
-    export(save_family(root / "source", request.param), root / "model")
-    return root / "model"
+def folder(request, exported_family):
+    return exported_family(request.param)[1]
 
 
 @pytest.mark.parametrize(

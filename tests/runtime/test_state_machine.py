@@ -1,6 +1,7 @@
 """Any order of adding, stepping, cancelling, pre-empting, evicting and growing, over a tiny pool."""
 
 import inspect
+import shutil
 import textwrap
 from collections import Counter
 from functools import cache, partial
@@ -29,7 +30,7 @@ from kvplug.runtime.speculative.lookup import PromptLookup
 from kvplug_export import export
 from support.commands import run_json
 from support.cuda_provider import cuda_provider
-from support.families import RECURRENT, save_family
+from support.families import save_family
 from support.models import greedy, load_source
 from support.toy_model import VOCAB_SIZE, Greedy, ToyModel, ToyRunner, run_step
 
@@ -342,10 +343,10 @@ def test_a_planted_fault_fails_the_machine(seen, monkeypatch, fault):
 
 
 # Gemma 4 has windows and shared caches, and Lara Mini a recurrent layer, a window layer and a full one.
-# On the CPU each of Ministral's layers is one node, whether it has a window or not.
+# Ministral has windows too, and on the CPU its layers are single nodes.
 GEMMA, LARA = "Gemma 4 E2B and E4B", "Lara Mini"
+WITH_TREES = {"Ministral"}
 EVENTS_OF = {
-    "Llama": EVENTS,
     "Ministral": EVENTS | {"hit past a freed block"},
     GEMMA: EVENTS | {"hit past a freed block"},
     LARA: EVENTS | RECURRENT_EVENTS | {"hit past a freed block"},
@@ -355,14 +356,18 @@ EVENTS_OF = {
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(exported_family, tmp_path_factory):
     @cache
     def exported(family):
         """Return its folder, and a function that gives transformers' tokens."""
-        root = tmp_path_factory.mktemp("machine")
-        export(save_family(root / "source", family), root / "model", speculative=family not in RECURRENT)
-        source = load_source(root / "source")
-        return root / "model", cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
+        if family in WITH_TREES:
+            root = tmp_path_factory.mktemp("machine")
+            checkpoint, folder = save_family(root / "source", family), root / "model"
+            export(checkpoint, folder, speculative=True)
+        else:
+            checkpoint, folder = exported_family(family)
+        source = load_source(checkpoint)
+        return folder, cache(lambda prompt, count, _: greedy(source, list(prompt), count)[0])
 
     return exported
 
@@ -393,7 +398,10 @@ def run_exported_machine(model, alone, monkeypatch, requests):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[] if name in ("Ministral", LARA) else pytest.mark.exhaustive) for name in EVENTS_OF],
+    [
+        pytest.param(name, marks=[] if name in ("Ministral", "Qwen3.5") else pytest.mark.exhaustive)
+        for name in EVENTS_OF
+    ],
 )
 def test_with_an_exported_model_against_its_source(seen, exported, monkeypatch, family):
     folder, alone = exported(family)
@@ -405,10 +413,11 @@ def test_with_an_exported_model_against_its_source(seen, exported, monkeypatch, 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["cuda", "trt"])
 @pytest.mark.parametrize("family", [GEMMA, LARA])
-def test_with_an_exported_model_on_a_gpu(tensorrt, seen, exported, monkeypatch, family, backend):
+def test_with_an_exported_model_on_a_gpu(tensorrt, seen, exported, tmp_path, monkeypatch, family, backend):
     folder, alone = exported(family)
     monkeypatch.setattr("kvplug.backends.cuda.BLOCK_SIZE", 4)
     if backend == "trt":
+        folder = shutil.copytree(folder, tmp_path / "model")
         run_json("build", folder, "--max-batch", 4, "--max-tokens", 13, "--max-context", 64, "--block-size", 4)
     with cuda_provider(monkeypatch):
         run_exported_machine(open_model(folder, backend), alone, monkeypatch, requests=6)

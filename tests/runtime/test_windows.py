@@ -36,16 +36,16 @@ WINDOW, FULL = "sliding_attention", "full_attention"
 LONG = {"max_position_embeddings": 4096, "sliding_window": 128}
 MODELS = {
     "windows alone": ("Mistral", LONG | {"num_hidden_layers": 1}),
-    "three to one": ("Gemma-3", LONG | {"num_hidden_layers": 4, "layer_types": [WINDOW, WINDOW, FULL, WINDOW]}),
-    "plain layers": ("Ministral", {}),
-    "shared caches": ("Gemma 4 E2B and E4B", {}),
+    "three to one": ("Ministral", LONG | {"num_hidden_layers": 4, "layer_types": [WINDOW, WINDOW, FULL, WINDOW]}),
 }
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(exported_family, tmp_path_factory):
     @cache
     def folder_of(name):
+        if name == "shared caches":
+            return exported_family("Gemma 4 E2B and E4B")[1]
         family, settings = MODELS[name]
         root = tmp_path_factory.mktemp("windows")
         export(save_family(root / "source", family, **settings), root / "model")
@@ -140,20 +140,22 @@ def layer_tables(folder):
     return [node.input[7:9] for node in nodes if node.op_type == "DecoderLayer"]
 
 
+WINDOW_TABLES, FULL_TABLES = ["window_slot_mapping", "window_block_table"], ["slot_mapping", "block_table"]
+
+
 def test_a_layer_that_is_one_node_reads_the_table_of_its_own_pool(exported):
-    folder = exported("plain layers")
-    assert layer_tables(folder) == [["window_slot_mapping", "window_block_table"], ["slot_mapping", "block_table"]]
+    """The last layer is never one node, since only the rows that need logits go on from its attention."""
+    assert layer_tables(exported("three to one")) == [WINDOW_TABLES, WINDOW_TABLES, FULL_TABLES]
 
 
 def test_a_layer_whose_cache_another_reads_is_not_made_one_node(exported, tmp_path):
     def share(graph):
-        """The second layer attends to the first's cache too."""
-        first, second = faults.attentions(graph)
+        first, *_, last = faults.attentions(graph)
         for index in (1, 2):
-            second.replace_input_with(index, first.inputs[index])
+            last.replace_input_with(index, first.inputs[index])
 
-    folder = faults.planted(share, exported("plain layers"), tmp_path)
-    assert layer_tables(folder) == []
+    folder = faults.planted(share, exported("three to one"), tmp_path)
+    assert layer_tables(folder) == [WINDOW_TABLES, FULL_TABLES]
     assert_fusing_changes_nothing(folder)
 
 
@@ -181,7 +183,7 @@ def test_prefixes_outlast_the_blocks_that_a_long_answer_passes_through(full):
 def test_a_place_where_prompts_diverged_is_kept_however_long_they_go_on(monkeypatch):
     monkeypatch.setattr("kvplug.runtime.cache.window.PROMPT_TAIL", 8)
     engine = Engine(ToyModel(full=False, window=8, max_context=400, max_tokens=8), cache_tokens=96)
-    prompts = [TEXT[:40] + [token] + OTHER[:200] for token in range(3)]
+    prompts = [[*TEXT[:40], token, *OTHER[:200]] for token in range(3)]
     assert [run_to_the_end(engine, Greedy(prompt, 1))[0].prefix_hits for prompt in prompts] == [0, 0, 40]
 
 

@@ -1,11 +1,13 @@
 """A small random configuration of each model family that docs/models.md lists. Run this file to rewrite its tables."""
 
+import fcntl
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
 
+from kvplug_export import export
 from support.models import DEEPSEEK, GROUPED, LATENT, SMALL, VOCAB_SIZE, byte_tokenizer
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
@@ -35,7 +37,11 @@ ATTENTION = {
         "A window, dynamic RoPE",
         {"sliding_window": WINDOW, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     ),
-    "Ministral": Family("ministral", "A window on some layers", MIXED | {"head_dim": 8}),
+    "Ministral": Family(
+        "ministral",
+        "A window on some layers",
+        MIXED | {"num_hidden_layers": 3, "layer_types": [*MIXED["layer_types"], "sliding_attention"], "head_dim": 8},
+    ),
     "Ministral 3": Family(
         "ministral3",
         "YaRN, queries scaled by position",
@@ -258,6 +264,16 @@ def save_family(folder, name, dtype=torch.float32, **settings):
     random_model(family_config(name, **settings)).to(dtype).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def export_once(root, name):
+    """Return the family's checkpoint and its float32 export. The recent ones are in bfloat16, as they are published."""
+    source, folder = root / f"{name} source", root / f"{name} export"
+    with (root / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            export(save_family(source, name, torch.float32 if name in ATTENTION else torch.bfloat16), folder)
+    return source, folder
 
 
 def current_page():
