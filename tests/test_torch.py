@@ -12,6 +12,7 @@ from kvplug.ort.binding import run_bound
 from kvplug.testing import inputs as make
 from kvplug.testing.backends import reference
 from kvplug.testing.judge import assert_close, assert_same
+from kvplug.testing.recurrent_cases import conv_inputs, linear_inputs
 from support.device import finished, python
 
 
@@ -115,6 +116,23 @@ def test_an_exported_module_equals_its_eager_self_at_other_sizes():
 def test_attending_over_a_cache_from_before_its_write_is_not_exported():
     with pytest.raises(torch.onnx.OnnxExporterError, match="key_cache is from before a write"):
         exported(Layer(forgetful=True))
+
+
+@pytest.mark.parametrize(
+    "op, function, inputs, attributes",
+    [
+        ("CausalConv1d", ops.causal_conv1d, conv_inputs(counts=[1, 20]), {"silu": True}),
+        ("GatedLinearAttention", ops.gated_linear_attention, linear_inputs(counts=[1, 20]), {"l2_norm": True}),
+    ],
+    ids=["CausalConv1d", "GatedLinearAttention"],
+)
+def test_a_pool_of_states_is_written_in_place(op, function, inputs, attributes):
+    inputs = inputs | {"state": np.nan_to_num(inputs["state"])}
+    given = tensors(inputs)
+    outputs = function(**given, **attributes)
+    assert outputs[1] is given["state"]
+    expected = reference(op, inputs, **attributes)
+    assert_close(arrays(outputs, expected), expected)
 
 
 class Stacked(torch.nn.Module):

@@ -12,12 +12,14 @@ from kvplug.ops.schema import TensorSpec
 from kvplug.testing.cases import CASES, TYPE_PAIRS
 from kvplug.testing.inputs import attention_inputs
 from kvplug.testing.judge import check
+from kvplug.testing.recurrent_cases import RECURRENT_CASES
 from ops import test_reshape_and_cache as conversions
 
 pytestmark = pytest.mark.skipif(not arm.is_installed(), reason=f"it needs {arm.COMPILER} and {arm.EMULATOR}")
 
 NAMES = [name for name in CASES if "past 32 bits" not in name]  # those would send gigabytes down the pipe
 SAMPLE = [name for name in NAMES if name.startswith(("ReshapeAndCache", "MergeAttention"))]
+SAMPLE += [name for name in RECURRENT_CASES if "float32" in name and "256" not in name]
 
 
 def counted(items):

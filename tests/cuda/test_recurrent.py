@@ -19,10 +19,10 @@ from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from kvplug.testing.backends import OnGpu, reference
 from kvplug.testing.gpu_cases import recurrent_step
 from kvplug.testing.inputs import ints
-from kvplug.testing.judge import Mismatch, assert_close, assert_same
+from kvplug.testing.judge import Mismatch, assert_close, assert_same, check
 from kvplug.testing.on_engine import run_on_engine
 from kvplug.testing.on_provider import run_on_provider
-from kvplug.testing.recurrent_cases import CONV, LINEAR, RECURRENT_CASES, check_recurrent, conv_inputs, linear_inputs
+from kvplug.testing.recurrent_cases import CONV, LINEAR, RECURRENT_CASES, conv_inputs, linear_inputs
 from kvplug.trt.cache_guard import updating_in_place
 from support.cuda_provider import cuda_provider
 from support.device import foreign
@@ -43,7 +43,7 @@ def profiled(emulated, op, inputs, **attributes):
         run_op(schema, read, written, given)
 
     with emulator.profile() as launches:
-        check_recurrent(replace(emulated, execute=execute), op, inputs, **attributes)
+        check(replace(emulated, execute=execute), op, inputs, **attributes)
     sides = [[launch.loads for launch in launches], [launch.stores for launch in launches]]
     return launches, *(sum(each[pools[0]].sector_bytes for each in side if pools[0] in each) for side in sides)
 
@@ -149,7 +149,7 @@ def test_cards_with_less_shared_memory(emulated, architecture, name):
 def test_a_long_prefill_without_decay_does_not_drift(cuda, dtype):
     inputs = linear_inputs(counts=[4096], heads=(1, 1), sizes=(128, 16), dtype=dtype)
     inputs["log_decay"][:] = 0
-    check_recurrent(cuda, LINEAR, inputs, l2_norm=1)
+    check(cuda, LINEAR, inputs, l2_norm=1)
 
 
 @pytest.mark.parametrize(
@@ -173,9 +173,7 @@ def test_the_functions_write_in_place_and_can_name_a_bad_slot(cuda, op, function
 HOSTED = [f"{CONV}: mixed step, float16", f"{LINEAR}: mixed step, float16", f"{LINEAR}: Mamba-2"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in HOSTED)) for name in RECURRENT_CASES]
-)
+@pytest.mark.parametrize("name", HOSTED)
 def test_the_plugin_writes_the_pool_itself(stand_in, name):
     def execute(op, read, written, attributes):
         with updating_in_place(written[1:]):
@@ -192,7 +190,7 @@ def test_an_engine_that_copies_a_pool_is_right_and_is_found_out(stand_in):
         written[1].upload(elsewhere.download())
 
     with pytest.warns(CacheCopyWarning):
-        check_recurrent(replace(stand_in, execute=execute), CONV, conv_inputs(counts=[3, 1]))
+        check(replace(stand_in, execute=execute), CONV, conv_inputs(counts=[3, 1]))
 
 
 @pytest.mark.parametrize("name", HOSTED)

@@ -112,7 +112,9 @@ def test_any_sizes_beside_a_zero_are_refused_or_served_by_the_cpu(op, effort):
         names = sorted({dim.name for tensor in OPS[op].inputs for dim in tensor.dims if not dim.is_fixed})
         extremes = one_of(INT32_MAX, 2**30, 1024, 2**16, 0, 2**32 + 1)
         sizes = draw(st.dictionaries(one_of(*names), extremes, min_size=1, max_size=3))
-        specs = specs_of(op, FLOAT32, **dict.fromkeys(("tokens", "keys", "num_blocks", "batch"), 0) | sizes)
+        specs = specs_of(
+            op, FLOAT32, **dict.fromkeys(("tokens", "keys", "num_blocks", "num_slots", "batch"), 0) | sizes
+        )
         assume(all(math.prod(shape) < 2**20 and math.prod(filter(None, shape)) < 2**60 for _, shape in specs.values()))
         inputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in specs.items()}
         call = DrawnCall(op, inputs, {"latent_size": 1, "scale": 1.0} if op == "MLADecode" else {})

@@ -18,6 +18,7 @@ from kvplug.ops.schema import INT32_MAX
 from kvplug.testing.backends import OnCpu, reference
 from kvplug.testing.inputs import attention_inputs, ints, mla_prefill_inputs, write_inputs
 from kvplug.testing.judge import allowance_for, assert_close, check
+from kvplug.testing.recurrent_cases import LINEAR
 from support.attention import both_cuda_kernels
 from support.extremes import specs_of
 
@@ -42,6 +43,7 @@ def plan_of(op, **sizes):
         *((op, "key_size", 1024) for op in (ATTEND, PREFILL, DECODE)),
         *((op, "value_size", 1024) for op in (ATTEND, PREFILL)),
         *((ATTEND, name, INT32_MAX) for name in ("tokens", "batch", "num_heads", "num_blocks", "block_size", "words")),
+        *((LINEAR, name, 1024) for name in ("key_size", "value_size")),
     ],
 )
 def test_on_every_back_end(op, name, most):

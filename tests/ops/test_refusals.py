@@ -14,6 +14,7 @@ from kvplug.testing.inputs import (
     mla_prefill_inputs,
     write_inputs,
 )
+from kvplug.testing.recurrent_cases import CONV, LINEAR, conv_inputs, linear_inputs
 from support.backends import bits
 from support.guarded import guarded
 
@@ -25,6 +26,8 @@ GOOD = {
     PREFILL: lambda: mla_prefill_inputs([20, 5], [1, 5]),
     DECODE: lambda: mla_decode_inputs([20, 5], [1, 5]),
     MERGE: merge_inputs,
+    CONV: lambda: conv_inputs(counts=[1, 3], padding=1) | slots([0, 1], [0, -1, -1, 1, -1]),
+    LINEAR: lambda: linear_inputs(counts=[1, 3], padding=1) | slots([0, 1], [0, -1, -1, 1, -1]),
 }
 
 
@@ -34,6 +37,10 @@ def zeros(*shape, dtype=np.float32):
 
 def caches(*shape, dtype=np.float32):
     return {"key_cache": zeros(*shape, dtype=dtype), "value_cache": zeros(*shape, dtype=dtype)}
+
+
+def slots(initial, mapping):
+    return {"initial_state_slots": ints(initial), "state_slot_mapping": ints(mapping)}
 
 
 INT8_CACHES = caches(4, 16, 2, 32, dtype=INT8)
@@ -131,6 +138,33 @@ CASES = [
     (DECODE, {"tree_mask": zeros(6, 1, dtype=np.int32)}, LATENT | {"causal": 0}, "there can be no tree_mask"),
     (MERGE, {"output_b": zeros(5, 3, 20)}, {}, "with value_size = 21, as in output_a"),
     (MERGE, {"lse_a": zeros(5, 3, dtype=FLOAT16)}, {}, "lse_a is float16, but must be float32"),
+    (CONV, {"weight": zeros(24, 1, dtype=FLOAT16)}, {}, "with kernel_size from 2 to"),
+    (CONV, {"weight": zeros(24, 4)}, {}, "weight is float32, but must have the type of input, float16"),
+    (CONV, {"bias": zeros(23, dtype=FLOAT16)}, {}, "with channels = 24, as in input"),
+    (CONV, {"state": zeros(4, 3, 24, dtype=FLOAT16)}, {}, "state is float16, but must be float32"),
+    (CONV, {"state": zeros(4, 4097, 24)}, {}, "with history from 1 to 4096"),
+    (CONV, {}, {"dilation": 2}, "state holds 3 inputs in a slot, but a kernel of 4 with a dilation of 2 needs 6"),
+    (CONV, {}, {"dilation": 0}, "dilation holds 0"),
+    (LINEAR, dict.fromkeys(("query", "key"), zeros(5, 3, 32, dtype=FLOAT16)), {}, "not a multiple of key's 3 heads"),
+    (LINEAR, {"state": zeros(4, 2, 24, 32)}, {}, "with key_size = 32, as in query"),
+    (LINEAR, {"log_decay": zeros(5, 2, dtype=FLOAT16)}, {}, "log_decay is float16, but must be float32"),
+    (LINEAR, {"beta": zeros(5, 1)}, {}, "with value_heads = 2, as in value"),
+]
+# The pool has 4 slots. In each step, the first sequence's write would be valid alone.
+CASES += [
+    (op, changes, {}, words)
+    for op in (CONV, LINEAR)
+    for changes, words in [
+        (slots([0, 1], [0, -1, -1, 4, -1]), "state_slot_mapping[3] is 4, but the pool has 4 slots"),
+        (slots([0, 4], [0, -1, -1, 1, -1]), "initial_state_slots[1] is 4, but the pool has 4 slots"),
+        (slots([0, 1], [2, -1, -1, 2, -1]), "state_slot_mapping holds slot 2 twice"),
+        (slots([0, 1], [0, 1, -1, 1, -1]), "state_slot_mapping holds slot 1 twice"),
+        (slots([0, 0], [0, -1, -1, 1, -1]), "state_slot_mapping[0] is 0, but sequence 1 reads that slot"),
+        (slots([0, 1], [2, -1, 0, 1, -1]), "state_slot_mapping[2] is 0, but sequence 0 reads that slot"),
+        (slots([0, 1], [0, -1, -1, 1, 2]), "state_slot_mapping[4] is 2, but must be negative: that row is padding"),
+        (slots([0, 1], [0, -1, -1, 1]), "state_slot_mapping has shape [4], but must be [tokens] with tokens = 5"),
+        ({"cu_seqlens_q": ints([0, 1, 6])}, "cu_seqlens_q[2] is 6, but must be from 1"),
+    ]
 ]
 
 

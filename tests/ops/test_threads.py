@@ -20,6 +20,7 @@ from kvplug.testing.inputs import (
     write_inputs,
 )
 from kvplug.testing.judge import assert_same
+from kvplug.testing.recurrent_cases import conv_inputs, linear_inputs
 
 # Calls of one op differ in their shapes, or a mix-up would not show. Each has a split decode and a prefill.
 STEPS = {
@@ -28,6 +29,8 @@ STEPS = {
     "MLAPrefill": lambda n: mla_prefill_inputs([300 + 130 * n, 60], [1, 40 + n]),
     "MLADecode": lambda n: mla_decode_inputs([700 + 130 * n, 60], [1, 20 + n]),
     "MergeAttention": lambda n: merge_inputs(FLOAT32, 5000 + n),
+    "CausalConv1d": lambda n: conv_inputs(counts=[1, 40 + n], channels=1100 + n),
+    "GatedLinearAttention": lambda n: linear_inputs(counts=[1, 40 + n], sizes=(32 + n, 48), delta_rule=False),
 }
 THREADS = 4
 

@@ -10,8 +10,10 @@ from kvplug.ops import OPS
 from kvplug.ops.schema import INT32_MAX
 from kvplug.testing.cases import TYPE_PAIRS
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.recurrent_cases import CONV, LINEAR, conv_inputs, linear_inputs
 
 ATTENTION_OPS = ("XQAAttention", "MLAPrefill", "MLADecode")
+RECURRENT_OPS = (CONV, LINEAR)
 # CUDA compiles a kernel for each choice of types and tensor-core sizes. The self-test has compiled these.
 COMPILED_SIZES = {"XQAAttention": (64, 64), "MLAPrefill": (128, 64, 128, 512), "MLADecode": (512, 64)}
 ANY_SIZES = {
@@ -123,9 +125,46 @@ def merge_calls(draw):
 
 
 @st.composite
+def recurrent_calls(draw, op, *, compiled=False, longest=300):
+    """With `compiled`, it has the types and sizes of the self-test's CUDA kernels."""
+    counts = draw(st.lists(one_of(2, 0, 1, 1, 7, 16, 17, 33, 70), min_size=1, max_size=4))
+    counts = [min(count, longest // 2) for count in counts]
+    lasts = np.cumsum(counts) - 1
+    inner = [token for token in range(sum(counts)) if token not in lasts]
+    step = {
+        "counts": counts,
+        "fresh": draw(st.sets(st.integers(0, len(counts) - 1))),
+        "snapshots": draw(st.lists(one_of(*inner), max_size=3, unique=True)) if inner else [],
+        "forks": draw(one_of(False, False, True)),
+        "padding": draw(st.integers(0, 2)),
+        "dtype": draw(one_of(FLOAT32, FLOAT16, BFLOAT16)),
+    }
+    if op == CONV:
+        shape = {"dilation": 1}
+        if not compiled:
+            shape["channels"] = draw(st.integers(1, 70) | one_of(512, 513))
+            shape |= {"taps": draw(st.integers(2, 7)), "dilation": draw(one_of(1, 1, 2, 5))}
+        inputs = conv_inputs(bias=draw(st.booleans()), **shape, **step)
+        attributes = {"silu": draw(one_of(1, 0)), "dilation": shape["dilation"]}
+    else:
+        key_heads = draw(st.integers(1, 3))
+        shape = {"heads": (key_heads, key_heads * draw(st.integers(1, 3))), "hard": draw(one_of(False, False, True))}
+        delta_rule = compiled or draw(st.booleans())
+        if not compiled:
+            shape["sizes"] = draw(st.tuples(*[st.integers(1, 70) | one_of(16, 64, 80)] * 2))
+        inputs = linear_inputs(delta_rule=delta_rule, **shape, **step)
+        # The delta rule diverges unless its keys are normalised.
+        attributes = {"l2_norm": int(delta_rule or draw(st.booleans())), "scale": draw(one_of(None, 1.0, -0.2, 0.0))}
+    if sum(counts) and draw(one_of(False, False, True)):
+        inputs["state_slot_mapping"][sum(counts) - 1] = draw(one_of(-1, -(2**31)))
+    return DrawnCall(op, inputs, {}).having(**attributes)
+
+
+@st.composite
 def calls(draw, op, **options):
     """Of any op, with inputs that may lie inside larger buffers. The options are those of `attention_calls`."""
     others = {"ReshapeAndCache": write_calls(), "MergeAttention": merge_calls()}
+    others |= {name: recurrent_calls(name, **options) for name in RECURRENT_OPS}
     call = draw(others[op] if op in others else attention_calls(op, **options))
     for tensor in OPS[op].inputs:
         if tensor.strided_by and tensor.name in call.inputs and draw(st.booleans()):

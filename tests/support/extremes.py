@@ -4,8 +4,10 @@ import numpy as np
 
 from kvplug.dtypes import FLOAT32, INT8, INT32
 from kvplug.ops import OPS
-from kvplug.ops.schema import INDEX, LSE, TensorSpec
+from kvplug.ops.gated_linear_attention import GATE
+from kvplug.ops.schema import INDEX, LSE, STATE, TensorSpec
 from kvplug.testing.inputs import attention_inputs, mla_decode_inputs, mla_prefill_inputs, write_inputs
+from kvplug.testing.recurrent_cases import conv_inputs, linear_inputs
 from support.drawn_calls import DrawnCall
 
 # Their caches are quantised, so that a scale need not be 1.
@@ -16,6 +18,8 @@ GOOD_CALLS = {
         ("XQAAttention", attention_inputs([20, 5], [1, 5], cache=INT8), {"return_lse": 1}),
         ("MLAPrefill", mla_prefill_inputs([20, 5], [1, 5], cache=INT8), {"return_lse": 1}),
         ("MLADecode", mla_decode_inputs([20, 5], cache=INT8), {"latent_size": 32, "scale": 0.2, "return_lse": 1}),
+        ("CausalConv1d", conv_inputs(counts=[1, 5]), {}),
+        ("GatedLinearAttention", linear_inputs(counts=[1, 5]), {"l2_norm": 1}),
     ]
 }
 OUT_OF_RANGE = {int: [-(2**63), -1, 2**31, 2**32 + 1, 2**63 - 1], float: [np.nan, np.inf, -np.inf]}
@@ -39,10 +43,10 @@ def out_of_range(op):
 
 def specs_of(op, dtype, **sizes):
     """The types and shapes of all the op's inputs. Head sizes are usual ones, and other sizes 1."""
-    sizes = {"key_size": 64, "value_size": 64, "nope_size": 32, "row_size": 2048} | sizes
+    sizes = {"key_size": 64, "value_size": 64, "nope_size": 32, "row_size": 2048, "kernel_size": 2} | sizes
     return {
         tensor.name: TensorSpec(
-            {INDEX: INT32, LSE: FLOAT32}.get(tensor.group, dtype),
+            {INDEX: INT32, LSE: FLOAT32, STATE: FLOAT32, GATE: FLOAT32}.get(tensor.group, dtype),
             tuple(sizes.get(dim.name, 1) + dim.plus for dim in tensor.dims),
         )
         for tensor in OPS[op].inputs

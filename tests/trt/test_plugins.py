@@ -77,6 +77,8 @@ def wide_profile():
 
 def is_one_of_many(name):
     """It differs from others only in what the kernel makes of its sizes, which tests/ops covers."""
+    if name.startswith(("CausalConv1d", "GatedLinearAttention")):
+        return "mixed step" not in name
     return any(word in name for word in (", group ", ": blocks of ", ", size ", ": sizes ")) and "Merge" not in name
 
 

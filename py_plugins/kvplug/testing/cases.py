@@ -12,6 +12,7 @@ from kvplug.testing.backends import Backend, reference
 from kvplug.testing.inputs import attention_inputs, far_into_pool, inside_buffer, merge_inputs, write_inputs
 from kvplug.testing.judge import assert_same, check
 from kvplug.testing.mla_cases import mla_cases
+from kvplug.testing.recurrent_cases import RECURRENT_CASES
 
 Case = Callable[[Backend], None]
 
@@ -156,4 +157,4 @@ def _cases() -> Iterator[tuple[str, Case]]:
             yield f"MergeAttention: size {size}, {dtype}", partial(merge, dtype=dtype, size=size)
 
 
-CASES = dict(_cases())
+CASES = dict(_cases()) | RECURRENT_CASES

@@ -18,7 +18,7 @@ from kvplug.ops.schema import Op
 from kvplug.testing.backends import OnGpu
 from kvplug.testing.inputs import Inputs, attention_inputs, ints, mla_decode_inputs
 from kvplug.testing.judge import Mismatch, assert_same, check
-from kvplug.testing.recurrent_cases import CONV, LINEAR, check_recurrent, conv_inputs, linear_inputs
+from kvplug.testing.recurrent_cases import CONV, LINEAR, conv_inputs, linear_inputs
 
 OP = "XQAAttention"
 REPLAYS = 200
@@ -109,7 +109,7 @@ def replay_with_other_slots(gpu: OnGpu, op: str) -> None:
         graph.launch(0)
         driver.call("cuStreamSynchronize", 0)
 
-    check_recurrent(replace(gpu, execute=execute), op, inputs, **attributes)
+    check(replace(gpu, execute=execute), op, inputs, **attributes)
 
 
 def use_bad_state_slots(gpu: OnGpu, op: str) -> None:

@@ -17,12 +17,11 @@ from kvplug.testing.layer_cases import LAYER_CASES
 from kvplug.testing.matmul_cases import MATMUL_CASES
 from kvplug.testing.on_engine import CHOSEN_CASES, engine_cases, run_on_engine
 from kvplug.testing.on_provider import run_on_provider
-from kvplug.testing.recurrent_cases import RECURRENT_CASES
 
 
 def gpu_suite(gpu: OnGpu, with_hopper: bool = True) -> tuple[BoundCases, dict[str, str]]:
     """Return the cases, and the reason for each group of them that cannot run here."""
-    cases = bind_cases(CASES | RECURRENT_CASES | LAYER_CASES | MATMUL_CASES | GPU_CASES, gpu)
+    cases = bind_cases(CASES | LAYER_CASES | MATMUL_CASES | GPU_CASES, gpu)
     hopper_cases = bind_cases(HOPPER_CASES, gpu)
     untested = {}
     if reason := why_no_torch():

@@ -26,6 +26,8 @@ def check(backend: Backend, op: str, inputs: Inputs, given: Inputs | None = None
     outputs = backend(op, given or inputs, **attributes)
     if op == "ReshapeAndCache":
         assert_same(outputs, expected)
+    elif "state_slot_mapping" in inputs:
+        _assert_recurrent(outputs, expected, inputs["state_slot_mapping"])
     else:
         assert_close(outputs, expected, allowance_for(backend, op, inputs, attributes))
 
@@ -46,6 +48,15 @@ def assert_close(outputs: Sequence[Array], expected: Sequence[Array], allowance:
         allowed = 2e-5 * magnitude.max(initial=1) + STEPS[outputs[index].dtype.name] * magnitude
         with np.errstate(invalid="ignore"):
             _assert_all(index, got, want, (got == want) | (np.abs(got - want) <= allowed + (0 if index else allowance)))
+
+
+def _assert_recurrent(outputs: Sequence[Array], expected: Sequence[Array], slot_mapping: Array) -> None:
+    """Compare a recurrent op's output and pool. The slots that the step does not write must keep their values."""
+    output, state = outputs
+    expected_output, expected_state = expected
+    is_written = np.isin(np.arange(len(expected_state)), slot_mapping)
+    assert_close([output, state[is_written]], [expected_output, expected_state[is_written]])
+    assert_same([state[~is_written]], [expected_state[~is_written]])
 
 
 def _weight_rounding(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Array | float:

@@ -20,7 +20,6 @@ from kvplug.testing.inputs import attention_inputs, write_inputs
 from kvplug.testing.judge import Mismatch, allowance_for, assert_close, assert_same
 from kvplug.testing.layer_cases import LAYER_CASES
 from kvplug.testing.matmul_cases import MATMUL_CASES
-from kvplug.testing.recurrent_cases import RECURRENT_CASES
 from kvplug.trt.builder import build_engine
 from kvplug.trt.cache_guard import updating_in_place
 from kvplug.trt.engine import Context, Engine
@@ -52,7 +51,7 @@ CHOSEN = [
     "ExpertMatMul: decode, split",
     "WeightRows: int8, float16",
 ]
-CHOSEN_CASES = {name: (CASES | RECURRENT_CASES | LAYER_CASES | MATMUL_CASES)[name] for name in CHOSEN}
+CHOSEN_CASES = {name: (CASES | LAYER_CASES | MATMUL_CASES)[name] for name in CHOSEN}
 
 
 def engine_cases(gpu: OnGpu) -> BoundCases:

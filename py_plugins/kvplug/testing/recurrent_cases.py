@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kvplug.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from kvplug.testing.backends import Backend, reference
+from kvplug.testing.backends import Backend
 from kvplug.testing.inputs import Inputs, ints
-from kvplug.testing.judge import assert_close, assert_same
+from kvplug.testing.judge import check
 
 CONV = "CausalConv1d"
 LINEAR = "GatedLinearAttention"
@@ -93,23 +93,14 @@ def linear_inputs(
     return inputs | ({"beta": beta.astype(FLOAT32)} if delta_rule else {})
 
 
-def check_recurrent(backend: Backend, op: str, inputs: Inputs, **attributes: Any) -> None:
-    """Compare an op with its reference. The slots that the step does not write must keep their values."""
-    expected_output, expected_state = reference(op, inputs, **attributes)
-    is_written = np.isin(np.arange(len(expected_state)), inputs["state_slot_mapping"])
-    output, state = backend(op, inputs, **attributes)
-    assert_close([output, state[is_written]], [expected_output, expected_state[is_written]])
-    assert_same([state[~is_written]], [expected_state[~is_written]])
-
-
 def convolve(backend: Backend, silu: int = 1, **shape: Any) -> None:
-    check_recurrent(backend, CONV, conv_inputs(**shape), silu=silu, dilation=shape.get("dilation", 1))
+    check(backend, CONV, conv_inputs(**shape), silu=silu, dilation=shape.get("dilation", 1))
 
 
 def attend_linearly(backend: Backend, **shape: Any) -> None:
     """Run the gated delta rule on normalised queries and keys, or Mamba-2 on plain ones."""
     attributes = {"l2_norm": 1} if shape.get("delta_rule", True) else {"scale": 1.0}
-    check_recurrent(backend, LINEAR, linear_inputs(**shape), **attributes)
+    check(backend, LINEAR, linear_inputs(**shape), **attributes)
 
 
 def _cases() -> Iterator[tuple[str, Callable[[Backend], None]]]:
