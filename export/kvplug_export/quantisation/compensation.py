@@ -16,6 +16,7 @@ from kvplug_export.threads import session_threads
 
 PANEL = 256  # columns of the Hessian that are computed and factored at a time
 LEAF = 16  # rows that pass their errors on one by one; a power of two
+STRIP = 32  # tokens that are transposed at a time
 
 
 class Multiplier:
@@ -50,7 +51,7 @@ class Compensator:
         # activations of a sequence's first token, and leaving that token out spoils the matrices that make those.
         damping = 0.1 + 0.5 * inputs / max(tokens, 1)
         diagonal = (1 + damping) * self._importance
-        self._factor = self._cholesky(activations.T[self._order], diagonal[self._order])
+        self._factor = self._cholesky(_by_input(activations, self._order), diagonal[self._order])
         self._factor /= self._factor.diagonal().copy()
 
     def quantise(self, matrix: Array, scale_dtype: DType) -> QuantisedMatrix:
@@ -79,7 +80,6 @@ class Compensator:
 
     def _cholesky(self, inputs: Array, diagonal: Array) -> Array:
         """Factor the Hessian of `[inputs, tokens]`, with this diagonal. NumPy's own needs six times the memory."""
-        inputs = np.ascontiguousarray(inputs)
         factor = np.zeros((len(inputs), len(inputs)), np.float32)
         for start in range(0, len(inputs), PANEL):
             own = slice(start, start + PANEL)
@@ -89,3 +89,11 @@ class Compensator:
             corner = np.linalg.cholesky(panel[:PANEL].astype(np.float64))
             factor[start:, own] = self._multiply(panel, np.linalg.inv(corner).T.astype(np.float32))
         return factor
+
+
+def _by_input(activations: Array, order: Array) -> Array:
+    """Return `activations.T[order]`. Done in one go, that misses the cache for each element."""
+    rows = np.empty(activations.shape[::-1], np.float32)
+    for start in range(0, len(activations), STRIP):
+        rows[:, start : start + STRIP] = activations[start : start + STRIP].take(order, axis=1).T
+    return rows
