@@ -79,7 +79,7 @@ def test_a_bfloat16_checkpoint_is_stored_as_it_is(exported, name):
 @EACH_FAMILY
 def test_the_server_gives_transformers_text_and_reuses_a_prefix(exported_family, name):
     source, folder = exported_family(name)
-    prompts = [PROMPT * 2, [*PROMPT * 2, 9, 8]]
+    prompts = [PROMPT * 3, [*PROMPT * 3, 9, 8]]
     with serving(folder) as served:
         replies = [served.complete(prompt, max_tokens=6, temperature=0, logprobs=0) for prompt in prompts]
     model = load_source(source)
@@ -88,13 +88,13 @@ def test_the_server_gives_transformers_text_and_reuses_a_prefix(exported_family,
         tokens, logits = greedy(model, prompt, len(found))
         assert reply.choices[0].text == byte_tokenizer().decode(tokens, skip_special_tokens=True)
         np.testing.assert_allclose(found, torch.from_numpy(logits).log_softmax(1).amax(1), rtol=0, atol=1e-4)
-    assert replies[1].usage.prompt_tokens_details.cached_tokens == 32
+    assert replies[1].usage.prompt_tokens_details.cached_tokens == 48
 
 
 @pytest.mark.parametrize(
     "name, option",
     [
-        case(name, option, default=(name, option) == ("Falcon-H1", "int8"))
+        case(name, option, default=(name, option) == ("Qwen3.5", "int8"))
         for name in RECURRENT | UNEQUAL
         for option in list(OPTIONS)[1:]
     ],
@@ -143,7 +143,7 @@ def forgotten_inputs(graph):
 @pytest.mark.parametrize(
     "name, option, fault",
     [
-        case(name, option, fault, default=(name, option) == ("Qwen3.5", "float32"))
+        case(name, option, fault, default=(name, option) == ("Qwen3.5", "int8"))
         for name in RECURRENT
         for option in (OPTIONS if name in ("Qwen3.5", "Falcon-H1") else ["float32"])
         for fault in (reversed_taps, forgotten_inputs, halved_decay, forgotten_state)
@@ -191,7 +191,7 @@ def test_only_the_owner_of_a_shared_cache_has_one():
 def test_a_shared_cache_is_written_once(exported, name):
     manifest = read_manifest(folder := exported(name))
     ops = [node.op_type for node in load_model(folder / MODEL).graph]
-    assert (ops.count("ReshapeAndCache"), ops.count("XQAAttention"), manifest.layers) == (2, 4, 4)
+    assert (ops.count("ReshapeAndCache"), ops.count("XQAAttention"), manifest.layers) == (2, 4, 2)
 
 
 def with_argument(model, module, **arguments):

@@ -117,7 +117,6 @@ GEMMA = {
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "hidden_size_per_layer_input": 4,
     "pad_token_id": 0,
-    # Its scores have no scale. With the usual weights, transformers' own float32 is 2e-4 from its float64.
     "initializer_range": 0.05,
 }
 GEMMA_4 = GEMMA | {"global_head_dim": 16}
@@ -256,6 +255,9 @@ def random_model(config, auto_class=transformers.AutoModelForCausalLM):
             tensor.normal_(0, 0.5)
         elif tensor.ndim == 1 and tensor.is_floating_point():
             tensor += 0.1 * torch.randn_like(tensor)
+        if config.model_type.startswith(("gemma4", "gemma3n")) and name.endswith("k_norm.weight"):
+            # Their scores have no scale but this. Without it, attention is so sharp that it magnifies rounding.
+            tensor /= len(tensor) ** 0.5
     return model
 
 

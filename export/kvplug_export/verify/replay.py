@@ -17,6 +17,10 @@ MAX_ROWS = 256  # of logits in one step
 MAX_LOGITS = 2**25  # in one step
 # How many tokens of each sequence are still to come after each step: prefill, decode, a mixed step, two decodes.
 REMAINING = ((12, 4, None), (11, 3, None), (2, 2, 2), (1, 1, 1), (0, 0, 0))
+# A lost recurrent state may show only in the first rows of a step, and a model that rounds is allowed a few wrong rows.
+# So with pools, each sequence ends with this many more steps.
+SHORT_STEPS = 5
+SHORT_STEP_TOKENS = 3
 
 
 class Row(NamedTuple):
@@ -70,7 +74,7 @@ def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> 
     slots = range(len(passages))[::-1]  # so that a sequence's slot is not its row in the step
     runner = model.runner(sum(counts), len(slots))
     starts = [0] * len(passages)
-    for planned in _schedule(lengths):
+    for planned in _schedule(lengths, SHORT_STEPS if model.manifest.pools else 0):
         ends = [0 if limits.hides_length(end, length) else end for end, length in zip(planned, lengths, strict=True)]
         while shares := _next_step(starts, ends, firsts, limits):
             segments = []
@@ -89,13 +93,16 @@ def _replay_batch(model: Model, passages: Sequence[Passage], limits: Limits) -> 
                 yield Row(at, position, logits)
 
 
-def _schedule(lengths: Sequence[int]) -> Iterator[list[int]]:
+def _schedule(lengths: Sequence[int], short_steps: int) -> Iterator[list[int]]:
     """Yield how far each sequence has come after each step."""
+    goals = [length - short_steps * SHORT_STEP_TOKENS for length in lengths]
     for remaining in REMAINING:
-        ends = [0 if left is None else max(0, length - left) for length, left in zip(lengths, remaining, strict=False)]
+        ends = [0 if left is None else max(0, goal - left) for goal, left in zip(goals, remaining, strict=False)]
         if remaining is REMAINING[0]:
             yield from ([end] + [0] * (len(ends) - 1) for end in range(CHUNK, ends[0], CHUNK))
         yield ends
+    for step in range(1, short_steps + 1):
+        yield [max(0, goal + step * SHORT_STEP_TOKENS) for goal in goals]
 
 
 def _as_drafts(model: Model, runner: ModelRunner, passage: Passage, table: Array) -> Iterator[tuple[int, Array]]:

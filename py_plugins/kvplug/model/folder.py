@@ -46,7 +46,7 @@ class Manifest:
     """The contents of kvplug.json."""
 
     model_type: str
-    layers: int
+    layers: int  # that have a cache or a pool of their own
     heads: int
     vocab_size: int
     max_context: int
