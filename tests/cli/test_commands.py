@@ -31,7 +31,7 @@ def test_export_lower_and_compare(llama_source, tmp_path):
         ("mixed", "lowered", 5),
         ("sequences", "source", 380),
         ("attributes", "source", 4),
-        ("files", "checksums", 5),
+        ("files", "checksums", 6),
     ]
 
 
@@ -87,7 +87,8 @@ def test_generate_prints_the_answers_in_order(llama):
     expected = f"> {prompts[0]}\n{first.text}\n\n> two\n{second.text}\n"
     assert run("generate", llama, *prompts, *options).stdout == expected
     assert run("generate", llama / "model.onnx", "two", *options).stdout == second.text + "\n"
-    assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **vars(second), "stats": ANY}]
+    fields = {"text": second.text, "tokens": second.tokens, "finish_reason": second.finish_reason, "stats": ANY}
+    assert run_json("generate", llama, "two", *options) == [{"prompt": "two", **fields}]
 
 
 def test_escape_codes_do_not_reach_the_terminal():
