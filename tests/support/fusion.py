@@ -31,8 +31,8 @@ def session_nodes(folder):
     return onnx.load_from_string(for_cpu(model, fused=True, threads=1).model).graph.node
 
 
-def has_norm(node):
-    return any(attribute.name == "epsilon" for attribute in node.attribute)
+def has_norm(node, epsilon="epsilon"):
+    return any(attribute.name == epsilon and attribute.f for attribute in node.attribute)
 
 
 def fusions(folder):
@@ -41,10 +41,11 @@ def fusions(folder):
     kinds = Counter(node.op_type for node in nodes)
     # A norm that several products share is inside each of them.
     inner_norms = {tuple(node.input[:2]) for node in nodes if node.domain == CPU_DOMAIN and has_norm(node)}
+    inner_norms |= {node.output[0] for node in nodes if has_norm(node, "mlp_epsilon")}
     return {
         "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"] + len(inner_norms),
-        "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"],
-        "packed": sum(attribute.name == "q_strides" for node in nodes for attribute in node.attribute),
+        "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"] + kinds["DecoderLayer"],
+        "packed": sum(attribute.name in ("q_strides", "scratch_size") for node in nodes for attribute in node.attribute),
         "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
     }
 

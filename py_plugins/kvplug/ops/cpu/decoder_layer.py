@@ -26,13 +26,12 @@ def _reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Ar
 
     qkv_call = part(matrices=numbers[:3], rotated_heads=heads + kv_heads)
     (qkv,) = linear.ROTARY_LINEAR.reference(qkv_call, matrices, rows, norm_weight, bias, cos, sin)
-    width = qkv.shape[1]
-    key_places = {"k_strides": (width, size, 1), "k_offset": heads * size}
-    write = part(**key_places, v_strides=(width, values.shape[3], 1), v_offset=(heads + kv_heads) * size)
-    keys, values = RESHAPE_AND_CACHE.reference(write, qkv, keys, slots, qkv, values)
+    query, key, value = np.hsplit(qkv, [heads * size, (heads + kv_heads) * size])
+    key, value = (part.reshape(len(rows), kv_heads, -1) for part in (key, value))
+    keys, values = RESHAPE_AND_CACHE.reference(call, key, keys, slots, value, values)
 
-    attention = part(q_strides=(width, size, 1), q_offset=0, return_lse=0)
-    attended = XQA_ATTENTION.reference(attention, qkv, keys, values, table, lengths, bounds, *tree)[0]
+    query = query.reshape(len(rows), heads, size)
+    attended = XQA_ATTENTION.reference(part(return_lse=0), query, keys, values, table, lengths, bounds, *tree)[0]
     attended = attended.reshape(len(rows), -1)
     output = attended @ matrices[numbers[3]] + rows
     if numbers[4:]:
