@@ -20,11 +20,11 @@ def library_folder(shipped):
     return build(Path(__file__).parent, "arm" if shipped else "arm-quick", *options)
 
 
-def start_host(shipped):
+def start_host(shipped, core="cortex-a53"):
+    """The default is of the first generation of cores: an instruction from a later extension would stop it."""
     folder = library_folder(shipped)
     libc = subprocess.check_output([COMPILER, "-print-file-name=libc.so.6"], text=True).strip()
-    # The first generation of cores: an instruction from a later extension would stop it.
-    command = [EMULATOR, "-cpu", "cortex-a53", "-L", Path(libc).resolve().parent.parent]
+    command = [EMULATOR, "-cpu", core, "-L", Path(libc).resolve().parent.parent]
     return subprocess.Popen(
         [*command, folder / "host", folder / "libkvplug_ort.so"],
         stdin=subprocess.PIPE,

@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "cpu/matmul/matrix.h"
 #include "ort/abi.h"
 
 namespace kvplug::ort {
@@ -137,6 +138,27 @@ void answer(const CustomOp* op) {
   std::cout.write(memory.data(), memory.size()).flush();
 }
 
+// Keeps matrices for the nodes that follow. The bytes of each of their parts come after the descriptions.
+void read_matrices(void* library) {
+  using cpu::matmul::Source;
+  static std::vector<Source> sources;
+  static std::vector<std::vector<char>> parts;
+  const auto read_bytes = [](void* to, size_t size) { std::cin.ignore().read(static_cast<char*>(to), size); };
+  sources.resize(next<size_t>());
+  read_bytes(sources.data(), sources.size() * sizeof(Source));
+  parts.clear();
+  for (Source& source : sources) {
+    for (auto* stored : {&source.values, &source.scales, &source.zero_points}) {
+      if (!stored->data) continue;
+      std::vector<char>& part = parts.emplace_back(next<size_t>());
+      read_bytes(part.data(), part.size());
+      stored->data = reinterpret_cast<const uint8_t*>(part.data());
+    }
+  }
+  const auto offer = reinterpret_cast<void (*)(const Source*, size_t)>(dlsym(library, "kvplug_offer_matrices"));
+  offer(sources.data(), sources.size());
+}
+
 }  // namespace
 }  // namespace kvplug::ort
 
@@ -150,5 +172,5 @@ int main(int, char** arguments) {
   const ApiBase base{[](uint32_t) -> const void* const* { return table; }, [] { return "a stand-in"; }};
   reinterpret_cast<Status* (*)(SessionOptions*, const ApiBase*)>(dlsym(library, "RegisterCustomOps"))(nullptr, &base);
   std::cout << reinterpret_cast<const char* (*)()>(dlsym(library, "kvplug_selected_cpu_kernels"))() << std::endl;
-  for (std::string name; std::cin >> name;) answer(ops.at(name));
+  for (std::string name; std::cin >> name;) name == "matrices" ? read_matrices(library) : answer(ops.at(name));
 }

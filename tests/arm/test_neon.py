@@ -8,6 +8,7 @@ import arm
 from kvplug.dtypes import BFLOAT16, FLOAT8, FLOAT16, INT8
 from kvplug.ops import OPS
 from kvplug.ops.checks import check_call
+from kvplug.ops.cpu import CPU_OPS
 from kvplug.ops.schema import TensorSpec
 from kvplug.testing.cases import CASES, TYPE_PAIRS
 from kvplug.testing.inputs import attention_inputs
@@ -31,10 +32,11 @@ class OnArm:
         self.host, self.kernels = host, host.stdout.readline().decode().strip()
 
     def __call__(self, op, inputs, **attributes):
-        call = check_call(OPS[op], [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
+        schema = (OPS | CPU_OPS)[op]
+        call = check_call(schema, [TensorSpec(array.dtype, array.shape) for array in inputs.values()], attributes)
         outputs = [
             inputs[tensor.updates] if tensor.updates else np.full(call.shape(tensor), 77, spec.dtype)
-            for tensor, spec in zip(OPS[op].outputs, call.outputs, strict=False)
+            for tensor, spec in zip(schema.outputs, call.outputs, strict=False)
         ]
         memory, offsets = bytearray(), {}
         for array in {id(array): array for array in (*inputs.values(), *outputs)}.values():
@@ -43,7 +45,7 @@ class OnArm:
 
         words = [op]
         for kind in (int, float):
-            names = [each.name for each in OPS[op].attributes if each.name in attributes and each.kind is kind]
+            names = [each.name for each in schema.attributes if each.name in attributes and each.kind is kind]
             words += [counted(names), *(counted(np.ravel(attributes[name])) for name in names)]
         for side in (inputs.values(), outputs):
             words.append(

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.ops.attention import BLOCK_TABLE, CAUSAL, CU_SEQLENS_Q, SEQ_LENS, TREE_MASK
+from kvplug.ops.checks import check_arrays
 from kvplug.ops.cpu import linear
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE, SLOT_MAPPING
 from kvplug.ops.schema import TOKENS, Attribute, Call, Dim, Op, Tensor
@@ -24,15 +25,18 @@ def _reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Ar
     def part(**changes: object) -> Call:
         return replace(call, attributes={**call.attributes, **changes})
 
+    def run(op: Op, *arrays: Array) -> Sequence[Array]:
+        shared = {each.name: call.attributes[each.name] for each in op.attributes if each.name in ATTENTION_ATTRIBUTES}
+        return op.reference(check_arrays(op, arrays, shared), *arrays)
+
     qkv_call = part(matrices=numbers[:3], rotated_heads=heads + kv_heads)
     (qkv,) = linear.ROTARY_LINEAR.reference(qkv_call, matrices, rows, norm_weight, bias, cos, sin)
-    query, key, value = np.hsplit(qkv, [heads * size, (heads + kv_heads) * size])
-    key, value = (part.reshape(len(rows), kv_heads, -1) for part in (key, value))
-    keys, values = RESHAPE_AND_CACHE.reference(call, key, keys, slots, value, values)
+    query, key, value = np.hsplit(qkv.astype(np.float32), [heads * size, (heads + kv_heads) * size])
+    key, value = (each.reshape(len(rows), kv_heads, -1) for each in (key, value))
+    keys, values = run(RESHAPE_AND_CACHE, key, keys, slots, value, values)
 
     query = query.reshape(len(rows), heads, size)
-    attended = XQA_ATTENTION.reference(part(return_lse=0), query, keys, values, table, lengths, bounds, *tree)[0]
-    attended = attended.reshape(len(rows), -1)
+    attended = run(XQA_ATTENTION, query, keys, values, table, lengths, bounds, *tree)[0].reshape(len(rows), -1)
     output = attended @ matrices[numbers[3]] + rows
     if numbers[4:]:
         mlp = part(matrices=numbers[4:], epsilon=call.attributes["mlp_epsilon"])
