@@ -173,11 +173,13 @@ void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices mat
   check_heads(call, matrices);
   const int64_t tokens = call.size("tokens");
   const int64_t width = matrices[0].outputs() + matrices[1].outputs() + matrices[2].outputs();
-  check_size("scratch_size", call.size("scratch_size"), width + matrices[3].inputs());
   const int32_t* slots = call.input("slot_mapping").as<int32_t>();
   check_slots(slots, tokens, call.size("num_blocks") * call.size("block_size"));
 
-  float *output = output_of(call), *qkv = static_cast<float*>(call.output("scratch")), *attended = qkv + tokens * width;
+  // All layers reuse it, so it is still in the CPU's caches.
+  thread_local cpu::AlignedBuffer scratch;
+  float* qkv = scratch.reserve(tokens * (width + matrices[3].inputs()));
+  float *attended = qkv + tokens * width, *output = output_of(call);
   void *keys = call.output("key_cache_out"), *values = call.output("value_cache_out");
   const cpu::Attention attention = read_attention(call, qkv, width, attended);
   cpu::DecoderLayer layer{

@@ -320,7 +320,6 @@ inline OpSchema DecoderLayer_v1() {
       {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
     },
     {
-      {"scratch", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"scratch_size", 0, 2147483647, 0}}, true, "", "", "", ""},
       {"output", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
       {"key_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 2147483647, 0}}, true, "", "", "", "key_cache"},
       {"value_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 2147483647, 0}}, true, "", "", "", "value_cache"},
@@ -340,7 +339,6 @@ inline OpSchema DecoderLayer_v1() {
       {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
       {"causal", false, 1, 1, 1, 0, "", "", false},
       {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
-      {"scratch_size", false, std::nullopt, 1, 2147483647, 0, "", "", true},
     },
   };
 }

@@ -1,9 +1,10 @@
 """Memory for caches, and how much of it there is."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvplug.dtypes import Array, DType
 from kvplug.errors import KvplugError, OutOfDeviceMemoryError
 
 PAGE_BYTES = 4096
+HUGE_PAGE_BYTES = 2 << 20
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 CACHE_REMEDY = "Set a smaller cache_tokens (--cache-tokens), or free some memory."
@@ -23,6 +25,26 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     buffer = np.zeros(size + PAGE_BYTES, np.uint8)
     start = -buffer.ctypes.data % PAGE_BYTES
     return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def on_huge_pages(size: int, after: int = 0) -> Array:
+    """Return `size` zero bytes, of which all but the first `after` are on huge pages if the system has any."""
+    try:
+        pages = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"{size / 2**20:,.0f} MiB cannot be mapped") from error
+    memory = np.frombuffer(pages, np.uint8)
+    start = -(memory.ctypes.data + after) % HUGE_PAGE_BYTES
+    with suppress(AttributeError, OSError):  # only Linux has them, and not always
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        if size > after:
+            pages.madvise(mmap.MADV_HUGEPAGE, start + after, size - after)
+    return memory[start : start + size]
+
+
+def cache_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return a cache that takes memory as it fills. A short request would not fill a huge page in every layer."""
+    return on_huge_pages(math.prod(shape) * dtype.itemsize, after=HUGE_PAGE_BYTES // 2).view(dtype).reshape(shape)
 
 
 @contextmanager

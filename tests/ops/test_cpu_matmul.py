@@ -59,11 +59,11 @@ def assert_product(found, rows, weight, row_errors=0):
     np.testing.assert_array_less(np.abs(found - rows @ weight.dense), limit + 1e-300)
 
 
-def assert_like_reference(products, op, weights, inputs, *, first=0, **attributes):
+def assert_like_reference(products, op, weights, inputs, **attributes):
     """With float32 activations the outputs are right to rounding, and with int8 ones to a hundredth."""
-    expected = in_float64(op, weights, inputs, **attributes)[first:]
+    expected = in_float64(op, weights, inputs, **attributes)
     for exact, tolerance in ((True, 1e-5), (False, 3e-2)):
-        outputs = products(op, weights, inputs, exact=exact, **attributes)[first:]
+        outputs = products(op, weights, inputs, exact=exact, **attributes)
         for found, right in zip(outputs, expected, strict=True):
             right = right.astype(float)
             np.testing.assert_allclose(found.astype(float), right, rtol=0, atol=tolerance * np.abs(right).max())
@@ -186,7 +186,7 @@ def layer_call(segments, has_mlp=True, hidden=40, heads=4, kv_heads=2, size=16):
         **{name: step[name] for name in ("slot_mapping", "block_table", "seq_lens", "cu_seqlens_q")},
         "mlp_norm_weight": normal(hidden, seed=4) if has_mlp else ABSENT,
     }
-    attributes = {"outputs": hidden, "num_heads": heads, "scratch_size": 2 * (heads + kv_heads) * size}
+    attributes = {"outputs": hidden, "num_heads": heads}
     return weights, inputs, attributes
 
 
@@ -199,7 +199,7 @@ MIXED = [Segment([1], 650, range(41)), Segment([1] * 40, 5, [47, 43, 45]), Segme
 )
 def test_a_decoder_layer(products, segments, has_mlp, extras):
     weights, inputs, attributes = layer_call(segments, has_mlp)
-    assert_like_reference(products, "DecoderLayer", weights, inputs, first=1, **attributes, **extras)
+    assert_like_reference(products, "DecoderLayer", weights, inputs, **attributes, **extras)
 
 
 @pytest.mark.parametrize(

@@ -45,3 +45,9 @@ def test_a_step_does_not_touch_the_rest_of_the_pool(llama):
     # The pool is 4 GiB, and none of it is in memory before the step.
     setup = f"pool = CpuRunner(CpuModel(Path({str(llama)!r})), 2**20, 16)"
     assert extra_megabytes(setup, "pool.run(pack_step([Segment([1], 0, [777])], 16))") < 30
+
+
+def test_a_short_request_takes_no_huge_page_in_each_cache():
+    setup = "import numpy as np\nfrom kvplug.memory import cache_zeros"
+    run = "caches = [cache_zeros((2**22,), np.dtype('f')) for _ in range(60)]\nfor cache in caches: cache[:9999] = 1"
+    assert extra_megabytes(setup, run) < 10

@@ -45,7 +45,7 @@ def fusions(folder):
     return {
         "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"] + len(inner_norms),
         "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"] + kinds["DecoderLayer"],
-        "packed": sum(attribute.name in ("q_strides", "scratch_size") for node in nodes for attribute in node.attribute),
+        "packed": sum(attribute.name == "num_heads" for node in nodes for attribute in node.attribute),
         "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
     }
 

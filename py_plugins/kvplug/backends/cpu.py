@@ -11,7 +11,7 @@ from kvplug.backends.states import Moves, States
 from kvplug.backends.windows import window_pass
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.memory import aligned_zeros, physical_bytes
+from kvplug.memory import cache_zeros, physical_bytes
 from kvplug.model.folder import MANIFEST, MODEL, Manifest, read_manifest
 from kvplug.model.sampling import RowSettings
 from kvplug.model.spec import BLOCK_SIZE, LOGITS, CacheSize, Step, cache_output
@@ -67,7 +67,7 @@ class CpuRunner:
         size = CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks)
         self.model = model
         self.block_size = block_size
-        self.states = States(model.manifest.spec, size, block_size, aligned_zeros)
+        self.states = States(model.manifest.spec, size, block_size, cache_zeros)
         self._binding = model.session.io_binding()
         self._bind_states()
 

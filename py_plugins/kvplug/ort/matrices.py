@@ -6,7 +6,7 @@ import ctypes
 import mmap
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, incomplete_weights
+from kvplug.memory import on_huge_pages
 from kvplug.ort import library
 from kvplug.ort.weight_files import weight_file
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
     from kvplug.graph.passes.matmuls import Matrix, Part
 
-HUGE_PAGE = 2 << 20
 TASK_BYTES = 4 << 20  # a larger matrix is packed by several threads
 
 
@@ -65,7 +65,8 @@ class SessionMatrices:
         sizes = [library.packed_bytes(source) for source in self._multiplied]
         if not sizes:
             return
-        self._arrays.append(memory := _on_huge_pages(sum(sizes)))
+        # A step reads every weight once, so on small pages it would miss the TLB every 4 KiB.
+        self._arrays.append(memory := on_huge_pages(sum(sizes)))
         tasks = []
         for source, size, end in zip(self._multiplied, sizes, accumulate(sizes), strict=True):
             source.packed = memory.ctypes.data + end - size
@@ -138,16 +139,3 @@ class SessionMatrices:
     def _cut_short(self, location: str) -> KvplugError:
         assert isinstance(self._model, Path)
         return KvplugError(f"The model cannot be loaded: {incomplete_weights(self._model.parent / location)}")
-
-
-def _on_huge_pages(size: int) -> Array:
-    """Return new memory. A step reads every weight once, so on small pages it would miss the TLB every 4 KiB."""
-    try:
-        pages = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"{size / 2**20:,.0f} MiB for the weights") from error
-    memory = np.frombuffer(pages, np.uint8)
-    start = -memory.ctypes.data % HUGE_PAGE
-    with suppress(AttributeError, OSError):  # only Linux has them, and not always
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size)
-    return memory[start : start + size]

@@ -10,7 +10,7 @@ from kvplug.ops.attention import BLOCK_TABLE, CAUSAL, CU_SEQLENS_Q, SEQ_LENS, TR
 from kvplug.ops.checks import check_arrays
 from kvplug.ops.cpu import linear
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE, SLOT_MAPPING
-from kvplug.ops.schema import TOKENS, Attribute, Call, Dim, Op, Tensor
+from kvplug.ops.schema import Attribute, Call, Dim, Op
 from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 # Those of XQAAttention's attributes that a layer has too.
@@ -41,7 +41,7 @@ def _reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Ar
     if numbers[4:]:
         mlp = part(matrices=numbers[4:], epsilon=call.attributes["mlp_epsilon"])
         (output,) = linear.GATED_MLP.reference(mlp, matrices, output, mlp_norm_weight, output)
-    return [np.append(qkv, attended).reshape(len(rows), -1), output, keys, values]
+    return [output, keys, values]
 
 
 DECODER_LAYER = Op(
@@ -61,7 +61,6 @@ DECODER_LAYER = Op(
         TREE_MASK,
     ),
     outputs=(
-        Tensor("scratch", linear.FLOATS, (TOKENS, Dim("scratch_size")), "Room for Q, K and V, and attention's result."),
         replace(linear.OUTPUT, dims=linear.ROWS.dims),
         *(replace(cache, present_if="") for cache in RESHAPE_AND_CACHE.outputs),
     ),
@@ -71,7 +70,6 @@ DECODER_LAYER = Op(
         *(attribute for attribute in XQA_ATTENTION.attributes if attribute.name in ATTENTION_ATTRIBUTES),
         replace(CAUSAL, minimum=1, doc="Always."),
         Attribute("num_heads", int, "The query's heads.", minimum=1, required=True),
-        Attribute("scratch_size", int, "The values of a row of all four.", minimum=1, required=True),
     ),
     reference=_reference,
     domain=linear.CPU_DOMAIN,

@@ -9,7 +9,7 @@ from kvplug.dtypes import FLOAT32
 from kvplug.graph.passes.fusion.patterns import Expr, find
 from kvplug.graph.passes.matmuls.products import only_reader
 from kvplug.graph.passes.matmuls.writer import Writer
-from kvplug.graph.toolkit import FLOAT, attribute, kind, replace_value
+from kvplug.graph.toolkit import attribute, kind, replace_value
 from kvplug.ops import DOMAIN
 from kvplug.ops.cpu import ATTENTION_ATTRIBUTES, CPU_DOMAIN
 
@@ -65,15 +65,12 @@ def _mlp(hidden: Expr) -> ir.Node | None:
 def _fuse(writer: Writer, qkv: ir.Node, write: ir.Node, attention: ir.Node, projected: Expr) -> None:
     mlp = _mlp(projected)
     products = [qkv, projected.node, *([mlp] if mlp else [])]
-    _, heads, value_size = Expr(attention.outputs[0]).shape
-    assert isinstance(heads, int) and isinstance(value_size, int)
     attributes: dict[str, Any] = {
         "matrices": [number for node in products for number in attribute(node, "matrices")],
         "outputs": projected.attribute("outputs"),
         "threads": writer.threads,
         "epsilon": attribute(qkv, "epsilon", 0.0),
-        "num_heads": heads,
-        "scratch_size": attribute(qkv, "outputs") + heads * value_size,
+        "num_heads": attribute(attention, "num_heads"),
     }
     attributes |= {name: item for name, item in attention.attributes.items() if name in ATTENTION_ATTRIBUTES}
     if mlp:
@@ -83,8 +80,7 @@ def _fuse(writer: Writer, qkv: ir.Node, write: ir.Node, attention: ir.Node, proj
     mlp_norm_weight = mlp.inputs[1] if mlp else np.empty(0, FLOAT32)
     inputs = [*qkv.inputs, key_cache, value_cache, slots, table, lengths, bounds, mlp_norm_weight, *tree_mask]
     with writer.op.before(products[-1]):
-        scratch, *results = writer.op.many(f"{CPU_DOMAIN}.DecoderLayer", 4, *inputs, **attributes)
-    scratch.type = ir.TensorType(FLOAT)
+        results = writer.op.many(f"{CPU_DOMAIN}.DecoderLayer", 3, *inputs, **attributes)
     for old, new in zip((*products[-1].outputs, *write.outputs), results, strict=True):
         new.type = old.type
         new.shape = old.shape
