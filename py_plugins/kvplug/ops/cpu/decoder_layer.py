@@ -7,9 +7,10 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.ops.attention import BLOCK_TABLE, CAUSAL, CU_SEQLENS_Q, SEQ_LENS, TREE_MASK
+from kvplug.ops.checks import check_arrays
 from kvplug.ops.cpu import linear
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE, SLOT_MAPPING
-from kvplug.ops.schema import TOKENS, Attribute, Call, Dim, Op, Tensor
+from kvplug.ops.schema import Attribute, Call, Dim, Op
 from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 # Those of XQAAttention's attributes that a layer has too.
@@ -24,21 +25,23 @@ def _reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Ar
     def part(**changes: object) -> Call:
         return replace(call, attributes={**call.attributes, **changes})
 
+    def run(op: Op, *arrays: Array) -> Sequence[Array]:
+        shared = {each.name: call.attributes[each.name] for each in op.attributes if each.name in ATTENTION_ATTRIBUTES}
+        return op.reference(check_arrays(op, arrays, shared), *arrays)
+
     qkv_call = part(matrices=numbers[:3], rotated_heads=heads + kv_heads)
     (qkv,) = linear.ROTARY_LINEAR.reference(qkv_call, matrices, rows, norm_weight, bias, cos, sin)
-    width = qkv.shape[1]
-    key_places = {"k_strides": (width, size, 1), "k_offset": heads * size}
-    write = part(**key_places, v_strides=(width, values.shape[3], 1), v_offset=(heads + kv_heads) * size)
-    keys, values = RESHAPE_AND_CACHE.reference(write, qkv, keys, slots, qkv, values)
+    query, key, value = np.hsplit(qkv.astype(np.float32), [heads * size, (heads + kv_heads) * size])
+    key, value = (each.reshape(len(rows), kv_heads, -1) for each in (key, value))
+    keys, values = run(RESHAPE_AND_CACHE, key, keys, slots, value, values)
 
-    attention = part(q_strides=(width, size, 1), q_offset=0, return_lse=0)
-    attended = XQA_ATTENTION.reference(attention, qkv, keys, values, table, lengths, bounds, *tree)[0]
-    attended = attended.reshape(len(rows), -1)
+    query = query.reshape(len(rows), heads, size)
+    attended = run(XQA_ATTENTION, query, keys, values, table, lengths, bounds, *tree)[0].reshape(len(rows), -1)
     output = attended @ matrices[numbers[3]] + rows
     if numbers[4:]:
         mlp = part(matrices=numbers[4:], epsilon=call.attributes["mlp_epsilon"])
         (output,) = linear.GATED_MLP.reference(mlp, matrices, output, mlp_norm_weight, output)
-    return [np.append(qkv, attended).reshape(len(rows), -1), output, keys, values]
+    return [output, keys, values]
 
 
 DECODER_LAYER = Op(
@@ -58,7 +61,6 @@ DECODER_LAYER = Op(
         TREE_MASK,
     ),
     outputs=(
-        Tensor("scratch", linear.FLOATS, (TOKENS, Dim("scratch_size")), "Room for Q, K and V, and attention's result."),
         replace(linear.OUTPUT, dims=linear.ROWS.dims),
         *(replace(cache, present_if="") for cache in RESHAPE_AND_CACHE.outputs),
     ),
@@ -68,7 +70,6 @@ DECODER_LAYER = Op(
         *(attribute for attribute in XQA_ATTENTION.attributes if attribute.name in ATTENTION_ATTRIBUTES),
         replace(CAUSAL, minimum=1, doc="Always."),
         Attribute("num_heads", int, "The query's heads.", minimum=1, required=True),
-        Attribute("scratch_size", int, "The values of a row of all four.", minimum=1, required=True),
     ),
     reference=_reference,
     domain=linear.CPU_DOMAIN,
