@@ -186,6 +186,14 @@ def test_an_empty_or_truncated_adapter_is_refused(tuned, tmp_path):
     assert "adapter_model.safetensors is truncated" in early_refusal(tmp_path)
 
 
+def test_an_adapter_for_a_bitsandbytes_base_is_told_to_name_the_plain_one(tuned, base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "base")
+    edit_config(folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    adapter = tuned.add_lora(QUERY).save(tmp_path / "adapter", base_model_name_or_path=str(folder))
+    with pytest.raises(KvplugError, match=r"with bitsandbytes.*unquantised model.*set base_model_name_or_path"):
+        Source(adapter)
+
+
 def test_the_code_of_a_base_is_not_run_unless_it_is_trusted(tuned, base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "base")
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})

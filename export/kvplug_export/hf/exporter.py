@@ -37,8 +37,8 @@ def export(
     drafts. `tokenizer` takes the place of the model's. Python code that comes with the model is run only with
     `trust_remote_code=True`.
 
-    `kv_cache` (float16, bfloat16, int8, fp8) and `weights` (int8, int4) quantise the model once it has been checked.
-    They are calibrated and judged on the file `text`, and the loss goes in the folder's kvplug.json.
+    `kv_cache` (float16, bfloat16, int8, fp8) and `weights` (int8, int4, fp8) quantise the model once it has been
+    checked. They are calibrated and judged on the file `text`, and the loss goes in the folder's kvplug.json.
 
     Returns the largest difference between the two models' logits. If the check fails, or anything else fails,
     `output` stays as it was. `progress` is called with the name of each stage, and again as a long one advances.

@@ -36,7 +36,14 @@ class Checkpoint:
         named = getattr(config, "transformers_weights", None)
         self._weights = WeightFiles(self._files, (named,) if named else MODEL_FILES)
         with refusing(self._subject):
-            self._scheme = take_scheme(config, self._files)
+            try:
+                self._scheme = take_scheme(config, self._files)
+            except RefusalError as reason:
+                if self.adapter is None:
+                    raise
+                # QLoRA trains on a bitsandbytes copy of a model, and some trainers name that copy as the base.
+                remedy = f"To merge the adapter into it, set base_model_name_or_path in {ADAPTER_CONFIG} to that model."
+                raise RefusalError(f"{reason} {remedy}") from reason.__cause__
 
     def adapt_config(self, config: Any, skeleton: Any) -> bool:
         """Change `config` as the adapter needs, and return whether `skeleton` must be built again for that."""
