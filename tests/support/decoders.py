@@ -9,6 +9,7 @@ import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 
 from kvplug.backends.cpu import CpuModel
+from kvplug.model.folder import read_manifest
 from kvplug.model.step import Segment, pack_step
 from kvplug_export import rewrite
 
@@ -16,6 +17,7 @@ VOCAB, CONTEXT, HEADS, SIZE = 50, 64, 4, 16
 HIDDEN = HEADS * SIZE
 MS = "com.microsoft."
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+FLOAT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 SEQUENCES = [np.random.default_rng(length).integers(VOCAB, size=length).tolist() for length in (40, 9, 23)]
 PROMPTS = [33, 1, 20]
 
@@ -162,14 +164,15 @@ def source_logits(file, tokens, chunk=CONTEXT):
     options.log_severity_level = 3
     session, rows = onnxruntime.InferenceSession(file, options), []
     caches = {
-        item.name: np.zeros((1, item.shape[1], 0, item.shape[3]), np.float16 if "16" in item.type else np.float32)
+        item.name: np.zeros([{"b": 1, "past": 0}.get(dim, dim) for dim in item.shape], FLOAT_TYPES[item.type])
         for item in session.get_inputs()
-        if len(item.shape) == 4
+        if item.type in FLOAT_TYPES
     }
     for start in range(0, len(tokens), chunk):
         end = min(start + chunk, len(tokens))
         step = {"input_ids": tokens[start:end], "attention_mask": [1] * end, "position_ids": range(start, end)}
         feed = {item.name: np.array([step[item.name]]) for item in session.get_inputs() if item.name in step}
+        feed |= {item.name: np.array(0) for item in session.get_inputs() if item.name == "num_logits_to_keep"}
         logits, *presents = session.run(None, feed | caches)
         caches, rows = dict(zip(caches, presents, strict=True)), [*rows, *logits[0]]
     return np.array(rows, np.float32)
@@ -178,13 +181,16 @@ def source_logits(file, tokens, chunk=CONTEXT):
 def batched_logits(folder, sequences, prompts):
     """Return each sequence's logits. The first step holds all the prompts, and each later one a token of each."""
     width = max(map(len, sequences)) // 16 + 1
-    runner, rows = CpuModel(folder, threads=1).runner(width * len(sequences)), [[] for _ in sequences]
+    runner = CpuModel(folder, threads=1).runner(width * len(sequences), num_slots=len(sequences))
+    rows = [[] for _ in sequences]
+    has_pools = bool(read_manifest(folder).pools)
     while live := [index for index, tokens in enumerate(sequences) if len(rows[index]) < len(tokens)]:
         segments = []
         for index in live:
             start = len(rows[index])
             tokens = sequences[index][start : start + 1 if start else prompts[index]]
-            segments.append(Segment(tokens, start, range(index * width, (index + 1) * width), len(tokens)))
+            blocks = range(index * width, (index + 1) * width)
+            segments.append(Segment(tokens, start, blocks, len(tokens), slot=index if has_pools else None))
         found = iter(runner.run(pack_step(segments, runner.block_size)))
         for index, segment in zip(live, segments, strict=True):
             rows[index] += [next(found) for _ in segment.tokens]

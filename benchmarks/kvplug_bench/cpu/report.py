@@ -11,7 +11,6 @@ from kvplug.ort.session import runtime, translate_errors
 from kvplug.testing.report import Progress, Report, Table
 from kvplug_bench.cpu.compare import Settings
 from kvplug_bench.cpu.grid import Grid, needed_bytes
-from kvplug_bench.cpu.recurrent import recurrent_workloads, time_recurrent
 from kvplug_bench.cpu.suite import Suite, pool_costs
 from kvplug_bench.cpu.workload import CpuWorkload, LatentWorkload
 from kvplug_bench.harness import Result
@@ -84,6 +83,8 @@ def benchmark_cpu(grid: Grid, rounds: int, llama_cpp: Path | None, progress: Pro
 
 
 def _time_recurrent(grid: Grid, rounds: int, progress: Progress) -> list[Result]:
+    from kvplug_bench.cpu.recurrent import recurrent_workloads, time_recurrent  # it imports onnx_ir, which is slow
+
     results = []
     for work in recurrent_workloads(grid.batches, grid.prefills):
         progress(f"Timing {work.title}")

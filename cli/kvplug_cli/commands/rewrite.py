@@ -12,7 +12,7 @@ from kvplug_cli.output import showing_progress
 
 
 def rewrite(
-    model: Annotated[Path, typer.Argument(help="An ONNX decoder with a KV cache, or a folder with a model.onnx.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX decoder with a KV cache, or its folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to write.")],
     max_context: Annotated[
         int | None, typer.Option(help="The context length. Default: that of the config.json beside the model.")
@@ -46,12 +46,18 @@ def rewrite(
 
     table = [["layer", "found", "at", "became ReshapeAndCache and XQAAttention with"]]
     table += [[str(index), layer.found, layer.node, _attributes(layer)] for index, layer in enumerate(report.layers)]
+    recurrent = [["recurrent layer", "found", "at", "became"]]
+    recurrent += [
+        [str(index), layer.found, layer.node, f"{layer.op} with states of {list(layer.slot_shape)}"]
+        for index, layer in enumerate(report.recurrent_layers)
+    ]
+    tables = [rows for rows in (table, recurrent) if len(rows) > 1]
     note = ", since nothing beside the model gives one. --max-context sets another" if report.context_assumed else ""
     lines = [f"The context is {report.max_context} tokens{note}."]
     if not (output / TOKENIZER).exists():
         lines.append(f"There is no {TOKENIZER} beside the model, so prompts must be token ids.")
     lines.append(f"Rewrote {model} to {output}.")
-    print_export(output, {"checked": not no_check, **asdict(report)}, [table, *lines], as_json)
+    print_export(output, {"checked": not no_check, **asdict(report)}, [*tables, *lines], as_json)
 
 
 def _attributes(layer: Any) -> str:

@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
+from kvplug.graph.passes.matmuls.matrices import INT8_ARITHMETIC
 from kvplug.graph.passes.upcast import upcast_activations
-from kvplug.graph.toolkit import HALF_TYPES, MATMUL_NBITS, MICROSOFT, kind
+from kvplug.graph.toolkit import HALF_TYPES, MATMUL_NBITS, MICROSOFT, attribute, kind
 from kvplug.ort.session import CPU_PROVIDER, open_session, quiet_options, translate_errors
 from kvplug_export.rewriting.analysis import Interface, Steps, dims, dtype_of
 from kvplug_export.rewriting.analysis.trace import Spec
@@ -35,7 +36,7 @@ class Past(NamedTuple):
     name: str
     present: str
     spec: Spec  # in some step
-    axis: int  # of positions
+    axis: int | None  # of positions. A recurrent state has none.
     buffer: int | None  # the rows that it needs from the start, if it is preallocated
 
 
@@ -49,26 +50,39 @@ class Original:
     chunked: bool  # it can take several tokens after a past
     rounds: bool  # the graph is 16-bit or quantised
     half_angles: bool  # rotary angles are 16-bit, and whether ONNX Runtime rounds those depends on the nodes nearby
+    int8_activations: bool  # a MatMulNBits rounds its input to int8, which each kernel does in its own way
 
     @staticmethod
     def of(layers: Sequence[Layer], steps: Steps, nodes: Sequence[ir.Node]) -> "Original":
         interface = steps.interface
-        pasts = []
+        pasts = {}
         for layer in layers:
             for cache in (layer.keys, layer.values):
                 spec = steps.first.spec(cache.extended)._replace(dtype=dtype_of(cache.past))
                 buffer = (layer.report.window or steps.far.total) if layer.fixed_buffer else None
-                pasts.append(Past(str(cache.past.name), str(cache.present.name), spec, cache.axis, buffer))
+                pasts[cache.past] = Past(str(cache.past.name), str(cache.present.name), spec, cache.axis, buffer)
+        for state in interface.states:
+            spec = steps.first.spec(state.past)
+            pasts[state.past] = Past(str(state.past.name), str(state.present.name), spec, None, None)
 
         def copy(value: ir.Value) -> ir.Value:
             return ir.val(value.name, dtype_of(value), dims(value))
 
-        masks, positions = ([copy(value) for value in values] for values in (interface.masks, interface.positions))
-        switch = interface.switch and (copy(interface.switch[0]), interface.switch[1])
-        inputs = Interface(copy(interface.ids), masks, positions, {}, ir.Value(), switch)
+        inputs = Interface(
+            copy(interface.ids),
+            masks=[*map(copy, interface.masks)],
+            positions=[*map(copy, interface.positions)],
+            caches={},
+            logits=ir.Value(),
+            switch=interface.switch and (copy(interface.switch[0]), interface.switch[1]),
+            past_lengths=[*map(copy, interface.past_lengths)],
+            logit_counts=[*map(copy, interface.logit_counts)],
+        )
         half_ops = {kind(node) for node in nodes if steps.first.spec(node.outputs[0]).dtype in HALF_TYPES}
         rounds = bool(half_ops - {"Constant"}) or any(kind(node) in QUANTISED for node in nodes)
-        return Original(inputs, pasts, str(interface.logits.name), steps.chunked, rounds, "Cos" in half_ops)
+        logits = str(interface.logits.name)
+        int8 = any(attribute(node, "accuracy_level") == INT8_ARITHMETIC for node in nodes)
+        return Original(inputs, [*pasts.values()], logits, steps.chunked, rounds, "Cos" in half_ops, int8)
 
     def reference(self, file: Path, passages: Sequence[Passage], dtype: str) -> Reference:
         """Run the source. If it rounds, a disturbed run gives the noise, which is filed under `dtype`."""
@@ -83,9 +97,10 @@ class Original:
     def rows(self, file: Path, passages: Sequence[Passage], disturbance: float = 0) -> Iterator[Row]:
         """Yield the source's logits. `disturbance` is the share by which its cache is made wrong.
 
-        A disturbed run also takes other steps, and is in float32 if the graph's rotary angles are not.
+        A disturbed run also takes other steps, and leaves out the roundings that each kernel does in its own way.
         """
-        file, changed = _in_float32(file) if disturbance and self.half_angles else (file, None)
+        is_changed = disturbance and (self.half_angles or self.int8_activations)
+        file, changed = _more_exact(file, upcast=self.half_angles) if is_changed else (file, None)
         options = quiet_options(session_threads())
         # Some builders declare wrong shapes, by which a session would reuse buffers.
         options.enable_mem_reuse = False
@@ -130,21 +145,33 @@ class Original:
             yield logits.reshape(-1, logits.shape[-1]).astype(np.float32, copy=False)
             if disturbance:
                 for past, cache in zip(self.pasts, caches, strict=True):
-                    rows = np.moveaxis(cache, past.axis, 0)
-                    new = rows[start:end] if past.buffer else rows[start - end :]
+                    new = _written_part(past, cache, start, end)
                     new[...] = new * (1 + disturbance * generator.standard_normal(new.shape))
 
 
-def _in_float32(file: Path) -> tuple[Path, bytes]:
-    """Return a path beside the real files of the model's weights, and the model upcast to float32."""
+def _more_exact(file: Path, upcast: bool) -> tuple[Path, bytes]:
+    """Return a path beside the real files of the model's weights, and the model with no int8 activations."""
     model = load_source(file)
     weights = (value.const_value for value in model.graph.initializers.values())
     home = next((weight.base_dir for weight in weights if isinstance(weight, ir.ExternalTensor)), file.parent)
-    upcast_activations(model)
+    for node in model.graph.all_nodes():
+        if kind(node) == MATMUL_NBITS:
+            node.attributes.pop("accuracy_level", None)
+    if upcast:
+        upcast_activations(model)
     return Path(home, file.name), bytes(ir.to_proto(model).SerializeToString())
+
+
+def _written_part(past: Past, cache: Array, start: int, end: int) -> Array:
+    """Return a view of what the step of these positions wrote."""
+    if past.axis is None:
+        return cache
+    rows = np.moveaxis(cache, past.axis, 0)
+    return rows[start:end] if past.buffer else rows[start - end :]
 
 
 def _empty_cache(past: Past, length: int) -> Array:
     shape = list(past.spec.shape)
-    shape[past.axis] = max(past.buffer, length) if past.buffer else 0
+    if past.axis is not None:
+        shape[past.axis] = max(past.buffer, length) if past.buffer else 0
     return np.zeros(shape, past.spec.dtype.numpy())

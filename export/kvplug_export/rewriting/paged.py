@@ -1,4 +1,4 @@
-"""Building the rewritten graph's own inputs, outputs and attention nodes."""
+"""Building the rewritten graph's own inputs, outputs and stateful nodes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,60 +7,107 @@ from onnx_ir.passes import common
 
 from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import FLOAT, Builder, replace_value
-from kvplug.model.spec import CACHE_TYPES, ModelSpec, StateSpec
+from kvplug.model.spec import CACHE_TYPES, ModelSpec, PoolSpec, StateSpec
 from kvplug.ops import DOMAIN, OPS, OPSET
 from kvplug.ops.attention import MAX_HEAD_SIZE
 from kvplug_export.io.onnx_files import clear_metadata
 from kvplug_export.rewriting.analysis import Steps
 from kvplug_export.rewriting.attention.layer import Layer
+from kvplug_export.rewriting.recurrent.layer import CONV, LINEAR, Recurrence
+from kvplug_export.rewriting.recurrent.rows import from_rows
 
 IR_VERSION = 10
+POOL_KINDS = {CONV: "conv", LINEAR: "recurrent"}
+OUR_NAMES = ("logits", "key_cache.", "value_cache.", "conv_state.", "recurrent_state.")
+
+States = Sequence[StateSpec | PoolSpec]
 
 
-def states_of(layers: Sequence[Layer], steps: Steps) -> list[StateSpec]:
-    """Return each layer's cache of keys and cache of values, in the type of the source's past."""
-    return [
-        StateSpec(kind, index, steps.first.spec(layer.keys.past).dtype.numpy().name, layer.report.kv_heads, size)
-        for index, layer in enumerate(layers)
-        for kind, size in (("key", layer.report.key_size), ("value", layer.report.value_size))
-    ]
+def states_of(layers: Sequence[Layer | Recurrence], steps: Steps) -> list[States]:
+    """Return each layer's pool, or its caches of keys and of values in the type of the source's past.
+
+    A convolution and the linear attention that follows it count as one layer. Layers that share caches have equal ones.
+    """
+    found: list[States] = []
+    caches: dict[ir.Value, States] = {}
+    number = -1
+    for before, layer in zip([None, *layers], layers, strict=False):
+        ops = [item.report.op for item in (before, layer) if isinstance(item, Recurrence)]
+        if ops != [CONV, LINEAR]:
+            number += 1
+        if isinstance(layer, Recurrence):
+            found.append([PoolSpec(POOL_KINDS[layer.report.op], number, layer.report.slot_shape)])
+            continue
+        dtype = steps.first.spec(layer.keys.past).dtype.numpy().name
+        if dtype not in CACHE_TYPES:
+            raise KvplugError(f"its cache is {dtype}, but the ops take {', '.join(CACHE_TYPES)}.")
+        sizes = {"key": layer.report.key_size, "value": layer.report.value_size}
+        own = [StateSpec(kind, number, dtype, layer.report.kv_heads, size) for kind, size in sizes.items()]
+        found.append(caches.setdefault(layer.keys.past, own))
+    return found
 
 
 def step_inputs(spec: ModelSpec) -> dict[str, ir.Value]:
     return {name: ir.val(name, ir.DataType.from_numpy(item.dtype), item.symbols) for name, item in spec.inputs.items()}
 
 
-def connect(op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer], spec: ModelSpec, steps: Steps) -> None:
-    """Put our ops in place of each layer's attention, and give the graph the inputs and outputs of `spec`."""
+def connect(
+    op: Builder, step: Mapping[str, ir.Value], layers: Sequence[Layer | Recurrence], spec: ModelSpec, steps: Steps
+) -> None:
+    """Put our ops in place of each layer, and give the graph the inputs and outputs of `spec`."""
     graph = op.graph
     logits = steps.interface.logits
     dtype = steps.first.spec(logits).dtype
     graph.outputs.clear()
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        if value.name in step or str(value.name).startswith(("logits", "key_cache.", "value_cache.")):
+        if value.name in step or str(value.name).startswith(OUR_NAMES):
             value.name = f"source.{value.name}"
 
-    if odd := {state.dtype for state in spec.states} - CACHE_TYPES.keys():
-        raise KvplugError(f"its cache is {min(odd)}, but the ops take {', '.join(CACHE_TYPES)}.")
-    caches = [ir.val(state.name, ir.DataType.from_numpy(state.element_type), state.symbols) for state in spec.states]
-    written: list[ir.Value] = []
+    inputs = {
+        state: ir.val(state.name, ir.DataType.from_numpy(state.element_type), state.symbols)
+        for state in spec.all_states
+    }
+    # Each state after its write. Until its writer is built, a placeholder stands for it.
+    written = {state: ir.Value() for state in inputs}
+    owned = states_of(layers, steps)
     # The last layer goes first, so that what a layer reads is still the source's own value.
-    for index, layer in reversed(list(enumerate(layers))):
-        written = [*_attend(op, step, layer, caches[2 * index : 2 * index + 2], steps), *written]
+    for index, (layer, states) in reversed(list(enumerate(zip(layers, owned, strict=True)))):
+        if isinstance(layer, Recurrence):
+            results = [_recur(op, step, layer, inputs[states[0]], steps)]
+        elif states in owned[:index]:
+            _attend(op, step, layer, [written[state] for state in states], steps, writes=False)
+            continue
+        else:
+            results = _attend(op, step, layer, [inputs[state] for state in states], steps, writes=True)
+        for state, value in zip(states, results, strict=True):
+            written[state].replace_all_uses_with(value)
+            written[state] = _typed(value, ir.DataType.from_numpy(state.element_type), *state.symbols)
     result = op.cast(op("Reshape", logits, [-1, spec.vocab_size]), FLOAT, dtype)
 
     graph.inputs.clear()
-    graph.inputs.extend([*step.values(), *caches])
-    graph.outputs.extend([_typed(result, FLOAT, "rows", spec.vocab_size), *written])
+    graph.inputs.extend([*step.values(), *inputs.values()])
+    graph.outputs.extend([_typed(result, FLOAT, "rows", spec.vocab_size), *written.values()])
     for output, name in zip(graph.outputs, spec.output_names, strict=True):
         output.name = name
     graph.opset_imports[DOMAIN] = OPSET
 
 
+def _recur(op: Builder, step: Mapping[str, ir.Value], layer: Recurrence, pool: ir.Value, steps: Steps) -> ir.Value:
+    """Add one layer's CausalConv1d or GatedLinearAttention, and return its pool after the write."""
+    schema = OPS[layer.report.op]
+    given = {**step, **layer.operands(op), "state": pool}
+    operands = [given[tensor.name] for tensor in schema.inputs if tensor.name in given]
+    attributes = layer.report.attributes | schema.version_attributes
+    rows, written = op.many(f"{DOMAIN}.{schema.name}", 2, *operands, **attributes)
+    _typed(rows, layer.dtype, "tokens", *layer.row_shape)
+    replace_value(layer.output, from_rows(op, rows, layer.dtype, layer.output, steps))
+    return written
+
+
 def _attend(
-    op: Builder, step: Mapping[str, ir.Value], layer: Layer, caches: Sequence[ir.Value], steps: Steps
-) -> Sequence[ir.Value]:
-    """Add one layer's ReshapeAndCache and XQAAttention, and return its two caches after the write."""
+    op: Builder, step: Mapping[str, ir.Value], layer: Layer, caches: Sequence[ir.Value], steps: Steps, writes: bool
+) -> list[ir.Value]:
+    """Add one layer's XQAAttention, after a ReshapeAndCache if it `writes`, and return the two caches that it reads."""
     report = layer.report
     spec = steps.first.spec
     if (size := max(report.key_size, report.value_size)) > MAX_HEAD_SIZE:
@@ -73,24 +120,24 @@ def _attend(
         _typed(op.cast(operand, dtype, own), dtype, "tokens", *row)
         for operand, own, row in zip(layer.operands(op, step["position_ids"]), found, rows, strict=True)
     )
-    operands = key, caches[0], step["slot_mapping"], value, caches[1]
-    written = op.many(f"{DOMAIN}.ReshapeAndCache", 2, *operands, **OPS["ReshapeAndCache"].version_attributes)
-    for cache, row in zip(written, rows[1:], strict=True):
-        _typed(cache, stored, "num_blocks", "block_size", *row)
+    if writes:
+        operands = key, caches[0], step["slot_mapping"], value, caches[1]
+        caches = op.many(f"{DOMAIN}.ReshapeAndCache", 2, *operands, **OPS["ReshapeAndCache"].version_attributes)
     options = {"window": report.window, "softcap": report.softcap, "sinks": report.sinks}
     tables = (step[name] for name in ("block_table", "seq_lens", "cu_seqlens_q", "tree_mask") if name in step)
     attributes = {"scale": report.scale} | {name: option for name, option in options.items() if option}
     output = op(
-        f"{DOMAIN}.XQAAttention", query, *written, *tables, **attributes, **OPS["XQAAttention"].version_attributes
+        f"{DOMAIN}.XQAAttention", query, *caches, *tables, **attributes, **OPS["XQAAttention"].version_attributes
     )
     _typed(output, dtype, "tokens", report.heads, report.value_size)
 
     shape = list(spec(layer.output).shape)
-    shape[-2] = -1
-    if layer.heads_first:
+    by_batch = steps.interface.by_batch
+    shape[0 if by_batch else -2] = -1
+    if layer.heads_first and not by_batch:
         output = op("Transpose", output, perm=[1, 0, 2])
     replace_value(layer.output, op.cast(op("Reshape", output, shape), spec(layer.output).dtype, dtype))
-    return written
+    return list(caches)
 
 
 def _typed(value: ir.Value, dtype: ir.DataType, *shape: int | str) -> ir.Value:

@@ -1,21 +1,23 @@
 """`kvplug_export.rewrite`, and the pipeline's front end for ONNX files."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
+
+import onnx_ir as ir
 
 from kvplug.errors import KvplugError, check_number
 from kvplug.ort.library import selected_kernels
 from kvplug.ort.session import runtime
-from kvplug_export.io.onnx_files import model_file
 from kvplug_export.io.sidecars import Sidecars, TextFiles
 from kvplug_export.pipeline import Converted, Progress, make_folder
 from kvplug_export.quantisation.stages import Quantisation
 from kvplug_export.rewriting.analysis.steps import SHORTEST_CONTEXT
 from kvplug_export.rewriting.attention.layer import LayerReport
 from kvplug_export.rewriting.conversion import Conversion, convert
-from kvplug_export.rewriting.source_file import check_output, load_source
+from kvplug_export.rewriting.recurrent.layer import RecurrenceReport
+from kvplug_export.rewriting.source_file import check_output, load_source, source_file
 from kvplug_export.threads import limited_threads
 from kvplug_export.verify.policy import Verdict, unstable_rows
 from kvplug_export.verify.reference import Reference
@@ -36,6 +38,7 @@ class Report:
     largest_logit_error: float | None = None
     tolerance: float | None = None
     unstable_positions: int | None = None  # where rounding moves the source's own logits far more than usual
+    recurrent_layers: list[RecurrenceReport] = field(default_factory=list)
 
 
 def rewrite(
@@ -63,7 +66,7 @@ def rewrite(
     if check or quantisation:
         runtime()
         selected_kernels()
-    file = model_file(Path(model))
+    file = source_file(Path(model))
     check_output(file, Path(output))
     optional_inputs = ["tree_mask"] if speculative else []
     front_end = OnnxFrontEnd(file, max_context, bool(check), optional_inputs, progress)
@@ -77,7 +80,7 @@ def rewrite(
 
 @dataclass
 class OnnxFrontEnd:
-    """A `FrontEnd` that finds each layer's attention in a graph, and replaces it with our ops."""
+    """A `FrontEnd` that finds each layer's attention or recurrence in a graph, and replaces it with our ops."""
 
     file: Path
     max_context: int | None
@@ -87,17 +90,17 @@ class OnnxFrontEnd:
 
     def read_text_files(self) -> TextFiles:
         self.progress("Reading the model")
-        self._model = load_source(self.file)
+        self._model: ir.Model | None = load_source(self.file)
         self._sidecars = Sidecars(self.file.parent)
         return self._sidecars.text
 
     def convert(self, folder: Path) -> Converted:
         self.progress("Rewriting its attention")
-        model = self._model
-        del self._model
         stated = self.max_context or self._sidecars.max_context
         try:
-            found = convert(model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), self.optional_inputs)
+            found = convert(
+                self._take_model, min(int(stated or ASSUMED_CONTEXT), LONGEST_CONTEXT), self.optional_inputs
+            )
         except KvplugError as error:
             raise self.refusal(str(error)) from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # a damaged node can hold anything
@@ -109,13 +112,14 @@ class OnnxFrontEnd:
             found.spec.max_context,
             context_assumed=not stated and found.spec.max_context == ASSUMED_CONTEXT,
             unstable_positions=None if reference is None else unstable_rows(reference),
+            recurrent_layers=found.recurrent_layers,
         )
         return Converted(
-            model,
+            found.model,
             found.spec,
-            found.spec.states[0].dtype,
+            _dtype(found),
             self._sidecars.model_type,
-            heads=found.layers[0].heads,
+            heads=_heads(found),
             reference=reference,
         )
 
@@ -135,11 +139,28 @@ class OnnxFrontEnd:
             )
         return "It does something that kvplug does not reproduce."
 
+    def _take_model(self) -> ir.Model:
+        """Return the source as it was loaded, and keep no hold on it."""
+        model = self._model or load_source(self.file)
+        self._model = None
+        return model
+
     def _run_source(self, found: Conversion, folder: Path) -> Reference:
         self.progress("Running the source model")
-        window = max(layer.window for layer in found.layers)
+        window = max((layer.window for layer in found.layers), default=0)
         passages = check_passages(sample_corpus(folder, found.spec.vocab_size), found.spec.max_context, window)
         try:
-            return found.original.reference(self.file, passages, found.spec.states[0].dtype)
+            return found.original.reference(self.file, passages, _dtype(found))
         except KvplugError as error:
             raise KvplugError(f"The rewrite cannot be checked (--no-check skips that). {error}") from error
+
+
+def _dtype(found: Conversion) -> str:
+    """Return the folder's type, which is that of its caches. Pools of states are always float32."""
+    return found.spec.states[0].dtype if found.spec.states else "float32"
+
+
+def _heads(found: Conversion) -> int:
+    """Return the heads of the first attention, or without any, those of the first recurrent state."""
+    recurrent = [pool.slot_shape[0] for pool in found.spec.pools if pool.kind == "recurrent"]
+    return [*(layer.heads for layer in found.layers), *recurrent, 1][0]

@@ -6,8 +6,17 @@ import onnx_ir as ir
 
 from kvplug.errors import KvplugError
 from kvplug.graph.metadata import LOWERED_KEY
+from kvplug.model.folder import MODEL
 from kvplug_export.io.external_data import check_not_pointer, locate_weights
-from kvplug_export.io.onnx_files import load_model, our_nodes
+from kvplug_export.io.onnx_files import load_model, model_file, our_nodes
+
+DECODE = "decode.onnx"  # transformers' exporter writes it beside a prefill.onnx, which takes no cache
+
+
+def source_file(path: Path) -> Path:
+    """Return the ONNX file that a folder or a file stands for."""
+    has_decode_only = (path / DECODE).is_file() and not (path / MODEL).exists()
+    return model_file(path / DECODE if has_decode_only else path)
 
 
 def check_output(file: Path, output: Path) -> None:

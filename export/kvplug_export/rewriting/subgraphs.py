@@ -30,17 +30,10 @@ def rms_norm(
 
 
 def rotate(
-    op: Builder,
-    rows: ir.Value,
-    size: int,
-    tables: Sequence[ir.Value],
-    half: int,
-    positions: ir.Value,
-    interleaved: bool,
+    op: Builder, rows: ir.Value, size: int, angles: Sequence[ir.Value], half: int, interleaved: bool
 ) -> ir.Value:
-    """Rotate `rows` of `[tokens, heads, size]`, given tables of cosines and sines of `[positions, half]`."""
-    column = op("Reshape", positions, [-1, 1])
-    cos, sin = (op("Gather", table, column) for table in tables)
+    """Rotate `rows` of `[tokens, heads, size]`, given cosines and sines of `[tokens, 1, half]`."""
+    cos, sin = angles
     spans = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half, 1), (half, 2 * half, 1))
     first, second = (op("Slice", rows, [start], [end], [2], [step]) for start, end, step in spans)
     parts = [

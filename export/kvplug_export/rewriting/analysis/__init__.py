@@ -5,8 +5,10 @@ the past's length or the tokens.
 """
 
 from kvplug_export.rewriting.analysis.context import table_limit
-from kvplug_export.rewriting.analysis.interface import Cache, Interface, dims, dtype_of, read_interface
+from kvplug_export.rewriting.analysis.declarations import dims, dtype_of
+from kvplug_export.rewriting.analysis.interface import Cache, Interface, read_interface
 from kvplug_export.rewriting.analysis.mixing import check_keeps_tokens_apart, token_axis
+from kvplug_export.rewriting.analysis.states import State
 from kvplug_export.rewriting.analysis.steps import Steps
 from kvplug_export.rewriting.analysis.trace import Origin, StepFailure, Trace
 
@@ -14,6 +16,7 @@ __all__ = [
     "Cache",
     "Interface",
     "Origin",
+    "State",
     "StepFailure",
     "Steps",
     "Trace",

@@ -15,7 +15,7 @@ def table_limit(nodes: Sequence[ir.Node], steps: Steps) -> int | None:
 
 
 def _limits(node: ir.Node, steps: Steps) -> Iterator[int]:
-    if kind(node) == GQA and attribute(node, "do_rotary"):
+    if kind(node) == GQA and attribute(node, "do_rotary") and steps.origin(operand(node, 7)) == Origin.CONSTANT:
         yield steps.first.shape(operand(node, 7))[0]
     elif kind(node) == "RotaryEmbedding" and optional(node, 3) is not None:
         yield steps.first.shape(operand(node, 1))[0]

@@ -5,7 +5,24 @@ from typing import Any
 
 import onnx_ir as ir
 
-from kvplug.graph.toolkit import FUSED_EXPERTS, GQA, MATMUL_NBITS, MHA, QUANTISED_GATHER, attribute, operand, optional
+from kvplug.graph.toolkit import (
+    FUSED_EXPERTS,
+    GQA,
+    MATMUL_NBITS,
+    MHA,
+    QUANTISED_GATHER,
+    attribute,
+    kind,
+    operand,
+    optional,
+)
+from kvplug.graph.toolkit.op_tables import (
+    CONVS_WITH_STATE,
+    GATED_DELTA_NET,
+    LINEAR_ATTENTIONS,
+    STATE_INPUT,
+    VARLEN_CONV,
+)
 
 Shapes = tuple[ir.DataType, list[tuple[int, ...]]]
 SpecOf = Callable[[ir.Value], Any]
@@ -35,17 +52,32 @@ def _attention(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
     kv_heads = attribute(node, "kv_num_heads") or heads
     if optional(node, 1) is None:
         size = query.shape[-1] // (heads + 2 * kv_heads if len(query.shape) == 3 else 1)
-        keys = values = (1, kv_heads, query.shape[1], size)
+        keys = values = (query.shape[0], kv_heads, query.shape[1], size)
     else:
         shapes = (spec(operand(node, index)).shape for index in (1, 2))
-        keys, values = (one if len(one) == 4 else (1, kv_heads, one[1], one[2] // kv_heads) for one in shapes)
+        keys, values = (one if len(one) == 4 else (one[0], kv_heads, one[1], one[2] // kv_heads) for one in shapes)
     output = (*query.shape[:3], values[3]) if len(query.shape) == 4 else (*query.shape[:2], heads * values[3])
     return query.dtype, [output, *((*shape[:2], past + shape[2], shape[3]) for shape in (keys, values))]
 
 
+def _linear_attention(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    query = spec(operand(node, 0))
+    _, heads, _, size = spec(operand(node, STATE_INPUT[kind(node)])).shape
+    return query.dtype, [(*query.shape[:2], max(heads, attribute(node, "q_num_heads")) * size)]
+
+
+def _gated_delta_net(node: ir.Node, spec: SpecOf, past: int) -> Shapes:
+    query = spec(operand(node, 0))
+    _, heads, size, _ = spec(operand(node, STATE_INPUT[kind(node)])).shape
+    is_packed = optional(node, 1) is None
+    return query.dtype, [(*query.shape[: -1 if is_packed else -2], heads, size)]
+
+
 CONTRIB_SHAPES: dict[str, Callable[[ir.Node, SpecOf, int], Shapes]] = {
     **dict.fromkeys(("Attention", GQA, MHA), _attention),
-    **dict.fromkeys(FUSED_EXPERTS, _like_input),
+    **dict.fromkeys((*FUSED_EXPERTS, *CONVS_WITH_STATE, VARLEN_CONV), _like_input),
+    **dict.fromkeys(LINEAR_ATTENTIONS, _linear_attention),
+    GATED_DELTA_NET: _gated_delta_net,
     MATMUL_NBITS: _matmul_nbits,
     QUANTISED_GATHER: _quantised_gather,
 }

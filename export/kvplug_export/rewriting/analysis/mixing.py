@@ -121,6 +121,8 @@ def _mixed_axes(node: ir.Node, steps: Steps) -> Sequence[int]:
     if kind(node) == "GatherND":
         start = attribute(node, "batch_dims", 0)
         return range(start, start + trace.shape(operand(node, 1))[-1])
+    if kind(node) == "ScatterND":
+        return range(trace.shape(operand(node, 1))[-1])
     if kind(node) == "CumSum":
         return [trace.array(operand(node, 1)).item() % rank]
     if kind(node) == "Slice":

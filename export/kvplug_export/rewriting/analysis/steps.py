@@ -1,6 +1,7 @@
 """What holds for a value in every step, found by comparing traces of several sizes."""
 
 from contextlib import suppress
+from copy import copy
 from functools import cache, partial
 
 import numpy as np
@@ -25,6 +26,7 @@ class Steps:
         far: A step at the end of the context.
         all: `near` and `far`.
         supported: The steps whose masks can be trusted, because the source was exported to run them.
+        packed: The steps as kvplug runs them. That is this object, unless it came from `one_sequence`.
     """
 
     def __init__(self, interface: Interface, opset: int, max_context: int, chunked: bool) -> None:
@@ -35,6 +37,7 @@ class Steps:
         past = 2 if chunked else 0
         self.near = [self.trace(3, past), self.trace(5, past), self.trace(1, 6)]
         self.first = self.near[0]
+        self.packed = self
         self.end_at(max_context)
 
     def end_at(self, max_context: int) -> None:
@@ -49,6 +52,17 @@ class Steps:
         if tokens == 1:
             # It takes two far positions to tell a sliding window from chunked attention.
             self.supported.append(self.trace(1, max_context - 2))
+
+    @property
+    def one_sequence(self) -> "Steps":
+        """These steps with a batch of one, in which attention is read and the source is run."""
+        if not self.interface.by_batch:
+            return self
+        steps = copy(self)
+        steps.near = [self.trace(1, past) for past in (2, 4, 6)]
+        steps.first = steps.near[0]
+        steps.end_at(self.far.total)
+        return steps
 
     def origin(self, value: ir.Value) -> Origin:
         return self.first.spec(value).origin

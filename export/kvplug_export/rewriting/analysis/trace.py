@@ -17,7 +17,8 @@ from kvplug.dtypes import Array
 from kvplug.errors import KvplugError, first_line
 from kvplug.graph.toolkit import SHAPE_INPUTS, Refusal, attribute, constant_of, kind, operand, present, producer_of
 from kvplug_export.rewriting.analysis.contrib_shapes import CONTRIB_SHAPES
-from kvplug_export.rewriting.analysis.interface import Interface, dims, dtype_of
+from kvplug_export.rewriting.analysis.declarations import dims, dtype_of
+from kvplug_export.rewriting.analysis.interface import Interface
 from kvplug_export.rewriting.analysis.standard_ops import Op
 
 LARGEST_ARRAY = 2**27
@@ -46,13 +47,15 @@ class Spec(NamedTuple):
 
 
 class Trace:
-    """A step of `tokens` tokens of one sequence, after `past` others."""
+    """A step of `tokens` tokens of one sequence, after `past` others, or what `Interface.by_batch` makes of it."""
 
     def __init__(self, interface: Interface, op_of: Callable[[ir.Node], Op], tokens: int, past: int) -> None:
         self.tokens = tokens
         self.past = past
         self.total = past + tokens
         self.positions = np.arange(past, self.total)
+        batch = tokens if interface.by_batch else 1
+        self._cached = self.total - 1 if interface.by_batch else past  # the positions in each cache
         self._caches = interface.caches
         self._op_of = op_of
         self._arrays = interface.feed(np.zeros(tokens), past)
@@ -61,8 +64,12 @@ class Trace:
             for value, array in self._arrays.items()
         }
         for cache in interface.caches.values():
-            shape = [past if axis == cache.axis else dim or 1 for axis, dim in enumerate(dims(cache.past))]
+            shape = [dim or 1 for dim in dims(cache.past)]
+            shape[0] *= batch
+            shape[cache.axis] = self._cached
             self._specs[cache.past] = Spec(dtype_of(cache.past), tuple(shape), Origin.TOKENS)
+        for state in interface.states:
+            self._specs[state.past] = Spec(dtype_of(state.past), (batch, *state.shape), Origin.TOKENS)
 
     def spec(self, wanted: ir.Value) -> Spec:
         """Return a value's type, shape and origin in this step."""
@@ -123,7 +130,8 @@ class Trace:
             return [Spec(ir.DataType.INT64, self.run(node)[0].shape, min(origin, Origin.STEP))]
         if kind(node) == "Concat" and (cache := self._caches.get(node.outputs[0])):
             # Some graphs leave the past's head size dynamic, so the shape comes from the new rows.
-            shape = [dim + self.past if axis == cache.axis else dim for axis, dim in enumerate(inputs["in1"].shape)]
+            shape = list(inputs["in1"].shape)
+            shape[cache.axis] += self._cached
             return [Spec(inputs["in1"].dtype, tuple(shape), origin)]
         if kind(node) not in CONTRIB_SHAPES and (node.domain or not onnx.defs.has(node.op_type)):
             raise Refusal(node, "is an op that kvplug does not know, so it cannot tell that it keeps tokens apart.")
@@ -136,7 +144,7 @@ class Trace:
                 sizes[name] = self.array(operand(node, index))
         try:
             if kind(node) in CONTRIB_SHAPES:
-                dtype, shapes = CONTRIB_SHAPES[kind(node)](node, self.spec, self.past)
+                dtype, shapes = CONTRIB_SHAPES[kind(node)](node, self.spec, self._cached)
                 return [Spec(dtype, shape, origin) for shape in shapes]
             found = self._op_of(node).infer({name: (spec.dtype, spec.shape) for name, spec in inputs.items()}, sizes)
         except KvplugError:

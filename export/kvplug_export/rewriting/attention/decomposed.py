@@ -50,7 +50,8 @@ def read(node: ir.Node, steps: Steps) -> Layer | None:
     _check_probabilities(after[: after.index(softmax)], bool(sinks), steps)
 
     def operands(op: Builder, positions: ir.Value) -> Sequence[ir.Value]:
-        return by_token(op, query, heads, keys.size, heads_first=True), keys.by_token(op), values.by_token(op)
+        heads_first = not steps.interface.by_batch
+        return by_token(op, query, heads, keys.size, heads_first), keys.by_token(op), values.by_token(op)
 
     sizes = heads, keys.kv_heads, keys.size, values.size
     report = LayerReport(name_of(softmax), "MatMul, Softmax, MatMul", *sizes, gain * scale, window, softcap, sinks)

@@ -21,6 +21,7 @@ class FusedAttention:
         self.has_past = optional(node, PAST_INPUT[kind(node)]) is not None
         self.is_packed = optional(node, 1) is None
         self._shape = steps.first.shape
+        self._by_batch = steps.interface.by_batch
         self._key_gain = 1.0
         self._cached: Sequence[CachedOperand] = ()
         if self.has_past:
@@ -62,13 +63,16 @@ class FusedAttention:
         heads = (self.heads, self.kv_heads, self.kv_heads)
         sizes = (self.key_size, self.key_size, self.value_size)
         if self._cached:
-            return by_token(op, query, heads[0], sizes[0], rank == 4), *(item.by_token(op) for item in self._cached)
+            return self._by_token(op, query, heads[0], sizes[0]), *(item.by_token(op) for item in self._cached)
         if not self.is_packed:
             parts = zip(self._inputs, heads, sizes, strict=True)
-            return [by_token(op, value, count, size, len(self._shape(value)) == 4) for value, count, size in parts]
+            return [self._by_token(op, value, count, size) for value, count, size in parts]
         if rank == 5:  # [batch, tokens, heads, 3, size]
             return op.many("Split", 3, by_token(op, query, self.heads, 3 * self.key_size), sizes, axis=2)
         return op.many("Split", 3, by_token(op, query, sum(heads), self.key_size), heads, axis=1)
+
+    def _by_token(self, op: Builder, value: ir.Value, heads: int, size: int) -> ir.Value:
+        return by_token(op, value, heads, size, heads_first=len(self._shape(value)) == 4 and not self._by_batch)
 
     def layer(
         self,

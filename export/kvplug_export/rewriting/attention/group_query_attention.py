@@ -11,6 +11,7 @@ from kvplug_export.rewriting.analysis import Origin, Steps, Trace
 from kvplug_export.rewriting.attention.fused import FusedAttention
 from kvplug_export.rewriting.attention.layer import Layer
 from kvplug_export.rewriting.attention.masks import causal_mask, mask_array, read_window, visible_in
+from kvplug_export.rewriting.expansions.rotary import own_rows
 from kvplug_export.rewriting.subgraphs import rms_norm, rotate
 
 # The indices of its inputs.
@@ -35,9 +36,11 @@ def read(node: ir.Node, steps: Steps) -> Layer:
     if len(norms) == 1:
         raise Refusal(node, "has a norm for its queries or its keys, but not for both.")
     sinks = optional(node, SINKS)
-    if any(steps.origin(value) != Origin.CONSTANT for value in present([*tables, *norms, sinks])):
+    own = own_rows(tables, optional(node, POSITIONS), steps.packed) if tables else []
+    stored = [] if own else tables
+    if any(steps.origin(value) != Origin.CONSTANT for value in present([*stored, *norms, sinks])):
         raise Refusal(node, "has rotary tables, norms or sinks that change with the step, as in LongRoPE.")
-    if tables and (given := optional(node, POSITIONS)) is not None and steps.position_offset(given) != 0:
+    if stored and (given := optional(node, POSITIONS)) is not None and steps.position_offset(given) != 0:
         raise Refusal(node, "rotates by something other than each token's position.")
     dtype = steps.first.spec(node.outputs[0]).dtype
 
@@ -53,10 +56,10 @@ def read(node: ir.Node, steps: Steps) -> Layer:
             pair[index] = rms_norm(op, pair[index], dtype, weight, dtype, epsilon)
         if tables:
             half = steps.first.shape(tables[0])[1]
-            pair = [
-                rotate(op, rows, fused.key_size, tables, half, positions, attribute(node, "rotary_interleaved"))
-                for rows in pair
-            ]
+            angles = [op("Unsqueeze", rows, [1]) for rows in own]
+            angles += [op("Gather", table, op("Reshape", positions, [-1, 1])) for table in stored]
+            interleaved = attribute(node, "rotary_interleaved")
+            pair = [rotate(op, rows, fused.key_size, angles, half, interleaved) for rows in pair]
         return *pair, values
 
     # A smooth softmax has a sink of 0.
@@ -64,4 +67,4 @@ def read(node: ir.Node, steps: Steps) -> Layer:
     logits = smooth if sinks is None else steps.first.array(sinks)
     features = [name for name, inputs in (("norms", norms), ("rotary", tables)) if inputs]
     window = read_window(node, steps, visible)
-    return fused.layer(operands, features, [*tables, *norms], window=window, sinks=logits.astype(float).tolist())
+    return fused.layer(operands, features, [*own, *stored, *norms], window=window, sinks=logits.astype(float).tolist())

@@ -36,5 +36,5 @@ class Layer:
     inputs: Sequence[ir.Value]  # all that `operands` reads of the source graph: the queries first, the values last
     operands: Operands
     output: ir.Value
-    heads_first: bool  # whether `output` has its heads before its tokens
+    heads_first: bool  # whether `output` has its heads before the tokens of a sequence
     fixed_buffer: bool = False  # whether the source's past is a preallocated buffer

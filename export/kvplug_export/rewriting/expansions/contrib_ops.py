@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused activations, norms, matmuls and rotary embedding, in standard ops that TensorRT reads."""
+"""ONNX Runtime's fused activations, norms, matmuls and gates, in standard ops that TensorRT reads."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from kvplug.dtypes import Array
-from kvplug.graph.toolkit import MICROSOFT, ROTARY, Builder, Refusal, attribute, check_supported, operand, optional
+from kvplug.graph.toolkit import FLOAT, MICROSOFT, Builder, Refusal, attribute, check_supported, operand, optional
 from kvplug_export.rewriting.analysis import Trace
-from kvplug_export.rewriting.subgraphs import by_token, rms_norm, rotate
+from kvplug_export.rewriting.subgraphs import rms_norm
 
 ACTIVATIONS = {MICROSOFT + name for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")}
 
@@ -94,24 +94,31 @@ def _integer_matmul(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
     return [result if bias is None else op("Add", result, bias)]
 
 
-def _rotary_embedding(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
-    check_supported(node, {"interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"}, range(4))
-    rows, positions, *tables = (operand(node, index) for index in range(4))
-    if trace.spec(positions).size != trace.tokens or attribute(node, "scale", 1) != 1:
-        raise Refusal(node, "has a scale, or one position for the whole step.")
-    shape = trace.shape(rows)
-    width = trace.shape(tables[0])[1]
-    half = attribute(node, "rotary_embedding_dim", 0) // 2 or width
-    heads_first = len(shape) == 4
-    heads = shape[1] if heads_first else attribute(node, "num_heads") or shape[2] // (2 * half)
-    size = shape[3] if heads_first else shape[2] // heads
-    if half < width:
-        tables = [op("Slice", table, [0], [half], [1]) for table in tables]
-    rows = by_token(op, rows, heads, size, heads_first)
-    rows = rotate(op, rows, size, tables, half, positions, attribute(node, "interleaved"))
-    if heads_first:
-        return [op("Unsqueeze", op("Transpose", rows, perm=[1, 0, 2]), [0])]
-    return [op("Reshape", rows, [1, -1, heads * size])]
+def _gated_rms_norm(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+    check_supported(node, {"activation", "epsilon"}, range(3))
+    if (activation := attribute(node, "activation", "silu")) not in ("silu", "swish", "sigmoid"):
+        raise Refusal(node, f"has the activation '{activation}', which kvplug does not reproduce.")
+    source = operand(node, 0)
+    dtype = trace.spec(source).dtype
+    weight, gate = (op.cast(operand(node, index), FLOAT, dtype) for index in (1, 2))
+    size = trace.spec(weight).size
+    groups = op("Reshape", source, [-1, trace.shape(source)[-1] // size, size])
+    normed = rms_norm(op, groups, dtype, weight, FLOAT, attribute(node, "epsilon", 1e-5))
+    factor = op("Sigmoid", gate) if activation == "sigmoid" else op("Mul", gate, op("Sigmoid", gate))
+    return [op.cast(op("Mul", op("Reshape", normed, op("Shape", source)), factor), dtype, FLOAT)]
+
+
+def _gated_add(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value]:
+    check_supported(node, (), range(3))
+    return [op("Add", operand(node, 0), op("Mul", operand(node, 1), operand(node, 2)))]
+
+
+def _linear_attention_gate(op: Builder, node: ir.Node, trace: Trace) -> list[ir.Value | None]:
+    check_supported(node, (), range(4))
+    dtype = trace.spec(operand(node, 0)).dtype
+    step = op("Softplus", op("Add", op.cast(operand(node, 0), FLOAT, dtype), operand(node, 1)))
+    log_decay = op.cast(op("Mul", step, operand(node, 2)), dtype, FLOAT)
+    return [log_decay, None if optional(node, 3) is None else op("Sigmoid", operand(node, 3))]
 
 
 # For each op that is replaced, the function that builds its outputs.
@@ -124,5 +131,7 @@ EXPANSIONS: dict[str, Callable[[Builder, ir.Node, Trace], Sequence[ir.Value | No
     MICROSOFT + "FusedMatMul": _fused_matmul,
     MICROSOFT + "DynamicQuantizeMatMul": _integer_matmul,
     MICROSOFT + "MatMulIntegerToFloat": _integer_matmul,
-    ROTARY: _rotary_embedding,
+    MICROSOFT + "GatedRMSNorm": _gated_rms_norm,
+    MICROSOFT + "GatedAdd": _gated_add,
+    MICROSOFT + "LinearAttentionGate": _linear_attention_gate,
 }

@@ -13,7 +13,7 @@ from kvplug_export.rewriting.expansions.contrib_ops import ACTIVATIONS
 STACKABLE = {*ELEMENTWISE, *ACTIVATIONS} - {"DequantizeLinear", "QuantizeLinear"}
 
 
-class _Stack(ir.LazyTensor):
+class Stack(ir.LazyTensor):
     """A stack of tensors that is saved one part at a time, so that it is never whole in memory."""
 
     def __init__(self, parts: Sequence[ir.TensorProtocol], shape: Sequence[int]) -> None:
@@ -51,14 +51,14 @@ def stack(op: Builder, bodies: Sequence[Sequence[ir.Node]], hidden: ir.Value) ->
         inputs = [value and (stacked.get(value) or _constant(op, peers, at)) for at, value in enumerate(node.inputs)]
         stacked[node.outputs[0]] = op(kind(node), *inputs, **node.attributes)
         if hidden in inputs:
-            _mark(stacked[node.outputs[0]], FIRST_MATMUL)
+            mark(stacked[node.outputs[0]], FIRST_MATMUL)
     return stacked[bodies[0][-1].outputs[0]]
 
 
 def pick(op: Builder, results: ir.Value, chosen: ir.Value) -> ir.Value:
     """Select each token's results as `[tokens, top_k, size]`, in a form that visibly keeps the tokens apart."""
     by_token = op("Transpose", results, perm=[1, 0, 2])
-    return _mark(op("GatherND", by_token, op("Unsqueeze", chosen, [2]), batch_dims=1), PICK)
+    return mark(op("GatherND", by_token, op("Unsqueeze", chosen, [2]), batch_dims=1), PICK)
 
 
 def pick_by_row(op: Builder, node: ir.Node, size: int) -> None:
@@ -66,11 +66,12 @@ def pick_by_row(op: Builder, node: ir.Node, size: int) -> None:
     results, chosen = (operand(producer_of(value), 0) for value in present(node.inputs))
     tokens = op("Squeeze", op("Shape", chosen, end=1))
     rows = op("Add", op("Mul", chosen, tokens), op("Unsqueeze", op("Range", 0, tokens, 1), [1]))
-    op.substitute(node, lambda: [_mark(op("Gather", op("Reshape", results, [-1, size]), rows), PICK)])
+    op.substitute(node, lambda: [mark(op("Gather", op("Reshape", results, [-1, size]), rows), PICK)])
 
 
-def _mark(value: ir.Value, mark: str) -> ir.Value:
-    producer_of(value).metadata_props[EXPERTS_KEY] = mark
+def mark(value: ir.Value, role: str) -> ir.Value:
+    """Mark the node that makes the value, so that the pass that routes experts finds it."""
+    producer_of(value).metadata_props[EXPERTS_KEY] = role
     return value
 
 
@@ -98,4 +99,4 @@ def _constant(op: Builder, peers: Sequence[ir.Node], index: int) -> ir.Value:
         return operand(node, index)
     if len(shape) != (2 if is_matrix else 1):
         raise Refusal(node, "is in an expert, and has a constant that is no matrix, bias or shared number.")
-    return op.initializer(_Stack(parts, shape if is_matrix else (1, *shape)))
+    return op.initializer(Stack(parts, shape if is_matrix else (1, *shape)))

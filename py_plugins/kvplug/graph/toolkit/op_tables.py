@@ -9,6 +9,10 @@ ROTARY = MICROSOFT + "RotaryEmbedding"
 MATMUL_NBITS = MICROSOFT + "MatMulNBits"
 QUANTISED_GATHER = MICROSOFT + "GatherBlockQuantized"
 FUSED_EXPERTS = {MICROSOFT + "MoE", MICROSOFT + "QMoE"}
+CONVS_WITH_STATE = ("CausalConvWithState", MICROSOFT + "CausalConvWithState")
+VARLEN_CONV = MICROSOFT + "VarlenCausalConvWithState"
+LINEAR_ATTENTIONS = ("LinearAttention", MICROSOFT + "LinearAttention")
+GATED_DELTA_NET = MICROSOFT + "GatedDeltaNet"
 
 FLOAT_MATMULS = {"MatMul", "Gemm"}
 MATMULS = {*FLOAT_MATMULS, "Einsum", "MatMulInteger", MATMUL_NBITS}
@@ -33,6 +37,8 @@ DATA_MOVEMENT = {*RESHAPES, "Concat", "Expand", "Gather", "Identity", "Slice", "
 
 # The input of each fused attention that holds its past keys. The past values come next.
 PAST_INPUT = {"Attention": 4, GQA: 3, MHA: 6}
+# The input of each fused recurrent op that holds its state. The next state is output 1.
+STATE_INPUT = dict.fromkeys((*CONVS_WITH_STATE, *LINEAR_ATTENTIONS), 3) | {VARLEN_CONV: 4, GATED_DELTA_NET: 6}
 # The inputs whose contents decide an op's output shapes.
 SHAPE_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "TopK", "OneHot"), (1,)),

@@ -1,0 +1,1 @@
+"""Recognising recurrent layers in the source graph. Each form has a function that reads a `Recurrence`."""
