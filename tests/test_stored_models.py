@@ -15,6 +15,7 @@ FORMAT_1 = STORED / "format1"  # a small random Llama
 QUANTISED_1 = STORED / "format1-int8"  # one with int8 weights and an int8 cache, and no logits of its own
 FORMAT_2 = STORED / "format2"  # a small random DeepSeek-V3, with experts
 FORMAT_3 = STORED / "format3"  # a small random Mixtral with an int8 cache, and so with its own logits
+FORMAT_4 = STORED / "format4"  # a small random Qwen3.5 with int4 weights, and a generation config
 
 
 def checks_of(folder, *options, status=0):
@@ -53,6 +54,13 @@ def test_format_3_passes_by_its_own_logits_and_checksums():
     assert tokens_of(FORMAT_3) == [103, 228, 252, 228]
 
 
+@pytest.mark.fast
+def test_format_4_passes_by_its_own_logits_and_checksums():
+    checks = checks_of(FORMAT_4)
+    assert (checks["sequences"]["against"], checks["files"]["compared"]) == ("stored", 6)
+    assert tokens_of(FORMAT_4) == [137, 93, 160, 212]
+
+
 def test_format_2_is_not_checked_if_its_reference_leaves_an_expert_unused(tmp_path):
     path = shutil.copytree(FORMAT_2, tmp_path / "copy") / SOURCE_LOGITS
     arrays = dict(np.load(path))
@@ -64,7 +72,7 @@ def test_format_2_is_not_checked_if_its_reference_leaves_an_expert_unused(tmp_pa
     assert (check["result"], "of its experts" in check["note"]) == ("not checked", True)
 
 
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2, FORMAT_3], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4], ids=lambda folder: folder.name)
 def test_damage_fails_by_the_logits(folder, tmp_path):
     assert checks_of(with_zero_weights(folder, tmp_path / "copy"), status=1)["sequences"]["result"] == "failed"
 
