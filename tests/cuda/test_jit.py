@@ -110,9 +110,10 @@ def test_precompiling_for_a_model(llama):
 
 
 def test_precompiling_for_latent_attention():
-    from_folder = precompile(ROOT / "tests/stored/format2", "--arch", 90)
-    assert from_folder == precompile("--mla", "16/8/24/16", "--dtype", "float32", "--arch", 90)
-    assert len(from_folder["files"]) == 9
+    from_folder = set(precompile(ROOT / "tests/stored/format2", "--arch", 90)["files"])
+    from_sizes = set(precompile("--mla", "16/8/24/16", "--dtype", "float32", "--arch", 90)["files"])
+    assert len(from_sizes) == 9
+    assert {file.partition("-")[0] for file in from_folder ^ from_sizes} == {"route_experts", "weight_matmul"}
     files = precompile("--mla", "5/3/5/5", "--dtype", "fp8", "--arch", 90)["files"]
     assert [file.partition("-")[0] for file in files] == ["plain_attention", "sample", "schedule"]
 

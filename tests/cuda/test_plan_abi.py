@@ -29,6 +29,7 @@ FINGERPRINTS = {
     2: "b897e363b9906edd91e07c6c651fd04d",
     3: "fe2222541ff9cc585bea397fabc250f3",
     4: "eaecc4cf427f2ce2203ab5685ac558da",
+    5: "612f5026ce8b199f1c685c36eec861bd",
 }
 
 H100 = Device(90, 132, 50 * 2**20)

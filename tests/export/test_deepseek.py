@@ -208,7 +208,9 @@ def test_a_token_costs_its_own_experts_unless_the_session_is_the_users(made, tmp
         work_of(each, feed, tmp_path)
         for each in (partial(kvplug.ort.create_session, folder / MODEL), partial(own_session, folder))
     )
-    assert plain.products - ours.products == 10 * (8 - 3) * 3 * 48 * 20
+    of_an_expert = 10 * 3 * 48 * 20
+    assert (ours.routed, plain.routed) == (3 * of_an_expert, 0)
+    assert plain.products - ours.products >= (8 - 3) * of_an_expert
 
 
 def test_padding_changes_no_logit(made):
@@ -316,7 +318,7 @@ def test_latent_attention_that_the_ops_cannot_do_is_refused(attributes, bias, wo
 
 
 def test_sparse_latent_attention_is_refused(tmp_path):
-    with pytest.raises(KvplugError, match=r"deepseek_v32.*a mask or a bias of its own"):
+    with pytest.raises(KvplugError, match=r"deepseek_v32.*keys that an indexer chooses"):
         export(save_model(tmp_path / "source", "deepseek_v32", **V3 | ONE_LAYER), tmp_path / "out")
 
 

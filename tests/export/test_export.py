@@ -72,7 +72,7 @@ def test_a_dropped_window_fails_the_self_check_and_leaves_the_old_export(tmp_pat
         (transformers.ViTConfig(), "not a decoder-only"),
         (transformers.BloomConfig(), "AttentionInterface"),
         (transformers.MambaConfig(num_hidden_layers=1), "mixes tokens"),
-        (transformers.LlamaConfig(quantization_config={"quant_method": "gptq", "bits": 4}), "quantised"),
+        (transformers.LlamaConfig(quantization_config={"quant_method": "hqq"}), "quantised"),
         (transformers.Llama4TextConfig(), "row in the step"),
         (transformers.LlamaConfig(), "weights .* cannot be loaded"),
     ],

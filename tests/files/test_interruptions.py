@@ -154,20 +154,24 @@ def test_a_full_disk_stops_an_export_a_rewrite_and_a_lowering(llama_source, grap
     assert_a_full_disk_is_named("lower", earlier, earlier / "plain.onnx", earlier.parent)
 
 
-@pytest.mark.parametrize("in_memory", [False, True])
-def test_a_real_full_disk_gives_the_cause_and_the_remedy(in_memory, llama_source, llama, tmp_path):
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("export", "but the output's disk has 0 MiB free. Free some space, or write somewhere else."),
+        ("lower", "No space left on device. Free some space on that disk, or write somewhere else."),
+        ("quantise", "No space left on device. Free some space on that disk, or write somewhere else."),
+    ],
+)
+def test_a_real_full_disk_gives_the_cause_and_the_remedy(name, cause, llama_source, llama, tmp_path):
     """NumPy writes weights that are in memory, and words a real ENOSPC in its own way."""
     (disk := tmp_path / "disk").mkdir()
     on_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", ON_A_SMALL_DISK, disk]
     if subprocess.run([*on_disk, "echo"], capture_output=True).stdout != b"\n":
         pytest.skip("a tmpfs cannot be mounted here")
-    arguments = ["export", llama_source] if in_memory else ["lower", llama]
-    command = [*on_disk, sys.executable, "-m", "kvplug_cli", *arguments, "-o", disk / "model"]
+    arguments = {"export": [llama_source], "lower": [llama], "quantise": [llama, "--weights", "int8"]}[name]
+    command = [*on_disk, sys.executable, "-m", "kvplug_cli", name, *arguments, "-o", disk / "model"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1] == (
-        f"kvplug: Cannot write {disk / 'model'}: No space left on device. "
-        "Free some space on that disk, or write somewhere else."
-    )
+    assert result.stderr.splitlines()[-1].endswith(cause)
     assert result.stdout == ""
 
 

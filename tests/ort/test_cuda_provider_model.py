@@ -14,6 +14,7 @@ import emulator
 from kvplug import KvplugError
 from kvplug.backends.cuda import CudaModel, CudaRunner
 from kvplug.backends.device_memory import free_bytes
+from kvplug.model.spec import CacheSize
 from kvplug.model.step import Segment, pack_step
 from kvplug.ort import planner_callback
 from kvplug.runtime.engine import Engine
@@ -46,7 +47,7 @@ def generate(model, prompts):
 
 
 def zeroed_pool(folder):
-    runner = CudaRunner(CudaModel(folder), 3, 4)
+    runner = CudaRunner(CudaModel(folder), CacheSize(3, 1, 3), 4)
     for cache in runner.caches.values():
         cache.upload(np.zeros(cache.shape))
     return runner

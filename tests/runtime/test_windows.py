@@ -232,7 +232,7 @@ def test_both_gpu_back_ends_free_blocks_and_divide_their_memory_anew(
 ):
     monkeypatch.setattr("kvplug.runtime.cache.sizing.MIN_CHUNK_BLOCKS", 1)
     folder = shutil.copytree(exported(name), tmp_path / "model")
-    cache_tokens, length = (48, 62) if name == "shared caches" else (144, 158)
+    cache_tokens, length = (64, 78) if name == "shared caches" else (144, 158)
     prompt = np.random.default_rng(0).integers(200, size=length).tolist()
     options = {"max_new_tokens": 3 if name == "shared caches" else 5, "stop_tokens": []}
     if backend == "trt":

@@ -98,9 +98,9 @@ def idle(served):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_one_replica_is_one_process_that_never_imports_ray(endless, number, monkeypatch):
-    monkeypatch.setenv("KVPLUG_API_KEY", "secret")
+    monkeypatch.setenv("KVPLUG_API_KEY", "open-sesame")
     with launched("-X", "importtime", *SERVE, endless, "--threads", 1) as process:
-        client = connect(announcement(process)["base_url"], "secret")
+        client = connect(announcement(process)["base_url"], "open-sesame")
         assert client.completions.create(model="m", prompt="a", max_tokens=3).usage.completion_tokens == 3
         assert not process.children()
         process.send_signal(number)
@@ -108,7 +108,7 @@ def test_one_replica_is_one_process_that_never_imports_ray(endless, number, monk
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in process.errors().splitlines()}
         assert "fastapi" in imported
         assert not imported & {"ray", "torch", "transformers"}
-        assert "secret" not in process.errors()
+        assert "open-sesame" not in process.errors()
 
 
 ORPHANING = """

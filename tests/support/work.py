@@ -10,7 +10,8 @@ from kvplug.ort.session import quiet_options
 
 
 class Work(NamedTuple):
-    products: int  # multiply-adds in standard matrix products
+    products: int  # multiply-adds in matrix products. A fused MLP or layer counts as one product.
+    routed: int  # those of them in which each row takes its own expert
     largest: int  # elements in the largest tensor that a standard node makes
 
 
@@ -20,7 +21,7 @@ def work_of(open_session, feed, scratch):
     options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
     session = open_session(options)
     run_in_place(session, feed)
-    products, largest = 0, 0
+    products = routed = largest = 0
     for event in json.loads(Path(session.end_profiling()).read_text()):
         if event["name"].endswith("_kernel_time") and (op := event["args"]["op_name"]) != "ReshapeAndCache":
             inputs, outputs = (
@@ -28,6 +29,8 @@ def work_of(open_session, feed, scratch):
                 for side in ("input_type_shape", "output_type_shape")
             )
             largest = max([largest, *map(math.prod, outputs)])
-            if op.endswith(("MatMul", "Gemm")):
-                products += math.prod(outputs[0]) * inputs[0][-1]
-    return Work(products, largest)
+            if op.endswith(("MatMul", "Gemm", "Linear", "GatedMLP", "DecoderLayer")):
+                count = math.prod(outputs[0]) * inputs[0][-1]
+                products += count
+                routed += count if op == "RoutedLinear" else 0
+    return Work(products, routed, largest)

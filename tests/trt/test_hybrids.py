@@ -145,7 +145,7 @@ def test_a_failed_capture_does_not_advance_a_state_twice(provider, exported, mon
 def test_generation_with_drafts_and_a_snapshot_gives_the_cpus_tokens(stand_in, provider, exported, backend):
     folder = built(exported(*QWEN))
     options = {"max_new_tokens": 5, "stop_tokens": []}
-    prompts = [list(range(3, 21)), [*range(3, 21), 9, 8]]
+    prompts = [list(range(3, 28)), [*range(3, 28), 9, 8]]
     llm = kvplug.LLM(folder, backend=backend, draft=folder, draft_tokens=2)
     first, second = (llm.generate([prompt], **options)[0] for prompt in prompts)
     assert first.stats.accepted and second.stats.cached_tokens
@@ -154,7 +154,7 @@ def test_generation_with_drafts_and_a_snapshot_gives_the_cpus_tokens(stand_in, p
 
 def test_a_bad_slot_is_refused_before_any_launch(stand_in, exported):
     runner = open_model(built(exported(*QWEN)), "trt").runner(2, num_slots=2)
-    for slots, words in (((0, 2), "state_slots"), ((1, 1), "twice")):
+    for slots, words in (((0, 2), "the pool has 2 slots"), ((1, 1), "twice")):
         step = pack_step([Segment([5], 1, [block], slot=slot) for block, slot in enumerate(slots)], 16)
         with emulator.profile() as launches, pytest.raises(KvplugError, match=words):
             runner.run(step)

@@ -29,6 +29,7 @@ from kvplug.model.step import Segment, pack_step
 from kvplug.trt.builder import build_engine
 from kvplug.trt.engine import Context
 from kvplug.trt.profiles import Memory, choose_sizes, profiles
+from kvplug_export.engine import card_memory
 from support.commands import run, run_json
 from support.models import contents, greedy, load_source, set_attribute
 
@@ -228,7 +229,7 @@ def test_the_default_cache_and_context_fit_beside_the_weights(llama):
 
 
 def test_build_reads_the_cards_memory(tensorrt, llama_copy, monkeypatch):
-    weights = sum(file.stat().st_size for file in llama_copy.glob("model.onnx*"))
+    weights = card_memory(llama_copy, plugins=True).weights
     card, call = int((weights + 20.5 * 16 * read_manifest(llama_copy).spec.bytes_per_token) / 0.9), driver.call
     monkeypatch.setattr(driver, "call", lambda name, *given: card if name == "cuDeviceTotalMem" else call(name, *given))
     assert run_json("build", llama_copy, "--max-tokens", 8)["num_blocks"] == 20

@@ -81,9 +81,10 @@ def made(tmp_path_factory):
     return made
 
 
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.exhaustive)], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_whole_model_passes_at_twenty_seeds(made, name):
-    for seed in range(20):
+def test_a_whole_model_passes_at_twenty_seeds(made, name, seeds):
+    for seed in seeds:
         assert run_json("compare", made(name), "--backend", "cpu", "--seed", seed)["result"] == "passed"
 
 

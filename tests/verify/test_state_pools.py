@@ -1,6 +1,7 @@
 """The pipeline and the checks, on a model that has pools of recurrent states and no cache."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -104,7 +105,8 @@ def test_it_passes_the_self_check_and_compare_with_float32_pools_and_gates(tmp_p
     folder = exported(tmp_path / "out", dtype)
     manifest = read_manifest(folder)
     assert (list(manifest.pools), list(manifest.caches), manifest.layers) == (POOLS, [], 1)
-    node = next(node for node in load_model(folder / MODEL).graph if node.op_type == "GatedLinearAttention")
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load(folder / MODEL)))
+    node = next(node for node in model.graph if node.op_type == "GatedLinearAttention")
     query, _, _, log_decay, pool, *_ = node.inputs
     assert [value.dtype.numpy().name for value in (query, log_decay, pool)] == [dtype, "float32", "float32"]
     assert kind(log_decay.producer()) == "Div"

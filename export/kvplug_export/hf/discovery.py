@@ -12,7 +12,7 @@ from kvplug_export.hf.layer_progress import on_each_layer
 from kvplug_export.hf.mixing import MixingWatch
 from kvplug_export.hf.quiet import quiet
 from kvplug_export.hf.recurrent import Recurrence
-from kvplug_export.hf.rope import ADAPTIVE_ROPE
+from kvplug_export.hf.rope import unadapted_rope
 from kvplug_export.hf.substitution import handled_by, modelling_files
 
 NO_INTERFACE = "it has no attention that goes through transformers' AttentionInterface, so none can be replaced."
@@ -26,7 +26,7 @@ def discover_layers(model: Any, check_config: bool = True) -> LayerDiscovery:
     found = LayerDiscovery(watch.require_unmixed)
     zeros = torch.zeros(1, watch.tokens, dtype=torch.int64)
     try:
-        with handled_by(model, found), on_each_layer(model, found.enter_layer), watch:
+        with handled_by(model, found), on_each_layer(model, found.enter_layer), unadapted_rope(model), watch:
             output = model(input_ids=zeros, position_ids=zeros.clone(), use_cache=False)
     except Exception:
         # Attention that bypasses the interface can fail here, for want of the mask that is no longer made.
@@ -60,9 +60,6 @@ def discover_without_weights(skeleton: Any, is_explained: bool) -> LayerDiscover
 
     If its configuration has already given a reason (`is_explained`), what may only follow from that is left out.
     """
-    for module in skeleton.modules():
-        if getattr(module, "rope_type", None) in ADAPTIVE_ROPE:  # these read the positions' values
-            module.rope_type = "default"
     with quiet(), torch.device("meta"):
         try:
             return discover_layers(skeleton, check_config=not is_explained)

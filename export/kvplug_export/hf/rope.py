@@ -24,6 +24,20 @@ def long_rope_after(config: Any) -> int:
     return int(switch) if switch < config.max_position_embeddings else 0
 
 
+@contextmanager
+def unadapted_rope(model: Any) -> Iterator[None]:
+    """In this block, no rotary module looks for the largest position. In an export, `FixedRope` does that work."""
+    with ExitStack() as undo:
+        for module in _adaptive_modules(model):
+            undo.callback(setattr, module, "rope_type", module.rope_type)
+            module.rope_type = "default"
+        yield
+
+
+def _adaptive_modules(model: Any) -> list[Any]:
+    return [part for part in model.modules() if getattr(part, "rope_type", None) in ADAPTIVE_ROPE]
+
+
 class FixedRope(torch.nn.Module):
     """Fixes a model's adaptive rotary modules, in place, at the factors of a short sequence."""
 
@@ -31,7 +45,7 @@ class FixedRope(torch.nn.Module):
         super().__init__()
         self._switch = long_rope_after(model.config)
         # Dynamic RoPE only departs from the default past the context, where kvplug does not go.
-        self._short = [part for part in model.modules() if getattr(part, "rope_type", None) in ADAPTIVE_ROPE]
+        self._short = _adaptive_modules(model)
         self.long = torch.nn.ModuleList(deepcopy(self._short) if self._switch else [])
         for modules, position in ((self._short, 0), (self.long, self._switch)):
             for module in modules:

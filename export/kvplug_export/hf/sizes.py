@@ -52,7 +52,7 @@ class Needs:
         ]
         for path, needed, name, alternative in places:
             if needed > (free := shutil.disk_usage(path).free):
-                return f"it needs {self}, but {name} has {_size(free)} free. Free some space, or {alternative}."
+                return f"it needs {self}, but {name} has {_size(free - free % 2**20)} free. Free some space, or {alternative}."
         return None
 
 

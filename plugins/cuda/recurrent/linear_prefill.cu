@@ -6,8 +6,8 @@
 //   O = from_start Q S + attention U
 //   S = from_start[last] S + (to_end K)^T U
 //
-// In each round, every warp first prepares one chunk, and then takes its columns through all of them. A chunk ends
-// at any token whose state is to be written.
+// In each round, every warp first prepares one chunk, and then takes its columns through all of them. A chunk and its
+// round end at any token whose state is to be written.
 #include "recurrent/chunk.cuh"
 
 constexpr int kRoundChunks = ROUND_CHUNKS;
@@ -93,7 +93,6 @@ struct WarpState {
   }
 
   INLINE void advance(const Params& p, const Chunk& chunk, int first_token, int length) {
-    const int slot = written_slot(p.indices, p.step, first_token + length - 1);
     const auto offset = [&](int i) { return head.value(p, first_token + i) + column; };
     Sums written;
     for_each_pair(written, [&](int i, float& upper, float& lower) {
@@ -119,7 +118,6 @@ struct WarpState {
 
     scale_tokens(written, [&](int i) { return chunk.to_end[i]; });
     update(chunk, Terms<kTerms>::of(written));
-    if (slot >= 0) store(p, slot);
   }
 
   // Turns the values into U.
@@ -167,10 +165,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1) linear_prefill(cons
       chunks[warp_index()].prepare(p, head, own.token, own.chunk_length());
     }
     __syncthreads();
+    int slot = -1;
 #pragma unroll 1
-    for (int i = 0; i < kRoundChunks && round.token < sequence.end; ++i, round.advance()) {
+    for (int i = 0; i < kRoundChunks && round.token < sequence.end && slot < 0; ++i) {
       if (first_column < kValueSize) state.advance(p, chunks[i], round.token, round.chunk_length());
+      round.advance();
+      slot = written_slot(p.indices, p.step, round.token - 1);
     }
+    if (slot >= 0) state.store(p, slot);
     __syncthreads();
     first = round.token;
   }

@@ -62,7 +62,7 @@ class TrtModel:
 
     def runner(self, num_blocks: int, num_slots: int = 1, num_window_blocks: int | None = None) -> "TrtRunner":
         size = CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks)
-        _check_size(size, self.sizes)
+        _check_size(size, self)
         with driver.on_device(self.engine.ordinal):
             return TrtRunner(self, size)
 
@@ -77,7 +77,7 @@ class TrtRunner(GpuRunner):
         self._activations = model.engine.activations()
 
     def resize(self, size: CacheSize, moves: Moves) -> None:
-        _check_size(size, self.model.sizes)
+        _check_size(size, self.model)
         del self._written
         super().resize(size, moves)
         with driver.on_device(self.model.engine.ordinal):
@@ -108,9 +108,11 @@ class TrtRunner(GpuRunner):
         self.states, self._written = self._written, self.states
 
 
-def _check_size(size: CacheSize, engine: EngineSizes) -> None:
+def _check_size(size: CacheSize, model: TrtModel) -> None:
+    engine = model.sizes
     _check_limit("A pool", max(size.num_blocks, size.num_window_blocks), "blocks", engine.num_blocks, "--num-blocks")
-    _check_limit("A pool", size.num_slots, "state slots", engine.num_slots, "--max-batch")
+    if model.manifest.pools:
+        _check_limit("A pool", size.num_slots, "state slots", engine.num_slots, "--max-batch")
 
 
 def _check_fits(step: Step, engine: EngineSizes) -> None:

@@ -19,7 +19,7 @@ from kvplug.dtypes import DType
 # - the fields of Device, the names of tuned choices, or the format of trt/plugin_state.py
 # An edit inside the kernels needs no new version, since an engine runs the cubins that it was built with.
 # tests/cuda/test_plan_abi.py notices changed values, but not a value that has only changed its meaning.
-PLAN_ABI_VERSION = 4
+PLAN_ABI_VERSION = 5
 
 WORKSPACE = "workspace"
 
