@@ -77,7 +77,8 @@ matmul::Rotation read_rotation(const Call& call, int64_t heads, int64_t width) {
 matmul::GatedMlp read_mlp(const Call& call, Matrices matrices, const float* rows, matmul::Norm norm,
                           const float* residual, float* output) {
   check_size("the number of matrices", std::ssize(matrices), 3);
-  for (const matmul::Matrix& matrix : matrices.first(2)) check_matrix(matrix, call.size("inputs"), matrices[2].inputs());
+  for (const matmul::Matrix& matrix : matrices.first(2))
+    check_matrix(matrix, call.size("inputs"), matrices[2].inputs());
   check_size("outputs", call.attributes.integer("outputs"), matrices[2].outputs());
   const auto activation = matmul::Activation(call.attributes.integer("activation"));
   return {rows, call.size("tokens"), norm, matrices.first<3>(), activation, residual, output};

@@ -42,8 +42,8 @@ def stepped_logits(folder, first, second):
     """The logits of two sequences, through a prefill, a later chunk, mixed steps and decoding."""
     runner = CpuModel(folder).runner(6, num_slots=2)
     steps = [
-        [(0, 0, 19)],
-        [(0, 19, 35)],
+        [(0, 0, SWITCH + 1)],  # as LongRoPE needs
+        [(0, SWITCH + 1, 35)],
         [(0, 35, 36), (1, 0, 11)],
         [(1, 11, 12), (0, 36, 39)],
         [(0, 39, 40), (1, 12, 13)],

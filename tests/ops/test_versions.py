@@ -67,7 +67,9 @@ def test_the_opset_is_that_of_the_newest_op():
 def test_an_opset_selects_the_newest_version_that_it_has(later_release):
     assert [find_op(OP, opset) for opset in (1, 2, 3)] == [FIRST, SECOND, SECOND]
     assert find_op("XQAAttention", 3) is REGISTRY["XQAAttention", 1]
-    with pytest.raises(KvplugError, match=r"no op Later in opset 2\. It has: ReshapeAndCache, .*, GatedLinearAttention\.$"):
+    with pytest.raises(
+        KvplugError, match=r"no op Later in opset 2\. It has: ReshapeAndCache, .*, GatedLinearAttention\.$"
+    ):
         find_op("Later", 2)
 
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 from onnx import helper
 
@@ -73,7 +72,9 @@ def linear_attention(g, hidden, op=MS + "LinearAttention", rule="gated_delta", h
 
 def gated_delta_net(g, hidden, **attributes):
     parts = ((2, 8), (2, 8), (HEADS, SIZE))
-    rows = [g("Reshape", small(g, g.linear(g, hidden, HIDDEN, count * size)), [-1, count, size]) for count, size in parts]
+    rows = [
+        g("Reshape", small(g, g.linear(g, hidden, HIDDEN, count * size)), [-1, count, size]) for count, size in parts
+    ]
     rates = [g("Reshape", rate, [-1, HEADS]) for rate in gates(g, hidden, (HEADS, HEADS))]
     constants = [g.weight(HEADS), g.weight(HEADS)] if "gate_activation" in attributes else []
     inputs = *rows, bounds(g), *rates, g.input("b", HEADS, SIZE, 8), *constants

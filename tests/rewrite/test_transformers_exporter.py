@@ -18,7 +18,7 @@ def exported(model, folder, multi_token_decode=False, **settings):
     decode = decompose_for_generation(model, inputs, multi_token_decode=multi_token_decode)["decode"]
     program, _ = OnnxExporter().export_program(*decode, OnnxConfig(dynamic=True, **settings))
     folder.mkdir()
-    program.save(folder / "decode.onnx", external_data=True)
+    OnnxExporter.save_program(program, folder / "decode.onnx")
     return folder
 
 

@@ -102,7 +102,8 @@ def assert_passes_compare_and_replays(folder, backend, monkeypatch):
     launches, launch = [], Graph.launch
     monkeypatch.setattr(Graph, "launch", lambda *arguments: launches.append(launch(*arguments)))
     found = logits_of_steps(open_model(folder, backend))
-    assert len(launches) == 3
+    # The first step of each size is captured. With recurrent states that is a dry run, and the step is then replayed.
+    assert len(launches) == (5 if read_manifest(folder).pools else 3)
     np.testing.assert_allclose(found, logits_of_steps(CpuModel(folder)), atol=1e-4)
 
 

@@ -13,7 +13,6 @@ from kvplug.model.spec import ModelSpec, PoolSpec, cache_output
 from kvplug.ops import DOMAIN, OPSET, reference
 from kvplug.testing.backends import one_node_model
 from kvplug.testing.inputs import attention_inputs
-from kvplug_export.io.onnx_files import load_model
 from kvplug_export.io.sidecars import TextFiles
 from kvplug_export.pipeline import Converted, make_folder
 from kvplug_export.quantisation.stages import Quantisation

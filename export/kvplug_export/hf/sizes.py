@@ -52,7 +52,8 @@ class Needs:
         ]
         for path, needed, name, alternative in places:
             if needed > (free := shutil.disk_usage(path).free):
-                return f"it needs {self}, but {name} has {_size(free - free % 2**20)} free. Free some space, or {alternative}."
+                left = _size(free - free % 2**20)
+                return f"it needs {self}, but {name} has {left} free. Free some space, or {alternative}."
         return None
 
 

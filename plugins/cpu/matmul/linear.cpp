@@ -225,7 +225,8 @@ void run_groups(const Executor& executor, int64_t threads, const RoutedLinear& r
   };
   Pipeline pipeline(executor, threads);
   pipeline.add(Loop(std::ssize(groups), prepare));
-  pipeline.add(Loop(std::ssize(groups) * panels, multiply), workers_for(std::min(routed.count, kBatchRows), {&first, 1}));
+  pipeline.add(Loop(std::ssize(groups) * panels, multiply),
+               workers_for(std::min(routed.count, kBatchRows), {&first, 1}));
   pipeline.run();
 }
 

@@ -34,7 +34,7 @@ struct GatedMlp {
   std::span<const Matrix, 3> matrices;  // gate, up and down
   Activation activation;
   const float* residual;  // or null
-  float* output;  // may be the rows
+  float* output;          // may be the rows
 };
 
 // Each row times the matrix of its own expert.

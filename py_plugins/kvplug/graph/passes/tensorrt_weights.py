@@ -1,6 +1,6 @@
 """Fitting stored weights to TensorRT's own layers, where no plugin reads them. Every change keeps the values exactly.
 
-TensorRT's limits are those of its manual ("Quantization Schemes") and its parser. TensorRT-RTX's were found by building.
+TensorRT's limits are from its manual ("Quantization Schemes") and its parser. TensorRT-RTX's were found by building.
 """
 
 import math
