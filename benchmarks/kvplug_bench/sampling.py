@@ -82,8 +82,8 @@ class _InstantModel:
     def limits(self) -> Limits:
         return memory_limits(self.manifest, 1 << 50)
 
-    def runner(self, *size: int) -> Any:
-        self.size = CacheSize(*size)
+    def runner(self, num_blocks: int, num_slots: int = 1, num_window_blocks: int | None = None) -> Any:
+        self.size = CacheSize(num_blocks, num_slots, num_window_blocks or num_blocks)
         return self
 
     def sample(self, step: Step, rows: Iterable[RowSettings]) -> Array:

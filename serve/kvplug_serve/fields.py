@@ -48,7 +48,7 @@ class Fields(BaseModel):
                 continue
             if cls.synonyms.get(name, name) not in fields:
                 raise PydanticCustomError("unsupported", "unsupported", {"field": name[:100]})
-            known[cls.synonyms.get(name, name)] = value
+            known[cls.synonyms.get(name) or name] = value
         return known
 
 

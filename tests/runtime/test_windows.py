@@ -15,7 +15,7 @@ from kvplug import KvplugError
 from kvplug.backends.cpu import CpuModel
 from kvplug.backends.registry import open_model
 from kvplug.backends.trt import TrtModel
-from kvplug.graph.passes.windows import find_windows, split_windows
+from kvplug.backends.windows import find_windows, split_windows
 from kvplug.model.folder import MODEL, read_manifest
 from kvplug.model.spec import StateSpec
 from kvplug.model.step import Segment, pack_step

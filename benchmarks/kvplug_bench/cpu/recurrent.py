@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -80,7 +81,7 @@ def time_recurrent(work: RecurrentWorkload, threads: int, rounds: int) -> Result
     }
 
 
-def _call(work: RecurrentWorkload) -> tuple[dict[str, Array], dict[str, int]]:
+def _call(work: RecurrentWorkload) -> tuple[dict[str, Array], dict[str, Any]]:
     """Return the inputs and attributes of a step in which sequence `b` reads and writes slot `b`."""
     counts = [work.tokens] * work.batch
     if work.op == CONV:

@@ -35,7 +35,8 @@ def write_checkpoint(folder: Path, **sizes: Any) -> int:
     config = transformers.AutoConfig.for_model("llama", **sizes, tie_word_embeddings=True, dtype="bfloat16")
     config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in transformers.LlamaForCausalLM(config).named_parameters()}
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
     generator = torch.Generator().manual_seed(0)
     shards: dict[str, str] = {}
     for number, (_, names) in enumerate(groupby(shapes, key=lambda name: name.split(".")[:3])):

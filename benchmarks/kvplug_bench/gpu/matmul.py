@@ -10,8 +10,9 @@ import numpy as np
 from kvplug.cuda.memory import DeviceView, empty, uploaded
 from kvplug.cuda.run import run_op, workspace_bytes
 from kvplug.dtypes import BFLOAT16, FLOAT8, INT8, Array, DType
-from kvplug.ops.fused import EXPERT_MATMUL, WEIGHT_MATMUL
+from kvplug.ops.fused.expert_matmul import EXPERT_MATMUL
 from kvplug.ops.fused.matrices import INT4
+from kvplug.ops.fused.weight_matmul import WEIGHT_MATMUL
 from kvplug.testing.judge import assert_close
 from kvplug.testing.layer_cases import fused_reference
 from kvplug.testing.matmul_cases import Arguments, matmul_arguments

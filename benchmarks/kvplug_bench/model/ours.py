@@ -1,6 +1,7 @@
 """kvplug's runtime in the model benchmark. It decodes greedily, to the full length that is asked for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from kvplug import LLM
 from kvplug_bench.model.peer import Request
@@ -16,10 +17,12 @@ class Ours(LLM):
         }
         while batch:
             for chunk in batch.step():
+                assert chunk.token is not None
                 answers[chunk.index].append(chunk.token)
         return list(answers.values())
 
     def prefilled(self, request: Request) -> Callable[[], Iterator[int]]:
         """Return a function that streams the answer. From its second call on, the prompt is in the cache."""
         prompt, count = request
-        return lambda: (chunk.token for chunk in self.stream([prompt], max_new_tokens=count, stop_tokens=[]))
+        stream = partial(self.stream, [prompt], max_new_tokens=count, stop_tokens=[])
+        return lambda: (chunk.token for chunk in stream() if chunk.token is not None)

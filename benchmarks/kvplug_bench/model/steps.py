@@ -56,7 +56,7 @@ def _prepare_steps(model: Model, context: int, prefill: int, batch: int) -> list
     rng = np.random.default_rng(0)
     tokens = rng.integers(model.manifest.vocab_size, size=(batch, context)).tolist()
     runner = model.runner(batch * model.limits.blocks_for(context))
-    tables = rng.permutation(runner.num_blocks).reshape(batch, -1).tolist()
+    tables = rng.permutation(runner.size.num_blocks).reshape(batch, -1).tolist()
     for sequence, table in zip(tokens, tables, strict=True):
         for start in range(0, context, prefill):
             runner.run(pack_step([Segment(sequence[start : start + prefill], start, table)], runner.block_size))

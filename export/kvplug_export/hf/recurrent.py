@@ -40,7 +40,7 @@ class Convolution(Recurrence):
         weight = source.weight.read() if isinstance(source.weight, LazyWeight) else source.weight.detach()
         self.register_buffer("weight", weight.squeeze(1).clone())
         self.register_buffer("bias", None if source.bias is None else source.bias.detach())
-        self.attributes = {"silu": int(silu), "dilation": dilation}
+        self.attributes: dict[str, Any] = {"silu": int(silu), "dilation": dilation}
         self.slot_shape = ((taps - 1) * dilation, channels)
         self.output_shape = (channels,)
 

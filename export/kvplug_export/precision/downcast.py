@@ -74,9 +74,9 @@ def downcast(model: ir.Model, dtype: DType, ranges: Mapping[str, float]) -> None
         for index, value in operands.items():
             if value.dtype != wanted:
                 node.replace_input_with(index, convert(value, wanted))
-        for index, value in enumerate(node.inputs):
-            if value and value.dtype == target and _is_gate(node, index):
-                node.replace_input_with(index, convert(value, FLOAT))
+        for index, gate in enumerate(node.inputs):
+            if gate and gate.dtype == target and _is_gate(node, index):
+                node.replace_input_with(index, convert(gate, FLOAT))
         for value in results:
             value.type = ir.TensorType(wanted)
     for output in list(graph.outputs):

@@ -33,7 +33,7 @@ class ObservedModel:
         graph = self.model.graph
         upcast_activations(self.model)
         op = Builder(graph)
-        counts = {}
+        counts: dict[ir.Node, ir.Value] = {}
         for nodes in list(expert_layers(graph)):
             counts |= dict.fromkeys(nodes, _route(op, nodes))
         graph.sort()

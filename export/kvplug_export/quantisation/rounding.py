@@ -69,7 +69,7 @@ def _best_scales(block: Array, shares: Array) -> Array:
         gain = fitted * correlation
         scales = np.where(gain <= best_gain, scales, fitted)
         best_gain = np.maximum(gain, best_gain)
-    return scales
+    return np.asarray(scales)
 
 
 def _rounded_up(scales: Array, dtype: DType) -> Array:

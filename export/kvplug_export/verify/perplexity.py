@@ -66,7 +66,7 @@ class HeldOutRun:
     def __iter__(self) -> Iterator[Row]:
         runner = self._model.runner(self._model.limits.blocks_for(PASSAGE))
         for index, tokens in enumerate(self._held_out):
-            steps = chunked_steps(tokens[:-1], CHUNK, runner.num_blocks, runner.block_size, all_logits=True)
+            steps = chunked_steps(tokens[:-1], CHUNK, runner.size.num_blocks, runner.block_size, all_logits=True)
             for position, logits in enumerate(chain.from_iterable(map(runner.run, steps))):
                 self._losses.append(log_sum_exp(logits) - logits[tokens[position + 1]])
                 yield Row(index, position, logits)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvplug.dtypes import Array
 from kvplug.errors import KvplugError
-from kvplug.model.spec import STATE_SLOT_INPUTS, STEP_INPUTS, WINDOW_INPUTS, CacheSize, ModelSpec, Step
+from kvplug.model.spec import STEP_INPUTS, CacheSize, ModelSpec, Step
 from kvplug.ops.indices import BlockTable, check_bounds, check_sequences, check_slots, check_state_slots
 
 # Up to about this many tokens a step is bound by reading the weights, so drafts and padding cost little.
@@ -159,9 +159,9 @@ def completed(step: Step, model: ModelSpec) -> Step:
     layers ignores their blocks, and window layers that are given no blocks of their own use the numbers of the others.
     """
     if step.state_slot_mapping is not None and "state_slot_mapping" not in model.inputs:
-        step = step._replace(**dict.fromkeys(STATE_SLOT_INPUTS))
+        step = step._replace(initial_state_slots=None, state_slot_mapping=None)
     if step.window_block_table is not None and "window_block_table" not in model.inputs:
-        step = step._replace(**dict.fromkeys(WINDOW_INPUTS.values()))
+        step = step._replace(window_slot_mapping=None, window_block_table=None)
     elif step.window_block_table is None and model.window:
         step = step._replace(window_slot_mapping=step.slot_mapping, window_block_table=step.block_table)
     if missing := {name: spec for name, spec in model.inputs.items() if getattr(step, name) is None}:

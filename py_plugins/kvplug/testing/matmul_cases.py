@@ -88,7 +88,8 @@ def check_product(backend: Backend, op: str, inputs: Inputs, attributes: dict[st
     (expected,) = fused_reference(op, inputs, **attributes)
     (found,) = backend(op, inputs, **attributes)
     assert_same([np.isnan(found)], [np.isnan(expected)])
-    assert_close(*([np.where(np.isnan(expected), np.zeros_like(side), side)] for side in (found, expected)))
+    found, expected = (np.where(np.isnan(expected), np.zeros_like(side), side) for side in (found, expected))
+    assert_close([found], [expected])
 
 
 def matmul(backend: Backend, **shape: Any) -> None:

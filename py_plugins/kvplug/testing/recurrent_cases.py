@@ -50,8 +50,8 @@ def state_inputs(
         if count and b not in fresh:
             state[initial[-1]] = rng.standard_normal(slot_shape)
     mapping[list(snapshots)] = slots[: len(snapshots)]
-    indices = {"initial_state_slots": initial, "state_slot_mapping": mapping, "cu_seqlens_q": bounds}
-    return {"state": state} | {name: ints(values) for name, values in indices.items()}
+    indices = {"initial_state_slots": ints(initial), "state_slot_mapping": ints(mapping), "cu_seqlens_q": ints(bounds)}
+    return {"state": state} | indices
 
 
 def conv_inputs(

@@ -149,7 +149,7 @@ class _Builder:
 
 def _closed(function: Json) -> Json:
     """Return the schema of the arguments, closed if it lists them: a model that may add any key often goes on."""
-    schema = {"type": "object"} | function["parameters"]
+    schema: Json = {"type": "object"} | function["parameters"]
     listed = schema.get("properties")
     if not isinstance(listed, dict) or schema.keys() & COMBINATIONS or set(required_names(function)) - listed.keys():
         return schema

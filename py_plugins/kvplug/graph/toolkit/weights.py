@@ -34,7 +34,7 @@ class Weight:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that its reader sees."""
-        stored = tensor_of(self.data).shape.numpy()
+        stored = tuple(tensor_of(self.data).shape.numpy())
         return stored[::-1] if self.transposed else stored
 
     @property

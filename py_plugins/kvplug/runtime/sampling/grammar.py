@@ -55,7 +55,7 @@ class GrammarCompiler:
             extended = tokenizers.Tokenizer.from_str(text)
             extended.add_special_tokens([STAND_IN_STOP])
             text = extended.to_str()
-            stop_tokens = [extended.token_to_id(STAND_IN_STOP)]
+            stop_tokens = [extended.get_vocab()[STAND_IN_STOP]]
         size = max(self._vocab_size, self._tokenizer.vocab_size(), max(stop_tokens) + 1)
         try:
             return LLTokenizer(text, n_vocab=size, eos_token=stop_tokens)

@@ -15,7 +15,7 @@ def token_bytes(tokenizer: tokenizers.Tokenizer, token: int) -> bytes:
     """Return what a token adds in the middle of a text, which may be part of a character."""
     alone = tokenizer.decode([token], skip_special_tokens=False)
     if "\N{REPLACEMENT CHARACTER}" in alone:
-        piece = tokenizer.id_to_token(token)
+        piece = tokenizer.id_to_token(token) or alone
         if BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
         if all(character in BYTE_OF for character in piece):

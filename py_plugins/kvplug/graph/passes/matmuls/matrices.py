@@ -1,6 +1,7 @@
 """Describing a stored weight to the packer, as strided views of its initializers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -76,7 +77,7 @@ def matrices_of(weight: Weight | None, rank: int) -> list[Matrix]:
     return matrices
 
 
-def _dense_strides(shape: tuple[int, ...]) -> list[int]:
+def _dense_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -125,7 +126,7 @@ def nbits_matrix(node: ir.Node) -> Matrix | None:
 
     values = view(data, (DataType.UINT8,), blocks * block_size)
     factors = view(scales, FLOATS, blocks)
-    offsets = zero_points and view(zero_points, (DataType.UINT8,), blocks)
+    offsets = view(zero_points, (DataType.UINT8,), blocks) if zero_points else None
     if values is None or factors is None or (zero_points and offsets is None):
         return None
     is_exact = attribute(node, "accuracy_level", 0) != INT8_ARITHMETIC

@@ -57,6 +57,6 @@ class Writer:
                     Expr(result).node.replace_input_with(0, source.value)
         # A reshape that ends the graph would copy the logits.
         for output in map(Expr, list(self.graph.outputs)):
-            source = output.before_reshapes.value
-            if source in self._widths and output.shape[1:] == [self._widths[source]] and not source.is_graph_output():
-                output.replace_with(source)
+            rows = output.before_reshapes.value
+            if rows in self._widths and output.shape[1:] == [self._widths[rows]] and not rows.is_graph_output():
+                output.replace_with(rows)

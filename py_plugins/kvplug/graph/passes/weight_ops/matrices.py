@@ -28,10 +28,10 @@ def is_readable(weight: Weight) -> bool:
     *stack, inputs, outputs = weight.shape
     if not weight.block_size:
         axis, shape = (0 if weight.transposed else 1), (outputs,)
-        return not stack and (weight.axis, tensor_of(weight.scales).shape) == (axis, shape)
+        return not stack and (weight.axis, tensor_of(weight.scales).shape.numpy()) == (axis, shape)
     blocks = -(-inputs // weight.block_size)
     axis, block_shape = (1, (outputs, blocks)) if weight.transposed else (len(stack), (*stack, blocks, outputs))
-    return (weight.axis, tensor_of(weight.scales).shape) == (axis, block_shape)
+    return (weight.axis, tensor_of(weight.scales).shape.numpy()) == (axis, block_shape)
 
 
 def is_narrow(weight: Weight) -> bool:
