@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 # Under sanitize.py its library stands in for the installed one, and only its kernels are tested.
 if SANITIZED := os.environ.get("KVPLUG_TEST_SANITIZED"):
     kvplug.__path__.insert(0, SANITIZED)
-# These differ from another set only in their matrix product, which ops/test_cpu_matmul.py runs on every set.
+# These differ from another set only in the ops of ops/test_cpu_matmul.py, which runs them on every set.
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "neondot")
 KERNELS = [name for name in available_kernels() if name not in DOT_PRODUCTS]
 KERNELS += [] if SANITIZED else ["emulator", "gpu"]

@@ -139,6 +139,7 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
       .softcap = float(std::min<double>(kLog2E * attention.softcap, FLT_MAX)),
       .paired = attention.paired,
       .score_scale = attention.paired ? float(kLog2E * attention.scale) : 1,
+      .rounded = attention.rounds(kernels),
       .maxima = partial.maxima,
       .sums = partial.sums,
       .weighted = partial.weighted,

@@ -12,8 +12,9 @@ struct Attention {
   TokenRows query;
   int64_t tokens, heads, kv_heads = 1;
   KeyRows keys{}, values{};
-  KeyRows rotary{};     // the end of each key, where that is stored apart from the rest
-  bool paired = false;  // as in Pass; set by AttentionTasks
+  KeyRows rotary{};        // the end of each key, where that is stored apart from the rest
+  bool paired = false;     // as in Pass; set by AttentionTasks
+  bool may_round = false;  // as in Pass, because the operands come from int8 activations
   Sequences sequences;
   bool causal;
   int64_t window;
@@ -27,6 +28,7 @@ struct Attention {
   float* lse;    // [tokens][heads], or null
 
   int64_t group() const { return heads / kv_heads; }
+  bool rounds(const Kernels& kernels) const { return may_round && kernels.has_short_dot; }
 };
 
 // One call's work, cut into tasks. Any threads may run them, best in their order, once the keys are in the cache.

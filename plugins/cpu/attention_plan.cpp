@@ -51,7 +51,9 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
   } else {
     const int64_t units = divide_up(rows, kPrefillRowUnit);
     const int64_t fitting = kPrefillFloats / row_floats / kPrefillRowUnit;
-    const int64_t limit = std::clamp<int64_t>(std::min(fitting, units * kv_heads / kPrefillBlocksWanted), 3, 16);
+    // Rounding a tile costs as much again as copying it.
+    const int64_t wanted = kPrefillBlocksWanted / (attention.rounds(kernels) ? 2 : 1);
+    const int64_t limit = std::clamp<int64_t>(std::min(fitting, units * kv_heads / wanted), 3, 16);
     block_rows = even_part(units, limit) * kPrefillRowUnit;
   }
   const int64_t parts = divide_up(kv_heads, block_heads) * divide_up(rows, block_rows);

@@ -29,17 +29,22 @@ Kernels combined(const char* name, Kernels attention, const matmul::Kernels& mat
 }
 
 #ifdef KVPLUG_X86
+Kernels with_vnni(const char* name, Kernels attention, const matmul::Kernels& matmul) {
+  attention.has_short_dot = true;
+  return combined(name, attention, matmul);
+}
+
 void add_avx512(std::vector<Kernels>& found) {
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl")) {
     return;
   }
   if (__builtin_cpu_supports("avx512vnni")) {
-    found.push_back(combined("avx512vnni", avx512_kernels, matmul::avx512vnni_kernels));
+    found.push_back(with_vnni("avx512vnni", avx512_kernels, matmul::avx512vnni_kernels));
     // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
     // Sapphire Rapids.
     if (__builtin_cpu_supports("avx512bf16")) {
-      Kernels paired = combined("avx512bf16", avx512_kernels, matmul::avx512vnni_kernels);
+      Kernels paired = with_vnni("avx512bf16", avx512_kernels, matmul::avx512vnni_kernels);
       paired.has_bf16_dot = true;
       found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), paired);
     }
@@ -55,7 +60,7 @@ void add_native(std::vector<Kernels>& found) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(ecx & bit_F16C)) return;
   add_avx512(found);
   if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni)) {
-    found.push_back(combined("avxvnni", avx2_kernels, matmul::avxvnni_kernels));
+    found.push_back(with_vnni("avxvnni", avx2_kernels, matmul::avxvnni_kernels));
   }
   found.push_back(combined("avx2", avx2_kernels, matmul::avx2_kernels));
 }

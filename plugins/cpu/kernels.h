@@ -47,6 +47,9 @@ struct Pass {
   // so the scores are multiplied by `score_scale` instead.
   bool paired;
   float score_scale;
+  // If `rounded`, prefill multiplies in int16. The keys then have an even size and no rotary part, and are not the
+  // values.
+  bool rounded;
 
   // The results: the state of the online softmax after the last key.
   float* maxima;    // [heads][rows]: near the largest score
@@ -68,6 +71,7 @@ struct WeightedRows {
 struct Kernels {
   const char* name;
   bool has_bf16_dot;   // see Pass::paired
+  bool has_short_dot;  // see Pass::rounded
   PassKernel decode;   // few rows, any number of heads
   PassKernel prefill;  // many rows, one head
   // Converts a row to float32, multiplies it by `factor`, and pads it.

@@ -195,6 +195,7 @@ void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices mat
   };
   layer.attention.keys = layer.key_cache.slice(0, layer.key_cache.size);
   layer.attention.values = layer.value_cache.slice(0, layer.value_cache.size);
+  layer.attention.may_round = std::ranges::all_of(matrices.first(3), &matmul::Matrix::takes_int8);
   if (has_mlp) {
     const matmul::Norm norm = norm_of(call, "mlp_norm_weight", "mlp_epsilon");
     layer.mlp = read_mlp(call, matrices.last(3), output, norm, output, output);

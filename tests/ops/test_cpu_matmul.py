@@ -202,6 +202,43 @@ def test_a_decoder_layer(products, segments, has_mlp, extras):
     assert_like_reference(products, "DecoderLayer", weights, inputs, **attributes, **extras)
 
 
+def attention_alone(size, past):
+    """Return a prefill whose products round nothing: Q, K and V are their biases, and the projection is float32."""
+    weights, inputs, attributes = layer_call([Segment([1] * 51, past, range(41))], has_mlp=False, size=size)
+    weights = [*(stored(INT8, *each.dense.shape, fill=0) for each in weights[:3]), stored(FLOAT32, 4 * size, 40)]
+    inputs["rows"][:] = 0
+    return weights, inputs, attributes | {"epsilon": 1.0}
+
+
+@pytest.mark.parametrize("size, past, window", [(2, 0, 0), (16, 600, 0), (22, 301, 150), (64, 255, 7), (130, 130, 0)])
+@pytest.mark.parametrize("magnitude", [1e-12, 1, 1e12])
+def test_attention_in_int16_is_right_to_a_thousandth(products, size, past, window, magnitude):
+    weights, inputs, attributes = attention_alone(size, past)
+    inputs["key_cache"][0, 0] *= 4  # a sink for some heads
+    inputs["key_cache"][..., 1] += 5  # and a channel of outliers
+    inputs["value_cache"] *= magnitude
+    inputs["bias"][-2 * size :] *= magnitude
+    expected, *_ = in_float64("DecoderLayer", weights, inputs, window=window, **attributes)
+    found, *_ = products("DecoderLayer", weights, inputs, window=window, **attributes)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+
+
+def test_attention_in_int16_does_not_overflow_where_all_operands_agree(products):
+    weights, inputs, attributes = attention_alone(64, 600)
+    for name in ("bias", "cos", "key_cache", "value_cache"):
+        inputs[name][:] = 1
+    inputs["sin"][:] = 0
+    found, *_ = products("DecoderLayer", weights, inputs, **attributes)
+    np.testing.assert_allclose(found, np.ones((51, 256)) @ weights[3].dense, rtol=3e-3)
+
+
+@pytest.mark.parametrize("cache", ["key_cache", "value_cache"])
+def test_attention_in_int16_keeps_a_nan(products, cache):
+    weights, inputs, attributes = attention_alone(16, 100)
+    inputs[cache][2, 3, 0, 5] = np.nan
+    assert np.isnan(products("DecoderLayer", weights, inputs, **attributes)[0]).all()
+
+
 @pytest.mark.parametrize(
     "name, value, message",
     [("slot_mapping", 48 * 16, "slot_mapping"), ("block_table", 48, "block_table"), ("seq_lens", 999, "seq_lens")],

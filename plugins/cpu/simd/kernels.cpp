@@ -17,8 +17,10 @@ extern const Kernels KVPLUG_NAME(KVPLUG_ISA) = {
     .name = nullptr,
 #if defined(KVPLUG_WIDE)
     .has_bf16_dot = true,
+    .has_short_dot = true,
 #else
     .has_bf16_dot = false,
+    .has_short_dot = false,
 #endif
     .decode = {decode::scratch_floats, decode::run},
     .prefill = {prefill::scratch_floats, prefill::run},

@@ -9,6 +9,9 @@ namespace {
 // Two bfloat16 values in the place of a float.
 enum class Pair : uint32_t {};
 
+// Two int16 values in the place of a float. Their sums are int32, in the place of a float too.
+enum class ShortPair : uint32_t {};
+
 KVPLUG_INLINE Floats load(const Pair* from) { return read<Floats>(from); }
 
 // What an element of type T is when a pass is paired.
@@ -45,9 +48,26 @@ KVPLUG_INLINE Floats add_pair_products(Floats sum, Floats a, Floats b) {
 #endif
 }
 
+KVPLUG_INLINE Floats add_short_products(Floats sum, Floats a, Floats b) {
+#if defined(KVPLUG_AVX512)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif defined(KVPLUG_AVX2)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  const auto low = [](Floats x) { return Ints(Words(x) << 16) >> 16; };
+  return Floats(Words(sum) + Words(low(a) * low(b)) + Words((Ints(a) >> 16) * (Ints(b) >> 16)));
+#endif
+}
+
 template <class T>
 KVPLUG_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-  sum = std::is_same_v<T, Pair> ? add_pair_products(sum, a, b) : sum + a * b;
+  if constexpr (std::is_same_v<T, ShortPair>) {
+    sum = add_short_products(sum, a, b);
+  } else {
+    sum = std::is_same_v<T, Pair> ? add_pair_products(sum, a, b) : sum + a * b;
+  }
 }
 
 // sums[i][j] += left(i) * right(j). The shorter side stays in registers, while the longer one streams through a single

@@ -1,130 +1,15 @@
-// Attention for many query rows of one KV head, where arithmetic is the cost.
-//
-// Query rows lie across a vector's lanes. Keys and values are then broadcast one element at a time, so neither is
-// transposed, any head size works, and the online softmax needs no step across lanes.
+// Attention for many query rows of one KV head, where arithmetic is the cost. Each tile of keys passes all the panels.
 #pragma once
 
-#include "cpu/simd/matmul.h"
-#include "cpu/simd/pages.h"
+#include "cpu/simd/prefill_panel.h"
+#include "cpu/simd/prefill_rounded.h"
 #include "cpu/simd/rows.h"
-#include "cpu/simd/softmax.h"
 
 namespace kvplug::cpu {
 namespace {
 namespace prefill {
 
 constexpr int kRowsAhead = 4;
-constexpr int kVectors = 3;                // of query rows in a panel
-constexpr int kPanel = kVectors * kLanes;  // rows
-// Keys, or value elements, in a register tile. A panel of fewer vectors needs a longer strip to keep the core busy.
-constexpr int kMaxStrip = 8;
-template <int Vectors>
-constexpr int kStrip = kAccumulators / Vectors < kMaxStrip ? kAccumulators / Vectors : kMaxStrip;
-template <int Vectors>
-using Registers = Floats[kStrip<Vectors>][Vectors];
-
-// The length of a query, and of a key with its rotary part.
-int depth(const Pass& pass) { return pass.rotary.size ? pass.keys.padded_size + pass.rotary.size : pass.keys.size; }
-
-// A latent row is the key, and starts with the value. One copy of it serves as both.
-bool values_are_keys(const Pass& pass) {
-  return pass.values.base == pass.keys.base && pass.values.row_bytes == pass.keys.row_bytes &&
-         pass.values.size <= pass.keys.size && !pass.paired;
-}
-
-// Rows of a power-of-two length would all fall into a few sets of the L1 cache.
-int key_stride(const Pass& pass) { return (pass.keys.padded_size + pass.rotary.padded_size) | kRowPadding; }
-int value_stride(const Pass& pass) {
-  return values_are_keys(pass) ? key_stride(pass) : pass.values.padded_size | kRowPadding;
-}
-
-// A tile shares the L2 cache with the next one, which is on its way.
-int tile_keys(const Pass& pass) { return key_stride(pass) > 384 ? kTileKeys / 2 : kTileKeys; }
-
-// The state of kPanel query rows, each array [...][kPanel].
-struct Panel {
-  float *queries, *weighted, *maxima, *sums;
-
-  static int64_t floats(const Pass& pass) { return (depth(pass) + pass.values.size + kMaxStrip + 2) * kPanel; }
-
-  Panel(const Pass& pass, float* panels, int row)
-      : queries(panels + row / kPanel * floats(pass)),
-        weighted(queries + depth(pass) * kPanel),
-        maxima(weighted + (pass.values.size + kMaxStrip) * kPanel),
-        sums(maxima + kPanel) {}
-};
-
-// tile[s][v] += the sum over i < depth of scalars[s * across + i * along] * panel[i][v]
-template <class T, int Vectors>
-KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, int64_t across, int64_t along,
-                            const float* panel, int depth) {
-  _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i, scalars += along, panel += kPanel) {
-    outer_product<T>(
-        tile, [&](int s) { return splat(scalars[s * across]); }, [&](int v) { return load(panel + v * kLanes); });
-  }
-}
-
-template <int Vectors>
-KVPLUG_INLINE void store_tile(float* to, const Registers<Vectors>& tile) {
-  KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) store(to + s * kPanel + v * kLanes, tile[s][v]);
-  }
-}
-
-template <class T, int Vectors>
-KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
-                         Prefetcher& ahead) {
-  const int stride = key_stride(pass), size = depth(pass);
-  for (int k = 0; k < count; k += kStrip<Vectors>) {
-    ahead.step();
-    Registers<Vectors> tile = {};
-    multiply<T, Vectors>(tile, keys + k * stride, stride, 1, panel.queries, size);
-    if constexpr (std::is_same_v<T, Pair>) {
-      KVPLUG_UNROLL for (auto& key : tile) { KVPLUG_UNROLL for (Floats& scores : key) scores *= pass.score_scale; }
-    }
-    store_tile<Vectors>(scores + k * kPanel, tile);
-  }
-}
-
-// One step of the online softmax: turns scores into weights, and returns the factors by which earlier sums must be
-// rescaled to the new maxima.
-template <int Vectors>
-KVPLUG_INLINE void softmax(const Panel& panel, int count, float* scores, Floats (&rescale)[Vectors]) {
-  Floats maxima[Vectors], sums[Vectors] = {};
-  KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) maxima[v] = load(panel.maxima + v * kLanes);
-  for (const float* at = scores; at < scores + count * kPanel; at += kPanel) {
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) maxima[v] = larger(load(at + v * kLanes), maxima[v]);
-  }
-  for (float* at = scores; at < scores + count * kPanel; at += kPanel) {
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats weight = exp2(load(at + v * kLanes) - maxima[v]);
-      store(at + v * kLanes, weight);
-      sums[v] += weight;
-    }
-  }
-  KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-    rescale[v] = exp2(load(panel.maxima + v * kLanes) - maxima[v]);
-    store(panel.maxima + v * kLanes, maxima[v]);
-    store(panel.sums + v * kLanes, load(panel.sums + v * kLanes) * rescale[v] + sums[v]);
-  }
-}
-
-template <int Vectors>
-KVPLUG_KERNEL void multiply_values(const Pass& pass, const Panel& panel, const float* values, int count,
-                                   const float* weights, const Floats (&rescale)[Vectors], Prefetcher& ahead) {
-  const int stride = value_stride(pass);
-  for (int d = 0; d < pass.values.size; d += kStrip<Vectors>) {
-    ahead.step();
-    float* weighted = panel.weighted + d * kPanel;
-    Registers<Vectors> tile;
-    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
-      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] =
-          load(weighted + s * kPanel + v * kLanes) * rescale[v];
-    }
-    multiply<float, Vectors>(tile, values + d, 1, stride, weights, count);
-    store_tile<Vectors>(weighted, tile);
-  }
-}
 
 // Copies a pass's keys, values or rotary keys into a tile as float32, once for all its rows.
 class Loader {
@@ -168,6 +53,7 @@ void start_panels(const Pass& pass, float* panels) {
     fill(panel.maxima, kPanel, kNoMaximum);
     transpose(pass.queries + row * stride, stride, panel.queries, kPanel, smaller(kPanel, pass.rows - row),
               depth(pass));
+    if (pass.rounded) round_queries(panel.queries, depth(pass), kPanel);
   }
 }
 
@@ -219,6 +105,11 @@ void run(const Pass& pass, float* scratch) {
     key_loader.load(first);
     if (pass.rotary.size) rotary_loader.load(first);
     if (!shared) value_loader.load(first);
+    float value_scale = 1;
+    if (pass.rounded) {
+      round_keys(keys, int(end - first), pass.keys.padded_size, key_stride(pass));
+      value_scale = round_values(values, int(end - first), pass.values.padded_size, value_stride(pass));
+    }
 
     for (int row = 0; row < pass.rows; row += kPanel) {
       const int rows = smaller(kPanel, pass.rows - row);
@@ -231,22 +122,28 @@ void run(const Pass& pass, float* scratch) {
         to = larger(to, masks[r].end);
       }
       from = larger(from, first);
+      if (smaller(to, end) <= from) continue;
+      if (pass.rounded) from -= (from - first) % 2;  // the values are in pairs
       const int count = int(smaller(to, end) - from);
       const int skipped = int(from - first);
-      if (count <= 0) continue;
 
       const Panel panel(pass, scratch + at.panels, row);
       with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&]<int Vectors>(Constant<Vectors>) {
-        const auto scorer = pass.paired ? score<PairOr<float>, Vectors> : score<float, Vectors>;
+        auto scorer = pass.paired ? score<PairOr<float>, Vectors> : score<float, Vectors>;
+        if (pass.rounded) scorer = score_rounded<Vectors>;
         scorer(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
         for (int r = 0; r < rows; ++r) {
           for_masked_keys(masks[r], from, count, [&](int key) { scores[key * kPanel + r] = kMasked; });
         }
-        Floats rescale[Vectors];
-        softmax<Vectors>(panel, count, scores, rescale);
-        multiply_values<Vectors>(pass, panel, values + skipped * value_stride(pass), count, scores, rescale,
-                                 next_values);
+        const SoftmaxStep<Vectors> step = softmax<Vectors>(panel, count, scores);
+        if (pass.rounded) {
+          const float* pairs = values + skipped / 2 * value_stride(pass);
+          multiply_rounded_values<Vectors>(pass, panel, pairs, value_scale, count, scores, step, next_values);
+        } else {
+          const float* rows = values + skipped * value_stride(pass);
+          multiply_values<Vectors>(pass, panel, rows, count, scores, step.rescale, next_values);
+        }
       });
     }
   }
