@@ -204,8 +204,9 @@ def test_a_decoder_layer(products, segments, has_mlp, extras):
 
 def attention_alone(size, past):
     """Return a prefill whose products round nothing: Q, K and V are their biases, and the projection is float32."""
-    weights, inputs, attributes = layer_call([Segment([1] * 51, past, range(41))], has_mlp=False, size=size)
-    weights = [*(stored(INT8, *each.dense.shape, fill=0) for each in weights[:3]), stored(FLOAT32, 4 * size, 40)]
+    # With groups of 5 heads, a panel's window can start at an odd key.
+    weights, inputs, attributes = layer_call([Segment([1] * 51, past, range(41))], has_mlp=False, heads=10, size=size)
+    weights = [*(stored(INT8, *each.dense.shape, fill=0) for each in weights[:3]), stored(FLOAT32, 10 * size, 40)]
     inputs["rows"][:] = 0
     return weights, inputs, attributes | {"epsilon": 1.0}
 
@@ -229,7 +230,7 @@ def test_attention_in_int16_does_not_overflow_where_all_operands_agree(products)
         inputs[name][:] = 1
     inputs["sin"][:] = 0
     found, *_ = products("DecoderLayer", weights, inputs, **attributes)
-    np.testing.assert_allclose(found, np.ones((51, 256)) @ weights[3].dense, rtol=3e-3)
+    np.testing.assert_allclose(found, np.ones((51, 640)) @ weights[3].dense, rtol=3e-3)
 
 
 @pytest.mark.parametrize("cache", ["key_cache", "value_cache"])
