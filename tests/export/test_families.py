@@ -111,7 +111,7 @@ def test_gpt_oss_is_read_in_its_published_mxfp4_form(tmp_path):
     (packed / "config.json").write_text(json.dumps(config))
 
     export(packed, tmp_path / "out")
-    found = CpuModel(tmp_path / "out").runner(1).run(pack_step([Segment([5, 6, 7], 0, [0], 3)], 16))
+    found = CpuModel(tmp_path / "out", exact=True).runner(1).run(pack_step([Segment([5, 6, 7], 0, [0], 3)], 16))
     np.testing.assert_allclose(found, all_logits(load_source(plain), [5, 6, 7]), rtol=0, atol=1e-4)
 
 

@@ -275,6 +275,15 @@ def run_toy_machine(kinds, seen, monkeypatch, examples):
         def add_with_options(self, **options):
             self.add_request(**options)
 
+        @rule(prompt=PROMPTS, count=st.integers(6, 16))
+        def go_on_as_an_answer_ends(self, prompt, count):
+            """Its last snapshot, which a draft may have written, is still there."""
+            self.add_request(prompt, count, samples=1)
+            for _ in range(2 * count):
+                if not self.sequences[-1].finished:
+                    self.step(1)
+            self.go_on_from_an_answer(-1, 4)
+
         @rule(length=st.integers(14, 18))
         def preempt_a_prompt_that_is_being_scored(self, length):
             self.add_request(TEXTS[2][:length], count=1, samples=1, is_scored=True)

@@ -216,6 +216,7 @@ RECURRENT = {
             "use_shared_attention_adapter": True,
             "adapter_rank": 4,
             "use_mem_rope": True,
+            "initializer_range": 0.1,  # at the usual 0.2, transformers' own float32 is 3e-4 from its float64
         },
     ),
     "Mamba-2": Family(

@@ -81,11 +81,15 @@ class TiedModel:
         return Weight(values(shape), self.dtype, scales, values(blocks) if zero_points else None, axis, block_size)
 
     def model(self, table, matrices):
+        """The matrices in an inner list read the same rows, as Q, K and V do."""
         op = self.op
         rows = read_weight(op, table)
         hidden = self._typed(op("Unsqueeze", op("Gather", rows, self.ids), [0]), 1, "tokens", table.shape[1])
         for matrix in matrices:
-            hidden = self._typed(op("MatMul", hidden, read_weight(op, matrix)), 1, "tokens", matrix.shape[1])
+            siblings = matrix if isinstance(matrix, list) else [matrix]
+            shape = 1, "tokens", siblings[0].shape[1]
+            products = [self._typed(op("MatMul", hidden, read_weight(op, each)), *shape) for each in siblings]
+            hidden = self._typed(op("Max", *products), *shape)
         logits = self._typed(op("MatMul", hidden, op("Transpose", rows, perm=[1, 0])), 1, "tokens", table.shape[0])
         logits.name = "logits"
         op.graph.outputs.append(logits)

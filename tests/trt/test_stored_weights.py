@@ -42,7 +42,8 @@ for dtype, stored in [*forms, (FLOAT32, BFLOAT16)]:
     graph = TiedModel(dtype)
     table = graph.weight(stored if stored == BFLOAT16 else INT8, (8192, 576), axis=1)
     blocks = {"block_size": 0, "axis": 1} if stored == FLOAT8 else {"sign": -1 if stored == INT4 else 1}
-    model = graph.model(table, [graph.weight(stored, shape, **blocks) for shape in ((576, 2048), (2048, 576))])
+    siblings = [graph.weight(stored, (576, 1024), **blocks) for _ in range(3)]
+    model = graph.model(table, [siblings, graph.weight(stored, (1024, 576), **blocks)])
     file = ir.to_proto(model).SerializeToString()
     ratios[f"{dtype} over {stored}"] = len(build_engine(file, [{"ids": ShapeRange((1,), (4,), (8,))}])) / len(file)
 print(json.dumps(ratios))
@@ -116,15 +117,16 @@ def test_the_real_builder_takes_the_graph_around_the_plugins(exported):
     assert int(finished(python(code, exported("float16", "int4"), driver=False, KVPLUG_TENSORRT_RTX="1"))[0]) > 10
 
 
-def test_short_blocks_and_a_tied_head_are_restated_with_the_same_values():
+def test_short_blocks_siblings_and_a_tied_head_are_restated_with_the_same_values():
     graph = TiedModel()
-    model = graph.model(graph.weight(INT8, (11, 48), axis=1), [graph.weight(INT4, (48, 48), block_size=128, sign=-1)])
+    matrices = [graph.weight(INT4, (48, 32), block_size=128, sign=-1), [graph.weight(INT8, (32, 48)) for _ in range(3)]]
+    model = graph.model(graph.weight(INT8, (11, 48), axis=1), matrices)
     ids = np.array([3, 10])
     expected = evaluated(model, ids)
     fit_weights(model, architecture=None)
     for node in (node for node in model.graph if node.op_type == "DequantizeLinear"):
-        assert 48 % node.attributes["block_size"].value == 0
-    assert [node.op_type for node in model.graph].count("MatMul") == 1
+        assert node.inputs[0].shape[node.attributes["axis"].value] % node.attributes["block_size"].value == 0
+    assert [node.op_type for node in model.graph].count("MatMul") == 2
     np.testing.assert_allclose(evaluated(model, ids), expected, atol=1e-6)
 
 

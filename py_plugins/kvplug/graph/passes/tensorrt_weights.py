@@ -4,7 +4,7 @@ TensorRT's limits are from its manual ("Quantization Schemes") and its parser. T
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from kvplug.errors import KvplugError
 from kvplug.graph.toolkit import Builder, Weight, kind, matmul_weight, operand, read_weight, stored_weight, tensor_of
 
 INT4 = ir.DataType.INT4
+INT8 = ir.DataType.INT8
 INT4_BLOCK_SIZES = (64, 128)  # TensorRT-RTX takes any
 FIRST_WITH_FP8 = 89
 WITH_PLUGINS = "Build it with TensorRT and the plugins, which take every stored form"
@@ -34,11 +35,9 @@ def fit_weights(model: ir.Model, architecture: Callable[[], int] | None) -> None
             _check(fitted, architecture() if architecture else None)
             if fitted != weight:
                 op.substitute(node, partial(_read, op, fitted))
-    gathered = [stored_weight(node.inputs[0]) for node in model.graph if kind(node) == "Gather"]
-    tables = {table.data for table in gathered if table and table.dtype != tensor_of(table.data).dtype}
-    for node in list(model.graph):
-        if (head := matmul_weight(node)) and head.transposed and head.data in tables and _can_swap(node):
-            op.substitute(node, partial(_table_first, op, node, head))
+    for node, weight in [*_tied_heads(model.graph), *_later_siblings(model.graph)]:
+        if _can_swap(node):
+            op.substitute(node, partial(_weight_first, op, node, weight))
     RemoveUnusedNodesPass()(model)
 
 
@@ -90,17 +89,37 @@ def _check(weight: Weight, architecture: int | None) -> None:
         raise refusal("has a scale that is not positive", REQUANTISE if is_rtx else f"{WITH_PLUGINS}.")
 
 
+def _tied_heads(graph: ir.Graph) -> Iterator[tuple[ir.Node, Weight]]:
+    """Yield the LM heads that read an embedding. As a right operand, TensorRT would keep a transposed copy of it."""
+    gathered = [stored_weight(node.inputs[0]) for node in graph if kind(node) == "Gather"]
+    tables = {table.data for table in gathered if table and table.dtype != tensor_of(table.data).dtype}
+    for node in graph:
+        if (head := matmul_weight(node)) and head.transposed and head.data in tables:
+            yield node, head
+
+
+def _later_siblings(graph: ir.Graph) -> Iterator[tuple[ir.Node, Weight]]:
+    """Yield each matmul by int8 blocks whose rows an earlier one reads. TensorRT-RTX would join those as floats."""
+    seen = set()
+    for node in graph:
+        weight = matmul_weight(node)
+        if weight and weight.block_size and not weight.transposed and tensor_of(weight.data).dtype == INT8:
+            if node.inputs[0] in seen and len(weight.shape) == 2:
+                yield node, weight
+            seen.add(node.inputs[0])
+
+
 def _can_swap(matmul: ir.Node) -> bool:
     return len(matmul.inputs) == 2 and len(operand(matmul, 0).shape or ()) >= 2
 
 
-def _table_first(op: Builder, matmul: ir.Node, head: Weight) -> list[ir.Value]:
-    """Compute a tied LM head as `(table @ rows.T).T`. TensorRT keeps a second, transposed copy of a right operand."""
+def _weight_first(op: Builder, matmul: ir.Node, weight: Weight) -> list[ir.Value]:
+    """Compute `rows @ weight` as `(weight.T @ rows.T).T`, in which TensorRT keeps the weight as it is stored."""
     rows = operand(matmul, 0)
-    size, tokens = head.shape
-    table = read_weight(op, replace(head, transposed=False))
-    logits = op("Transpose", op("Gemm", table, op("Reshape", rows, [-1, size]), transB=1))
-    result = op.reshape(logits, op("Shape", rows, end=-1), tokens)
+    inputs, outputs = weight.shape
+    stored = read_weight(op, replace(weight, transposed=False))
+    product = op("Gemm", stored, op("Reshape", rows, [-1, inputs]), transA=int(not weight.transposed), transB=1)
+    result = op.reshape(op("Transpose", product), op("Shape", rows, end=-1), outputs)
     result.type = matmul.outputs[0].type
     result.shape = matmul.outputs[0].shape
     return [result]
