@@ -21,7 +21,7 @@ def test_it_describes_the_stored_graph(folder):
     spec = read_manifest(folder).spec
     graph = load_model(folder / MODEL).graph
     expected = [(name, each.dtype, len(each.dims)) for name, each in spec.inputs.items()]
-    expected += [(state.name, state.element_type, 4) for state in spec.states]
+    expected += [(state.name, state.element_type, len(state.symbols)) for state in spec.all_states]
     assert [(value.name, value.dtype.numpy(), len(value.shape)) for value in graph.inputs] == expected
     assert [value.name for value in graph.outputs] == spec.output_names
 

@@ -60,6 +60,7 @@ def test_export_build_compare(with_tensorrt, llama_source):
     assert "PASSED on trt" in printed
 
 
+@pytest.mark.exhaustive
 def test_the_polygraphy_command_lines(with_tensorrt, llama):
     printed = subprocess.check_output([SAMPLES / "polygraphy.sh", llama], text=True)
     assert printed.count("Passed: 3/3 iterations") == 3

@@ -83,6 +83,7 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(exported, name, monk
             np.testing.assert_allclose([each.logprob for each in answer.logprobs], logprobs, rtol=0, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_of_a_multimodal_gemma_3_the_language_model_is_exported(tmp_path):
     text = SMALL | GROUPED | FAMILIES["Gemma-3"].settings
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -127,6 +127,7 @@ def test_each_head_has_a_scale_of_its_own(llama_source, text, tmp_path):
     ],
     ids=["gpt2", "deepseek"],
 )
+@pytest.mark.exhaustive
 def test_other_architectures(tmp_path, text, monkeypatch, model_type, settings, products):
     export(with_tokenizer(tmp_path / "source", model_type, **settings), tmp_path / "plain")
     folder = quantise(shutil.copytree(tmp_path / "plain", tmp_path / "out"), text, "int8", "int8")

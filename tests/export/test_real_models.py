@@ -32,7 +32,7 @@ PROMPTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=[SMOL, "gpt2"])
+@pytest.fixture(scope="module", params=[SMOL, pytest.param("gpt2", marks=pytest.mark.exhaustive)])
 def name(request):
     try:
         AutoConfig.from_pretrained(request.param)

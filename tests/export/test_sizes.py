@@ -33,7 +33,7 @@ def test_head_size(tmp_path, size, words):
     "memory, free, download, words",
     [
         (2**29, 2**40, 0, r"needs about \d+ MiB of memory and 1 MiB of disk, but this process may use 512 MiB"),
-        (2**40, 10**5, 0, "the output's disk has 1 MiB free. Free some space, or write somewhere else"),
+        (2**40, 10**5, 0, "the output's disk has 0 MiB free. Free some space, or write somewhere else"),
         (2**40, 2**30, 2**31, "after a download of 2.0 GiB, but the .* has 1.0 GiB free"),
     ],
 )

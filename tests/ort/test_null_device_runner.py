@@ -67,12 +67,13 @@ def replays(on_null_device, folder):
     "family, settings",
     [
         ("deepseek_v3", DEEPSEEK | {"first_k_dense_replace": 2}),
-        pytest.param("qwen3", GROUPED | {"head_dim": 16}, marks=pytest.mark.exhaustive),
-        pytest.param("gemma2", GROUPED | {"head_dim": 16}, marks=pytest.mark.exhaustive),
-        pytest.param("gpt2", {}, marks=pytest.mark.exhaustive),
+        ("qwen3", GROUPED | {"head_dim": 16}),
+        ("gemma2", GROUPED | {"head_dim": 16}),
+        ("gpt2", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.exhaustive
 def test_other_dense_families_replay(on_null_device, tmp_path, family, settings):
     export(save_model(tmp_path / "source", family, **settings), tmp_path / "out", dtype="float16")
     assert replays(on_null_device, tmp_path / "out")

@@ -28,7 +28,7 @@ def test_a_batch_of_unequal_lengths_has_the_expected_logits(name, tmp_path):
         np.testing.assert_allclose(found, expected[: len(found)], atol=GRAPHS[name]["atol"], rtol=0)
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.exhaustive)], ids=str)
 def test_a_graph_that_quantises_its_activations_keeps_its_own_logits_and_passes_at_twenty_seeds(tmp_path, seeds):
     rewrite(Path(folder, "optimum-llama-int8", "model.onnx"), tmp_path / "out")
     assert read_manifest(tmp_path / "out").reference == "own"

@@ -89,7 +89,7 @@ class TiedModel:
             siblings = matrix if isinstance(matrix, list) else [matrix]
             shape = 1, "tokens", siblings[0].shape[1]
             products = [self._typed(op("MatMul", hidden, read_weight(op, each)), *shape) for each in siblings]
-            hidden = self._typed(op("Max", *products), *shape)
+            hidden = self._typed(op("Max", *products), *shape) if products[1:] else products[0]
         logits = self._typed(op("MatMul", hidden, op("Transpose", rows, perm=[1, 0])), 1, "tokens", table.shape[0])
         logits.name = "logits"
         op.graph.outputs.append(logits)

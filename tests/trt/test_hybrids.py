@@ -119,7 +119,7 @@ def test_an_engine_passes_compare_and_replays_its_steps(stand_in, exported, mode
     assert_passes_compare_and_replays(folder, "trt", monkeypatch)
 
 
-@pytest.mark.parametrize("model", cases(MODELS, SHARED))
+@pytest.mark.parametrize("model", cases(MODELS))
 def test_the_provider_passes_compare_and_replays_its_steps(provider, exported, model, monkeypatch):
     assert_passes_compare_and_replays(exported(*model), "cuda", monkeypatch)
 

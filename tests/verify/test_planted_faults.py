@@ -81,7 +81,7 @@ def made(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.exhaustive)], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_passes_at_twenty_seeds(made, name, seeds):
     for seed in seeds:
@@ -110,7 +110,8 @@ def test_zeroing_any_matrix_of_any_expert_fails(made, tmp_path, name):
         assert check_logits(tmp_path / MODEL, "cpu", CpuModel(tmp_path)).result == "failed", (stack, expert)
 
 
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, pytest.param({}, marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {}], ids=str)
 def test_an_expert_that_the_text_hardly_uses_is_checked_too(tmp_path, options):
     settings = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 16}
     source = save_model(tmp_path / "source", "qwen3_moe", **GROUPED, **settings)
