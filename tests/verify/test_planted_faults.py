@@ -33,6 +33,7 @@ EXPORTS = {
 }
 REWRITES = {"rewritten": np.float32, "rewritten float16": np.float16}
 MODELS = [*EXPORTS, *REWRITES]
+ALIKE = ("float16", "int8 experts", "rewritten")  # each has little that one of the others does not
 COMMON_FAULTS = [faults.zeroed_weights, faults.zeroed_layer, faults.wrong_rope_theta, faults.window_off_by_one]
 CASES = [
     *product(MODELS, COMMON_FAULTS),
@@ -41,6 +42,10 @@ CASES = [
     ("int4 weights", faults.swapped_weight_scales),
     ("int8 experts", faults.swapped_weight_scales),
 ]
+
+
+def case(name, *more):
+    return pytest.param(name, *more, marks=[pytest.mark.exhaustive] if name in ALIKE else [])
 
 
 def rotary_attention(g, hidden):
@@ -82,20 +87,22 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.exhaustive)], ids=str)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [case(name) for name in MODELS])
 def test_a_whole_model_passes_at_twenty_seeds(made, name, seeds):
     for seed in seeds:
         assert run_json("compare", made(name), "--backend", "cpu", "--seed", seed)["result"] == "passed"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [case(name) for name in MODELS])
 def test_a_whole_model_passes_on_other_kernels_than_those_that_made_it(made, name, monkeypatch):
     folder = made(name)
     monkeypatch.setenv("KVPLUG_CPU_ISA", "portable")
     assert run_json("compare", folder, "--backend", "cpu")["result"] == "passed"
 
 
-@pytest.mark.parametrize("name, fault", CASES, ids=lambda value: getattr(value, "__name__", value))
+@pytest.mark.parametrize(
+    "name, fault", [case(*each) for each in CASES], ids=lambda value: getattr(value, "__name__", value)
+)
 def test_a_fault_fails_by_the_logits(made, tmp_path, name, fault):
     report = run_json("compare", faults.planted(fault, made(name), tmp_path), "--backend", "cpu", status=1)
     results = {check["name"]: check["result"] for check in report["checks"]}
