@@ -19,6 +19,7 @@ from kvplug.cuda.driver import on_device
 from kvplug.ort.library import available_kernels
 from kvplug.testing.backends import OnCpu, OnGpu, reference
 from support.backends import lowered
+from support.cuda_provider import cuda_provider
 
 ROOT = Path(__file__).parent.parent
 # Under sanitize.py its library stands in for the installed one, and only its kernels are tested.
@@ -74,6 +75,12 @@ def cuda(request, monkeypatch):
     backend = _cuda(request.param, monkeypatch)
     with on_device(backend.ordinal):
         yield backend
+
+
+@pytest.fixture
+def provider(cuda, monkeypatch):
+    with cuda_provider(monkeypatch):
+        yield
 
 
 @pytest.fixture

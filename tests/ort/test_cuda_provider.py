@@ -29,17 +29,11 @@ from kvplug.testing.inputs import attention_inputs, ints, merge_inputs, write_in
 from kvplug.testing.judge import assert_close, assert_same
 from kvplug.testing.on_provider import run_on_provider
 from support.backends import described, make_model
-from support.cuda_provider import cuda_provider, emulated_cuda_provider
+from support.cuda_provider import emulated_cuda_provider
 from support.device import finished, python
 
 # Plans outlast sessions, so a test that must reach the planner takes a scale that no other has had.
 new_scale = (0.25 + count / 1024 for count in itertools.count()).__next__
-
-
-@pytest.fixture
-def provider(cuda, monkeypatch):
-    with cuda_provider(monkeypatch):
-        yield
 
 
 @pytest.fixture

@@ -20,19 +20,13 @@ from kvplug.ort import planner_callback
 from kvplug.runtime.engine import Engine
 from kvplug.testing.inputs import ints
 from kvplug_export import export
-from support.cuda_provider import cuda_provider, emulated_cuda_provider
+from support.cuda_provider import emulated_cuda_provider
 from support.models import greedy, load_source
 from support.toy_model import Greedy, run_to_the_end
 
 PROMPTS = [np.random.default_rng(length).integers(3, 259, length).tolist() for length in (1, 30, 5)]
 NEW_TOKENS = 20
 STEP = pack_step([Segment([5, 6, 7], 0, [2], logits=2), Segment([8], 0, [1])], block_size=4)
-
-
-@pytest.fixture
-def provider(cuda, monkeypatch):
-    with cuda_provider(monkeypatch):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,6 @@ from kvplug.ort.cuda_session import create_cuda_session, run_on_device
 from kvplug_export import export
 from kvplug_export.io.onnx_files import load_model
 from support.commands import run_json
-from support.cuda_provider import cuda_provider
 from support.models import DEEPSEEK, GROUPED, byte_tokenizer, save_model
 from support.weights import TiedModel, evaluated
 
@@ -59,12 +58,6 @@ def exported(tmp_path_factory):
         return folder / "model"
 
     return folder_of
-
-
-@pytest.fixture
-def provider(cuda, monkeypatch):
-    with cuda_provider(monkeypatch):
-        yield
 
 
 def ops_of(model):

@@ -27,7 +27,6 @@ from kvplug.model.step import Segment, pack_step
 from kvplug.ops.schema import DOMAIN, FUSED_DOMAIN
 from kvplug_export import export
 from support.commands import run_json
-from support.cuda_provider import cuda_provider
 from support.device import finished, python
 from support.families import RECURRENT, UNEQUAL, save_family
 
@@ -71,12 +70,6 @@ def exported(tmp_path_factory):
         return root / "model"
 
     return folder_of
-
-
-@pytest.fixture
-def provider(cuda, monkeypatch):
-    with cuda_provider(monkeypatch):
-        yield
 
 
 def built(folder):
