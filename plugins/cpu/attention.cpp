@@ -140,6 +140,7 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
       .paired = attention.paired,
       .score_scale = attention.paired ? float(kLog2E * attention.scale) : 1,
       .rounded = attention.rounds(kernels),
+      .winograd = kernels.has_spare_adders,
       .maxima = partial.maxima,
       .sums = partial.sums,
       .weighted = partial.weighted,

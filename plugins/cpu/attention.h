@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "cpu/executor.h"
 #include "cpu/views.h"
@@ -23,6 +25,8 @@ struct Attention {
   double scale;
   float softcap = 0;
   const float* sinks = nullptr;  // [heads]
+  // In ascending order, the only tokens whose output is needed. Others may be left unwritten.
+  std::optional<std::span<const int64_t>> needed{};
   ElementType output_type;
   void* output;  // [tokens][heads][values.size]
   float* lse;    // [tokens][heads], or null

@@ -33,6 +33,12 @@ int64_t decode_tasks(int64_t products) {
   return tasks;
 }
 
+bool needs_any(const Attention& attention, int64_t first_token, int64_t end_token) {
+  if (!attention.needed) return true;
+  const auto next = std::ranges::lower_bound(*attention.needed, first_token);
+  return next != attention.needed->end() && *next < end_token;
+}
+
 void plan_sequence(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t sequence,
                    std::vector<RowBlock>& blocks) {
   const int64_t group = attention.group(), kv_heads = attention.kv_heads;
@@ -61,6 +67,7 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
   for (int64_t row = 0; row < rows; row += block_rows) {
     const int64_t end_row = std::min(rows, row + block_rows);
     const int64_t first_token = attention.sequences.cu_seqlens_q[sequence];
+    if (!needs_any(attention, first_token + row / group, first_token + divide_up(end_row, group))) continue;
     int64_t begin = INT64_MAX, end = 0;
     for (int64_t i = row / group; i < divide_up(end_row, group); ++i) {
       begin = std::min(begin, visibility[first_token + i].begin);

@@ -20,6 +20,18 @@ void add_cache_write(Pipeline& pipeline, const DecoderLayer& layer) {
   pipeline.add(matmul::for_rows(layer.qkv.count, write));
 }
 
+void add_selection(Pipeline& pipeline, const DecoderLayer& layer) {
+  const auto copy = [&layer](int64_t first, int64_t end) {
+    const auto& [tokens, attended, residual] = *layer.selection;
+    const int64_t width = layer.projection.matrices[0].inputs(), hidden = layer.projection.matrices[0].outputs();
+    for (int64_t i = first; i < end; ++i) {
+      std::copy_n(static_cast<const float*>(layer.attention.output) + tokens[i] * width, width, attended + i * width);
+      std::copy_n(layer.qkv.rows + tokens[i] * hidden, hidden, residual + i * hidden);
+    }
+  };
+  pipeline.add(matmul::for_rows(std::ssize(layer.selection->tokens), copy));
+}
+
 }  // namespace
 
 void run_layer(Pipeline& pipeline, const DecoderLayer& layer) {
@@ -31,6 +43,7 @@ void run_layer(Pipeline& pipeline, const DecoderLayer& layer) {
   attending.is_ordered = true;
   pipeline.add(attending, attention.count());
 
+  if (layer.selection) add_selection(pipeline, layer);
   matmul::add_stages(pipeline, layer.projection);
   if (layer.mlp) matmul::add_stages(pipeline, *layer.mlp);
   pipeline.run();

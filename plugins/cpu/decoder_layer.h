@@ -8,6 +8,12 @@
 
 namespace kvplug::cpu {
 
+// The tokens that go on after attention. Their rows are copied together, for the projection to read.
+struct Selection {
+  std::span<const int64_t> tokens;
+  float *attended, *residual;
+};
+
 // Each part reads what the one before it writes.
 struct DecoderLayer {
   matmul::Linear qkv;
@@ -15,6 +21,7 @@ struct DecoderLayer {
   Cache key_cache, value_cache;
   const int32_t* slots;
   Attention attention;
+  std::optional<Selection> selection;
   matmul::Linear projection;
   std::optional<matmul::GatedMlp> mlp;
 };

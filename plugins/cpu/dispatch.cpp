@@ -17,7 +17,7 @@ extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernel
 
 namespace matmul {
 extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512vnni_kernels, neon_kernels,
-    neondot_kernels;
+    neondot_kernels, winograd_kernels;
 }
 
 namespace {
@@ -41,12 +41,13 @@ void add_avx512(std::vector<Kernels>& found) {
   }
   if (__builtin_cpu_supports("avx512vnni")) {
     found.push_back(with_vnni("avx512vnni", avx512_kernels, matmul::avx512vnni_kernels));
-    // By cpufp's published tables, the BF16 instruction has twice float32's rate on Zen 4 and 5, but half of it on
-    // Sapphire Rapids.
+    // These suit Zen 4 and 5. By cpufp's published tables, the BF16 instruction has twice float32's rate there, but
+    // half of it on Sapphire Rapids. Winograd's inner product needs pipes that add while others multiply.
     if (__builtin_cpu_supports("avx512bf16")) {
-      Kernels paired = with_vnni("avx512bf16", avx512_kernels, matmul::avx512vnni_kernels);
-      paired.has_bf16_dot = true;
-      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), paired);
+      Kernels zen = with_vnni("avx512bf16", avx512_kernels, matmul::winograd_kernels);
+      zen.has_bf16_dot = true;
+      zen.has_spare_adders = true;
+      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), zen);
     }
   }
   found.push_back(combined("avx512", avx512_kernels, matmul::avx512_kernels));

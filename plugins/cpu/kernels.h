@@ -50,6 +50,7 @@ struct Pass {
   // If `rounded`, prefill multiplies in int16. The keys then have an even size and no rotary part, and are not the
   // values.
   bool rounded;
+  bool winograd;  // whether it then trades multiplications for additions, which changes no result
 
   // The results: the state of the online softmax after the last key.
   float* maxima;    // [heads][rows]: near the largest score
@@ -70,10 +71,11 @@ struct WeightedRows {
 
 struct Kernels {
   const char* name;
-  bool has_bf16_dot;   // see Pass::paired
-  bool has_short_dot;  // see Pass::rounded
-  PassKernel decode;   // few rows, any number of heads
-  PassKernel prefill;  // many rows, one head
+  bool has_bf16_dot;      // see Pass::paired
+  bool has_short_dot;     // see Pass::rounded
+  bool has_spare_adders;  // see Pass::winograd
+  PassKernel decode;      // few rows, any number of heads
+  PassKernel prefill;     // many rows, one head
   // Converts a row to float32, multiplies it by `factor`, and pads it.
   void (*upcast)(ElementType type, const void* stored, float* values, int64_t count, float factor);
   // Rounds to nearest even. Quantised types store values / scale, saturated.

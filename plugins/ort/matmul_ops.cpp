@@ -49,6 +49,17 @@ cpu::Pipeline pipeline_for(const Call& call, const cpu::Executor& executor) {
   return {executor, call.attributes.integer("threads")};
 }
 
+// Returns an input's indices into `size` rows. As in Gather, a negative one counts from the end.
+std::vector<int64_t> read_indices(const Call& call, const char* name, int64_t size, const char* of) {
+  const Tensor& given = call.input(name);
+  std::vector<int64_t> indices(given.as<int64_t>(), given.as<int64_t>() + given.shape[0]);
+  for (int64_t& index : indices) {
+    if (index < -size || index >= size) refuse(name, " holds ", index, ", but ", of, " has ", size, " rows.");
+    if (index < 0) index += size;
+  }
+  return indices;
+}
+
 // The product of the op's rows, whose results have `width` values.
 matmul::Linear read_linear(const Call& call, Matrices matrices, int64_t width, float* output) {
   int64_t outputs = 0;
@@ -74,14 +85,14 @@ matmul::Rotation read_rotation(const Call& call, int64_t heads, int64_t width) {
   return {call.input("cos").as<float>(), call.input("sin").as<float>(), heads, half};
 }
 
-matmul::GatedMlp read_mlp(const Call& call, Matrices matrices, const float* rows, matmul::Norm norm,
+matmul::GatedMlp read_mlp(const Call& call, Matrices matrices, const float* rows, int64_t count, matmul::Norm norm,
                           const float* residual, float* output) {
   check_size("the number of matrices", std::ssize(matrices), 3);
   for (const matmul::Matrix& matrix : matrices.first(2))
     check_matrix(matrix, call.size("inputs"), matrices[2].inputs());
   check_size("outputs", call.attributes.integer("outputs"), matrices[2].outputs());
   const auto activation = matmul::Activation(call.attributes.integer("activation"));
-  return {rows, call.size("tokens"), norm, matrices.first<3>(), activation, residual, output};
+  return {rows, count, norm, matrices.first<3>(), activation, residual, output};
 }
 
 void linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {
@@ -105,7 +116,8 @@ void rotary_linear(const Call& call, const cpu::Executor& executor, Matrices mat
 void gated_mlp(const Call& call, const cpu::Executor& executor, Matrices matrices) {
   const float *rows = call.input("rows").as<float>(), *residual = optional_input(call, "residual");
   cpu::Pipeline pipeline = pipeline_for(call, executor);
-  matmul::add_stages(pipeline, read_mlp(call, matrices, rows, norm_of(call), residual, output_of(call)));
+  matmul::add_stages(pipeline,
+                     read_mlp(call, matrices, rows, call.size("tokens"), norm_of(call), residual, output_of(call)));
   pipeline.run();
 }
 
@@ -168,9 +180,23 @@ void check_heads(const Call& call, Matrices matrices) {
   check_matrix(matrices[3], heads * value_size, inputs);
 }
 
-void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
-  const bool has_mlp = matrices.size() > 4;
-  check_size("the number of matrices", std::ssize(matrices), has_mlp ? 7 : 4);
+// Makes the rest of a layer after attention take only these tokens. `needed` has them in ascending order.
+void select_tokens(cpu::DecoderLayer& layer, std::span<const int64_t> tokens, std::span<const int64_t> needed) {
+  thread_local cpu::AlignedBuffer scratch;
+  const matmul::Matrix& matrix = layer.projection.matrices[0];
+  const int64_t count = std::ssize(tokens);
+  float* attended = scratch.reserve(count * (matrix.inputs() + matrix.outputs()));
+  float* residual = attended + count * matrix.inputs();
+  layer.attention.needed = needed;
+  layer.selection = {tokens, attended, residual};
+  layer.projection.rows = attended;
+  layer.projection.count = count;
+  layer.projection.residual = residual;
+}
+
+// Checks and reads a layer up to its projection.
+cpu::DecoderLayer read_layer(const Call& call, Matrices matrices) {
+  check_size("the number of matrices", std::ssize(matrices), matrices.size() > 4 ? 7 : 4);
   check_heads(call, matrices);
   const int64_t tokens = call.size("tokens");
   const int64_t width = matrices[0].outputs() + matrices[1].outputs() + matrices[2].outputs();
@@ -190,18 +216,38 @@ void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices mat
       .value_cache = writable_cache(call, "value_cache", "v_scales", values),
       .slots = slots,
       .attention = attention,
+      .selection = {},
       .projection = {attended, tokens, {}, matrices.subspan(3, 1), nullptr, call.input("rows").as<float>(), output},
       .mlp = {},
   };
   layer.attention.keys = layer.key_cache.slice(0, layer.key_cache.size);
   layer.attention.values = layer.value_cache.slice(0, layer.value_cache.size);
   layer.attention.may_round = std::ranges::all_of(matrices.first(3), &matmul::Matrix::takes_int8);
-  if (has_mlp) {
+  return layer;
+}
+
+void run_with_mlp(const Call& call, const cpu::Executor& executor, Matrices matrices, cpu::DecoderLayer& layer) {
+  if (matrices.size() > 4) {
     const matmul::Norm norm = norm_of(call, "mlp_norm_weight", "mlp_epsilon");
-    layer.mlp = read_mlp(call, matrices.last(3), output, norm, output, output);
+    float* hidden = layer.projection.output;
+    layer.mlp = read_mlp(call, matrices.last(3), hidden, layer.projection.count, norm, hidden, hidden);
   }
   cpu::Pipeline pipeline = pipeline_for(call, executor);
   cpu::run_layer(pipeline, layer);
+}
+
+void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
+  cpu::DecoderLayer layer = read_layer(call, matrices);
+  run_with_mlp(call, executor, matrices, layer);
+}
+
+void last_decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
+  const std::vector<int64_t> kept = read_indices(call, "logit_rows", call.size("tokens"), "the step");
+  std::vector<int64_t> needed = kept;
+  std::ranges::sort(needed);
+  cpu::DecoderLayer layer = read_layer(call, matrices);
+  select_tokens(layer, kept, needed);
+  run_with_mlp(call, executor, matrices, layer);
 }
 
 void routed_linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {
@@ -218,14 +264,8 @@ void routed_linear(const Call& call, const cpu::Executor& executor, Matrices mat
 }
 
 void embedding(const Call& call, const cpu::Executor& executor, Matrices matrices) {
-  const int64_t size = matrices[0].outputs();
   check_size("outputs", call.size("outputs"), matrices[0].inputs());
-  const int64_t* given = call.input("ids").as<int64_t>();
-  std::vector<int64_t> ids(given, given + call.size("tokens"));
-  for (int64_t& id : ids) {
-    if (id < -size || id >= size) refuse("ids holds ", id, ", but the table has ", size, " rows.");
-    if (id < 0) id += size;  // as in Gather
-  }
+  const std::vector<int64_t> ids = read_indices(call, "ids", matrices[0].outputs(), "the table");
   matmul::read_columns(executor, matrices[0], ids, output_of(call));
 }
 
@@ -264,9 +304,13 @@ class MatmulOp : public CpuOp {
 
 std::vector<const Op*> create_matmul_ops() {
   return {
-      new MatmulOp(schemas::Linear_v1(), linear),       new MatmulOp(schemas::RotaryLinear_v1(), rotary_linear),
-      new MatmulOp(schemas::GatedMLP_v1(), gated_mlp),  new MatmulOp(schemas::RoutedLinear_v1(), routed_linear),
-      new MatmulOp(schemas::Embedding_v1(), embedding), new MatmulOp(schemas::DecoderLayer_v1(), decoder_layer),
+      new MatmulOp(schemas::Linear_v1(), linear),
+      new MatmulOp(schemas::RotaryLinear_v1(), rotary_linear),
+      new MatmulOp(schemas::GatedMLP_v1(), gated_mlp),
+      new MatmulOp(schemas::RoutedLinear_v1(), routed_linear),
+      new MatmulOp(schemas::Embedding_v1(), embedding),
+      new MatmulOp(schemas::DecoderLayer_v1(), decoder_layer),
+      new MatmulOp(schemas::LastDecoderLayer_v1(), last_decoder_layer),
   };
 }
 

@@ -343,6 +343,50 @@ inline OpSchema DecoderLayer_v1() {
   };
 }
 
+inline OpSchema LastDecoderLayer_v1() {
+  return {
+    "LastDecoderLayer",
+    1,
+    {
+      {"rows", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"norm_weight", {"activation", {ElementType::float32}}, {{"norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"bias", {"activation", {ElementType::float32}}, {{"bias_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cos", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"sin", {"activation", {ElementType::float32}}, {{"tokens", 0, 2147483647, 0}, {"half_size", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"key_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"value_cache", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 1024, 0}}, true, "", "", "", ""},
+      {"slot_mapping", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"block_table", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}, {"table_width", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"seq_lens", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"cu_seqlens_q", {"index", {ElementType::int32}}, {{"batch", 0, 2147483647, 1}}, true, "", "", "", ""},
+      {"mlp_norm_weight", {"activation", {ElementType::float32}}, {{"mlp_norm_size", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"logit_rows", {"token", {ElementType::int64}}, {{"kept", 0, 2147483647, 0}}, true, "", "", "", ""},
+      {"tree_mask", {"index", {ElementType::int32}}, {{"tokens", 0, 2147483647, 0}, {"words", 1, 2147483647, 0}}, false, "", "", "", ""},
+    },
+    {
+      {"output", {"activation", {ElementType::float32}}, {{"kept", 0, 2147483647, 0}, {"inputs", 1, 2147483647, 0}}, true, "", "", "", ""},
+      {"key_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"key_size", 1, 2147483647, 0}}, true, "", "", "", "key_cache"},
+      {"value_cache_out", {"cache", {ElementType::float32, ElementType::float16, ElementType::bfloat16, ElementType::int8, ElementType::float8_e4m3fn}}, {{"num_blocks", 0, 2147483647, 0}, {"block_size", 1, 2147483647, 0}, {"kv_heads", 1, 2147483647, 0}, {"value_size", 1, 2147483647, 0}}, true, "", "", "", "value_cache"},
+    },
+    {
+      {"matrices", false, std::nullopt, 0, 2147483647, 0, "count", "", true},
+      {"outputs", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+      {"threads", false, 1, 1, 1024, 0, "", "", false},
+      {"epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"activation", false, 0, 0, 1, 0, "", "", false},
+      {"mlp_epsilon", true, 0.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"scale", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "", "", false},
+      {"window", false, 0, 0, 2147483647, 0, "", "", false},
+      {"softcap", true, 0.0, 0, 3.4028234663852886e+38, 0, "", "", false},
+      {"sinks", true, std::nullopt, -3.4028234663852886e+38, 3.4028234663852886e+38, 0, "num_heads", "", false},
+      {"k_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "key_cache", false},
+      {"v_scales", true, 1.0, -3.4028234663852886e+38, 3.4028234663852886e+38, 1, "kv_heads", "value_cache", false},
+      {"causal", false, 1, 1, 1, 0, "", "", false},
+      {"num_heads", false, std::nullopt, 1, 2147483647, 0, "", "", true},
+    },
+  };
+}
+
 inline OpSchema AttentionSchedule_v1() {
   return {
     "AttentionSchedule",

@@ -39,11 +39,17 @@ def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape).astype(FLOAT32)
 
 
-def int8_rows(count, size):
-    """Return rows that int8 holds exactly: in each block of 32, integers up to 127 times a power of two."""
+def largest_activation(dtype):
+    """Beside 4-bit weights, an activation leaves room in its byte to add one."""
+    return 120 if dtype in (INT4, UINT4) else 127
+
+
+def int8_rows(count, size, dtype):
+    """Return rows that int8 holds exactly: in each block of 32, integers times a power of two."""
     rng = np.random.default_rng(2)
-    rows = rng.integers(-127, 127, (count, size), endpoint=True)
-    rows[:, ::32] = rng.choice([-127, 127], rows[:, ::32].shape)
+    largest = largest_activation(dtype)
+    rows = rng.integers(-largest, largest, (count, size), endpoint=True)
+    rows[:, ::32] = rng.choice([-largest, largest], rows[:, ::32].shape)
     return (rows * np.repeat(2.0 ** rng.integers(-9, 9, rows[:, ::32].shape), 32, axis=1)[:, :size]).astype(FLOAT32)
 
 
@@ -73,7 +79,7 @@ def assert_like_reference(products, op, weights, inputs, **attributes):
 @given(form=FORMS, count=st.sampled_from(COUNTS))
 def test_any_matrix_multiplies_rows_that_int8_holds(products, form, count):
     weight = stored(**form)
-    rows = int8_rows(count, form["inputs"])
+    rows = int8_rows(count, form["inputs"], form["dtype"])
     assert_product(multiply(products, weight, rows), rows, weight)
 
 
@@ -83,7 +89,7 @@ def test_an_activation_moves_by_at_most_half_a_step_of_its_block(products, form,
     weight = stored(**form)
     rows = normal(count, form["inputs"]) ** 3
     largest = np.maximum.reduceat(np.abs(rows), np.arange(0, form["inputs"], 32), axis=1)
-    half_steps = np.repeat(largest, 32, axis=1)[:, : form["inputs"]] / 254
+    half_steps = np.repeat(largest, 32, axis=1)[:, : form["inputs"]] / (2 * largest_activation(form["dtype"]))
     assert_product(multiply(products, weight, rows), rows, weight, half_steps * (form["dtype"] in RANGES))
     assert_product(multiply(products, weight, rows, exact=True), rows, weight)
 
@@ -100,11 +106,12 @@ def test_the_largest_products_do_not_saturate(products, dtype):
 @pytest.mark.parametrize("dtype", [INT4, INT8, BFLOAT16], ids=str)
 def test_huge_tiny_and_broken_rows_do_not_touch_the_others(products, dtype):
     weight = stored(dtype, 70, 40)
-    rows = int8_rows(7, 70) * np.float32([[1], [2**100], [2**-90], [0], [1], [1], [1]])
-    rows[4:, 69] = [np.nan, np.inf, -np.inf]
-    found = multiply(products, weight, rows)
-    assert_product(found[:4], rows[:4], weight)
-    assert not np.isfinite(found[4:]).any()
+    rows = int8_rows(14, 70, dtype) * np.float32([[1], [2**100], [2**-90], [0], [1], [1], [1]] * 2)
+    rows[4:7, 69] = [np.nan, np.inf, -np.inf]
+    for count in (7, 14):
+        found = multiply(products, weight, rows[:count])
+        assert_product(found[:4], rows[:4], weight)
+        assert not np.isfinite(found[4:7]).any()
 
 
 def test_rows_below_float32s_normal_range_give_no_nan(products):
@@ -202,6 +209,25 @@ def test_a_decoder_layer(products, segments, has_mlp, extras):
     assert_like_reference(products, "DecoderLayer", weights, inputs, **attributes, **extras)
 
 
+@pytest.mark.parametrize("kept", [[], [0], [-1, 0, 100, 100], range(183)], ids=["none", "first", "some", "all"])
+def test_the_last_layer_keeps_the_rows_that_any_layer_gives(products, kept):
+    weights, inputs, attributes = layer_call([Segment([1] * 180, 5, range(12)), *MIXED[2:], Segment([1], 9, [20])])
+    rows = np.array(kept, np.int64)
+    # First, so that what it skips cannot be left over from the other.
+    found = products("LastDecoderLayer", weights, inputs | {"logit_rows": rows}, **attributes)
+    output, *caches = products("DecoderLayer", weights, inputs, **attributes)
+    for one, other in zip(found, [output[rows], *caches], strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+
+
+def test_the_last_layer_is_like_its_reference_and_refuses_a_row_past_the_step():
+    weights, inputs, attributes = layer_call(MIXED)
+    rows = np.array([40, 0, -1])
+    assert_like_reference(Products(), "LastDecoderLayer", weights, inputs | {"logit_rows": rows}, **attributes)
+    with pytest.raises(KvplugError, match="logit_rows holds 43, but the step has 43 rows"):
+        Products()("LastDecoderLayer", weights, inputs | {"logit_rows": rows + 3}, **attributes)
+
+
 def attention_alone(size, past):
     """Return a prefill whose products round nothing: Q, K and V are their biases, and the projection is float32."""
     # With groups of 5 heads, a panel's window can start at an odd key.
@@ -231,6 +257,21 @@ def test_attention_in_int16_does_not_overflow_where_all_operands_agree(products)
     inputs["sin"][:] = 0
     found, *_ = products("DecoderLayer", weights, inputs, **attributes)
     np.testing.assert_allclose(found, np.ones((51, 640)) @ weights[3].dense, rtol=3e-3)
+
+
+@pytest.mark.skipif("avx512bf16" not in available_kernels(), reason="needs the kernels for Zen")
+@pytest.mark.parametrize("size, window", [(2, 0), (6, 0), (22, 150), (64, 0), (130, 77)])
+def test_winograds_inner_product_changes_no_bit(monkeypatch, size, window):
+    weights, inputs, attributes = layer_call([Segment([1] * 51, 300, range(41))], heads=10, size=size)
+    # One value has nearly all of such a row's norm, so sums of two come to the end of int16.
+    for name in ("bias", "key_cache", "value_cache"):
+        inputs[name] **= 9
+    outputs = []
+    for isa in ("avx512bf16", "avx512vnni"):
+        monkeypatch.setenv("KVPLUG_CPU_ISA", isa)
+        outputs.append(Products()("DecoderLayer", weights, inputs, window=window, **attributes)[0])
+    assert np.isfinite(outputs[0]).all()
+    np.testing.assert_array_equal(*outputs)
 
 
 @pytest.mark.parametrize("cache", ["key_cache", "value_cache"])

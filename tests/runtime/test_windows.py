@@ -137,15 +137,14 @@ def layer_tables(folder):
     graph = onnx.load(folder / MODEL, load_external_data=False)
     split_windows(graph, 200)
     nodes = onnx.load_from_string(for_cpu(ir.from_proto(graph), fused=True, threads=1).model).graph.node
-    return [node.input[7:9] for node in nodes if node.op_type == "DecoderLayer"]
+    return [node.input[7:9] for node in nodes if node.op_type.endswith("DecoderLayer")]
 
 
 WINDOW_TABLES, FULL_TABLES = ["window_slot_mapping", "window_block_table"], ["slot_mapping", "block_table"]
 
 
 def test_a_layer_that_is_one_node_reads_the_table_of_its_own_pool(exported):
-    """The last layer is never one node, since only the rows that need logits go on from its attention."""
-    assert layer_tables(exported("three to one")) == [WINDOW_TABLES, WINDOW_TABLES, FULL_TABLES]
+    assert layer_tables(exported("three to one")) == [WINDOW_TABLES, WINDOW_TABLES, FULL_TABLES, WINDOW_TABLES]
 
 
 def test_a_layer_whose_cache_another_reads_is_not_made_one_node(exported, tmp_path):

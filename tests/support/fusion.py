@@ -44,9 +44,13 @@ def fusions(folder):
     inner_norms |= {node.output[0] for node in nodes if has_norm(node, "mlp_epsilon")}
     return {
         "norms": kinds["SimplifiedLayerNormalization"] + kinds["SkipSimplifiedLayerNormalization"] + len(inner_norms),
-        "rotations": kinds["RotaryEmbedding"] + kinds["RotaryLinear"] + kinds["DecoderLayer"],
+        "rotations": kinds["RotaryEmbedding"]
+        + kinds["RotaryLinear"]
+        + kinds["DecoderLayer"]
+        + kinds["LastDecoderLayer"],
         "packed": sum(attribute.name == "num_heads" for node in nodes for attribute in node.attribute),
-        "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes),
+        "picks": sum(node.op_type == "Gather" and "logit_rows" in node.input for node in nodes)
+        + 2 * kinds["LastDecoderLayer"],  # of its attention and of its residual
     }
 
 

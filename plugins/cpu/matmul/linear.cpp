@@ -180,10 +180,7 @@ class Gating : public Stage {
     rows.multiply(chunk, gate_, panel, {gates, kPanel}, kPanel);
     rows.multiply(chunk, up_, panel, {gates + count, kPanel}, kPanel);
     kernels_.gate(activation_, gates, gates + count, count);
-    const int64_t columns = std::min<int64_t>(kPanel, gate_.outputs() - panel * kPanel);
-    for (int64_t row = 0; row < chunk.count; ++row) {
-      inner.set(chunk.first + row, gates + row * kPanel, columns, {}, panel);
-    }
+    inner.set_block(chunk, panel, gates);  // past the last column the weights are 0, and so are the gates
   }
 
   int64_t prefetch(int64_t task) const override {

@@ -5,14 +5,23 @@
 namespace kvplug::cpu::matmul {
 
 const Arithmetic& arithmetic_for(const Kernels& kernels, std::span<const Matrix> matrices) {
-  return std::ranges::all_of(matrices, &Matrix::takes_int8) ? kernels.integers : kernels.floats;
+  if (!std::ranges::all_of(matrices, &Matrix::takes_int8)) return kernels.floats;
+  const auto has_4_bits = [](const Matrix& matrix) { return matrix.format().values == Values::int4; };
+  return std::ranges::any_of(matrices, has_4_bits) ? kernels.int4 : kernels.int8;
 }
 
-void PreparedRows::set(int64_t row, const float* values, int64_t size, Norm norm, int64_t first_block) const {
+void PreparedRows::set(int64_t row, const float* values, int64_t size, Norm norm) const {
   const int64_t in_tile = row % arithmetic_.tile_rows, tile_start = row - in_tile;
-  const int64_t height = std::min<int64_t>(arithmetic_.tile_rows, count_ - tile_start);
-  const int64_t block = tile_start * blocks_ + first_block * height + in_tile;
-  arithmetic_.prepare(values, size, norm, memory_ + block * arithmetic_.block_bytes, height);
+  arithmetic_.prepare(values, size, norm, block(tile_start * blocks_ + in_tile), height(tile_start));
+}
+
+void PreparedRows::set_block(Chunk chunk, int64_t index, const float* values) const {
+  for (int64_t row = chunk.first; row < chunk.first + chunk.count; row += arithmetic_.tile_rows) {
+    // A tile's rows lie side by side, like the blocks of one long row.
+    const int64_t rows = height(row);
+    arithmetic_.prepare(values, rows * kBlock, {}, block(row * blocks_ + index * rows), 1);
+    values += rows * kBlock;
+  }
 }
 
 void PreparedRows::multiply(Chunk chunk, const Matrix& matrix, int64_t panel, const Target& target,

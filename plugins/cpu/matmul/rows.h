@@ -1,6 +1,7 @@
 // Rows in the form and the order in which the kernels multiply them.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "cpu/matmul/matrix.h"
@@ -33,13 +34,17 @@ class PreparedRows {
   int64_t count() const { return count_; }
   int64_t row_bytes() const { return blocks_ * arithmetic_.block_bytes; }
 
-  // Sets `size` values of a row, from the start of a block on.
-  void set(int64_t row, const float* values, int64_t size, Norm norm = {}, int64_t first_block = 0) const;
+  void set(int64_t row, const float* values, int64_t size, Norm norm = {}) const;
+  // Sets one block of each of a chunk's rows, from `values[chunk.count][kBlock]`.
+  void set_block(Chunk chunk, int64_t index, const float* values) const;
   // Multiplies by one panel. `target` is that of the chunk's first row and the panel's first column, and has room for
   // `columns` results in a row.
   void multiply(Chunk chunk, const Matrix& matrix, int64_t panel, const Target& target, int64_t columns) const;
 
  private:
+  int64_t height(int64_t tile_start) const { return std::min<int64_t>(arithmetic_.tile_rows, count_ - tile_start); }
+  char* block(int64_t index) const { return memory_ + index * arithmetic_.block_bytes; }
+
   const Arithmetic& arithmetic_;
   int64_t count_, blocks_;
   char* memory_;

@@ -170,8 +170,7 @@ KVPLUG_INLINE void store(BFloat* to, Floats x) {
 
 KVPLUG_INLINE void store(int8_t* to, Floats x) {
   const Floats clamped = x == x ? smaller(larger(x, splat(-128)), splat(127)) : Floats{};
-  // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-  store_low_bytes(to, Words(clamped + 0x1.8p23f));
+  store_low_bytes(to, Words(clamped + kRounder));
 }
 
 KVPLUG_INLINE void store(Fp8* to, Floats x) {

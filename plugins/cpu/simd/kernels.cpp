@@ -18,9 +18,11 @@ extern const Kernels KVPLUG_NAME(KVPLUG_ISA) = {
 #if defined(KVPLUG_WIDE)
     .has_bf16_dot = true,
     .has_short_dot = true,
+    .has_spare_adders = true,
 #else
     .has_bf16_dot = false,
     .has_short_dot = false,
+    .has_spare_adders = false,
 #endif
     .decode = {decode::scratch_floats, decode::run},
     .prefill = {prefill::scratch_floats, prefill::run},

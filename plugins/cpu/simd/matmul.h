@@ -23,13 +23,9 @@ template <class T>
 using PairOr = T;
 #endif
 
-// GCC would rather load a value again for each multiplication that uses it, and the load ports cannot keep up.
-KVPLUG_INLINE Floats in_register(Floats x) {
-#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
+// These load short pairs with integer instructions. What a float load brings is slower to add on Zen 4.
+KVPLUG_INLINE Floats load_shorts(const float* from) { return Floats(in_register(read<Words>(from))); }
+KVPLUG_INLINE Floats splat_shorts(const float* from) { return Floats(in_register(splat_word(from))); }
 
 // In each lane, sum + a.high * b.high + a.low * b.low.
 KVPLUG_INLINE Floats add_pair_products(Floats sum, Floats a, Floats b) {

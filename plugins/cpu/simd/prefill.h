@@ -108,6 +108,7 @@ void run(const Pass& pass, float* scratch) {
     float value_scale = 1;
     if (pass.rounded) {
       round_keys(keys, int(end - first), pass.keys.padded_size, key_stride(pass));
+      if (pass.winograd) add_key_terms(pass, keys, int(end - first));
       value_scale = round_values(values, int(end - first), pass.values.padded_size, value_stride(pass));
     }
 
@@ -130,7 +131,14 @@ void run(const Pass& pass, float* scratch) {
       const Panel panel(pass, scratch + at.panels, row);
       with_constant<kVectors>((rows + kLanes - 1) / kLanes, [&]<int Vectors>(Constant<Vectors>) {
         auto scorer = pass.paired ? score<PairOr<float>, Vectors> : score<float, Vectors>;
-        if (pass.rounded) scorer = score_rounded<Vectors>;
+        auto rounded_multiplier = multiply_rounded_values<PanelSide<Vectors>, Vectors>;
+        if (pass.rounded) scorer = score_rounded<PanelSide<Vectors>>;
+        if constexpr (kLanes == 16 && Vectors == kVectors) {
+          if (pass.rounded && pass.winograd) {
+            scorer = score_rounded<winograd::PanelSide>;
+            rounded_multiplier = multiply_rounded_values<winograd::PanelSide, Vectors>;
+          }
+        }
         scorer(pass, panel, keys + skipped * key_stride(pass), count, scores, next_keys);
         cap_scores(scores, count * kPanel, pass.softcap);
         for (int r = 0; r < rows; ++r) {
@@ -139,7 +147,7 @@ void run(const Pass& pass, float* scratch) {
         const SoftmaxStep<Vectors> step = softmax<Vectors>(panel, count, scores);
         if (pass.rounded) {
           const float* pairs = values + skipped / 2 * value_stride(pass);
-          multiply_rounded_values<Vectors>(pass, panel, pairs, value_scale, count, scores, step, next_values);
+          rounded_multiplier(pass, panel, pairs, value_scale, count, scores, step, next_values);
         } else {
           const float* rows = values + skipped * value_stride(pass);
           multiply_values<Vectors>(pass, panel, rows, count, scores, step.rescale, next_values);

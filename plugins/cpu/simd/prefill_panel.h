@@ -53,18 +53,20 @@ struct Panel {
 };
 
 // tile[s][v] += the sum over i < depth of scalars[s * across + i * along] * panel[i][v]
-template <class T, int Vectors>
-KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, int64_t across, int64_t along,
+template <class T, int Strip, int Vectors>
+KVPLUG_INLINE void multiply(Floats (&tile)[Strip][Vectors], const float* scalars, int64_t across, int64_t along,
                             const float* panel, int depth) {
   _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i, scalars += along, panel += kPanel) {
+    constexpr bool is_short = std::is_same_v<T, ShortPair>;
     outer_product<T>(
-        tile, [&](int s) { return splat(scalars[s * across]); }, [&](int v) { return load(panel + v * kLanes); });
+        tile, [&](int s) { return is_short ? splat_shorts(scalars + s * across) : splat(scalars[s * across]); },
+        [&](int v) { return is_short ? load_shorts(panel + v * kLanes) : load(panel + v * kLanes); });
   }
 }
 
-template <int Vectors>
-KVPLUG_INLINE void store_tile(float* to, const Registers<Vectors>& tile) {
-  KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
+template <int Strip, int Vectors>
+KVPLUG_INLINE void store_tile(float* to, const Floats (&tile)[Strip][Vectors]) {
+  KVPLUG_UNROLL for (int s = 0; s < Strip; ++s) {
     KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) store(to + s * kPanel + v * kLanes, tile[s][v]);
   }
 }
@@ -76,11 +78,11 @@ KVPLUG_KERNEL void score(const Pass& pass, const Panel& panel, const float* keys
   for (int k = 0; k < count; k += kStrip<Vectors>) {
     ahead.step();
     Registers<Vectors> tile = {};
-    multiply<T, Vectors>(tile, keys + k * stride, stride, 1, panel.queries, size);
+    multiply<T>(tile, keys + k * stride, stride, 1, panel.queries, size);
     if constexpr (std::is_same_v<T, Pair>) {
       KVPLUG_UNROLL for (auto& key : tile) { KVPLUG_UNROLL for (Floats& scores : key) scores *= pass.score_scale; }
     }
-    store_tile<Vectors>(scores + k * kPanel, tile);
+    store_tile(scores + k * kPanel, tile);
   }
 }
 
@@ -127,8 +129,8 @@ KVPLUG_KERNEL void multiply_values(const Pass& pass, const Panel& panel, const f
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) tile[s][v] =
           load(weighted + s * kPanel + v * kLanes) * rescale[v];
     }
-    multiply<float, Vectors>(tile, values + d, 1, stride, weights, count);
-    store_tile<Vectors>(weighted, tile);
+    multiply<float>(tile, values + d, 1, stride, weights, count);
+    store_tile(weighted, tile);
   }
 }
 

@@ -3,13 +3,13 @@
 // Rows are scaled by their norms, so by Cauchy-Schwarz no dot product overflows, whatever its length.
 #pragma once
 
-#include "cpu/simd/prefill_panel.h"
+#include "cpu/simd/prefill_winograd.h"
 
 namespace kvplug::cpu {
 namespace {
 namespace prefill {
 
-constexpr float kLargest = 32766;  // leaves room for the rounding of a scale
+constexpr float kLargest = 16383;  // so that the sum of two values fits too
 
 // Returns what one unit is worth in a row with this sum of squares. If that is not finite, nor is any result. The floor
 // covers the values whose squares vanish.
@@ -21,8 +21,7 @@ KVPLUG_INLINE float sum_of_squares(const float* row, int padded_size) {
   return lane_sum(squares);
 }
 
-// Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-KVPLUG_INLINE Words rounded(Floats x, Floats factor) { return Words(x * factor + 0x1.8p23f); }
+KVPLUG_INLINE Words rounded(Floats x, Floats factor) { return Words(x * factor + kRounder); }
 
 KVPLUG_INLINE Floats pair_of(Floats low, Floats high, Floats factor) {
   return Floats((rounded(low, factor) & 0xFFFF) | rounded(high, factor) << 16);
@@ -70,21 +69,43 @@ KVPLUG_KERNEL float round_values(float* values, int count, int padded_size, int 
   return scale;
 }
 
+// Adds each key's term for Winograd's inner product, after its scale.
+KVPLUG_KERNEL void add_key_terms(const Pass& pass, float* keys, int count) {
+  const int stride = key_stride(pass), words = (pass.keys.size + 1) / 2;
+  for (float* key = keys; key < keys + count * stride; key += stride) {
+    write(key + pass.keys.padded_size / 2 + 1, winograd::term_along(key, words));
+  }
+}
+
+// The plain counterpart of winograd::PanelSide, which needs no terms.
 template <int Vectors>
+struct PanelSide {
+  static constexpr int kStrip = prefill::kStrip<Vectors>, kWidth = Vectors;
+  const float* panel;
+  int words;
+
+  KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, const float*, int64_t across,
+                              int64_t along) const {
+    prefill::multiply<ShortPair>(tile, scalars, across, along, panel, words);
+  }
+};
+
+template <class Side>
 KVPLUG_KERNEL void score_rounded(const Pass& pass, const Panel& panel, const float* keys, int count, float* scores,
                                  Prefetcher& ahead) {
   const int stride = key_stride(pass), pairs = (pass.keys.size + 1) / 2;
   const float *query_scales = panel.queries + pairs * kPanel, *key_scales = keys + pass.keys.padded_size / 2;
-  for (int k = 0; k < count; k += kStrip<Vectors>) {
-    ahead.step();
-    Registers<Vectors> tile = {};
-    multiply<ShortPair, Vectors>(tile, keys + k * stride, stride, 1, panel.queries, pairs);
-    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
-      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
+  const Side queries{panel.queries, pairs};
+  for (int k = 0; k < count; k += Side::kStrip) {
+    if (k % kStrip<Side::kWidth> == 0) ahead.step();
+    Floats tile[Side::kStrip][Side::kWidth] = {};
+    queries.multiply(tile, keys + k * stride, key_scales + k * stride + 1, stride, 1);
+    KVPLUG_UNROLL for (int s = 0; s < Side::kStrip; ++s) {
+      KVPLUG_UNROLL for (int v = 0; v < Side::kWidth; ++v) {
         tile[s][v] = to_floats(tile[s][v]) * (load(query_scales + v * kLanes) * key_scales[(k + s) * stride]);
       }
     }
-    store_tile<Vectors>(scores + k * kPanel, tile);
+    store_tile(scores + k * kPanel, tile);
   }
 }
 
@@ -106,25 +127,31 @@ KVPLUG_INLINE void round_weights(float* weights, int count, const Floats (&sums)
   }
 }
 
-template <int Vectors>
+template <class Side, int Vectors>
 KVPLUG_KERNEL void multiply_rounded_values(const Pass& pass, const Panel& panel, const float* values, float value_scale,
                                            int count, float* weights, const SoftmaxStep<Vectors>& step,
                                            Prefetcher& ahead) {
   Floats scales[Vectors];
   round_weights<Vectors>(weights, count, step.sums, scales);
   KVPLUG_UNROLL for (Floats& scale : scales) scale *= value_scale;
-  for (int d = 0; d < pass.values.size; d += kStrip<Vectors>) {
-    ahead.step();
+  const int stride = value_stride(pass), pairs = (count + 1) / 2;
+  const Side side{weights, pairs};
+  float terms[kLanes];
+  for (int d = 0; d < pass.values.size; d += Side::kStrip) {
+    if (d % kStrip<Vectors> == 0) ahead.step();
+    if (std::is_same_v<Side, winograd::PanelSide> && d % kLanes == 0) {
+      write(terms, winograd::terms_across(values + d, stride, pairs));
+    }
     float* weighted = panel.weighted + d * kPanel;
-    Registers<Vectors> tile = {};
-    multiply<ShortPair, Vectors>(tile, values + d, 1, value_stride(pass), weights, (count + 1) / 2);
-    KVPLUG_UNROLL for (int s = 0; s < kStrip<Vectors>; ++s) {
+    Floats tile[Side::kStrip][Vectors] = {};
+    side.multiply(tile, values + d, terms + d % kLanes, 1, stride);
+    KVPLUG_UNROLL for (int s = 0; s < Side::kStrip; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats earlier = load(weighted + s * kPanel + v * kLanes) * step.rescale[v];
         tile[s][v] = to_floats(tile[s][v]) * scales[v] + earlier;
       }
     }
-    store_tile<Vectors>(weighted, tile);
+    store_tile(weighted, tile);
   }
 }
 

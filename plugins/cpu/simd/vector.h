@@ -41,6 +41,11 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 typedef uint16_t TwiceShorts __attribute__((vector_size(4 * kLanes)));
 typedef int8_t TwiceBytes __attribute__((vector_size(2 * kLanes)));
 typedef float Quad __attribute__((vector_size(16)));
+typedef uint32_t QuadWords __attribute__((vector_size(16)));
+
+// Adding 1.5 * 2^23 to a float leaves the rounded integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+constexpr uint32_t kRounderBits = 0x4B400000;
 
 template <class Vector>
 KVPLUG_INLINE Vector read(const void* from) {
@@ -54,7 +59,17 @@ KVPLUG_INLINE void write(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// Keeps GCC from loading a value again for each use, and from reordering sums until they spill.
+template <class Vector>
+KVPLUG_INLINE Vector in_register(Vector x) {
+#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 KVPLUG_INLINE Floats splat(float x) { return x - Floats{}; }
+KVPLUG_INLINE Words splat_word(const void* from) { return Words{} + read<uint32_t>(from); }
 
 // The same four floats in each 128-bit part.
 KVPLUG_INLINE Floats splat_quad(const void* from) {
@@ -143,6 +158,21 @@ KVPLUG_INLINE Floats add_pairs(Floats a, Floats b) {
 #else
   return alternate<0>(a, b) + alternate<1>(a, b);
 #endif
+}
+
+// Element i combines the lanes of x[i].
+template <class Combine>
+KVPLUG_INLINE Quad fold_each(const Floats (&x)[4], Combine combine) {
+  const auto pairs = [&](Floats a, Floats b) { return combine(alternate<0>(a, b), alternate<1>(a, b)); };
+  return fold(pairs(pairs(x[0], x[1]), pairs(x[2], x[3])), combine);
+}
+
+KVPLUG_INLINE Quad lane_sums(const Floats (&x)[4]) {
+  return fold_each(x, [](auto a, auto b) { return a + b; });
+}
+
+KVPLUG_INLINE Quad lane_maxima(const Floats (&x)[4]) {
+  return fold_each(x, [](auto a, auto b) { return larger(a, b); });
 }
 
 // The i-th 128-bit part is read from `from + i * stride`.

@@ -7,63 +7,111 @@
 namespace kvplug::cpu::matmul {
 namespace {
 
-using BlockValues = Floats[kBlock / kLanes];
+constexpr int kBlockVectors = kBlock / kLanes;
+using BlockValues = Floats[kBlockVectors];
 
 // Zeros follow the row's end.
 KVPLUG_INLINE void load_block(const float* row, int64_t first, int64_t size, BlockValues& x) {
   if (first + kBlock <= size) {
-    KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) x[v] = load(row + first + v * kLanes);
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) x[v] = load(row + first + v * kLanes);
     return;
   }
   float padded[kBlock] = {};
   std::memcpy(padded, row + first, (size - first) * sizeof(float));
-  KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) x[v] = load(padded + v * kLanes);
+  KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) x[v] = load(padded + v * kLanes);
 }
 
 KVPLUG_INLINE float inverse_rms(const float* row, int64_t size, float epsilon) {
   BlockValues squares = {}, x;
   for (int64_t first = 0; first < size; first += kBlock) {
     load_block(row, first, size, x);
-    KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) squares[v] = fma(x[v], x[v], squares[v]);
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) squares[v] = fma(x[v], x[v], squares[v]);
   }
-  KVPLUG_UNROLL for (int v = 1; v < kBlock / kLanes; ++v) squares[0] += squares[v];
+  KVPLUG_UNROLL for (int v = 1; v < kBlockVectors; ++v) squares[0] += squares[v];
   return 1 / __builtin_sqrtf(lane_sum(squares[0]) / float(size) + epsilon);
 }
 
-KVPLUG_INLINE void write_block(const BlockValues& x, FloatBlock& block) {
-  KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) store(block.values + v * kLanes, x[v]);
-}
+// A row, read a block at a time through its norm.
+class NormedRow {
+ public:
+  NormedRow(const float* row, int64_t size, Norm norm)
+      : row_(row), weights_(norm.weight), size_(size), factor_(weights_ ? inverse_rms(row, size, norm.epsilon) : 1) {}
 
-KVPLUG_INLINE void write_block(const BlockValues& x, QuantisedBlock& block) {
-  constexpr float rounder = 0x1.8p23f;  // adding it leaves the rounded integer in the low bits
-  Floats magnitudes = absolute(x[0]);
-  KVPLUG_UNROLL for (int v = 1; v < kBlock / kLanes; ++v) magnitudes = larger(magnitudes, absolute(x[v]));
-  const float largest = lane_max(magnitudes);
-  const Floats factor = splat(largest > 0x1p-120f ? 127 / largest : 0);  // it would overflow for smaller values
-  Floats sums = {};
-  KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
-    const Floats rounded = fma(x[v], factor, splat(rounder));
-    store_low_bytes(block.values + v * kLanes, Words(rounded));
-    sums += rounded - rounder;
+  int64_t blocks() const { return (size_ + kBlock - 1) / kBlock; }
+
+  KVPLUG_INLINE void read(int64_t block, BlockValues& x) const {
+    load_block(row_, block * kBlock, size_, x);
+    if (!weights_) return;
+    BlockValues weights;
+    load_block(weights_, block * kBlock, size_, weights);
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) x[v] = x[v] * factor_ * weights[v];
   }
-  // The sum is NaN if any value is NaN or infinite. The scale then carries that into every result.
-  const float sum = lane_sum(sums);
-  block.sum = sum;
-  block.scale = sum == sum ? largest * (1.0f / 127) : sum;
-  set_starts(block, sum == sum ? int32_t(sum) : 0);
+
+ private:
+  const float *row_, *weights_;
+  int64_t size_;
+  float factor_;
+};
+
+KVPLUG_KERNEL void prepare_floats(const float* values, int64_t size, Norm norm, void* blocks, int64_t stride) {
+  const NormedRow row(values, size, norm);
+  for (int64_t block = 0; block < row.blocks(); ++block) {
+    BlockValues x;
+    row.read(block, x);
+    float* to = static_cast<FloatBlock*>(blocks)[block * stride].values;
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) store(to + v * kLanes, x[v]);
+  }
 }
 
-template <class Block>
-KVPLUG_KERNEL void prepare(const float* row, int64_t size, Norm norm, void* blocks, int64_t stride) {
-  const float factor = norm.weight ? inverse_rms(row, size, norm.epsilon) : 1;
-  for (int64_t first = 0; first < size; first += kBlock) {
-    BlockValues x, weights;
-    load_block(row, first, size, x);
-    if (norm.weight) {
-      load_block(norm.weight, first, size, weights);
-      KVPLUG_UNROLL for (int v = 0; v < kBlock / kLanes; ++v) x[v] = x[v] * factor * weights[v];
+// Rounds four blocks to integers of at most Largest. Together they share the steps across lanes, which are slow.
+template <int Largest>
+KVPLUG_INLINE void quantise(const BlockValues (&x)[4], QuantisedBlock* const (&blocks)[4]) {
+  Floats magnitudes[4], sums[4] = {}, products[4] = {};
+  KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
+    magnitudes[b] = absolute(x[b][0]);
+    KVPLUG_UNROLL for (int v = 1; v < kBlockVectors; ++v) magnitudes[b] = larger(magnitudes[b], absolute(x[b][v]));
+  }
+  const Quad largest = lane_maxima(magnitudes);
+  const Quad factors = largest > 0x1p-120f ? float(Largest) / largest : 0;  // it would overflow for smaller values
+  KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
+    BlockValues integers;
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+      const Floats rounded = fma(x[b][v], splat(factors[b]), splat(kRounder));
+      store_low_bytes(blocks[b]->values + v * kLanes, Words(rounded));
+      integers[v] = rounded - kRounder;
+      sums[b] += integers[v];
     }
-    write_block(x, static_cast<Block*>(blocks)[first / kBlock * stride]);
+    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors / 2; ++v) {
+      products[b] += integers[v] * (integers[v + kBlockVectors / 2] + 128);
+    }
+  }
+  // A sum is NaN if any value is NaN or infinite. The scale then carries that into every result.
+  const Quad sum = lane_sums(sums);
+  const Quad scales = sum == sum ? largest * (1.0f / Largest) : sum;
+  const QuadWords integer_sums = QuadWords(sum + kRounder) - kRounderBits;
+  const QuadWords int4_starts = int4_start(integer_sums), int8_starts = int8_start(integer_sums);
+  const QuadWords winograd_starts = QuadWords(kRounder - lane_sums(products));
+  KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
+    blocks[b]->scale = scales[b];
+    blocks[b]->sum = sum[b];
+    blocks[b]->int4_start = int4_starts[b];
+    blocks[b]->int8_start = int8_starts[b];
+    if (kHasWinograd) blocks[b]->winograd_start = winograd_starts[b];
+  }
+}
+
+template <int Largest>
+KVPLUG_KERNEL void prepare_integers(const float* values, int64_t size, Norm norm, void* blocks, int64_t stride) {
+  const NormedRow row(values, size, norm);
+  for (int64_t first = 0; first < row.blocks(); first += 4) {
+    BlockValues x[4];
+    QuantisedBlock* to[4];
+    KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
+      const int64_t block = smaller(first + b, row.blocks() - 1);  // the last one fills the group
+      row.read(block, x[b]);
+      to[b] = static_cast<QuantisedBlock*>(blocks) + block * stride;
+    }
+    quantise<Largest>(x, to);
   }
 }
 

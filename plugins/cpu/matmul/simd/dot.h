@@ -13,6 +13,13 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
+#if defined(KVPLUG_DOT) && defined(KVPLUG_AVX512)
+#define KVPLUG_WINOGRAD  // the build also has the kernels of winograd.h
+constexpr bool kHasWinograd = true;
+#else
+constexpr bool kHasWinograd = false;
+#endif
+
 // Without a dot product instruction, a block of 4-bit weights is summed in 16 bits, which it cannot overflow.
 #if defined(KVPLUG_DOT)
 constexpr bool kSumsInt4InShorts = false;
@@ -33,16 +40,10 @@ KVPLUG_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Keeps GCC from loading a value again for each use, and from reordering sums until they spill.
-template <class Vector>
-KVPLUG_INLINE Vector pinned(Vector x) {
-#if defined(KVPLUG_AVX512) || defined(KVPLUG_AVX2)
-  asm("" : "+v"(x));
-#endif
-  return x;
+KVPLUG_INLINE Words add_bytes(Words a, Words b) {
+  typedef uint8_t Unsigned __attribute__((vector_size(sizeof(Words))));
+  return Words(Unsigned(a) + Unsigned(b));
 }
-
-KVPLUG_INLINE Words splat_word(const void* from) { return Words{} + read<uint32_t>(from); }
 
 #if defined(KVPLUG_DOT)
 
@@ -97,7 +98,7 @@ KVPLUG_INLINE Words pair_products(Words weights, Words x) {
 }
 
 KVPLUG_INLINE Words add_int4(Words sums, Words weights, Words x) {
-  return pinned(Words(TwiceShorts(sums) + TwiceShorts(pair_products(weights, x))));
+  return in_register(Words(TwiceShorts(sums) + TwiceShorts(pair_products(weights, x))));
 }
 
 KVPLUG_INLINE Ints int4_total(Words sums) { return Ints(add_halves(sums)); }
@@ -111,7 +112,7 @@ KVPLUG_INLINE Words add_int8(Words sums, Words weights, Words x) {
   x = Words(_mm256_sign_epi8(__m256i(x), __m256i(weights)));
   weights = Words(_mm256_abs_epi8(__m256i(weights)));
 #endif
-  return pinned(sums + add_halves(pair_products(weights, x)));
+  return in_register(sums + add_halves(pair_products(weights, x)));
 }
 
 #endif
@@ -119,10 +120,11 @@ KVPLUG_INLINE Words add_int8(Words sums, Words weights, Words x) {
 // Packed 8-bit weights as add_int8 takes them: only VNNI keeps their offset.
 KVPLUG_INLINE Words int8_operand(Words packed) { return kHasVnni ? packed : packed ^ 0x80808080; }
 
-KVPLUG_INLINE void set_starts(QuantisedBlock& block, int32_t sum) {
-  block.int4_start = kSumsInt4InShorts ? int32_t(uint16_t(-4 * sum) * 0x10001u) : -8 * sum;
-  block.int8_start = kHasVnni ? -128 * sum : 0;
+// What the dot products of blocks with these sums start from.
+KVPLUG_INLINE QuadWords int4_start(QuadWords sums) {
+  return kSumsInt4InShorts ? (-sums * 4 & 0xFFFF) * 0x10001 : -sums * 8;
 }
+KVPLUG_INLINE QuadWords int8_start(QuadWords sums) { return kHasVnni ? -sums * 128 : QuadWords{}; }
 
 }  // namespace
 }  // namespace kvplug::cpu::matmul

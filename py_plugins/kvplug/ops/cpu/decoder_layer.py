@@ -1,16 +1,16 @@
-"""The schema of a whole decoder layer, which saves a decode step five nodes and two hand-offs to the thread pool."""
+"""The schemas of a whole decoder layer, which saves a decode step five nodes and two hand-offs to the thread pool."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from kvplug.dtypes import Array
+from kvplug.dtypes import INT64, Array
 from kvplug.ops.attention import BLOCK_TABLE, CAUSAL, CU_SEQLENS_Q, SEQ_LENS, TREE_MASK
 from kvplug.ops.checks import check_arrays
 from kvplug.ops.cpu import linear
 from kvplug.ops.reshape_and_cache import RESHAPE_AND_CACHE, SLOT_MAPPING
-from kvplug.ops.schema import Attribute, Call, Dim, Op
+from kvplug.ops.schema import Attribute, Call, Dim, Op, Tensor, TypeGroup
 from kvplug.ops.xqa_attention import XQA_ATTENTION
 
 # Those of XQAAttention's attributes that a layer has too.
@@ -73,4 +73,32 @@ DECODER_LAYER = Op(
     ),
     reference=_reference,
     domain=linear.CPU_DOMAIN,
+)
+
+
+def _last_reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Array]:
+    others = list(inputs)
+    logit_rows = others.pop(len(REQUIRED))
+    output, *caches = _reference(call, matrices, *others)
+    return [output[logit_rows], *caches]
+
+
+REQUIRED = DECODER_LAYER.inputs[:-1]
+KEPT = Dim("kept")
+LAST_DECODER_LAYER = replace(
+    DECODER_LAYER,
+    name="LastDecoderLayer",
+    doc="DecoderLayer, and a Gather of its result. Every token is cached, but the rest is computed only as needed.",
+    inputs=(
+        *REQUIRED,
+        Tensor(
+            "logit_rows",
+            TypeGroup("token", (INT64,)),
+            (KEPT,),
+            "The tokens to keep. A negative one counts from the end.",
+        ),
+        TREE_MASK,
+    ),
+    outputs=(replace(linear.OUTPUT, dims=(KEPT, linear.INPUTS)), *DECODER_LAYER.outputs[1:]),
+    reference=_last_reference,
 )

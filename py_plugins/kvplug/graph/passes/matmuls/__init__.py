@@ -28,5 +28,6 @@ def use_packed_matmuls(model: ir.Model, threads: int) -> dict[Matrix, bool]:
     writer.drop_reshapes()
     RemoveUnusedNodesPass()(model)
     fuse_decoder_layers(writer)
+    RemoveUnusedNodesPass()(model)
     model.opset_imports[CPU_DOMAIN] = 1
     return writer.matrices
