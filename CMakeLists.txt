@@ -78,6 +78,7 @@ add_kernels(portable)
 option(KVPLUG_PORTABLE_ONLY "Build no kernels but the portable ones" OFF)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT KVPLUG_PORTABLE_ONLY)
   target_compile_definitions(kvplug_ort PRIVATE KVPLUG_X86)
+  target_compile_options(kvplug_ort PRIVATE -mprfchw)  # a CPU without it takes it for a no-op
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl ${avx2})
   add_kernels(avx2 ${avx2})

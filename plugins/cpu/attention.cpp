@@ -8,6 +8,7 @@
 
 #include "cpu/aligned_buffer.h"
 #include "cpu/attention_plan.h"
+#include "cpu/prefetch.h"
 
 namespace kvplug::cpu {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 constexpr double kLog2E = 1.4426950408889634;
 
 // A KV head's query rows and output rows lie too far apart for the hardware prefetcher, so we prefetch this far ahead.
-constexpr int64_t kRowsAhead = 8;
+constexpr int64_t kRowsAhead = 16;
 
 // The partial result of one split of a block's keys. Pass describes the arrays.
 struct Partial {
@@ -49,10 +50,6 @@ void for_each_row(const Attention& attention, const RowBlock& block, Visit visit
 }
 
 int64_t tokens_ahead(const Attention& attention) { return 1 + (kRowsAhead - 1) / attention.group(); }
-
-void prefetch_row(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
-}
 
 PagedRows paged_rows(const KeyRows& rows, const Sequences& sequences, const RowBlock& block) {
   // Packed rows are one endless block.
@@ -120,7 +117,7 @@ void run_split(const Kernels& kernels, const Attention& attention, const Visibil
   const int64_t ahead = tokens_ahead(attention);
   std::vector<RowMask> masks(block.rows);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
-    if (token + ahead < attention.tokens) prefetch_row(attention.query.row(token + ahead, head), bytes);
+    if (token + ahead < attention.tokens) prefetch_to_read(attention.query.row(token + ahead, head), bytes);
     prepare_query(kernels, attention, attention.query.row(token, head), kv_head, queries + index * stride);
     if (index < block.rows) masks[index] = visibility[token];
   });
@@ -163,7 +160,7 @@ void merge_splits(const Kernels& kernels, const Attention& attention, const RowB
   std::vector<float> factors(block.splits);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
     const int64_t row = token * attention.heads + head;
-    if (token + ahead < attention.tokens) prefetch_row(output_row(attention, row + ahead * attention.heads), bytes);
+    if (token + ahead < attention.tokens) prefetch_to_write(output_row(attention, row + ahead * attention.heads), bytes);
     // The sink joins here: inside a split it would be counted once for each split.
     const double sink = attention.sinks ? kLog2E * attention.sinks[head] : -INFINITY;
     double maximum = sink;
@@ -198,8 +195,9 @@ void clear_padding(const Attention& attention) {
 struct AttentionTasks::State {
   const Kernels& kernels;
   const Attention attention;
+  const int64_t shares;
   const Visibility visibility{attention};
-  const AttentionPlan plan = plan_attention(attention, visibility, kernels);
+  const AttentionPlan plan = plan_attention(attention, visibility, kernels, shares);
   std::vector<std::atomic<int64_t>> finished = std::vector<std::atomic<int64_t>>(plan.blocks.size());
   // A block with several splits keeps their results in a buffer that all threads share. A block of one split needs
   // none.
@@ -207,8 +205,8 @@ struct AttentionTasks::State {
   AlignedBuffer shared{};
 };
 
-AttentionTasks::AttentionTasks(const Kernels& kernels, const Attention& attention)
-    : state_(new State{kernels, can_pair(kernels, attention) ? with_paired_keys(attention) : attention}) {
+AttentionTasks::AttentionTasks(const Kernels& kernels, const Attention& attention, int64_t shares)
+    : state_(new State{kernels, can_pair(kernels, attention) ? with_paired_keys(attention) : attention, shares}) {
   std::vector<int64_t>& offsets = state_->offsets;
   for (const RowBlock& block : state_->plan.blocks) {
     offsets.push_back(offsets.back() + (block.splits > 1 ? block.splits * Partial::floats(attention, block) : 0));
@@ -223,7 +221,7 @@ int64_t AttentionTasks::count() const { return std::ssize(state_->plan.tasks); }
 
 void AttentionTasks::run(int64_t index) {
   thread_local AlignedBuffer own;
-  auto& [kernels, attention, visibility, plan, finished, offsets, shared] = *state_;
+  auto& [kernels, attention, shares, visibility, plan, finished, offsets, shared] = *state_;
   const Task& task = plan.tasks[index];
   const RowBlock& block = plan.blocks[task.block];
   float* partials =
@@ -235,7 +233,7 @@ void AttentionTasks::run(int64_t index) {
 }
 
 void attend(const Executor& executor, const Attention& attention) {
-  AttentionTasks tasks(executor.kernels, attention);
+  AttentionTasks tasks(executor.kernels, attention, 1);
   executor.parallel_for(tasks.count(), [&](int64_t index) { tasks.run(index); });
 }
 

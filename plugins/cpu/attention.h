@@ -38,7 +38,7 @@ struct Attention {
 // One call's work, cut into tasks. Any threads may run them, best in their order, once the keys are in the cache.
 class AttentionTasks {
  public:
-  AttentionTasks(const Kernels& kernels, const Attention& attention);
+  AttentionTasks(const Kernels& kernels, const Attention& attention, int64_t shares);
   ~AttentionTasks();
 
   int64_t count() const;

@@ -98,7 +98,7 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
 
 }  // namespace
 
-AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels) {
+AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t shares) {
   AttentionPlan plan;
   for (int64_t sequence = 0; sequence < attention.sequences.batch; ++sequence) {
     if (attention.sequences.queries(sequence)) plan_sequence(attention, visibility, kernels, sequence, plan.blocks);
@@ -110,7 +110,10 @@ AttentionPlan plan_attention(const Attention& attention, const Visibility& visib
       plan.tasks.push_back({index, split, keys * block.heads * block.rows});
     }
   }
-  std::stable_sort(plan.tasks.begin(), plan.tasks.end(), [](const Task& a, const Task& b) { return a.cost > b.cost; });
+  const auto start = [&](int64_t share) { return plan.tasks.begin() + divide_up(std::ssize(plan.tasks) * share, shares); };
+  for (int64_t share = 0; share < shares; ++share) {
+    std::ranges::sort(start(share), start(share + 1), std::greater{}, &Task::cost);
+  }
   return plan;
 }
 

@@ -27,6 +27,6 @@ struct AttentionPlan {
   std::vector<Task> tasks;  // longest first, so that threads finish together
 };
 
-AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels);
+AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t shares);
 
 }  // namespace kvplug::cpu

@@ -38,10 +38,9 @@ void run_layer(Pipeline& pipeline, const DecoderLayer& layer) {
   matmul::add_stages(pipeline, layer.qkv);
   add_cache_write(pipeline, layer);
 
-  AttentionTasks attention(pipeline.kernels(), layer.attention);
-  Loop attending(attention.count(), [&](int64_t task) { attention.run(task); });
-  attending.is_ordered = true;
-  pipeline.add(attending, attention.count());
+  // A worker starts with the tokens whose other stages it runs, since their rows are in its own cache.
+  AttentionTasks attention(pipeline.kernels(), layer.attention, pipeline.threads());
+  pipeline.add(Loop(attention.count(), [&](int64_t task) { attention.run(task); }), attention.count());
 
   if (layer.selection) add_selection(pipeline, layer);
   matmul::add_stages(pipeline, layer.projection);

@@ -45,9 +45,7 @@ class Progress {
  private:
   Share& share(size_t stage, int64_t worker) { return shares_[stage * workers_ + worker]; }
 
-  // The tasks of an ordered stage are all in the first share.
   int64_t first_task(const Stage& stage, int64_t owner) const {
-    if (stage.is_ordered) return owner ? stage.tasks : 0;
     return (stage.tasks * owner + workers_ - 1) / workers_;
   }
 

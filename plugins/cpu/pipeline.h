@@ -12,7 +12,6 @@ namespace kvplug::cpu {
 // Each worker takes a run of neighbouring tasks, so that it streams through the weights, and then helps the others.
 struct Stage {
   int64_t tasks = 0;
-  bool is_ordered = false;  // whether the tasks must rather start in their order
 
   virtual ~Stage() = default;
   // Runs on a worker's thread before the first task that it takes.
