@@ -160,7 +160,8 @@ void merge_splits(const Kernels& kernels, const Attention& attention, const RowB
   std::vector<float> factors(block.splits);
   for_each_row(attention, block, [&](int64_t index, int64_t token, int64_t kv_head, int64_t head) {
     const int64_t row = token * attention.heads + head;
-    if (token + ahead < attention.tokens) prefetch_to_write(output_row(attention, row + ahead * attention.heads), bytes);
+    if (token + ahead < attention.tokens)
+      prefetch_to_write(output_row(attention, row + ahead * attention.heads), bytes);
     // The sink joins here: inside a split it would be counted once for each split.
     const double sink = attention.sinks ? kLog2E * attention.sinks[head] : -INFINITY;
     double maximum = sink;

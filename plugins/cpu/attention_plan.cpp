@@ -98,7 +98,8 @@ void plan_sequence(const Attention& attention, const Visibility& visibility, con
 
 }  // namespace
 
-AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t shares) {
+AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels,
+                             int64_t shares) {
   AttentionPlan plan;
   for (int64_t sequence = 0; sequence < attention.sequences.batch; ++sequence) {
     if (attention.sequences.queries(sequence)) plan_sequence(attention, visibility, kernels, sequence, plan.blocks);
@@ -110,7 +111,9 @@ AttentionPlan plan_attention(const Attention& attention, const Visibility& visib
       plan.tasks.push_back({index, split, keys * block.heads * block.rows});
     }
   }
-  const auto start = [&](int64_t share) { return plan.tasks.begin() + divide_up(std::ssize(plan.tasks) * share, shares); };
+  const auto start = [&](int64_t share) {
+    return plan.tasks.begin() + divide_up(std::ssize(plan.tasks) * share, shares);
+  };
   for (int64_t share = 0; share < shares; ++share) {
     std::ranges::sort(start(share), start(share + 1), std::greater{}, &Task::cost);
   }

@@ -24,9 +24,12 @@ struct Task {
 
 struct AttentionPlan {
   std::vector<RowBlock> blocks;
-  std::vector<Task> tasks;  // longest first, so that threads finish together
+  std::vector<Task> tasks;
 };
 
-AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels, int64_t shares);
+// The tasks make `shares` equal runs, in the order of their tokens. Each run has its longest first, so that threads
+// finish together.
+AttentionPlan plan_attention(const Attention& attention, const Visibility& visibility, const Kernels& kernels,
+                             int64_t shares);
 
 }  // namespace kvplug::cpu

@@ -8,18 +8,17 @@ namespace {
 
 constexpr int kHalf = kPanel / 2;
 constexpr int kLine = 64;
-// How far ahead of itself a single pass over the weights prefetches.
-constexpr int kStreamAhead = 4096;
 
 // Prefetches a few lines for each block that is multiplied. Matrices lie panel after panel, so it never has to jump.
 struct Lookahead {
   uintptr_t next;
   int lines;
 
-  // Several passes over a panel share the work of fetching the next one.
+  // Several passes over a panel share the work of fetching the next one. A single pass is left to the hardware, whose
+  // prefetcher has more lines in flight, and backs off when software runs ahead of it.
   Lookahead(const Format& format, const char* panel, int64_t passes)
-      : next(uintptr_t(panel) + (passes == 1 ? kStreamAhead : format.blocks * format.block_bytes)),
-        lines(int((format.block_bytes / kLine + passes - 1) / passes)) {}
+      : next(uintptr_t(panel) + format.blocks * format.block_bytes),
+        lines(passes == 1 ? 0 : int((format.block_bytes / kLine + passes - 1) / passes)) {}
 
   KVPLUG_INLINE void step() {
     KVPLUG_ROLLED for (int i = 0; i < lines; ++i, next += kLine)
@@ -119,10 +118,8 @@ KVPLUG_INLINE void dequantise_strip(const Format format, const char* block, int 
 
 // Writes a panel in float32, and returns its format.
 KVPLUG_KERNEL Format dequantise(const Format& format, const char* panel, float* to) {
-  Lookahead ahead(format, panel, 1);
   with_values(format.values, [&]<Values V>(ValuesOf<V>) {
     for (int64_t b = 0; b < format.blocks; ++b, to += kBlock * kPanel) {
-      ahead.step();
       KVPLUG_ROLLED for (int column = 0; column < kHalf; column += kLanes) {
         dequantise_strip<V>(format, panel + b * format.block_bytes, column, [=](int input, int half, Floats weights) {
           store(to + input * kPanel + column + half * kHalf, weights);
