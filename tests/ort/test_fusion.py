@@ -18,7 +18,7 @@ from kvplug.ort import create_session
 from kvplug.ort.passes import is_fusable
 from kvplug.ort.session import quiet_options
 from kvplug.ort.weight_files import WEIGHTS_FOLDER
-from support.fusion import STEPS, assert_fusing_changes_nothing, fusions
+from support.fusion import STEPS, assert_fusing_changes_nothing, fusions, session_nodes
 
 LLAMA, DEEPSEEK = (Path(__file__).parent.parent / "stored" / name for name in ("format1", "format2"))
 CACHES = read_manifest(LLAMA).caches
@@ -120,6 +120,14 @@ def test_a_near_miss_is_left_alone(tmp_path, name):
     edit, changes = NEAR_MISSES[name]
     edit(model := Edited(tmp_path))
     assert fusions(model.save()) == ALL | changes
+    assert_fusing_changes_nothing(tmp_path)
+
+
+@pytest.mark.parametrize("residual, count", [("add_222", 1), ("embedding", 0)])
+def test_the_last_layer_is_one_node_only_if_its_residual_is_its_own_input(tmp_path, residual, count):
+    model = Edited(tmp_path)
+    model.set_input("add_379", 0, residual)
+    assert [node.op_type for node in session_nodes(model.save())].count("LastDecoderLayer") == count
     assert_fusing_changes_nothing(tmp_path)
 
 

@@ -62,7 +62,8 @@ def _passages(bench: Bench) -> list[list[int]]:
 
 def _logits(model: CpuModel, tokens: list[int]) -> Array:
     runner = model.runner(model.limits.blocks_for(len(tokens)))
-    return runner.run(pack_step([Segment(tokens, 0, range(runner.num_blocks), len(tokens))], runner.block_size))
+    segment = Segment(tokens, 0, range(runner.size.num_blocks), len(tokens))
+    return runner.run(pack_step([segment], runner.block_size))
 
 
 def _log_softmax(logits: Array) -> Array:

@@ -32,7 +32,7 @@ def measure_caches(model: CpuModel, passages: list[list[int]]) -> dict[str, Arra
     # Rotary keys turn with their position, so the passages are spread over the whole context.
     last_start = model.manifest.max_context - max(map(len, passages))
     for passage, first_position in zip(passages, np.linspace(last_start, 0, len(passages)).astype(int), strict=True):
-        for step in chunked_steps(passage, CHUNK, runner.num_blocks, runner.block_size, all_logits=False):
+        for step in chunked_steps(passage, CHUNK, runner.size.num_blocks, runner.block_size, all_logits=False):
             runner.run(step._replace(position_ids=step.position_ids + first_position))
         for name, cache in runner.caches.items():
             ranges[name] = np.maximum(ranges[name], np.abs(cache.astype(np.float32)).max(axis=(0, 1, 3)))

@@ -76,10 +76,6 @@ class CpuRunner:
         return self.states.size
 
     @property
-    def num_blocks(self) -> int:
-        return self.size.num_blocks
-
-    @property
     def caches(self) -> dict[str, Array]:
         return self.states.caches
 

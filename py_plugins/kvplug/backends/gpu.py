@@ -79,10 +79,6 @@ class GpuRunner(ABC):
         return self.states.size
 
     @property
-    def num_blocks(self) -> int:
-        return self.size.num_blocks
-
-    @property
     def caches(self) -> dict[str, DeviceView]:
         return self.states.caches
 
@@ -177,7 +173,7 @@ class GpuRunner(ABC):
             return None
         limit = self._limits.blocks_for(self._limits.max_context)
         if self._spec.has_full_caches:
-            limit = min(limit, self.num_blocks)
+            limit = min(limit, self.size.num_blocks)
         self._table_width = max(self._table_width, table_width_for(step, limit))
         return bucket_size(step, self._limits, self._table_width)
 

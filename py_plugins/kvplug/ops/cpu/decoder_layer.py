@@ -75,6 +75,10 @@ DECODER_LAYER = Op(
     domain=linear.CPU_DOMAIN,
 )
 
+REQUIRED = DECODER_LAYER.inputs[:-1]
+KEPT = Dim("kept")
+LOGIT_ROWS = Tensor("logit_rows", TypeGroup("token", (INT64,)), (KEPT,), "The tokens to keep, as Gather takes them.")
+
 
 def _last_reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> list[Array]:
     others = list(inputs)
@@ -83,22 +87,11 @@ def _last_reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> li
     return [output[logit_rows], *caches]
 
 
-REQUIRED = DECODER_LAYER.inputs[:-1]
-KEPT = Dim("kept")
 LAST_DECODER_LAYER = replace(
     DECODER_LAYER,
     name="LastDecoderLayer",
     doc="DecoderLayer, and a Gather of its result. Every token is cached, but the rest is computed only as needed.",
-    inputs=(
-        *REQUIRED,
-        Tensor(
-            "logit_rows",
-            TypeGroup("token", (INT64,)),
-            (KEPT,),
-            "The tokens to keep. A negative one counts from the end.",
-        ),
-        TREE_MASK,
-    ),
+    inputs=(*REQUIRED, LOGIT_ROWS, TREE_MASK),
     outputs=(replace(linear.OUTPUT, dims=(KEPT, linear.INPUTS)), *DECODER_LAYER.outputs[1:]),
     reference=_last_reference,
 )

@@ -61,9 +61,9 @@ def _is_residual(residual: Expr, rows: Expr, kept: Expr | None) -> bool:
     if kept is None:
         return residual == rows
     match kept.inputs, residual.before_reshapes:
-        case [attended, Expr(shape=[_]) as tokens], Expr("Gather", [hidden, picked]) as gathered:
+        case [_, Expr(shape=[_]) as tokens], Expr("Gather", [hidden, picked]) as gathered:
             axis = gathered.attribute("axis", 0)
-            takes_rows = hidden.shape[: axis + 1] == [*[1] * axis, attended.shape[0]]
+            takes_rows = hidden.shape[: axis + 1] == [*[1] * axis, "tokens"]
             is_same = picked == tokens and hidden.before_reshapes == rows.before_reshapes
             return is_same and takes_rows and kept.attribute("axis", 0) == 0 and tokens.value.dtype == INT64
     return False
