@@ -17,7 +17,7 @@ extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernel
 
 namespace matmul {
 extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512vnni_kernels, neon_kernels,
-    neondot_kernels, winograd_kernels;
+    neondot_kernels;
 }
 
 namespace {
@@ -44,7 +44,7 @@ void add_avx512(std::vector<Kernels>& found) {
     // These suit Zen 4 and 5. By cpufp's published tables, the BF16 instruction has twice float32's rate there, but
     // half of it on Sapphire Rapids. Winograd's inner product needs pipes that add while others multiply.
     if (__builtin_cpu_supports("avx512bf16")) {
-      Kernels zen = with_vnni("avx512bf16", avx512_kernels, matmul::winograd_kernels);
+      Kernels zen = with_vnni("avx512bf16", avx512_kernels, matmul::avx512vnni_kernels);
       zen.has_bf16_dot = true;
       zen.has_spare_adders = true;
       found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), zen);

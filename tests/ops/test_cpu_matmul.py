@@ -39,17 +39,11 @@ def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape).astype(FLOAT32)
 
 
-def largest_activation(dtype):
-    """Beside 4-bit weights, an activation leaves room in its byte to add one."""
-    return 120 if dtype in (INT4, UINT4) else 127
-
-
-def int8_rows(count, size, dtype):
-    """Return rows that int8 holds exactly: in each block of 32, integers times a power of two."""
+def int8_rows(count, size):
+    """Return rows that int8 holds exactly: in each block of 32, integers up to 127 times a power of two."""
     rng = np.random.default_rng(2)
-    largest = largest_activation(dtype)
-    rows = rng.integers(-largest, largest, (count, size), endpoint=True)
-    rows[:, ::32] = rng.choice([-largest, largest], rows[:, ::32].shape)
+    rows = rng.integers(-127, 127, (count, size), endpoint=True)
+    rows[:, ::32] = rng.choice([-127, 127], rows[:, ::32].shape)
     return (rows * np.repeat(2.0 ** rng.integers(-9, 9, rows[:, ::32].shape), 32, axis=1)[:, :size]).astype(FLOAT32)
 
 
@@ -79,7 +73,7 @@ def assert_like_reference(products, op, weights, inputs, **attributes):
 @given(form=FORMS, count=st.sampled_from(COUNTS))
 def test_any_matrix_multiplies_rows_that_int8_holds(products, form, count):
     weight = stored(**form)
-    rows = int8_rows(count, form["inputs"], form["dtype"])
+    rows = int8_rows(count, form["inputs"])
     assert_product(multiply(products, weight, rows), rows, weight)
 
 
@@ -89,7 +83,7 @@ def test_an_activation_moves_by_at_most_half_a_step_of_its_block(products, form,
     weight = stored(**form)
     rows = normal(count, form["inputs"]) ** 3
     largest = np.maximum.reduceat(np.abs(rows), np.arange(0, form["inputs"], 32), axis=1)
-    half_steps = np.repeat(largest, 32, axis=1)[:, : form["inputs"]] / (2 * largest_activation(form["dtype"]))
+    half_steps = np.repeat(largest, 32, axis=1)[:, : form["inputs"]] / 254
     assert_product(multiply(products, weight, rows), rows, weight, half_steps * (form["dtype"] in RANGES))
     assert_product(multiply(products, weight, rows, exact=True), rows, weight)
 
@@ -106,12 +100,11 @@ def test_the_largest_products_do_not_saturate(products, dtype):
 @pytest.mark.parametrize("dtype", [INT4, INT8, BFLOAT16], ids=str)
 def test_huge_tiny_and_broken_rows_do_not_touch_the_others(products, dtype):
     weight = stored(dtype, 70, 40)
-    rows = int8_rows(14, 70, dtype) * np.float32([[1], [2**100], [2**-90], [0], [1], [1], [1]] * 2)
-    rows[4:7, 69] = [np.nan, np.inf, -np.inf]
-    for count in (7, 14):
-        found = multiply(products, weight, rows[:count])
-        assert_product(found[:4], rows[:4], weight)
-        assert not np.isfinite(found[4:7]).any()
+    rows = int8_rows(7, 70) * np.float32([[1], [2**100], [2**-90], [0], [1], [1], [1]])
+    rows[4:, 69] = [np.nan, np.inf, -np.inf]
+    found = multiply(products, weight, rows)
+    assert_product(found[:4], rows[:4], weight)
+    assert not np.isfinite(found[4:]).any()
 
 
 def test_rows_below_float32s_normal_range_give_no_nan(products):

@@ -12,11 +12,10 @@ constexpr int kBlock = 32;  // inputs that are packed together, and whose int8 a
 
 // How a block of a panel holds its values. A quad is four inputs of one column, which is what a dot product takes.
 enum class Values : int {
-  int4,           // [8][16] quads, plus 8: column c in the low nibbles, and c + 16 in the high ones
-  wide_int4,      // those with a byte each, in the order of int8
-  winograd_int4,  // like wide_int4, with the offsets and the terms of matmul/simd/winograd.h
-  int8,           // [8][32] quads, plus 128
-  fp8,            // [32 inputs][32 columns], like the next two
+  int4,       // [8][16] quads, plus 8: column c in the low nibbles, and c + 16 in the high ones
+  wide_int4,  // those with a byte each, in the order of int8
+  int8,       // [8][32] quads, plus 128
+  fp8,        // [32 inputs][32 columns], like the next two
   float16,
   float32,
   bfloat16,  // [32 inputs][16] words: column c in the low half, and c + 16 in the high one
@@ -42,7 +41,6 @@ struct QuantisedBlock {
   float scale;
   float sum;                        // of the values
   uint32_t int4_start, int8_start;  // a dot product starts from these, which cancel the offset of the weights
-  uint32_t winograd_start;          // only in the build that has those kernels
 };
 
 struct Norm {
@@ -79,9 +77,7 @@ struct Arithmetic {
 enum class Activation : int { silu, tanh_gelu };
 
 struct Kernels {
-  Arithmetic floats;
-  Arithmetic int8;  // for 8-bit weights
-  Arithmetic int4;  // where any weights have 4 bits: an activation leaves room in its byte to add one
+  Arithmetic floats, integers;
   // gate = activation(gate) * up, for a multiple of kPanel values.
   void (*gate)(Activation, float* gate, const float* up, int64_t count);
   // The rotate-half rotary embedding of a row's first heads, each of 2 * half values.

@@ -5,9 +5,7 @@
 namespace kvplug::cpu::matmul {
 
 const Arithmetic& arithmetic_for(const Kernels& kernels, std::span<const Matrix> matrices) {
-  if (!std::ranges::all_of(matrices, &Matrix::takes_int8)) return kernels.floats;
-  const auto has_4_bits = [](const Matrix& matrix) { return matrix.format().values == Values::int4; };
-  return std::ranges::any_of(matrices, has_4_bits) ? kernels.int4 : kernels.int8;
+  return std::ranges::all_of(matrices, &Matrix::takes_int8) ? kernels.integers : kernels.floats;
 }
 
 void PreparedRows::set(int64_t row, const float* values, int64_t size, Norm norm) const {

@@ -1,7 +1,12 @@
-// A register tile in int16 by Winograd's inner product, as in matmul/simd/winograd.h. See Pass::winograd.
+// A register tile in int16 by Winograd's inner product (1968), which trades multiplications for sums:
 //
-// A word holds two values. Words i and i + words / 3 make a pair, and the last third is multiplied plainly, which
-// keeps the pipes that add as busy as those that multiply. Sums wrap around, and so end at the plain tile's integers.
+//   x0 * y0 + x1 * y1 = (y0 + x1) * (y1 + x0) - x0 * x1 - y0 * y1
+//
+// The last two terms depend on one side each, so a tile gets them ready-made. Sums wrap around, and so end at the very
+// integers of the plain tile.
+//
+// A word holds two values. Words i and i + words / 3 make a pair, and the last third is multiplied plainly. Zen has
+// twice as many pipes that add as pipes that multiply, and that share keeps all of them busy.
 #pragma once
 
 #include "cpu/simd/prefill_panel.h"

@@ -63,44 +63,35 @@ KVPLUG_KERNEL void prepare_floats(const float* values, int64_t size, Norm norm, 
   }
 }
 
-// Rounds four blocks to integers of at most Largest. Together they share the steps across lanes, which are slow.
-template <int Largest>
+// Rounds four blocks to int8. Together they share the steps across lanes, which are slow.
 KVPLUG_INLINE void quantise(const BlockValues (&x)[4], QuantisedBlock* const (&blocks)[4]) {
-  Floats magnitudes[4], sums[4] = {}, products[4] = {};
+  Floats magnitudes[4], sums[4] = {};
   KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
     magnitudes[b] = absolute(x[b][0]);
     KVPLUG_UNROLL for (int v = 1; v < kBlockVectors; ++v) magnitudes[b] = larger(magnitudes[b], absolute(x[b][v]));
   }
   const Quad largest = lane_maxima(magnitudes);
-  const Quad factors = largest > 0x1p-120f ? float(Largest) / largest : 0;  // it would overflow for smaller values
+  const Quad factors = largest > 0x1p-120f ? 127.0f / largest : 0;  // it would overflow for smaller values
   KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
-    BlockValues integers;
     KVPLUG_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
       const Floats rounded = fma(x[b][v], splat(factors[b]), splat(kRounder));
       store_low_bytes(blocks[b]->values + v * kLanes, Words(rounded));
-      integers[v] = rounded - kRounder;
-      sums[b] += integers[v];
-    }
-    KVPLUG_UNROLL for (int v = 0; v < kBlockVectors / 2; ++v) {
-      products[b] += integers[v] * (integers[v + kBlockVectors / 2] + 128);
+      sums[b] += rounded - kRounder;
     }
   }
   // A sum is NaN if any value is NaN or infinite. The scale then carries that into every result.
   const Quad sum = lane_sums(sums);
-  const Quad scales = sum == sum ? largest * (1.0f / Largest) : sum;
+  const Quad scales = sum == sum ? largest * (1.0f / 127) : sum;
   const QuadWords integer_sums = QuadWords(sum + kRounder) - kRounderBits;
   const QuadWords int4_starts = int4_start(integer_sums), int8_starts = int8_start(integer_sums);
-  const QuadWords winograd_starts = QuadWords(kRounder - lane_sums(products));
   KVPLUG_UNROLL for (int b = 0; b < 4; ++b) {
     blocks[b]->scale = scales[b];
     blocks[b]->sum = sum[b];
     blocks[b]->int4_start = int4_starts[b];
     blocks[b]->int8_start = int8_starts[b];
-    if (kHasWinograd) blocks[b]->winograd_start = winograd_starts[b];
   }
 }
 
-template <int Largest>
 KVPLUG_KERNEL void prepare_integers(const float* values, int64_t size, Norm norm, void* blocks, int64_t stride) {
   const NormedRow row(values, size, norm);
   for (int64_t first = 0; first < row.blocks(); first += 4) {
@@ -111,7 +102,7 @@ KVPLUG_KERNEL void prepare_integers(const float* values, int64_t size, Norm norm
       row.read(block, x[b]);
       to[b] = static_cast<QuantisedBlock*>(blocks) + block * stride;
     }
-    quantise<Largest>(x, to);
+    quantise(x, to);
   }
 }
 

@@ -13,13 +13,6 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
-#if defined(KVPLUG_DOT) && defined(KVPLUG_AVX512)
-#define KVPLUG_WINOGRAD  // the build also has the kernels of winograd.h
-constexpr bool kHasWinograd = true;
-#else
-constexpr bool kHasWinograd = false;
-#endif
-
 // Without a dot product instruction, a block of 4-bit weights is summed in 16 bits, which it cannot overflow.
 #if defined(KVPLUG_DOT)
 constexpr bool kSumsInt4InShorts = false;
@@ -38,11 +31,6 @@ KVPLUG_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
-}
-
-KVPLUG_INLINE Words add_bytes(Words a, Words b) {
-  typedef uint8_t Unsigned __attribute__((vector_size(sizeof(Words))));
-  return Words(Unsigned(a) + Unsigned(b));
 }
 
 #if defined(KVPLUG_DOT)

@@ -14,8 +14,8 @@ struct Lookahead {
   uintptr_t next;
   int lines;
 
-  // Several passes over a panel share the work of fetching the next one. A single pass is left to the hardware, whose
-  // prefetcher has more lines in flight, and backs off when software runs ahead of it.
+  // Several passes over a panel share the work of fetching the next one. A single pass is left to the hardware's
+  // prefetcher, which is faster on Zen 4 if no software prefetch runs ahead of it.
   Lookahead(const Format& format, const char* panel, int64_t passes)
       : next(uintptr_t(panel) + format.blocks * format.block_bytes),
         lines(passes == 1 ? 0 : int((format.block_bytes / kLine + passes - 1) / passes)) {}
@@ -48,11 +48,6 @@ KVPLUG_INLINE void load_quads(const char* block, int quad, int column, Words* st
     strip[0] = read<Words>(block + 4 * (quad * kPanel + column));
     strip[1] = read<Words>(block + 4 * (quad * kPanel + column + kHalf));
   }
-}
-
-KVPLUG_INLINE void store_quads(char* block, int quad, int column, const Words* strip) {
-  write(block + 4 * (quad * kPanel + column), strip[0]);
-  write(block + 4 * (quad * kPanel + column + kHalf), strip[1]);
 }
 
 // One input's weights in a strip, before any zero point and scale.
@@ -130,33 +125,25 @@ KVPLUG_KERNEL Format dequantise(const Format& format, const char* panel, float* 
   return {Values::float32, ElementType::float32, 0, false, 0, 0, kBlock * kPanel * sizeof(float), format.blocks};
 }
 
-// Returns the format of a 4-bit panel that has a byte for each value, and `extra` bytes at the end of each block.
-KVPLUG_INLINE Format widened(Format format, Values values, int extra = 0) {
-  constexpr int growth = kBlock * kPanel / 2;
-  format.values = values;
-  format.scales_at += growth;
-  format.zero_points_at += growth;
-  format.block_bytes += growth + extra;
-  return format;
-}
-
-// Copies a block's scales and zero points.
-KVPLUG_INLINE void copy_scales(const Format& format, const char* block, char* to) {
-  for (int at = format.scales_at; at < format.block_bytes; at += kLine, to += kLine) std::memcpy(to, block + at, kLine);
-}
-
-// Writes a 4-bit panel as Values::wide_int4, and returns its format.
+// Writes a 4-bit panel with a byte for each value, and returns its format.
 KVPLUG_KERNEL Format widen(const Format format, const char* panel, char* to) {
-  const Format wide = widened(format, Values::wide_int4);
+  constexpr int growth = kBlock * kPanel / 2;
+  Format wide = format;
+  wide.values = Values::wide_int4;
+  wide.scales_at += growth;
+  wide.zero_points_at += growth;
+  wide.block_bytes += growth;
   for (int64_t b = 0; b < format.blocks; ++b, panel += format.block_bytes, to += wide.block_bytes) {
     KVPLUG_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
       KVPLUG_UNROLL for (int column = 0; column < kHalf; column += kLanes) {
         Words strip[2];
         load_quads<Values::int4>(panel, quad, column, strip);
-        store_quads(to, quad, column, strip);
+        write(to + 4 * (quad * kPanel + column), strip[0]);
+        write(to + 4 * (quad * kPanel + column + kHalf), strip[1]);
       }
     }
-    copy_scales(format, panel, to + wide.scales_at);
+    for (int at = format.scales_at; at < format.block_bytes; at += kLine)
+      std::memcpy(to + growth + at, panel + at, kLine);
   }
   return wide;
 }

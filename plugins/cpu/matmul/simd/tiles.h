@@ -5,7 +5,6 @@
 #pragma once
 
 #include "cpu/matmul/simd/panels.h"
-#include "cpu/matmul/simd/winograd.h"
 
 namespace kvplug::cpu::matmul {
 namespace {
@@ -16,7 +15,7 @@ constexpr int kIntegerSums = kLanes == 4 && kAccumulators == 24 ? 16 : 2 * kInte
 // Floats are summed in runs of so many blocks, which keeps the rounding error of a long row small.
 constexpr int kRunBlocks = 4;
 // From so many rows on, it pays to separate a panel's nibbles once.
-constexpr int kRowsToWiden = 4 * kIntegerRows, kRowsForWinograd = 2 * kIntegerRows;
+constexpr int kRowsToWiden = 4 * kIntegerRows;
 
 // How many of a panel's columns, out of each half, a tile takes at once.
 constexpr int tile_columns(int rows, int registers) {
@@ -52,35 +51,9 @@ KVPLUG_INLINE void finish(const Floats (&totals)[Rows][Vectors], const Tile& til
   }
 }
 
-// Multiplies one block of a tile of rows by a panel's block, before any zero point and scale.
-template <Values V, int Rows, int Vectors>
-KVPLUG_INLINE void multiply_block(ValuesOf<V>, const Format&, const char* block, int column, const QuantisedBlock* x,
-                                  Floats (&dots)[Rows][Vectors]) {
-  constexpr bool is_int8 = V == Values::int8;
-  Words sums[Rows][Vectors];
-  KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-    KVPLUG_UNROLL for (Words& sum : sums[r]) sum = splat_word(is_int8 ? &x[r].int8_start : &x[r].int4_start);
-  }
-  KVPLUG_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
-    Words weights[Vectors];
-    KVPLUG_UNROLL for (int v = 0; v < Vectors; v += 2) load_quads<V>(block, quad, column + column_of(v), weights + v);
-    KVPLUG_UNROLL for (Words& each : weights) each = in_register(is_int8 ? int8_operand(each) : each);
-    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Words inputs = splat_word(x[r].values + 4 * quad);
-      KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = is_int8 ? add_int8(sums[r][v], weights[v], inputs) : add_int4(sums[r][v], weights[v], inputs);
-      }
-    }
-  }
-  KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
-    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
-      dots[r][v] = __builtin_convertvector(is_int8 ? Ints(sums[r][v]) : int4_total(sums[r][v]), Floats);
-    }
-  }
-}
-
 template <Values V, int Rows, int Vectors>
 KVPLUG_KERNEL void integer_tile(const Tile& tile, Lookahead& lookahead) {
+  constexpr bool is_int8 = V == Values::int8;
   const Format format = tile.format;
   const auto* x = static_cast<const QuantisedBlock*>(tile.blocks);
   const char* block = tile.panel;
@@ -89,8 +62,27 @@ KVPLUG_KERNEL void integer_tile(const Tile& tile, Lookahead& lookahead) {
   Floats totals[Rows][Vectors] = {};
   for (int64_t b = 0; b < format.blocks; ++b, x += Rows, block += format.block_bytes) {
     ahead.step();
+    Words sums[Rows][Vectors];
+    KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+      KVPLUG_UNROLL for (Words& sum : sums[r]) sum = splat_word(is_int8 ? &x[r].int8_start : &x[r].int4_start);
+    }
+    KVPLUG_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+      Words weights[Vectors];
+      KVPLUG_UNROLL for (int v = 0; v < Vectors; v += 2) load_quads<V>(block, quad, column + column_of(v), weights + v);
+      KVPLUG_UNROLL for (Words& each : weights) each = in_register(is_int8 ? int8_operand(each) : each);
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Words inputs = splat_word(x[r].values + 4 * quad);
+        KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = is_int8 ? add_int8(sums[r][v], weights[v], inputs) : add_int4(sums[r][v], weights[v], inputs);
+        }
+      }
+    }
     Floats dots[Rows][Vectors], scales[Vectors];
-    multiply_block(ValuesOf<V>{}, format, block, column, x, dots);
+    KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
+      KVPLUG_UNROLL for (int r = 0; r < Rows; ++r) {
+        dots[r][v] = __builtin_convertvector(is_int8 ? Ints(sums[r][v]) : int4_total(sums[r][v]), Floats);
+      }
+    }
     if (format.has_zero_points) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats negated = -load_zero_points(format, block, column + column_of(v));
@@ -172,15 +164,6 @@ void multiply_integers(const Product& product) {
   char* wide = reinterpret_cast<char*>(product.scratch);
   multiply_tiles<Values::wide_int4, QuantisedBlock>(product, widen(format, product.panel, wide), wide);
 }
-
-#if defined(KVPLUG_WINOGRAD)
-void multiply_integers_by_winograd(const Product& product) {
-  if (product.format.values == Values::int8 || product.rows < kRowsForWinograd) return multiply_integers(product);
-  char* wide = reinterpret_cast<char*>(product.scratch);
-  multiply_tiles<Values::winograd_int4, QuantisedBlock>(product, winograd::widen(product.format, product.panel, wide),
-                                                        wide);
-}
-#endif
 
 void multiply_floats(const Product& product) {
   const Format& format = product.format;
