@@ -34,7 +34,7 @@ test-fast: test
 test-all: ARGS += -m ""
 test-all: test
 
-SANITIZE := $(BIN)/python tests/sanitize.py tests/ops -k 'not (torch or emulator or gpu)'
+SANITIZE := $(BIN)/python tests/sanitize.py tests/ops -k 'not (torch or emulator or gpu or lowering)'
 
 sanitize: $(INSTALLED)
 	$(SANITIZE) $(ARGS)

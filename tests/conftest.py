@@ -28,6 +28,8 @@ if SANITIZED := os.environ.get("KVPLUG_TEST_SANITIZED"):
 # These differ from another set only in the ops of ops/test_cpu_matmul.py, which runs them on every set.
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "neondot")
 KERNELS = [name for name in available_kernels() if name not in DOT_PRODUCTS]
+if "avx512bf16" in KERNELS:  # which runs the same code, except on bfloat16
+    KERNELS[KERNELS.index("avx512")] = pytest.param("avx512", marks=pytest.mark.exhaustive)
 KERNELS += [] if SANITIZED else ["emulator", "gpu"]
 LOWERED, REFERENCE = ([], []) if SANITIZED else (["lowered"], ["reference"])
 # Last, so that a real TensorRT comes first.

@@ -16,6 +16,7 @@ NODES = Counter({"AttentionSchedule": 1, "AttentionLayer": 1})
 STEP = ["schedule", "prepare_layer", "tensor_attention"]
 
 
+@pytest.mark.exhaustive
 def test_the_demo_says_that_it_is_emulated_and_counts_what_ran(stand_in, llama_source, tmp_path):
     command = [sys.executable, demo_trt.__file__, llama_source, tmp_path / "demo"]
     output = subprocess.check_output(command, text=True, errors="replace")

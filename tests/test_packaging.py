@@ -29,6 +29,7 @@ def git_url(folder):
 @pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.exhaustive)])
 def test_an_installed_kvplug_generates(source, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # unoptimised, which compiles far sooner
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "KVPLUG_PORTABLE_ONLY=ON")  # the other builds have the same sources
     url, programs = source(tmp_path / "dist"), tmp_path / "venv/bin"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)
     pip = [sys.executable, "-m", "pip", "--python", programs / "python"]

@@ -37,7 +37,12 @@ def run(case, inputs, outputs, check=False):
             array[...] = views[key].download()
 
 
-@pytest.mark.parametrize("case", GOOD, ids=lambda case: f"{case.op}: {case.name}")
+def sample(cases):
+    """`make test` takes every fourth, since tests/ops runs the self-test's cases on the same kernels."""
+    return [pytest.param(case, marks=[pytest.mark.exhaustive] if index % 4 else []) for index, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("case", sample(GOOD), ids=lambda case: f"{case.op}: {case.name}")
 def test_case(cuda, case):
     conformance.check(case, run)
     if case.op == "ReshapeAndCache":

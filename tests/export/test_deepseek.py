@@ -75,7 +75,7 @@ MODELS = {
     "qwen3_moe": ("qwen3_moe", GROUPED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20}),
     "gpt_oss": ("gpt_oss", GROUPED | {"num_local_experts": 8, "head_dim": 8, "sliding_window": 9}),
 }
-CORE = ["v2", "v3", "lite"]
+CORE = ["v2", "v3"]
 SEQUENCES = [np.random.default_rng(length).integers(3, 259, length).tolist() for length in (90, 40, 21)]
 TABLES = np.random.default_rng(0).permutation(18).reshape(3, 6).tolist()
 # (sequence, start, end) for each segment.

@@ -25,7 +25,7 @@ from support.models import GROUPED, SMALL, all_logits, greedy, load_source, logi
 pytestmark = pytest.mark.slow
 
 # Each of the others has little that one of these does not, or one that another file tests.
-DEFAULT = {"Mistral", "Gemma-2", "Phi-3", "GPT-2", "Gemma 4 E2B and E4B", "Qwen3.5", "Falcon-H1"}
+DEFAULT = {"Gemma-2", "Phi-3", "GPT-2", "Gemma 4 E2B and E4B", "Qwen3.5", "Falcon-H1"}
 
 
 @pytest.fixture(scope="module")

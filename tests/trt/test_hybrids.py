@@ -117,6 +117,7 @@ def test_the_provider_passes_compare_and_replays_its_steps(provider, exported, m
     assert_passes_compare_and_replays(exported(*model), "cuda", monkeypatch)
 
 
+@pytest.mark.exhaustive
 def test_a_layer_that_shares_a_cache_is_one_node_that_only_reads_it(stand_in, exported):
     graph = built_graph(exported(*SHARED))
     readers = Counter(node.op_type for node in graph.node if any("key_cache" in name for name in node.input))

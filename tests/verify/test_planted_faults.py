@@ -33,7 +33,8 @@ EXPORTS = {
 }
 REWRITES = {"rewritten": np.float32, "rewritten float16": np.float16}
 MODELS = [*EXPORTS, *REWRITES]
-ALIKE = ("float16", "int8 experts", "rewritten")  # each has little that one of the others does not
+# Each has little that one of the others does not.
+ALIKE = ("float16", "bfloat16 experts", "int8 experts", "rewritten")
 COMMON_FAULTS = [faults.zeroed_weights, faults.zeroed_layer, faults.wrong_rope_theta, faults.window_off_by_one]
 CASES = [
     *product(MODELS, COMMON_FAULTS),
@@ -110,7 +111,7 @@ def test_a_fault_fails_by_the_logits(made, tmp_path, name, fault):
     assert (report["passed"], report["result"]) == (False, "failed")
 
 
-@pytest.mark.parametrize("name", ["experts", "bfloat16 experts"])
+@pytest.mark.parametrize("name", [case("experts"), case("bfloat16 experts")])
 def test_zeroing_any_matrix_of_any_expert_fails(made, tmp_path, name):
     for stack, expert in product(range(4), range(8)):
         faults.planted(partial(faults.zeroed_expert, stack=stack, expert=expert), made(name), tmp_path)
