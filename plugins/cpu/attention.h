@@ -36,6 +36,7 @@ struct Attention {
 };
 
 // One call's work, cut into tasks. Any threads may run them, best in their order, once the keys are in the cache.
+// That order holds within each of `shares` equal runs, which follow the order of the tokens.
 class AttentionTasks {
  public:
   AttentionTasks(const Kernels& kernels, const Attention& attention, int64_t shares);

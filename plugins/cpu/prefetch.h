@@ -1,4 +1,4 @@
-// Fetching rows that another core may hold. On a CPU of several dies, a line takes some 200 ns to come from there.
+// Fetching rows that another core may hold. From another die, a line is slow to come.
 #pragma once
 
 #include <cstdint>

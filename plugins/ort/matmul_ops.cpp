@@ -226,7 +226,8 @@ cpu::DecoderLayer read_layer(const Call& call, Matrices matrices) {
   return layer;
 }
 
-void run_with_mlp(const Call& call, const cpu::Executor& executor, Matrices matrices, cpu::DecoderLayer& layer) {
+// Adds the MLP, if the layer has one, and runs the layer.
+void finish_layer(const Call& call, const cpu::Executor& executor, Matrices matrices, cpu::DecoderLayer& layer) {
   if (matrices.size() > 4) {
     const matmul::Norm norm = norm_of(call, "mlp_norm_weight", "mlp_epsilon");
     float* hidden = layer.projection.output;
@@ -238,7 +239,7 @@ void run_with_mlp(const Call& call, const cpu::Executor& executor, Matrices matr
 
 void decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
   cpu::DecoderLayer layer = read_layer(call, matrices);
-  run_with_mlp(call, executor, matrices, layer);
+  finish_layer(call, executor, matrices, layer);
 }
 
 void last_decoder_layer(const Call& call, const cpu::Executor& executor, Matrices matrices) {
@@ -247,7 +248,7 @@ void last_decoder_layer(const Call& call, const cpu::Executor& executor, Matrice
   std::ranges::sort(needed);
   cpu::DecoderLayer layer = read_layer(call, matrices);
   select_tokens(layer, kept, needed);
-  run_with_mlp(call, executor, matrices, layer);
+  finish_layer(call, executor, matrices, layer);
 }
 
 void routed_linear(const Call& call, const cpu::Executor& executor, Matrices matrices) {

@@ -216,7 +216,12 @@ def test_the_last_layer_keeps_the_rows_that_any_layer_gives(products, kept):
 def test_the_last_layer_is_like_its_reference_and_refuses_a_row_past_the_step():
     weights, inputs, attributes = layer_call(MIXED)
     rows = np.array([40, 0, -1])
-    assert_like_reference(Products(), "LastDecoderLayer", weights, inputs | {"logit_rows": rows}, **attributes)
+    # In these trees each token sees the earlier steps and itself.
+    own = np.concatenate([np.arange(len(segment.tokens)) for segment in MIXED])
+    tree_mask = (np.uint64(1) << own.astype(np.uint64)).view(np.int32).reshape(-1, 2)
+    for more, window in (({}, 0), ({}, 20), ({"tree_mask": tree_mask}, 0)):
+        given = inputs | {"logit_rows": rows} | more
+        assert_like_reference(Products(), "LastDecoderLayer", weights, given, window=window, **attributes)
     with pytest.raises(KvplugError, match="logit_rows holds 43, but the step has 43 rows"):
         Products()("LastDecoderLayer", weights, inputs | {"logit_rows": rows + 3}, **attributes)
 

@@ -86,6 +86,7 @@ struct PanelSide {
 
   KVPLUG_INLINE void multiply(Registers<Vectors>& tile, const float* scalars, const float*, int64_t across,
                               int64_t along) const {
+    KVPLUG_UNROLL for (auto& row : tile) { KVPLUG_UNROLL for (Floats& sum : row) sum = Floats{}; }
     prefill::multiply<ShortPair>(tile, scalars, across, along, panel, words);
   }
 };
@@ -98,7 +99,7 @@ KVPLUG_KERNEL void score_rounded(const Pass& pass, const Panel& panel, const flo
   const Side queries{panel.queries, pairs};
   for (int k = 0; k < count; k += Side::kStrip) {
     if (k % kStrip<Side::kWidth> == 0) ahead.step();
-    Floats tile[Side::kStrip][Side::kWidth] = {};
+    Floats tile[Side::kStrip][Side::kWidth];
     queries.multiply(tile, keys + k * stride, key_scales + k * stride + 1, stride, 1);
     KVPLUG_UNROLL for (int s = 0; s < Side::kStrip; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Side::kWidth; ++v) {
@@ -110,7 +111,7 @@ KVPLUG_KERNEL void score_rounded(const Pass& pass, const Panel& panel, const flo
 }
 
 // Rounds a tile's weights in place, to pairs of neighbouring keys. They are scaled by their own sum, and not by the
-// row's, so a tile keeps its precision beside an attention sink, and its product with the values cannot overflow.
+// row's, so an attention sink costs the other tiles no precision, and its product with the values cannot overflow.
 template <int Vectors>
 KVPLUG_INLINE void round_weights(float* weights, int count, const Floats (&sums)[Vectors], Floats (&scales)[Vectors]) {
   Floats factors[Vectors];
@@ -143,7 +144,7 @@ KVPLUG_KERNEL void multiply_rounded_values(const Pass& pass, const Panel& panel,
       write(terms, winograd::terms_across(values + d, stride, pairs));
     }
     float* weighted = panel.weighted + d * kPanel;
-    Floats tile[Side::kStrip][Vectors] = {};
+    Floats tile[Side::kStrip][Vectors];
     side.multiply(tile, values + d, terms + d % kLanes, 1, stride);
     KVPLUG_UNROLL for (int s = 0; s < Side::kStrip; ++s) {
       KVPLUG_UNROLL for (int v = 0; v < Vectors; ++v) {

@@ -2,8 +2,8 @@
 //
 //   x0 * y0 + x1 * y1 = (y0 + x1) * (y1 + x0) - x0 * x1 - y0 * y1
 //
-// The last two terms depend on one side each, so a tile gets them ready-made. Sums wrap around, and so end at the very
-// integers of the plain tile.
+// The last two terms depend on one side each, so a tile gets them ready-made. The sum of two values must fit int16. The
+// int32 totals may wrap around, and still end at the integers of the plain tile.
 //
 // A word holds two values. Words i and i + words / 3 make a pair, and the last third is multiplied plainly. Zen has
 // twice as many pipes that add as pipes that multiply, and that share keeps all of them busy.

@@ -1,4 +1,4 @@
-"""The schemas of a whole decoder layer, which saves a decode step five nodes and two hand-offs to the thread pool."""
+"""The schemas of a decoder layer and of a model's last one. As one node, a layer wakes the thread pool only once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -90,7 +90,7 @@ def _last_reference(call: Call, matrices: Sequence[Array], *inputs: Array) -> li
 LAST_DECODER_LAYER = replace(
     DECODER_LAYER,
     name="LastDecoderLayer",
-    doc="DecoderLayer, and a Gather of its result. Every token is cached, but the rest is computed only as needed.",
+    doc="DecoderLayer, and a Gather of its result. It skips work whose results the Gather would drop.",
     inputs=(*REQUIRED, LOGIT_ROWS, TREE_MASK),
     outputs=(replace(linear.OUTPUT, dims=(KEPT, linear.INPUTS)), *DECODER_LAYER.outputs[1:]),
     reference=_last_reference,
