@@ -1,4 +1,4 @@
-// Fetching rows that another core may hold. From another die, a line is slow to come.
+// Fetching a row into the L1 cache ahead of its use.
 #pragma once
 
 #include <cstdint>

@@ -42,10 +42,6 @@ constexpr bool kPrefetchesToL1 = true;
 constexpr bool kPrefetchesToL1 = false;
 #endif
 
-KVPLUG_INLINE void prefetch_row(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(row + at);
-}
-
 // Prefetches a tile's rows into L2, a few lines at a time. The hardware cannot predict the next block, and prefetching
 // all of it at once would stall the arithmetic that should hide the wait.
 class Prefetcher {

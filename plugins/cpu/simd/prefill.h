@@ -1,6 +1,7 @@
 // Attention for many query rows of one KV head, where arithmetic is the cost. Each tile of keys passes all the panels.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/simd/prefill_panel.h"
 #include "cpu/simd/prefill_rounded.h"
 #include "cpu/simd/rows.h"
@@ -24,7 +25,7 @@ class Loader {
     with_type(cache_.type, [&]<class T>(T) {
       for (int k = 0; k < rows_.count; ++k) {
         // Rows a power of two apart push each other out of the L2 cache, so they are prefetched again.
-        if (k + kRowsAhead < rows_.count) prefetch_row(rows_.rows[k + kRowsAhead], bytes);
+        if (k + kRowsAhead < rows_.count) prefetch_to_read(rows_.rows[k + kRowsAhead], bytes);
         upcast_row(reinterpret_cast<const T*>(rows_.rows[k]), tile_ + k * stride_, cache_.size);
       }
     });
